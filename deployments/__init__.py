@@ -1,0 +1,1 @@
+"""The Ray Serve graph, and the only code that imports Ray."""

@@ -1,0 +1,300 @@
+// Causal attention over the paged cache, one body for prefill and decode.
+//
+// A task takes a few consecutive tokens of one sequence and all the query heads that share one KV
+// head, so those keys and values are read once. A "query" below is one (token, head).
+//
+// Order of summation: positions are cut into spans of 256 at absolute bounds. Within a span each
+// score and each weighted value is summed alone (exactly, in int32, for an int16 cache), and the
+// softmax's total lane by lane. Spans fold left to right under a running maximum. A position that
+// a query may not see adds exactly zero, so the queries beside it do not change its result.
+#pragma once
+
+#include "cache.h"
+
+namespace octavo {
+namespace {
+
+constexpr int kMostQueries = 96;  // in one task, unless one token has more
+
+inline int group_size(const Attention& a) { return a.out.width / a.cache.head_dim / a.cache.heads; }
+
+// log2 of the tokens in one task.
+inline int tile_bits(const Attention& a) {
+  return 31 - __builtin_clz(max(1, kMostQueries / group_size(a)));
+}
+
+inline int tiles_in(const Batch& batch, int sequence, int bits) {
+  return ((batch.row_starts[sequence + 1] - batch.row_starts[sequence] - 1) >> bits) + 1;
+}
+
+struct Query {
+  int first, last;  // the positions that it sees, `last` excluded
+  float scale;      // of its scores, to log2 units
+  float peak, total;
+  float keep, gain;  // the fold of the current span: output = output × keep + sums × gain
+};
+
+template <class Lanes>
+class Attender {
+  using Vector = typename Lanes::Vector;
+  static constexpr bool kInt16 = Lanes::kPerLane == 2;
+  static constexpr int kPair = 2 * kLanes;
+  static constexpr int kChunk = kInt16 ? 32 : 64;  // lanes of a query that lie together
+
+ public:
+  static size_t scratch_bytes(const Attention& a) {
+    const size_t queries = round_up(group_size(a) << tile_bits(a), 16);
+    return queries * (2 * sizeof(float) * round_up(a.cache.head_dim, 64) + sizeof(Query)) +
+           (2 * kRows + 1) * kSpan * sizeof(float) + sizeof(float) * PageLayout(a.cache).dims;
+  }
+
+  Attender(const Attention& a, int head, int sequence, int row, int tokens, void* scratch)
+      : a_(a), layout_(a.cache), head_(head), row_(row), group_(group_size(a)) {
+    count_ = tokens * group_;
+    table_ = a.batch.block_tables + size_t(sequence) * a.batch.table_stride;
+    const int floats = count_ * round_up(layout_.dims, 64);
+    scores_ = (float*)scratch;
+    weights_ = scores_ + kRows * kSpan;
+    value_scales_ = weights_ + kRows * kSpan;
+    padded_ = value_scales_ + kSpan;
+    outputs_ = padded_ + layout_.dims;
+    lanes_ = (uint32_t*)(outputs_ + floats);
+    queries_ = (Query*)(lanes_ + floats);
+  }
+
+  void run() {
+    read_queries();
+    const int first = queries_[0].first, last = queries_[count_ - 1].last;
+    for (span_ = first / kSpan * kSpan; span_ < last; span_ += kSpan) {
+      find_pages(first, last);
+      for (int query = 0, block; query < count_; query += block) {
+        block = next_block(count_ - query);
+        first_ = max(queries_[query].first - span_, 0);
+        last_ = min(queries_[query + block - 1].last - span_, kSpan);
+        if (first_ >= last_) continue;
+        with_rows(block, [&](auto m) { this->template score<decltype(m)::value>(query); });
+        soften(query, block);
+        with_rows(block, [&](auto m) { this->template mix<decltype(m)::value>(query); });
+      }
+    }
+    write_outputs();
+  }
+
+ private:
+  float* place_in(const Rows& rows, int query) const {
+    return row_of(rows, row_ + query / group_) +
+           (head_ * group_ + query % group_) * a_.cache.head_dim;
+  }
+
+  // Queries lie as [chunk][query][lane], so that a register block has a constant stride.
+  uint32_t* lanes_of(int query, int lane) const { return lanes_ + lane * count_ + query * kChunk; }
+
+  void read_queries() {
+    const int dims = layout_.dims;
+    const float scale = kLog2e / __builtin_sqrtf(a_.cache.head_dim);
+    memset(outputs_, 0, sizeof(float) * count_ * dims);
+    for (int query = 0; query < count_; ++query) {
+      const int last = a_.batch.positions[row_ + query / group_] + 1;
+      Query& q = queries_[query];
+      q = {a_.window ? max(0, last - a_.window) : 0, last, scale, -1e30f, 0, 1, 0};
+      copy_padded(padded_, place_in(a_.qkv, query), a_.cache.head_dim);
+      const float norm = __builtin_sqrtf(sum_of_squares(padded_, dims));
+      for (int i = 0; i < dims; i += 64) {
+        uint32_t* const out = lanes_of(query, i / Lanes::kPerLane);
+        if constexpr (kInt16)
+          q.scale = scale * to_int16(out, padded_ + i, min(64, dims - i), norm, kUnitNorm);
+        else
+          memcpy(out, padded_ + i, sizeof(float) * min(64, dims - i));
+      }
+    }
+  }
+
+  // Past the sequence's end the last page stands in. What is read there is masked.
+  void find_pages(int first, int last) {
+    const int size = a_.cache.block_size;
+    for (int page = 0; page <= kSpan / kPageSlots; ++page) {
+      const int start = span_ + page * kPageSlots, position = min(start, last - 1);
+      pages_[page] = layout_.page(a_.cache, table_[position / size], head_, position % size);
+      if (start >= last + kPageSlots) break;
+    }
+    seen_first_ = first - span_, seen_last_ = last - span_;
+  }
+
+  int aligned_first() const { return first_ / kPair * kPair; }
+
+  template <int M>
+  __attribute__((noinline)) void score(int query) {
+    constexpr int step_bytes = kPageSlots * 4;
+    const int steps = layout_.dims / Lanes::kPerLane;
+    for (int token = aligned_first(); token < last_; token += kPair) {
+      const uint8_t* keys[2];
+      for (int half = 0; half < 2; ++half) {
+        const int at = token + half * kLanes;
+        keys[half] = pages_[at / kPageSlots] + at % kPageSlots * 4;
+      }
+      // The first block of queries brings this pair's values and the next pair's keys from memory.
+      const bool cold = query == 0;
+      const int next = token + kPair < last_ ? token + kPair : token;
+      const uint8_t* const ahead[2] = {pages_[next / kPageSlots],
+                                       pages_[(next + kLanes) / kPageSlots]};
+      const size_t values = layout_.values;
+      Sums<Lanes, M> sums;
+      for (int chunk = 0; chunk < steps; chunk += kChunk) {
+        const uint32_t* lanes = lanes_of(query, chunk);
+        const size_t end = min(steps, chunk + kChunk) * step_bytes;
+        for (size_t at = chunk * step_bytes; at < end; at += step_bytes) {
+          if (cold)
+            for (int half = 0; half < (kPair > kPageSlots ? 2 : 1); ++half) {
+              __builtin_prefetch(ahead[half] + at, 0, 2);
+              __builtin_prefetch(keys[half] + values + at, 0, 2);
+            }
+          sums.add(lanes++, kChunk, load<Vector>(keys[0] + at), load<Vector>(keys[1] + at));
+        }
+      }
+      OCTAVO_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const int at = token + half * kLanes;
+        Floats key_scales = splat(1);
+        if constexpr (kInt16) {
+          key_scales = load(keys[half] + layout_.key_scales);
+          const Ints position = at + lane_index();
+          store(value_scales_ + at, select((position >= seen_first_) & (position < seen_last_),
+                                           load(keys[half] + layout_.value_scales), Floats{}));
+        }
+        OCTAVO_UNROLL
+        for (int m = 0; m < M; ++m)
+          store(scores_ + m * kSpan + at, sums.total(m, half) * key_scales);
+      }
+    }
+  }
+
+  // Turns scores into the weights of the values. Each pass covers all the block's queries, so that
+  // one query's reductions overlap the next one's loop.
+  __attribute__((noinline)) void soften(int query, int block) {
+    const int begin = aligned_first(), end = round_up(last_, kPair);
+    float norms[kRows];
+    for (int m = 0; m < block; ++m) {
+      Query& q = queries_[query + m];
+      float* const scores = scores_ + m * kSpan;
+      const int first = q.first - span_, last = q.last - span_;
+      auto mask = [&](int at) {
+        const Ints position = at + lane_index();
+        store(scores + at, select((position >= first) & (position < last), load(scores + at),
+                                  splat(-kInfinity)));
+      };
+      for (int at = begin; at < min(first, end); at += kLanes) mask(at);
+      for (int at = max(last, begin) / kLanes * kLanes; at < end; at += kLanes) mask(at);
+      Floats even = splat(-kInfinity), odd = even;
+      for (int at = begin; at < end; at += kPair)
+        even = max(even, load(scores + at)), odd = max(odd, load(scores + at + kLanes));
+      // A query of all zeros has scale 0, and 0 × -infinity must not become a weight.
+      q.scale = max(q.scale, 1e-30f);
+      const float peak = max(q.peak, max_lanes(max(even, odd)) * q.scale);
+      q.keep = exp2(splat(q.peak - peak))[0];
+      q.peak = peak;
+    }
+    for (int m = 0; m < block; ++m) {
+      Query& q = queries_[query + m];
+      float* const scores = scores_ + m * kSpan;
+      const float* const value_scales = value_scales_;
+      const Floats scale = splat(q.scale), shift = splat(-q.peak);
+      Floats total = {}, squares = {};
+      for (int at = begin; at < end; at += kLanes) {
+        Floats weight = exp2(fma(load(scores + at), scale, shift));
+        total += weight;
+        if constexpr (kInt16) {
+          weight *= load(value_scales + at);
+          squares = fma(weight, weight, squares);
+        }
+        store(scores + at, weight);
+      }
+      q.total = q.total * q.keep + sum_lanes(total);
+      q.gain = 1;
+      if constexpr (kInt16) norms[m] = __builtin_sqrtf(sum_lanes(squares));
+    }
+    if constexpr (kInt16)
+      for (int m = 0; m < block; ++m)
+        queries_[query + m].gain =
+            to_int16((int16_t*)weights_ + m * kSpan + begin, scores_ + m * kSpan + begin,
+                     end - begin, norms[m], kUnitNorm);
+  }
+
+  template <int M>
+  __attribute__((noinline)) void mix(int query) {
+    constexpr int per_lane = Lanes::kPerLane, per_page = kPageSlots / per_lane;
+    const uint32_t* const weights = (const uint32_t*)(kInt16 ? weights_ : scores_);
+    const int dims = layout_.dims, end = ceil_div(last_, per_lane);
+    for (int dim = 0; dim < dims; dim += kPair) {
+      Sums<Lanes, M> sums;
+      for (unsigned step = first_ / per_lane; int(step) < end;) {
+        const uint8_t* values =
+            pages_[step / per_page] + layout_.values + (step % per_page * dims + dim) * 4;
+        const unsigned stop = min<unsigned>(end, (step / per_page + 1) * per_page);
+        for (; step < stop; ++step, values += dims * 4)
+          sums.add(weights + step, kSpan / per_lane, load<Vector>(values),
+                   load<Vector>(values + sizeof(Vector)));
+      }
+      float* const outputs = outputs_ + query * dims + dim;
+      const Query* const queries = queries_ + query;
+      OCTAVO_UNROLL
+      for (int i = 0; i < 2 * M; ++i) {
+        float* const out = outputs + i / 2 * dims + i % 2 * kLanes;
+        const Query& q = queries[i / 2];
+        store(out, fma(sums.total(i / 2, i % 2), splat(q.gain), load(out) * q.keep));
+      }
+    }
+  }
+
+  void write_outputs() {
+    const int head_dim = a_.cache.head_dim;
+    for (int query = 0; query < count_; ++query) {
+      float* __restrict const out = place_in(a_.out, query);
+      const float* __restrict const sums = outputs_ + query * layout_.dims;
+      const float factor = 1 / queries_[query].total;
+      for (int i = 0; i < head_dim; ++i) out[i] = sums[i] * factor;
+    }
+  }
+
+  const Attention& a_;
+  const PageLayout layout_;
+  const int head_, row_, group_;
+  int count_;
+  const int32_t* table_;
+  float *scores_, *weights_, *value_scales_, *padded_, *outputs_;
+  uint32_t* lanes_;
+  Query* queries_;
+
+  int span_;                    // its first position; the four below count from there
+  int seen_first_, seen_last_;  // what any query of the task sees
+  int first_, last_;            // what any query of the current block sees
+  const uint8_t* pages_[kSpan / kPageSlots + 1];
+};
+
+inline int tiles_in(const Attention& a) {
+  int tiles = 0;
+  for (int sequence = 0, bits = tile_bits(a); sequence < *a.batch.sequences; ++sequence)
+    tiles += tiles_in(a.batch, sequence, bits);
+  return tiles;
+}
+
+// Tasks run head by head, so that sequences with a shared prefix find it in L2.
+inline void attend(const Attention& a, int task, void* scratch) {
+  const int bits = tile_bits(a), tiles = tiles_in(a), head = task / tiles;
+  int sequence = 0, tile = task % tiles;
+  while (tile >= tiles_in(a.batch, sequence, bits)) tile -= tiles_in(a.batch, sequence++, bits);
+  const int row = a.batch.row_starts[sequence] + (tile << bits);
+  const int tokens = min(1 << bits, a.batch.row_starts[sequence + 1] - row);
+  if (a.cache.int16)
+    Attender<PairLanes>(a, head, sequence, row, tokens, scratch).run();
+  else
+    Attender<FloatLanes>(a, head, sequence, row, tokens, scratch).run();
+}
+
+constexpr Kernel<Attention> kAttention = {
+    [](const Attention& a) { return tiles_in(a) * a.cache.heads; },
+    attend,
+    Attender<FloatLanes>::scratch_bytes,
+};
+
+}  // namespace
+}  // namespace octavo

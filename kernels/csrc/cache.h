@@ -1,0 +1,106 @@
+// The paged KV cache's layout, and the kernel that rotates queries and keys and writes to it.
+//
+// A block holds [head][page], and a page 16 tokens of one head, in the lanes of dot.h:
+//   keys    [dimension lane][token]    a lane is one dimension, or a pair of them
+//   values  [token lane][dimension]    a lane is one token, or a pair of them
+//   key scales [token], value scales [token]    for int16 only
+// Dimensions are zero-padded to a multiple of 32.
+#pragma once
+
+#include "dot.h"
+#include "rowwise.h"
+
+namespace octavo {
+namespace {
+
+// Queries, keys and a span's softmax weights are scaled to this L2 norm, and a value to a largest
+// element of 4095. Over a span of 256 tokens, 32700 × 4095 × √256 stays below 2^31.
+constexpr float kUnitNorm = 32700, kValueLimit = 4095;
+constexpr int kSpan = 256;
+
+struct PageLayout {
+  int dims;
+  size_t values, key_scales, value_scales, size;  // in bytes from the page's start
+
+  explicit PageLayout(const Cache& cache)
+      : dims(round_up(cache.head_dim, kPadding)),
+        values(kPageSlots * dims * (cache.int16 ? 2 : 4)),
+        key_scales(2 * values),
+        value_scales(key_scales + kPageSlots * sizeof(float)),
+        size(cache.int16 ? value_scales + kPageSlots * sizeof(float) : key_scales) {}
+
+  uint8_t* page(const Cache& cache, int block, int head, int offset) const {
+    return cache.data + block * cache.block_stride +
+           (head * cache.block_size + offset) / kPageSlots * size;
+  }
+};
+
+OCTAVO_INLINE void copy_padded(float* out, const float* head, int head_dim) {
+  const int whole = head_dim / kPadding * kPadding;
+  for (int i = 0; i < whole; i += kLanes) store(out + i, load(head + i));
+  if (whole == head_dim) return;
+  memset(out + whole, 0, kPadding * sizeof(float));
+  memcpy(out + whole, head + whole, (head_dim - whole) * sizeof(float));
+}
+
+// Normalises and rotates one head in place. Dimension i pairs with i + head_dim / 2.
+inline void rotate(const Rotary& a, int row, float* head, const float* norm, float* padded) {
+  const int head_dim = a.cache.head_dim, half = head_dim / 2;
+  if (norm) {
+    copy_padded(padded, head, head_dim);
+    rms_norm(padded, padded, norm, head_dim, a.eps);
+    memcpy(head, padded, head_dim * sizeof(float));
+  }
+  if (!a.angles) return;
+  const float* __restrict const cos = a.angles + size_t(row) * a.angles_stride;
+  const float* __restrict const sin = cos + half;
+  float* __restrict const first = head, * __restrict const second = head + half;
+  for (int i = 0; i < half; ++i) {
+    const float x = first[i], y = second[i];
+    first[i] = x * cos[i] - y * sin[i];
+    second[i] = y * cos[i] + x * sin[i];
+  }
+}
+
+inline void write_token(const Cache& cache, int slot, int head, const float* key,
+                        const float* value, float* padded) {
+  const PageLayout layout(cache);
+  const int dims = layout.dims, token = slot % kPageSlots;
+  uint8_t* const page = layout.page(cache, slot / cache.block_size, head, slot % cache.block_size);
+  copy_padded(padded, key, cache.head_dim);
+  if (!cache.int16) {
+    for (int i = 0; i < dims; ++i) store(page + (i * kPageSlots + token) * 4, padded[i]);
+    copy_padded((float*)(page + layout.values) + token * dims, value, cache.head_dim);
+    return;
+  }
+  int16_t* const rounded = (int16_t*)(padded + dims);
+  const float norm = __builtin_sqrtf(sum_of_squares(padded, dims));
+  store(page + layout.key_scales + token * 4, to_int16(rounded, padded, dims, norm, kUnitNorm));
+  for (int i = 0; i < dims / 2; ++i)
+    memcpy(page + (i * kPageSlots + token) * 4, rounded + 2 * i, 4);
+
+  copy_padded(padded, value, cache.head_dim);
+  store(page + layout.value_scales + token * 4,
+        to_int16(rounded, padded, dims, largest_size(padded, dims), kValueLimit));
+  uint8_t* const pairs = page + layout.values + token / 2 * dims * 4 + token % 2 * 2;
+  for (int i = 0; i < dims; ++i) store(pairs + i * 4, rounded[i]);
+}
+
+inline void rotary_row(const Rotary& a, int row, void* scratch) {
+  const int head_dim = a.cache.head_dim, kv_width = a.cache.heads * head_dim;
+  float* const queries = row_of(a.qkv, row);
+  float* const keys = queries + a.qkv.width - 2 * kv_width;
+  for (float* query = queries; query < keys; query += head_dim)
+    rotate(a, row, query, a.query_norm, (float*)scratch);
+  for (int head = 0; head < a.cache.heads; ++head) {
+    float* const key = keys + head * head_dim;
+    rotate(a, row, key, a.key_norm, (float*)scratch);
+    write_token(a.cache, a.batch.slots[row], head, key, key + kv_width, (float*)scratch);
+  }
+}
+
+constexpr Kernel<Rotary> kRotary = for_each_row<Rotary, &Rotary::qkv, rotary_row>(
+    [](const Rotary& a) { return 2 * sizeof(float) * PageLayout(a.cache).dims; });
+
+}  // namespace
+}  // namespace octavo

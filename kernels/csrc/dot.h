@@ -1,0 +1,74 @@
+// The inner loop that the matmul and both halves of attention share.
+//
+// A 32-bit lane holds one float or a pair of int16. Each step broadcasts one lane from each of M
+// rows and multiplies it into two vectors of columns. A sum runs over its steps in order and
+// involves no other row, so M does not change a result.
+#pragma once
+
+#include "simd.h"
+
+namespace octavo {
+namespace {
+
+struct FloatLanes {
+  using Vector = Floats;
+  using Lane = float;
+  static constexpr int kPerLane = 1;
+  static OCTAVO_INLINE Floats spread(const void* lane) { return splat(load<float>(lane)); }
+  static OCTAVO_INLINE Floats add(Floats sum, Floats a, Floats b) { return fma(a, b, sum); }
+  static OCTAVO_INLINE Floats total(Floats sum) { return sum; }
+};
+
+// Callers scale one side by its L2 norm, so that by Cauchy–Schwarz no sum overflows.
+struct PairLanes {
+  using Vector = Ints;
+  using Lane = int32_t;
+  static constexpr int kPerLane = 2;
+  static OCTAVO_INLINE Ints spread(const void* lane) { return load<int32_t>(lane) + Ints{}; }
+  static OCTAVO_INLINE Ints add(Ints sum, Ints a, Ints b) { return add_pairs(sum, a, b); }
+  static OCTAVO_INLINE Floats total(Ints sum) { return to_floats(sum); }
+};
+
+template <class Lanes, int M>
+struct Sums {
+  using Vector = typename Lanes::Vector;
+  Vector sums[M][2];
+
+  OCTAVO_INLINE Sums() {
+    OCTAVO_UNROLL
+    for (int m = 0; m < M; ++m) sums[m][0] = sums[m][1] = Vector{};
+  }
+
+  // `stride` is the lanes between rows.
+  OCTAVO_INLINE void add(const uint32_t* rows, int stride, Vector first, Vector second) {
+    OCTAVO_UNROLL
+    for (int m = 0; m < M; ++m) {
+      const Vector lane = Lanes::spread(rows + m * stride);
+      sums[m][0] = Lanes::add(sums[m][0], lane, first);
+      sums[m][1] = Lanes::add(sums[m][1], lane, second);
+    }
+  }
+
+  OCTAVO_INLINE Floats total(int m, int half) const { return Lanes::total(sums[m][half]); }
+};
+
+template <int N>
+struct Constant {
+  static constexpr int value = N;
+};
+
+// Calls body(Constant<rows>()), for 1 <= rows <= kRows.
+template <int M = kRows, class Body>
+OCTAVO_INLINE void with_rows(int rows, Body body) {
+  if constexpr (M > 1)
+    if (rows < M) return with_rows<M - 1>(rows, body);
+  body(Constant<M>());
+}
+
+// The size of the next of the fewest, evenly sized register blocks that cover `rows`.
+OCTAVO_INLINE int next_block(int rows) {
+  return rows >= 3 * kRows ? kRows : ceil_div(rows, ceil_div(rows, kRows));
+}
+
+}  // namespace
+}  // namespace octavo

@@ -1,0 +1,170 @@
+// out = in × weightᵀ + bias, for one row or many, and silu(gate) × up for a gated weight.
+//
+// The input is first staged as [group][row][lane], a group being 128 inputs. Beside byte weights
+// it becomes int16 with one scale for each row and group; those scales follow the last group.
+//
+// Order of summation: each group is summed alone (exactly, in int32, beside byte weights), the
+// groups are added left to right in float32, and the weight's scale and the bias come last.
+#pragma once
+
+#include "rowwise.h"
+#include "weights.h"
+
+namespace octavo {
+namespace {
+
+// A group of widened FP8 weights has an L2 norm of at most 28672 × √128, and 2^31 over that is
+// 6620. Rounding adds at most √128 / 2 to a norm.
+constexpr float kInputNorm = 6600;
+constexpr int kMostRows = 16 * kRows;    // in one task
+constexpr int kStagedBytes = 512 << 10;  // of one task's rows, so that they stay in L2
+constexpr int kPrefetchBytes = 4096;
+
+inline int groups_of(const Linear& a) { return ceil_div(a.weight.inputs, kGroup); }
+inline int lanes_per_group(const Linear& a) { return a.weight.scales ? kGroup / 2 : kGroup; }
+
+inline uint32_t* staged_at(const Linear& a, int group, int row) {
+  return a.staged + (size_t(group) * *a.in.count + row) * lanes_per_group(a);
+}
+inline float* staged_scales(const Linear& a, int group) {
+  return (float*)staged_at(a, groups_of(a), 0) + group * *a.in.count;
+}
+
+inline void stage_row(const Linear& a, int row, void*) {
+  for (int group = 0; group < groups_of(a); ++group) {
+    const float* const x = row_of(a.in, row) + group * kGroup;
+    const int count = min(kGroup, a.in.stride - group * kGroup);
+    uint32_t* const out = staged_at(a, group, row);
+    if (a.weight.scales)
+      staged_scales(a, group)[row] =
+          to_int16(out, x, count, __builtin_sqrtf(sum_of_squares(x, count)), kInputNorm);
+    else
+      memcpy(out, x, count * sizeof(float));
+  }
+}
+
+// The first block of rows widens a group's weights, and keeps them in L1 for any later blocks.
+enum class Pass { only, first, later };
+
+struct GroupWork {
+  const uint8_t* weights;
+  int steps;
+  const uint32_t* rows;
+  const float* row_scales;
+  Floats* totals;  // [row][2]
+  void* panel;
+  const uint8_t* prefetch;
+  int prefetch_stride;
+};
+
+template <Format F, int M, Pass P>
+__attribute__((noinline)) void multiply_group(const GroupWork& work) {
+  using Lanes = LanesFor<F>;
+  using Vector = typename Lanes::Vector;
+  constexpr int stride = kGroup / Lanes::kPerLane;
+  Sums<Lanes, M> sums;
+  const uint8_t *weights = work.weights, *prefetch = work.prefetch;
+  const int prefetch_stride = work.prefetch_stride;
+  Vector* panel = (Vector*)work.panel;
+  for (const uint32_t *rows = work.rows, *end = rows + work.steps; rows < end; ++rows) {
+    Vector first, second;
+    if constexpr (P == Pass::later)
+      first = panel[0], second = panel[1];
+    else
+      Step<F>::widen(weights, first, second);
+    if constexpr (P == Pass::first) panel[0] = first, panel[1] = second;
+    __builtin_prefetch(prefetch, 0, 2);
+    sums.add(rows, stride, first, second);
+    weights += Step<F>::kSize, panel += 2, prefetch += prefetch_stride;
+  }
+  Floats* const totals = work.totals;
+  const float* const scales = work.row_scales;
+  OCTAVO_UNROLL
+  for (int i = 0; i < 2 * M; ++i) {
+    if constexpr (Step<F>::kBytes)
+      totals[i] = fma(sums.total(i / 2, i % 2), splat(scales[i / 2]), totals[i]);
+    else
+      totals[i] += sums.total(i / 2, i % 2);
+  }
+}
+
+OCTAVO_INLINE Floats silu(Floats x) { return x / (1 + exp2(min(x * -kLog2e, splat(126)))); }
+
+inline void write_tile(const Linear& a, int tile, int first_row, int rows, const Floats* totals) {
+  const Weight& weight = a.weight;
+  Floats scale[2], bias[2];
+  for (int half = 0; half < 2; ++half) {
+    scale[half] = weight.scales ? load(weight.scales + tile * kTile + half * kLanes) : splat(1);
+    bias[half] = weight.bias ? load(weight.bias + tile * kTile + half * kLanes) : splat(0);
+  }
+  // Padding is written as 0, since 0 × NaN would otherwise outlive the request that made it.
+  const int column = tile * (weight.gated ? kLanes : kTile);
+  const Ints room = a.out.width - column - lane_index();
+  for (int row = 0; row < rows; ++row) {
+    float* const out = row_of(a.out, first_row + row) + column;
+    const Floats first = fma(totals[2 * row], scale[0], bias[0]);
+    const Floats second = fma(totals[2 * row + 1], scale[1], bias[1]);
+    store(out, select(room > 0, weight.gated ? silu(first) * second : first, Floats{}));
+    if (!weight.gated) store(out + kLanes, select(room > kLanes, second, Floats{}));
+  }
+}
+
+template <Format F>
+void multiply_tile(const Linear& a, int tile, int first_row, int rows, void* scratch) {
+  using S = Step<F>;
+  constexpr int full = kGroup / S::kInputs;
+  Floats* const totals = (Floats*)scratch + 2 * kGroup;
+  for (int i = 0; i < 2 * rows; ++i) totals[i] = Floats{};
+  const int steps = ceil_div(a.weight.inputs, S::kInputs);
+  GroupWork work = {};
+  work.panel = scratch;
+  // The passes over one group share the fetching of a later one, so that memory never idles.
+  work.prefetch_stride = ceil_div(S::kSize, ceil_div(rows, kRows));
+  for (int group = 0; group * full < steps; ++group) {
+    work.weights = tile_of<F>(a.weight, tile) + group * full * S::kSize;
+    work.steps = min(full, steps - group * full);
+    work.prefetch = work.weights + kPrefetchBytes;
+    for (int row = 0, block; row < rows; row += block) {
+      block = next_block(rows - row);
+      work.rows = staged_at(a, group, first_row + row);
+      work.row_scales = staged_scales(a, group) + first_row + row;
+      work.totals = totals + 2 * row;
+      with_rows(block, [&](auto m) {
+        constexpr int M = decltype(m)::value;
+        if (block == rows) return multiply_group<F, M, Pass::only>(work);
+        if constexpr (2 * M >= kRows) {
+          if (row == 0) return multiply_group<F, M, Pass::first>(work);
+          // Once widened, the formats differ only in their lanes.
+          multiply_group<S::kBytes ? Format::fp8 : Format::float32, M, Pass::later>(work);
+        }
+      });
+      work.prefetch += work.steps * work.prefetch_stride;
+    }
+  }
+  write_tile(a, tile, first_row, rows, totals);
+}
+
+inline int rows_per_task(const Linear& a) {
+  const int rows = *a.in.count;
+  if (rows <= 4 * kRows) return max(rows, 1);
+  const int fit = kStagedBytes / (groups_of(a) * lanes_per_group(a) * 4) / kRows * kRows;
+  const int most = max(4 * kRows, min(kMostRows, fit));
+  return round_up(ceil_div(rows, ceil_div(rows, most)), kRows);
+}
+
+constexpr Kernel<Linear> kStageInput = for_each_row<Linear, &Linear::in, stage_row>();
+
+constexpr Kernel<Linear> kMatmul = {
+    [](const Linear& a) { return ceil_div(*a.in.count, rows_per_task(a)) * tiles_of(a.weight); },
+    [](const Linear& a, int task, void* scratch) {
+      const int tiles = tiles_of(a.weight), most = rows_per_task(a), row = task / tiles * most;
+      with_format(a.weight.format, [&](auto f) {
+        multiply_tile<decltype(f)::value>(a, task % tiles, row, min(most, *a.in.count - row),
+                                          scratch);
+      });
+    },
+    [](const Linear&) { return 2 * (kGroup + kMostRows) * sizeof(Floats); },
+};
+
+}  // namespace
+}  // namespace octavo

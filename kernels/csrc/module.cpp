@@ -1,0 +1,143 @@
+// The Python face of the kernels: ops are recorded into a Program, which replays without the GIL.
+//
+// Memory is passed by address. octavo_kernels.cpu checks the shapes and keeps the tensors alive.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <stdexcept>
+
+#include "ops.h"
+#include "pool.h"
+
+namespace nb = nanobind;
+using namespace octavo;
+
+namespace {
+
+// Fastest first.
+std::vector<const Kernels*> supported_kernels() {
+  std::vector<const Kernels*> found;
+#if defined(OCTAVO_X86)
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512vnni")) found.push_back(&avx512vnni);
+    found.push_back(&avx512);
+  }
+  // Every CPU with both also has F16C, which older compilers cannot ask about.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&avx2);
+#endif
+  found.push_back(&portable);
+  return found;
+}
+
+struct Machine {
+  const Kernels& kernels;
+  Pool pool;
+
+  Machine(const std::string& name, int threads) : kernels(find(name)), pool(threads) {}
+
+  static const Kernels& find(const std::string& name) {
+    for (const Kernels* kernels : supported_kernels())
+      if (name == kernels->name) return *kernels;
+    throw std::invalid_argument("this CPU cannot run the kernels " + name);
+  }
+};
+
+struct Program {
+  Machine& machine;
+  std::vector<Stage> stages;
+
+  explicit Program(Machine& machine) : machine(machine) {}
+
+  template <class Args>
+  void add(const Kernel<Args>& kernel, const Args& args) {
+    stages.push_back({
+        [&kernel, args] { return kernel.tasks(args); },
+        [&kernel, args](int task, void* scratch) { kernel.run(args, task, scratch); },
+        kernel.scratch_bytes ? kernel.scratch_bytes(args) : 0,
+    });
+  }
+};
+
+// A struct's field as Python passes it: pointers are integers.
+template <class T>
+struct Field {
+  using Passed = T;
+  static T from(T value) { return value; }
+};
+template <class T>
+struct Field<T*> {
+  using Passed = uintptr_t;
+  static T* from(uintptr_t address) { return reinterpret_cast<T*>(address); }
+};
+
+// Both binders take the struct's fields in order.
+template <class Struct, class... Fields>
+void bind_struct(nb::module_& module, const char* name) {
+  nb::class_<Struct>(module, name)
+      .def("__init__", [](Struct* self, typename Field<Fields>::Passed... fields) {
+        new (self) Struct{Field<Fields>::from(fields)...};
+      });
+}
+
+template <class... Fields, class Args>
+void bind_op(nb::class_<Program>& program, const char* name, Kernel<Args> Kernels::* kernel) {
+  program.def(name, [kernel](Program& self, typename Field<Fields>::Passed... fields) {
+    self.add(self.machine.kernels.*kernel, Args{Field<Fields>::from(fields)...});
+  });
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  using Bytes = uint8_t*;
+  using Floats = float*;
+  using Ints = int32_t*;
+
+  // A server's engine lives until its process ends.
+  nb::set_leak_warnings(false);
+
+  module.def("supported", [] {
+    std::vector<std::string> names;
+    for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);
+    return names;
+  });
+  module.attr("GROUP") = kGroup;
+  module.attr("PAGE_SLOTS") = kPageSlots;
+  module.attr("PADDING") = kPadding;
+
+  nb::enum_<Format>(module, "Format")
+      .value("fp8", Format::fp8)
+      .value("int8", Format::int8)
+      .value("bfloat16", Format::bfloat16)
+      .value("float16", Format::float16)
+      .value("float32", Format::float32);
+
+  bind_struct<Rows, Floats, int, int, Ints>(module, "Rows");
+  bind_struct<Weight, Format, Bytes, Floats, Floats, int, int, bool>(module, "Weight");
+  bind_struct<Cache, bool, Bytes, size_t, int, int, int>(module, "Cache");
+  bind_struct<Batch, Ints, Ints, Ints, Ints, Ints, int>(module, "Batch");
+
+  nb::class_<Machine>(module, "Machine")
+      .def(nb::init<const std::string&, int>())
+      .def_prop_ro("lanes", [](const Machine& self) { return self.kernels.lanes; });
+
+  nb::class_<Program> program(module, "Program");
+  program.def(nb::init<Machine&>(), nb::keep_alive<1, 2>());
+  program.def(
+      "run", [](Program& self) { self.machine.pool.run(self.stages); },
+      nb::call_guard<nb::gil_scoped_release>());
+  bind_op<Format, Format, Bytes, Bytes, Floats, int, int>(program, "quantize", &Kernels::quantize);
+  bind_op<Weight, Bytes, Floats, Floats>(program, "pack", &Kernels::pack);
+  bind_op<Rows, Weight, Ints>(program, "embed", &Kernels::embed);
+  bind_op<Rows, Rows, Ints>(program, "gather", &Kernels::gather);
+  bind_op<Rows, Rows, Floats, Floats, float>(program, "norm", &Kernels::norm);
+  bind_op<Rows, Rows, Weight, uint32_t*>(program, "stage_input", &Kernels::stage_input);
+  bind_op<Rows, Rows, Weight, uint32_t*>(program, "matmul", &Kernels::matmul);
+  bind_op<Rows, Ints, Floats, float>(program, "angles", &Kernels::angles);
+  bind_op<Rows, Floats, int, Floats, Floats, float, Cache, Batch>(program, "rotary",
+                                                                  &Kernels::rotary);
+  bind_op<Rows, Rows, Cache, Batch, int>(program, "attention", &Kernels::attention);
+  bind_op<Ints, Rows, Floats, Floats, Ints, uint64_t*>(program, "sample", &Kernels::sample);
+}

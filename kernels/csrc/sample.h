@@ -1,0 +1,135 @@
+// Draws one token for each row of logits, without sorting the vocabulary.
+//
+// A token's weight is exp((logit - largest) / temperature). top_k, then top_p, each keep the
+// weights from some threshold up, ties included; the threshold is found by bisection. The winner
+// has the largest weight / -log(u), where u is a hash of the row's key and the token's id.
+// A row with NaN or +infinity gives -1.
+#pragma once
+
+#include "simd.h"
+
+namespace octavo {
+namespace {
+
+// Weights with their ids, padded with zeros to whole vectors.
+struct Candidates {
+  float* weights;
+  int32_t* ids;  // null while every token is still there
+  int count;
+
+  int id(int index) const { return ids ? ids[index] : index; }
+
+  // The number (or the sum) of the weights from `threshold` up.
+  template <bool Count>
+  float measure(float threshold) const {
+    Floats sums[2] = {};
+    for (int i = 0; i < count; i += 2 * kLanes)
+      for (int half = 0; half < 2; ++half) {
+        const Floats weight = load(weights + i + half * kLanes);
+        sums[half] += select(weight >= threshold, Count ? splat(1) : weight, Floats{});
+      }
+    return sum_lanes(sums[0] + sums[1]);
+  }
+
+  void keep_from(float threshold, int32_t* kept_ids) {
+    int kept = 0;
+    for (int i = 0; i < count; i += kLanes) {
+      if (!any(load(weights + i) >= threshold)) continue;
+      for (int at = i; at < i + kLanes; ++at) {
+        const float weight = weights[at];
+        kept_ids[kept] = id(at), weights[kept] = weight;
+        kept += weight >= threshold;
+      }
+    }
+    ids = kept_ids, count = kept;
+    memset(weights + kept, 0, kPadding * sizeof(float));
+  }
+
+  // Keeps the fewest top weights whose measure reaches `target`.
+  template <bool Count>
+  void cut(float target, int32_t* kept_ids) {
+    constexpr int32_t one = 127 << 23, stride = 2 << 23;
+    auto value = [](int32_t bits) { return load<float>(&bits); };
+    // Positive floats order as their bits do. Most of the vocabulary is far below the threshold,
+    // so walk down to a floor, drop what lies under it, and bisect the little that is left.
+    int32_t high = one + 1, low = one - stride;
+    while (low > stride && measure<Count>(value(low)) < target) high = low, low -= stride;
+    keep_from(value(low), kept_ids);
+    while (high - low > 1) {
+      const int32_t middle = low + (high - low) / 2;
+      (measure<Count>(value(middle)) >= target ? low : high) = middle;
+    }
+    keep_from(value(low), kept_ids);
+  }
+};
+
+template <class T>
+OCTAVO_INLINE T scramble(T x) {
+  x = (x ^ x >> 16) * 0x85ebca6bu;
+  x = (x ^ x >> 13) * 0xc2b2ae35u;
+  return x ^ x >> 16;
+}
+
+inline int race(const Candidates& candidates, uint64_t key) {
+  int winner = -1;
+  float best = 0;
+  for (int i = 0; i < candidates.count; i += kLanes) {
+    const Ints ids = candidates.ids ? load<Ints>(candidates.ids + i) : i + lane_index();
+    const Uints bits = scramble(scramble((Uints)ids ^ uint32_t(key)) + uint32_t(key >> 32));
+    const Floats draw = (to_floats((Ints)(bits >> 9)) + 0.5f) * 0x1p-23f;
+    // The wait is -log(1 - draw), never under `draw`, which rules out nearly every token.
+    const Floats weights = load(candidates.weights + i);
+    const Ints hopeful = weights > draw * best;
+    if (!any(hopeful)) continue;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (!hopeful[lane]) continue;
+      const float speed = weights[lane] / -__builtin_log1pf(-draw[lane]);
+      if (speed > best) best = speed, winner = ids[lane];
+    }
+  }
+  return winner;
+}
+
+inline int sample_row(const Sample& a, int row, float* scratch) {
+  const float* const logits = row_of(a.logits, row);
+  const int vocabulary = a.logits.width, count = a.logits.stride;
+  auto logits_at = [&](int i) {
+    if (i + kLanes <= vocabulary) return load(logits + i);
+    return select(i + lane_index() < vocabulary, load(logits + i), splat(-kInfinity));
+  };
+  Floats peaks = splat(-kInfinity);
+  Ints broken = {};
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats x = logits_at(i);
+    peaks = max(peaks, x), broken |= x != x;
+  }
+  const float peak = max_lanes(peaks);
+  if (any(broken) || peak - peak != 0) return -1;
+
+  if (a.temperature[row] == 0) {
+    int id = 0;
+    while (!any(logits_at(id) == peak)) id += kLanes;
+    while (logits[id] != peak) ++id;
+    return id;
+  }
+  const float sharpness = kLog2e / a.temperature[row];
+  for (int i = 0; i < count; i += kLanes)
+    store(scratch + i, exp2((logits_at(i) - peak) * sharpness));
+  Candidates candidates = {scratch, nullptr, vocabulary};
+  int32_t* const ids = (int32_t*)(scratch + count + kPadding);
+  if (a.top_k[row] > 0 && a.top_k[row] < vocabulary) candidates.cut<true>(a.top_k[row], ids);
+  if (a.top_p[row] < 1)
+    candidates.cut<false>(max(1.f, a.top_p[row] * candidates.measure<false>(0)), ids);
+  return race(candidates, a.keys[row]);
+}
+
+constexpr Kernel<Sample> kSample = {
+    [](const Sample& a) { return int(*a.logits.count); },
+    [](const Sample& a, int row, void* scratch) {
+      a.out[row] = sample_row(a, row, (float*)scratch);
+    },
+    [](const Sample& a) { return 2 * sizeof(float) * (a.logits.stride + kPadding); },
+};
+
+}  // namespace
+}  // namespace octavo

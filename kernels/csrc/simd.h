@@ -1,0 +1,277 @@
+// The vector type that every kernel is written over.
+//
+// This is the only file that knows an instruction set. Everything has internal linkage, and the
+// kernels use no inline function of the standard library: the linker could otherwise keep an
+// AVX-512 copy of one and run it on a CPU that lacks it.
+#pragma once
+
+#include <string.h>
+
+#include "ops.h"
+
+#if defined(OCTAVO_AVX512) || defined(OCTAVO_AVX2)
+#include <immintrin.h>
+#endif
+
+#define OCTAVO_INLINE inline __attribute__((always_inline))
+#define OCTAVO_UNROLL _Pragma("GCC unroll 16")
+
+namespace octavo {
+namespace {
+
+// kRows is how many rows of two sums the registers hold beside their operands.
+#if defined(OCTAVO_AVX512)
+constexpr int kLanes = 16, kRows = 12;
+#elif defined(OCTAVO_AVX2)
+constexpr int kLanes = 8, kRows = 6;
+#else
+constexpr int kLanes = 4, kRows = 4;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Uints = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+using Ushorts = uint16_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+constexpr float kInfinity = __builtin_inff();
+constexpr float kLog2e = 1.44269504f;
+
+template <class T>
+OCTAVO_INLINE T min(T a, T b) {
+  return a < b ? a : b;
+}
+template <class T>
+OCTAVO_INLINE T max(T a, T b) {
+  return a > b ? a : b;
+}
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+
+template <class T = Floats>
+OCTAVO_INLINE T load(const void* from) {
+  T value;
+  memcpy(&value, from, sizeof value);
+  return value;
+}
+template <class T>
+OCTAVO_INLINE void store(void* to, T value) {
+  memcpy(to, &value, sizeof value);
+}
+
+OCTAVO_INLINE Floats splat(float value) { return value - Floats{}; }
+OCTAVO_INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
+OCTAVO_INLINE Floats abs(Floats value) { return (Floats)((Ints)value & 0x7fffffff); }
+OCTAVO_INLINE Floats select(Ints mask, Floats yes, Floats no) { return mask ? yes : no; }
+
+OCTAVO_INLINE Ints lane_index() {
+  static constexpr int32_t index[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Ints>(index);
+}
+
+OCTAVO_INLINE Floats widen_bfloat16(const void* from) {
+  return (Floats)(__builtin_convertvector(load<Halves>(from), Uints) << 16);
+}
+
+// Each instruction set defines:
+//   fma(a, b, c)             a × b + c
+//   add_pairs(sum, a, b)     sum + a.low × b.low + a.high × b.high, on int16 pairs
+//   any(mask)
+//   round_to_ints(x)         to nearest
+//   narrow(a, b)             a's lanes, then b's, as int16
+//   widen_float16(from)
+//   widen_fp8(codes, lo, hi) the int16 values of each word's low and high byte (see weights.h)
+// The sums are in assembly because gcc 12 otherwise copies and spills them.
+#if defined(OCTAVO_AVX512)
+
+template <>
+OCTAVO_INLINE Floats max(Floats a, Floats b) {
+  return _mm512_max_ps(a, b);
+}
+OCTAVO_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+OCTAVO_INLINE Ints add_pairs(Ints sum, Ints a, Ints b) {
+#if defined(OCTAVO_VNNI)
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  Ints product;
+  asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(a), "v"(b));
+#endif
+  return sum;
+}
+OCTAVO_INLINE bool any(Ints mask) { return _mm512_movepi32_mask((__m512i)mask); }
+OCTAVO_INLINE Ints round_to_ints(Floats x) { return (Ints)_mm512_cvtps_epi32(x); }
+OCTAVO_INLINE Shorts narrow(Ints a, Ints b) {
+  return (Shorts)_mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7),
+                                          _mm512_packs_epi32((__m512i)a, (__m512i)b));
+}
+OCTAVO_INLINE Floats widen_float16(const void* from) {
+  return _mm512_cvtph_ps(load<__m256i>(from));
+}
+OCTAVO_INLINE void widen_fp8(Ushorts codes, Ints& low, Ints& high) {
+  // The lookup reads five bits, so the table stands twice and no index needs masking.
+  const Shorts table = {8, 9, 10, 11, 12, 13, 14, 15, -8, -9, -10, -11, -12, -13, -14, -15,
+                        8, 9, 10, 11, 12, 13, 14, 15, -8, -9, -10, -11, -12, -13, -14, -15};
+  auto value = [&](Ushorts mantissa, Ushorts exponent) {
+    return (Ints)_mm512_sllv_epi16(_mm512_permutexvar_epi16((__m512i)mantissa, (__m512i)table),
+                                   (__m512i)exponent);
+  };
+  low = value(codes, (codes >> 4) & 15);
+  high = value(codes >> 8, codes >> 12);
+}
+
+#elif defined(OCTAVO_AVX2)
+
+template <>
+OCTAVO_INLINE Floats max(Floats a, Floats b) {
+  return _mm256_max_ps(a, b);
+}
+OCTAVO_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+OCTAVO_INLINE Ints add_pairs(Ints sum, Ints a, Ints b) {
+  Ints product;
+  asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(a), "x"(b));
+  return sum;
+}
+OCTAVO_INLINE bool any(Ints mask) { return _mm256_movemask_ps((__m256)mask); }
+OCTAVO_INLINE Ints round_to_ints(Floats x) { return (Ints)_mm256_cvtps_epi32(x); }
+OCTAVO_INLINE Shorts narrow(Ints a, Ints b) {
+  return (Shorts)_mm256_permute4x64_epi64(_mm256_packs_epi32((__m256i)a, (__m256i)b), 0xd8);
+}
+OCTAVO_INLINE Floats widen_float16(const void* from) {
+  return _mm256_cvtph_ps(load<__m128i>(from));
+}
+OCTAVO_INLINE void widen_fp8(Ushorts codes, Ints& low, Ints& high) {
+  auto look_up = [](__m128i table, Ushorts index) {
+    return (Ushorts)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), (__m256i)index);
+  };
+  // mantissa × 2^exponent as one multiply-add of bytes: the mantissa meets the powers up to 2^7,
+  // and 8 times the mantissa meets an eighth of the rest (2^11 needs both: 8 + 8 × 255).
+  const __m128i mantissas =
+      _mm_setr_epi8(8, 9, 10, 11, 12, 13, 14, 15, -8, -9, -10, -11, -12, -13, -14, -15);
+  const __m128i eightfold =
+      _mm_setr_epi8(64, 72, 80, 88, 96, 104, 112, 120, -64, -72, -80, -88, -96, -104, -112, -120);
+  const __m128i small = _mm_setr_epi8(1, 2, 4, 8, 16, 32, 64, -128, 0, 0, 0, 8, 0, 0, 0, 0);
+  const __m128i large = _mm_setr_epi8(0, 0, 0, 0, 0, 0, 0, 0, 32, 64, -128, -1, 0, 0, 0, 0);
+  const Ushorts m = codes & 0x0f0f, e = (codes >> 4) & 0x0f0f;
+  const __m256i m1 = (__m256i)look_up(mantissas, m), m8 = (__m256i)look_up(eightfold, m);
+  const __m256i p1 = (__m256i)look_up(small, e), p8 = (__m256i)look_up(large, e);
+  low = (Ints)_mm256_maddubs_epi16(_mm256_unpacklo_epi8(p1, p8), _mm256_unpacklo_epi8(m1, m8));
+  high = (Ints)_mm256_maddubs_epi16(_mm256_unpackhi_epi8(p1, p8), _mm256_unpackhi_epi8(m1, m8));
+}
+
+#else
+
+OCTAVO_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+OCTAVO_INLINE Ints add_pairs(Ints sum, Ints a, Ints b) {
+  auto low = [](Ints pairs) { return (Ints)((Uints)pairs << 16) >> 16; };
+  return (Ints)((Uints)sum + (Uints)(low(a) * low(b)) + (Uints)((a >> 16) * (b >> 16)));
+}
+OCTAVO_INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
+OCTAVO_INLINE Ints round_to_ints(Floats x) {
+  const Floats shift = splat(0x1.8p23f);
+  return (Ints)((Uints)(x + shift) - (Uints)shift);
+}
+OCTAVO_INLINE Shorts narrow(Ints a, Ints b) {
+  return __builtin_shufflevector((Shorts)a, (Shorts)b, 0, 2, 4, 6, 8, 10, 12, 14);
+}
+OCTAVO_INLINE Floats widen_float16(const void* from) {
+  const Uints bits = __builtin_convertvector(load<Halves>(from), Uints);
+  const Ints size = (Ints)(bits & 0x7fff);
+  const Ints bias = size >= 0x7c00 ? Ints{} + (224 << 23) : Ints{} + (112 << 23);
+  const Floats value =
+      select(size < 0x400, to_floats(size) * 0x1p-24f, (Floats)((size << 13) + bias));
+  return (Floats)((Uints)value | (bits & 0x8000) << 16);
+}
+OCTAVO_INLINE void widen_fp8(Ushorts codes, Ints& low, Ints& high) {
+  auto value = [](Ushorts code) {
+    const Ushorts negative = (Ushorts)((Shorts)(code << 12) >> 15);
+    Ushorts size = (code & 7) | 8;
+    // SSE2 has no shift by a count for each lane, so the exponent is applied bit by bit.
+    OCTAVO_UNROLL
+    for (int bit = 0; bit < 4; ++bit)
+      size = ((Shorts)(code << (11 - bit)) < 0) ? size << (1 << bit) : size;
+    return (Ints)((size ^ negative) - negative);
+  };
+  low = value(codes);
+  high = value(codes >> 8);
+}
+
+#endif
+
+// Where widen_fp8 takes word `word` of its low (0) or high (1) result from, as a byte offset.
+constexpr int fp8_byte(int half, int word) {
+#if defined(OCTAVO_AVX2)
+  return word / 8 * 16 + half * 8 + word % 8;
+#else
+  return 2 * word + half;
+#endif
+}
+
+// Lanes fold as a tree: the upper half onto the lower, until one is left.
+template <class Fold>
+OCTAVO_INLINE float fold_lanes(Floats x, Fold fold) {
+#if defined(OCTAVO_AVX512)
+  x = fold(x, (Floats)_mm512_shuffle_f32x4(x, x, 0x4e));
+  x = fold(x, (Floats)_mm512_shuffle_f32x4(x, x, 0xb1));
+  x = fold(x, (Floats)_mm512_permute_ps(x, 0x4e));
+  return fold(x, (Floats)_mm512_permute_ps(x, 0xb1))[0];
+#elif defined(OCTAVO_AVX2)
+  x = fold(x, (Floats)_mm256_permute2f128_ps(x, x, 1));
+  x = fold(x, (Floats)_mm256_permute_ps(x, 0x4e));
+  return fold(x, (Floats)_mm256_permute_ps(x, 0xb1))[0];
+#else
+  x = fold(x, __builtin_shufflevector(x, x, 2, 3, 0, 1));
+  return fold(x, __builtin_shufflevector(x, x, 1, 0, 3, 2))[0];
+#endif
+}
+OCTAVO_INLINE float sum_lanes(Floats x) {
+  return fold_lanes(x, [](Floats a, Floats b) { return a + b; });
+}
+OCTAVO_INLINE float max_lanes(Floats x) {
+  return fold_lanes(x, [](Floats a, Floats b) { return max(a, b); });
+}
+
+// 2^x for x < 128, within 2e-7. Exactly 1 at 0, and exactly 0 from -127 down.
+OCTAVO_INLINE Floats exp2(Floats x) {
+  x = max(x, splat(-127));
+  const Floats shift = splat(0x1.8p23f), whole = x + shift, part = x - (whole - shift);
+  Floats power = splat(0.00132186725f);
+  power = fma(power, part, splat(0.00967169794f));
+  power = fma(power, part, splat(0.0555089295f));
+  power = fma(power, part, splat(0.24022238f));
+  power = fma(power, part, splat(0.693146856f));
+  power = fma(power, part, splat(1));
+  return (Floats)((Uints)power + ((Uints)whole << 23));
+}
+
+// These take `count` floats, a multiple of two vectors.
+OCTAVO_INLINE float sum_of_squares(const float* x, int count) {
+  Floats even = {}, odd = {};
+  for (int i = 0; i < count; i += 2 * kLanes) {
+    even = fma(load(x + i), load(x + i), even);
+    odd = fma(load(x + i + kLanes), load(x + i + kLanes), odd);
+  }
+  return sum_lanes(even + odd);
+}
+
+OCTAVO_INLINE float largest_size(const float* x, int count) {
+  Floats largest = {};
+  for (int i = 0; i < count; i += kLanes) largest = max(largest, abs(load(x + i)));
+  return max_lanes(largest);
+}
+
+// Writes x as int16, scaled so that `size` becomes `limit`. Returns what one unit is worth.
+OCTAVO_INLINE float to_int16(void* out, const float* x, int count, float size, float limit) {
+  const float factor = size > 1e-30f ? limit / size : 0;
+  for (int i = 0; i < count; i += 2 * kLanes)
+    store((int16_t*)out + i, narrow(round_to_ints(load(x + i) * factor),
+                                    round_to_ints(load(x + i + kLanes) * factor)));
+  return size * (1 / limit);
+}
+
+OCTAVO_INLINE float* row_of(const Rows& rows, int row) {
+  return rows.data + size_t(row) * rows.stride;
+}
+
+}  // namespace
+}  // namespace octavo

@@ -1,0 +1,161 @@
+// How a weight matrix lies in memory, and the kernels that write and look up that layout.
+//
+// Outputs are cut into tiles of two vectors. A tile is one stream of steps, and a step holds what
+// dot.h multiplies at once: for each output of the tile, one float input or a pair of byte inputs.
+// A gated matrix puts gates in a tile's first vector and what they gate in its second.
+//
+// An FP8 weight is stored as exponent << 4 | sign << 3 | mantissa, and widens to 64 times its
+// value, ±(8 + mantissa) << exponent, as int16. That is exact from 1/8 up. Smaller values, under
+// 1/3584 of the largest, are rounded to 0 or 1/8. Zero has exponent 15, which shifts 8 out.
+#pragma once
+
+#include "dot.h"
+
+namespace octavo {
+namespace {
+
+constexpr int kTile = 2 * kLanes;
+
+template <Format F>
+struct Step {
+  static constexpr bool kBytes = F == Format::fp8 || F == Format::int8;
+  static constexpr int kElement = kBytes ? 1 : F == Format::float32 ? 4 : 2;
+  static constexpr int kInputs = kBytes ? 2 : 1;
+  static constexpr int kSize = kTile * kInputs * kElement;
+
+  static constexpr int offset(int half, int lane, int input) {
+    if (F == Format::fp8) return fp8_byte(half, 2 * lane + input);
+    if (F == Format::int8) return 2 * (2 * lane + input) + half;
+    return (half * kLanes + lane) * kElement;
+  }
+
+  static OCTAVO_INLINE Floats floats(const uint8_t* from) {
+    if constexpr (F == Format::bfloat16) return widen_bfloat16(from);
+    if constexpr (F == Format::float16) return widen_float16(from);
+    return load(from);
+  }
+
+  static OCTAVO_INLINE void widen(const uint8_t* step, Floats& first, Floats& second) {
+    first = floats(step), second = floats(step + kSize / 2);
+  }
+
+  static OCTAVO_INLINE void widen(const uint8_t* step, Ints& first, Ints& second) {
+    const Ushorts codes = load<Ushorts>(step);
+    if constexpr (F == Format::fp8) return widen_fp8(codes, first, second);
+    first = (Ints)((Shorts)(codes << 8) >> 8), second = (Ints)((Shorts)codes >> 8);
+  }
+};
+
+template <Format F, bool = Step<F>::kBytes>
+struct LanesFor : FloatLanes {};
+template <Format F>
+struct LanesFor<F, true> : PairLanes {};
+
+template <Format F>
+struct FormatTag {
+  static constexpr Format value = F;
+};
+
+template <class Body>
+OCTAVO_INLINE void with_format(Format format, Body body) {
+  switch (format) {
+    case Format::fp8:
+      return body(FormatTag<Format::fp8>());
+    case Format::int8:
+      return body(FormatTag<Format::int8>());
+    case Format::bfloat16:
+      return body(FormatTag<Format::bfloat16>());
+    case Format::float16:
+      return body(FormatTag<Format::float16>());
+    case Format::float32:
+      return body(FormatTag<Format::float32>());
+  }
+}
+
+inline int tiles_of(const Weight& weight) { return ceil_div(weight.outputs, kTile); }
+
+template <Format F>
+OCTAVO_INLINE uint8_t* tile_of(const Weight& weight, int tile) {
+  return weight.data + size_t(tile) * ceil_div(weight.inputs, Step<F>::kInputs) * Step<F>::kSize;
+}
+
+// The output that a place in a tile holds, or -1 for padding.
+inline int output_at(const Weight& weight, int tile, int half, int lane) {
+  const int count = weight.gated ? weight.outputs / 2 : weight.outputs;
+  const int index = weight.gated ? tile * kLanes + lane : tile * kTile + half * kLanes + lane;
+  return index >= count ? -1 : weight.gated ? half * count + index : index;
+}
+
+struct Fp8Codes {
+  uint8_t stored[256];
+  constexpr Fp8Codes() : stored() {
+    for (int code = 0; code < 256; ++code) {
+      const int size = code & 127, sign = code >> 7 << 3;
+      stored[code] = size >= 32 ? (size / 8 - 4) << 4 | sign | size % 8 : size > 24 ? sign : 0xf0;
+    }
+  }
+};
+constexpr Fp8Codes kFp8Codes;
+
+template <Format F>
+void pack_tile(const Pack& a, int tile) {
+  using S = Step<F>;
+  const Weight& weight = a.weight;
+  const int inputs = weight.inputs;
+  uint8_t* const out = tile_of<F>(weight, tile);
+  memset(out, F == Format::fp8 ? kFp8Codes.stored[0] : 0, tile_of<F>(weight, tile + 1) - out);
+  for (int place = 0; place < kTile; ++place) {
+    const int half = place / kLanes, lane = place % kLanes;
+    const int output = output_at(weight, tile, half, lane);
+    if (weight.scales)
+      weight.scales[tile * kTile + place] =
+          output < 0 ? 0 : a.scales[output] / (F == Format::fp8 ? 64 : 1);
+    if (weight.bias) weight.bias[tile * kTile + place] = output < 0 ? 0 : a.bias[output];
+    if (output < 0) continue;
+    const uint8_t* const row = a.source + size_t(output) * inputs * S::kElement;
+    for (int first = 0; first < S::kInputs; ++first) {
+      uint8_t* to = out + S::offset(half, lane, first);
+      for (int input = first; input < inputs; input += S::kInputs, to += S::kSize) {
+        if constexpr (F == Format::fp8)
+          *to = kFp8Codes.stored[row[input]];
+        else
+          memcpy(to, row + input * S::kElement, S::kElement);
+      }
+    }
+  }
+}
+
+constexpr Kernel<Pack> kPack = {
+    [](const Pack& a) { return tiles_of(a.weight); },
+    [](const Pack& a, int tile, void*) {
+      with_format(a.weight.format, [&](auto f) { pack_tile<decltype(f)::value>(a, tile); });
+    },
+};
+
+template <Format F>
+void embed_row(const Embed& a, int row) {
+  const int id = a.ids[row], half = id % kTile / kLanes, lane = id % kLanes;
+  const uint8_t* step = tile_of<F>(a.table, id / kTile);
+  float* const out = row_of(a.out, row);
+  for (int input = 0; input < a.table.inputs; input += Step<F>::kInputs, step += Step<F>::kSize) {
+    typename LanesFor<F>::Vector wide[2];
+    Step<F>::widen(step, wide[0], wide[1]);
+    const auto value = wide[half][lane];
+    if constexpr (Step<F>::kBytes) {
+      out[input] = int16_t(value) * a.table.scales[id];
+      out[input + 1] = (value >> 16) * a.table.scales[id];
+    } else {
+      out[input] = value;
+    }
+  }
+}
+
+constexpr Kernel<Embed> kEmbed = {
+    [](const Embed& a) { return int(*a.out.count); },
+    [](const Embed& a, int row, void*) {
+      with_format(a.table.format, [&](auto f) { embed_row<decltype(f)::value>(a, row); });
+    },
+};
+
+}  // namespace
+}  // namespace octavo

@@ -1,0 +1,39 @@
+"""The engine's settings. octavo.settings documents them and checks their ranges."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from octavo.errors import StartupError
+from octavo.models.config import ModelConfig
+from octavo.models.source import ModelSource
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """None leaves a value to the model and the machine."""
+
+    source: ModelSource
+    hf_overrides: Mapping[str, Any] = field(default_factory=dict)
+    device: str = "cpu"
+    dtype: str = "auto"
+    quantization: str = "fp8"
+    kernels: str | None = None
+    threads: int | None = None
+    replicas_per_machine: int = 1
+    max_model_len: int | None = None
+    gpu_memory_utilization: float = 0.9
+    block_size: int = 16
+    num_blocks: int | None = None
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int | None = None
+    max_queued_tokens: int | None = None
+    disable_prefix_caching: bool = False
+
+    def context_length(self, model: ModelConfig) -> int:
+        if self.max_model_len and self.max_model_len > model.rope.reach:
+            raise StartupError(
+                f"max_model_len is {self.max_model_len}, "
+                f"but the model's positions end at {model.rope.reach}"
+            )
+        return self.max_model_len or model.rope.reach

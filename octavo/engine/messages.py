@@ -1,0 +1,48 @@
+"""What goes into the engine and what comes out."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingParams:
+    max_tokens: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int = 0
+    stop_token_ids: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    id: str
+    prompt: list[int]
+    sampling: SamplingParams
+
+
+class Output(NamedTuple):
+    """A request's next tokens. The token that stops it is among them."""
+
+    id: str
+    tokens: list[int]
+    cached_tokens: int = 0
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """What really runs."""
+
+    device: str
+    backend: str
+    kernels: str
+    quantization: str
+    weight_bytes: int
+    kv_cache_dtype: str
+    threads: int
+    block_size: int
+    num_blocks: int

@@ -1,0 +1,132 @@
+"""Chooses each step's work: first come, first served, within a token budget and the KV pool."""
+
+from collections import deque
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from octavo.engine.block_pool import BlockPool
+from octavo.engine.sequence import Sequence
+
+
+class Chunk(NamedTuple):
+    """The next `count` tokens of a sequence. Only one that reaches its end samples."""
+
+    sequence: Sequence
+    count: int
+    samples: bool
+
+
+@dataclass(frozen=True)
+class Limits:
+    block_size: int
+    max_sequences: int
+    max_tokens: int  # in one step
+    # The context at which a token's attention costs as much as the rest of it. Prompt chunks
+    # shrink beyond it, so that a long prompt does not stall the other streams.
+    costly_context: int
+    prefix_caching: bool = True
+
+
+class Scheduler:
+    def __init__(self, limits: Limits, pool: BlockPool) -> None:
+        self.limits, self.pool = limits, pool
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # oldest first
+        self.waiting_tokens = 0
+        self.preemptions = 0
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+        self.waiting_tokens += len(sequence.tokens)
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence.blocks:
+            self.running.remove(sequence)
+            self.pool.release(sequence.blocks)
+            del sequence.blocks[:]
+        else:
+            self.waiting.remove(sequence)
+            self.waiting_tokens -= len(sequence.tokens)
+
+    def schedule(self) -> list[Chunk]:
+        preemptions = self.preemptions
+        for sequence in self.running:  # preemption shortens the list only from its end
+            self._make_room(sequence)
+
+        chunks = [Chunk(s, 1, True) for s in self.running if s.computed + 1 == len(s.tokens)]
+        budget = self.limits.max_tokens - len(chunks)
+        in_flight: set[bytes] = set()  # the hashes of the blocks that are being computed
+
+        def advance(sequence: Sequence) -> None:
+            nonlocal budget
+            cost = max(1.0, sequence.computed / self.limits.costly_context)
+            left = len(sequence.tokens) - sequence.computed
+            count = min(left, max(1, int(budget / cost)))
+            chunks.append(Chunk(sequence, count, count == left))
+            budget -= round(count * cost)
+            in_flight.update(self._hash(sequence, i) for i in self._filled(sequence, count))
+
+        for sequence in self.running:
+            if budget > 0 and sequence.computed + 1 < len(sequence.tokens):
+                advance(sequence)
+        # A step that preempted admits nobody, or the newcomer would be next.
+        while budget > 0 and self.preemptions == preemptions and self._admit(in_flight):
+            advance(self.running[-1])
+        return chunks
+
+    def complete(self, chunk: Chunk) -> None:
+        """Notes that a chunk's keys and values are written."""
+        sequence = chunk.sequence
+        for index in self._filled(sequence, chunk.count):
+            self.pool.publish(sequence.blocks[index], self._hash(sequence, index))
+        sequence.computed += chunk.count
+
+    def _make_room(self, sequence: Sequence) -> None:
+        """Gives a sequence a block for its newest token, at the youngest sequence's expense."""
+        while len(sequence.blocks) * self.limits.block_size < len(sequence.tokens):
+            if self.pool.available:
+                sequence.blocks.append(self.pool.allocate())
+                continue
+            victim = self.running[-1]
+            self.remove(victim)
+            self.waiting.appendleft(victim)
+            self.waiting_tokens += len(victim.tokens)
+            self.preemptions += 1
+            if victim is sequence:
+                return
+
+    def _admit(self, in_flight: set[bytes]) -> bool:
+        if not self.waiting or len(self.running) >= self.limits.max_sequences:
+            return False
+        sequence, size = self.waiting[0], self.limits.block_size
+        hits: list[int] = []
+        # The last token is always computed, since its logits are wanted.
+        for index in range((len(sequence.tokens) - 1) // size if self.limits.prefix_caching else 0):
+            block_hash = self._hash(sequence, index)
+            if (block := self.pool.find(block_hash)) is None:
+                if block_hash in in_flight:
+                    return False  # one step later it is a hit
+                break
+            hits.append(block)
+        needed = -(-len(sequence.tokens) // size) - len(hits)
+        headroom = len(self.running)  # each of them may need its next block soon
+        if needed + self.pool.count_idle(hits) + headroom > self.pool.available:
+            return False
+        self.remove(sequence)
+        self.running.append(sequence)
+        self.pool.share(hits)
+        sequence.blocks.extend([*hits, *(self.pool.allocate() for _ in range(needed))])
+        sequence.computed = len(hits) * size
+        if not sequence.generated:
+            sequence.cached = sequence.computed
+        return True
+
+    def _filled(self, sequence: Sequence, count: int) -> range:
+        """The blocks that `count` more tokens complete, if they are to be cached."""
+        if not self.limits.prefix_caching:
+            return range(0)
+        size = self.limits.block_size
+        return range(sequence.computed // size, (sequence.computed + count) // size)
+
+    def _hash(self, sequence: Sequence, index: int) -> bytes:
+        return sequence.block_hash(index, self.limits.block_size)

@@ -1,0 +1,45 @@
+"""A request inside the engine."""
+
+import hashlib
+from array import array
+
+from octavo.engine.messages import Request
+
+
+class Sequence:
+    """There is no prefill or decode phase: each step lets `computed` catch up with `tokens`."""
+
+    __slots__ = (
+        "_hashes",
+        "blocks",
+        "cached",
+        "computed",
+        "id",
+        "prompt_length",
+        "sampling",
+        "tokens",
+    )
+
+    def __init__(self, request: Request) -> None:
+        self.id = request.id
+        self.sampling = request.sampling
+        self.tokens = array("i", request.prompt)
+        self.prompt_length = len(request.prompt)
+        self.computed = 0  # tokens whose keys and values are in `blocks`
+        self.cached = 0  # prompt tokens that the prefix cache supplied
+        self.blocks = array("i")
+        self._hashes: list[bytes] = []
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    def block_hash(self, index: int, block_size: int) -> bytes:
+        """Names a full block by all tokens up to its end. A collision would leak another's text."""
+        hashes = self._hashes
+        while len(hashes) <= index:
+            start = len(hashes) * block_size
+            digest = hashlib.blake2b(hashes[-1] if hashes else b"", digest_size=16)
+            digest.update(self.tokens[start : start + block_size])
+            hashes.append(digest.digest())
+        return hashes[index]

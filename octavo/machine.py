@@ -1,0 +1,69 @@
+"""The cores and memory that this process may use, within a container's limits."""
+
+import ctypes
+import math
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+ROOT = Path("/")
+
+
+def usable_cores(root: Path = ROOT) -> int:
+    """Physical cores, since two threads on one share its vector units."""
+    logical = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
+    cores = min(allowed, psutil.cpu_count(logical=False) or logical)
+    for folder in _cgroups(root, "cpu"):
+        words = _words(folder / "cpu.max") or [
+            *_words(folder / "cpu.cfs_quota_us"),
+            *_words(folder / "cpu.cfs_period_us"),
+        ]
+        if len(words) == 2 and words[0].isdigit():
+            cores = min(cores, math.floor(int(words[0]) / int(words[1])))
+    return max(cores, 1)
+
+
+def free_memory(root: Path = ROOT) -> int:
+    free = psutil.virtual_memory().available
+    for folder in _cgroups(root, "memory"):
+        limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
+        used = _words(folder / "memory.current") or _words(folder / "memory.usage_in_bytes")
+        if not (limit and used and limit[0].isdigit()):
+            continue
+        # The usage includes cached files, such as the checkpoint, which the kernel gives back.
+        words = _words(folder / "memory.stat")
+        stat = dict(zip(words[::2], map(int, words[1::2]), strict=False))
+        cached = sum(
+            stat.get(f"total_{name}", stat.get(name, 0))
+            for name in ("active_file", "inactive_file")
+        )
+        free = min(free, int(limit[0]) - int(used[0]) + cached)
+    return max(free, 0)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what loading freed unless it is asked."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's group and those above it, in either version of cgroups."""
+    for line in _words(root / "proc/self/cgroup"):
+        _, _, rest = line.partition(":")
+        controllers, _, path = rest.partition(":")
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            group = Path(path.lstrip("/"))
+            yield from (mount / folder for folder in (group, *group.parents))
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []

@@ -1,0 +1,1 @@
+"""Architectures and their checkpoints. Only `llama` and `checkpoint` import torch."""

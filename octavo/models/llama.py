@@ -1,0 +1,113 @@
+"""The Llama family as one decoder: Llama 2 and 3, Mistral, Qwen2, Qwen3 and SmolLM."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from octavo.models.checkpoint import Checkpoint
+from octavo.models.config import ModelConfig
+from octavo_kernels.ops import Batch, Ops, Rows
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """One step's input, as int32 buffers on the host."""
+
+    rows: Tensor  # how many of `ids` are live
+    ids: Tensor
+    batch: Batch
+    sampled: Tensor  # how many of `sampled_rows` are live
+    sampled_rows: Tensor  # the rows that need logits
+
+
+class Layer:
+    def __init__(self, config: ModelConfig, checkpoint: Checkpoint, name: str) -> None:
+        hidden, inner = config.hidden_size, config.intermediate_size
+        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+        attention, mlp = f"{name}.self_attn", f"{name}.mlp"
+        self.attention_norm = checkpoint.vector(f"{name}.input_layernorm", hidden)
+        self.head_norms = None
+        if config.head_norms:
+            self.head_norms = (
+                checkpoint.vector(f"{attention}.q_norm", config.head_dim),
+                checkpoint.vector(f"{attention}.k_norm", config.head_dim),
+            )
+        self.qkv = checkpoint.linear(
+            {
+                f"{attention}.q_proj": queries,
+                f"{attention}.k_proj": keys,
+                f"{attention}.v_proj": keys,
+            },
+            hidden,
+            config.qkv_bias,
+        )
+        self.output = checkpoint.linear(
+            {f"{attention}.o_proj": hidden}, queries, config.output_bias
+        )
+        self.mlp_norm = checkpoint.vector(f"{name}.post_attention_layernorm", hidden)
+        self.gate_up = checkpoint.linear(
+            {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner},
+            hidden,
+            config.mlp_bias,
+            gated=True,
+        )
+        self.down = checkpoint.linear({f"{mlp}.down_proj": hidden}, inner, config.mlp_bias)
+
+
+class Llama:
+    def __init__(self, config: ModelConfig, checkpoint: Checkpoint, ops: Ops[Any, Any]) -> None:
+        self.config, self.ops = config, ops
+        table = config.vocab_size, config.hidden_size
+        self.embedding = checkpoint.table("model.embed_tokens", *table)
+        self.layers = [
+            Layer(config, checkpoint, f"model.layers.{index}")
+            for index in range(len(config.layers))
+        ]
+        self.norm = checkpoint.vector("model.norm", config.hidden_size)
+        self.head = (
+            self.embedding if config.tied_embeddings else checkpoint.table("lm_head", *table)
+        )
+        self.frequencies = ops.vector(torch.tensor(config.rope.frequencies))
+        checkpoint.finish(spare=("rotary_emb.inv_freq", "lm_head.weight"))
+
+
+class Forward:
+    """The forward pass over buffers that are sized once. Calling it calls only ops."""
+
+    def __init__(self, model: Llama, inputs: Inputs, caches: list[Any], logits: Rows) -> None:
+        self.model, self.inputs, self.caches, self.logits = model, inputs, caches, logits
+        config = model.config
+
+        def rows(width: int) -> Rows:
+            return model.ops.rows(len(inputs.ids), width, inputs.rows)
+
+        self.residual, self.normed, self.delta = (rows(config.hidden_size) for _ in range(3))
+        self.angles = rows(config.head_dim)
+        self.qkv = rows(config.qkv_width)
+        self.attended = rows(config.heads * config.head_dim)
+        self.inner = rows(config.intermediate_size)
+        self.last = model.ops.rows(len(inputs.sampled_rows), config.hidden_size, inputs.sampled)
+
+    def __call__(self) -> None:
+        model, ops, config, batch = self.model, self.model.ops, self.model.config, self.inputs.batch
+        residual, normed, delta, eps = self.residual, self.normed, self.delta, config.eps
+        ops.embed(residual, model.embedding, self.inputs.ids)
+        ops.angles(self.angles, batch.positions, model.frequencies, config.rope.amplitude)
+        pending = None  # the last block's output, which the next norm adds to the residual
+        for layer, kind, cache in zip(model.layers, config.layers, self.caches, strict=True):
+            ops.norm(normed, residual, pending, layer.attention_norm, eps)
+            ops.linear(self.qkv, normed, layer.qkv)
+            angles = self.angles if kind.rotary else None
+            ops.rotary(self.qkv, angles, layer.head_norms, eps, cache, batch)
+            ops.attention(self.attended, self.qkv, cache, batch, kind.window)
+            ops.linear(delta, self.attended, layer.output)
+
+            ops.norm(normed, residual, delta, layer.mlp_norm, eps)
+            ops.linear(self.inner, normed, layer.gate_up)
+            ops.linear(delta, self.inner, layer.down)
+            pending = delta
+        ops.norm(normed, residual, pending, model.norm, eps)
+        ops.gather(self.last, normed, self.inputs.sampled_rows)
+        ops.linear(self.logits, self.last, model.head)
