@@ -27,7 +27,6 @@ class EngineConfig:
     num_blocks: int | None = None
     max_num_seqs: int = 256
     max_num_batched_tokens: int | None = None
-    max_queued_tokens: int | None = None
     disable_prefix_caching: bool = False
 
     def context_length(self, model: ModelConfig) -> int:

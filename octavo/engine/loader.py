@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 
@@ -28,6 +29,8 @@ _STEP_TOKENS = {"cpu": 384, "cuda": 2048}
 def load_engine(config: EngineConfig, progress: Progress | None = None) -> Engine:
     model_config = read_config(config.source.folder(), config.hf_overrides)
     context_length = config.context_length(model_config)
+    if config.device == "auto":
+        config = replace(config, device="cuda" if torch.cuda.is_available() else "cpu")
     if config.device == "cuda" and not torch.cuda.is_available():
         raise StartupError("the generator is to run on a GPU, but this build of torch sees none")
     threads = config.threads or max(1, machine.usable_cores() // config.replicas_per_machine)
@@ -35,6 +38,9 @@ def load_engine(config: EngineConfig, progress: Progress | None = None) -> Engin
         ops = octavo_kernels.create(config.device, threads, config.kernels)
     except octavo_kernels.UnknownKernelsError as error:
         raise StartupError(str(error)) from error
+
+    if (config.device, ops.name) == ("cpu", "reference"):
+        logger.warning("running on the slow reference ops, not on the native kernels")
 
     quantize = config.quantization == "fp8"
     checkpoint = Checkpoint(config.source.weight_files(), ops, config.dtype, quantize, progress)

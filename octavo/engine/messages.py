@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from octavo.errors import RequestError
+
 FinishReason = Literal["stop", "length", "abort", "error"]
 
 
@@ -46,3 +48,22 @@ class Runtime:
     threads: int
     block_size: int
     num_blocks: int
+
+
+@dataclass(frozen=True)
+class Stats:
+    running: int
+    waiting: int
+    used_blocks: int
+    preemptions: int
+    admitted: int  # requests
+    admissions: int  # the batches that they came in
+    cuda_allocated_bytes: int
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """A generator's answer to a request: whose call carries its output, or why it has none."""
+
+    carrier: str
+    refusal: RequestError | None = None

@@ -1,0 +1,112 @@
+"""Runs the graph on a Ray of its own, for `octavo serve`.."""
+
+import contextlib
+import logging
+import os
+import re
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import psutil
+
+from octavo.errors import StartupError
+from octavo.served import ServedModel
+from octavo.settings import Settings
+
+# Ray reads these as it is imported. The user's own values win.
+_DEFAULTS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this binds Ray to loopback
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or each worker builds a second environment
+    "RAY_SERVE_LOG_TO_STDERR": "0",
+}
+_LONGEST_TEMP = 30  # Ray adds about 70 characters to it, and a socket's path ends at 103
+_APPLICATION = "octavo"
+
+
+@contextlib.contextmanager
+def running(
+    settings: Settings,
+    model: ServedModel,
+    host: str,
+    port: int,
+    progress: Callable[[int, int], None],
+) -> Iterator[Path]:
+    """Yields the folder of logs once every deployment is up. Leaves no process behind."""
+    for name, value in _DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    if len(tempfile.gettempdir()) > _LONGEST_TEMP:
+        os.environ.setdefault("RAY_TMPDIR", "/tmp")
+    import ray
+    from ray import serve
+
+    from deployments.app import CONTROLLER_ENV, assemble
+
+    try:
+        context = ray.init(
+            "local",
+            include_dashboard=False,
+            object_store_memory=100 << 20,
+            logging_level=logging.ERROR,
+            log_to_driver=False,
+        )
+        _check_capacity(settings, ray.cluster_resources())
+        logging.getLogger("ray.serve").disabled = True
+        serve.start(
+            proxy_location="HeadOnly",
+            http_options={"host": host, "port": port},
+            logging_config={"log_level": "WARNING", "enable_access_log": False},
+            controller_options={"runtime_env": {"env_vars": CONTROLLER_ENV}},
+        )
+        with tempfile.TemporaryDirectory() as folder:
+            progress_file = Path(folder, "progress")
+            graph = assemble(settings, model, attempts=1, progress_file=progress_file)
+            serve.run_many(
+                [serve.RunTarget(graph, _APPLICATION)], wait_for_applications_running=False
+            )
+            while not _is_up():
+                with contextlib.suppress(OSError, ValueError):  # not there, or half written
+                    done, total = map(int, progress_file.read_text().split())
+                    progress(done, total)
+                time.sleep(0.2)
+        yield Path(context["session_dir"], "logs")
+    finally:
+        # Workers outlive the raylet for a moment, and are no longer our descendants by then.
+        started = psutil.Process().children(recursive=True)
+        ray.shutdown()
+        for process in started:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(started, timeout=3)
+
+
+def _check_capacity(settings: Settings, resources: dict[str, float]) -> None:
+    replicas, gpus, cpus = settings.most_replicas, resources.get("GPU", 0), resources.get("CPU", 0)
+    if (settings.device == "cuda" or (settings.device == "auto" and gpus)) and replicas > gpus:
+        raise StartupError(
+            f"{replicas} generator(s) need a GPU each, but this machine has {gpus:.0f}"
+        )
+    if replicas * (threads := settings.threads or 1) > cpus:
+        raise StartupError(
+            f"{replicas} generator(s) need {threads} CPU(s) each, but this machine has {cpus:.0f}"
+        )
+
+
+def _is_up() -> bool:
+    from ray import serve
+
+    application = serve.status().applications[_APPLICATION]
+    for name, deployment in application.deployments.items():
+        if deployment.status == "DEPLOY_FAILED":
+            raise StartupError(_cause(name, deployment.message))
+    if application.status == "DEPLOY_FAILED":
+        raise StartupError(_cause("application", application.message))
+    return bool(application.status == "RUNNING")
+
+
+def _cause(name: str, traceback: str) -> str:
+    if ours := re.findall(r"StartupError: (.*)", traceback):
+        return str(ours[-1])
+    return f"the {name} failed to start: {traceback.strip().splitlines()[-1]}"

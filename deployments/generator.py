@@ -1,0 +1,93 @@
+"""Token ids in, token ids out: `serve.batch` admits, and the engine batches continuously."""
+
+import asyncio
+import contextlib
+import functools
+import gc
+import logging
+import os
+import sys
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ray import serve
+
+from octavo.engine.carriers import Carriers
+from octavo.engine.config import EngineConfig
+from octavo.engine.messages import Output, Receipt, Request, Runtime, Stats
+from octavo.errors import RequestError
+from octavo.settings import Settings
+
+logger = logging.getLogger("ray.serve")
+
+
+class Generator:
+    async def __init__(  # type: ignore[misc]
+        self, config: EngineConfig, settings: Settings, progress_file: Path | None
+    ) -> None:
+        # Here, because whatever builds the graph imports this module and has no use for torch.
+        from octavo.engine.loader import load_engine, warm_up
+        from octavo.engine.loop import EngineLoop
+
+        engine = load_engine(config, progress_file and functools.partial(_report, progress_file))
+        warm_up(engine, settings.warmup_batches)
+        # Neither a full collection nor a wait for the GIL should outlast a step.
+        gc.freeze()
+        sys.setswitchinterval(0.0005)
+
+        self._runtime = engine.runtime
+        self._batch_wait = settings.batch_wait_ms / 1e3
+        self._admit: Any = self.admit
+        self._admit.set_max_batch_size(settings.max_batch_size)
+        self._carriers = Carriers(self._enqueue, lambda ids: self._loop.abort(ids))
+        event_loop = asyncio.get_running_loop()
+        self._loop: EngineLoop = EngineLoop(
+            engine,
+            deliver=functools.partial(event_loop.call_soon_threadsafe, self._carriers.deliver),
+            on_death=lambda: _exit("the engine's thread died"),
+            interval=settings.stream_interval_ms / 1e3,
+            max_queued_tokens=settings.max_queued_tokens,
+        )
+
+    @serve.batch
+    async def admit(self, requests: list[Request]) -> list[RequestError | None]:
+        return self._loop.submit(requests)
+
+    async def generate(
+        self, ingress: str, request: Request
+    ) -> AsyncIterator[Receipt | list[Output]]:
+        async with contextlib.aclosing(self._carriers.generate(ingress, request)) as messages:
+            async for message in messages:
+                yield message
+
+    async def abort(self, ids: list[str]) -> None:
+        self._loop.abort(ids)
+
+    async def describe(self) -> tuple[Runtime, Stats]:
+        return self._runtime, self._loop.stats()
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        stats = self._loop.stats()
+        return {"requests": stats.running + stats.waiting}
+
+    async def check_health(self) -> None:
+        if fault := self._loop.fault():
+            _exit(fault)
+
+    async def _enqueue(self, request: Request) -> RequestError | None:
+        self._admit.set_batch_wait_timeout_s(0 if self._loop.idle else self._batch_wait)
+        refusal: RequestError | None = await self._admit(request)
+        return refusal
+
+
+def _report(file: Path, done: int, total: int) -> None:
+    # A replacement replica finds the file's folder gone, and nobody watching.
+    with contextlib.suppress(OSError):
+        file.write_text(f"{done} {total}\n")
+
+
+def _exit(reason: str) -> NoReturn:
+    """Serve would drain a sick replica first, and its requests would hang for that long."""
+    logger.critical("ending this replica: %s", reason)
+    os._exit(1)

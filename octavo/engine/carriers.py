@@ -1,0 +1,76 @@
+"""One stream for each ingress carries the output of all its requests.
+
+An ingress's first call becomes the carrier and lasts until none of its requests is left. Its later
+calls only get a receipt. So no replica needs addressing, and an idle one holds no call open.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from dataclasses import dataclass, field
+
+from octavo.engine.messages import Output, Receipt, Request
+from octavo.errors import RequestError
+
+
+@dataclass
+class _Carrier:
+    id: str  # of the request whose call it is
+    requests: set[str] = field(default_factory=set)
+    outputs: list[Output] = field(default_factory=list)
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Carriers:
+    """Lives on one event loop, where opening and closing cannot race."""
+
+    def __init__(
+        self,
+        admit: Callable[[Request], Awaitable[RequestError | None]],
+        abort: Callable[[Iterable[str]], None],
+    ) -> None:
+        self._admit, self._abort = admit, abort
+        self._of_ingress: dict[str, _Carrier] = {}
+        self._of_request: dict[str, _Carrier] = {}
+
+    async def generate(
+        self, ingress: str, request: Request
+    ) -> AsyncGenerator[Receipt | list[Output], None]:
+        carrier = self._of_ingress.setdefault(ingress, _Carrier(request.id))
+        carrier.requests.add(request.id)
+        self._of_request[request.id] = carrier
+        admitted = False
+        try:
+            refusal = await self._admit(request)
+            admitted = refusal is None
+            if refusal:
+                self._drop(request.id)
+            yield Receipt(carrier.id, refusal)
+            while carrier.id == request.id and (carrier.requests or carrier.outputs):
+                await carrier.changed.wait()
+                carrier.changed.clear()
+                outputs, carrier.outputs = carrier.outputs, []
+                if outputs:
+                    yield outputs
+        finally:
+            if not admitted:
+                self._drop(request.id)
+            if carrier.id == request.id:
+                del self._of_ingress[ingress]
+                self._abort(list(carrier.requests))
+                for orphan in list(carrier.requests):
+                    self._drop(orphan)
+
+    def deliver(self, outputs: list[Output]) -> None:
+        for output in outputs:
+            if carrier := self._of_request.get(output.id):
+                carrier.outputs.append(output)
+                carrier.changed.set()
+                if output.finish_reason:
+                    self._drop(output.id)
+            elif not output.finish_reason:
+                self._abort([output.id])  # its carrier broke while it was being admitted
+
+    def _drop(self, request_id: str) -> None:
+        if carrier := self._of_request.pop(request_id, None):
+            carrier.requests.remove(request_id)
+            carrier.changed.set()

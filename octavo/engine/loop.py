@@ -1,0 +1,145 @@
+"""The engine's thread: a bounded queue in, paced output out."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable
+
+import torch
+
+from octavo.engine.engine import Engine
+from octavo.engine.messages import Output, Request, Stats
+from octavo.errors import RequestError
+
+logger = logging.getLogger(__name__)
+
+MOST_WAITING = 2048  # requests, however short
+_QUEUED_STEPS = 512
+
+
+class EngineLoop:
+    """`deliver` and `on_death` are called on the engine's thread."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        deliver: Callable[[list[Output]], object],
+        on_death: Callable[[], None],
+        interval: float,
+        max_queued_tokens: int | None = None,
+        patience: float = 120,
+    ) -> None:
+        self._engine, self._deliver, self._on_death = engine, deliver, on_death
+        self._interval, self._patience = interval, patience
+        self._most_queued = max_queued_tokens or _QUEUED_STEPS * engine.scheduler.limits.max_tokens
+        # Requests to add, ids to abort, or None to stop.
+        self._inbox: queue.SimpleQueue[list[Request] | set[str] | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()  # over a request's move from the inbox to the scheduler
+        self._inbox_requests = self._inbox_tokens = self._admitted = self._admissions = 0
+        self._step_started: float | None = None
+        self._slowest_step = 0.0
+        self._held: dict[str, Output] = {}
+        self._unanswered: set[str] = set()
+        self._sent_at = 0.0
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def idle(self) -> bool:
+        return not (self._engine.busy or self._inbox_requests)
+
+    def submit(self, requests: list[Request]) -> list[RequestError | None]:
+        """Queues those that it can, and says why not for the rest."""
+        with self._lock:
+            refusals = [self._reserve(request) for request in requests]
+        self._inbox.put([r for r, refusal in zip(requests, refusals, strict=True) if not refusal])
+        self._admissions += 1
+        return refusals
+
+    def abort(self, ids: Iterable[str]) -> None:
+        self._inbox.put(set(ids))
+
+    def stop(self) -> None:
+        self._inbox.put(None)
+        self._thread.join()
+
+    def fault(self) -> str | None:
+        if not self._thread.is_alive():
+            return "the engine's thread has ended"
+        started = self._step_started
+        # A large model on a few cores takes long over an honest step.
+        if started and time.monotonic() - started > self._patience + 20 * self._slowest_step:
+            return f"the engine has been in one step for {time.monotonic() - started:.0f} s"
+        return None
+
+    def stats(self) -> Stats:
+        scheduler = self._engine.scheduler
+        return Stats(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting) + self._inbox_requests,
+            used_blocks=scheduler.pool.size - scheduler.pool.available,
+            preemptions=scheduler.preemptions,
+            admitted=self._admitted,
+            admissions=self._admissions,
+            cuda_allocated_bytes=torch.cuda.memory_allocated(),
+        )
+
+    def _reserve(self, request: Request) -> RequestError | None:
+        try:
+            self._engine.check(request)
+        except RequestError as error:
+            return error
+        scheduler = self._engine.scheduler
+        queued = scheduler.waiting_tokens + self._inbox_tokens
+        crowded = len(scheduler.waiting) + self._inbox_requests >= MOST_WAITING
+        if crowded or (queued and queued + len(request.prompt) > self._most_queued):
+            message = f"The server is busy, with {queued} prompt tokens waiting. Try again shortly."
+            return RequestError(message, code="queue_full", status=429)
+        self._inbox_requests += 1
+        self._inbox_tokens += len(request.prompt)
+        self._admitted += 1
+        return None
+
+    def _run(self) -> None:
+        try:
+            while self._read_inbox():
+                self._step_started = started = time.monotonic()
+                outputs = self._engine.step()
+                self._step_started = None
+                self._slowest_step = max(self._slowest_step, time.monotonic() - started)
+                self._pace(outputs)
+        except BaseException:
+            logger.exception("the engine's thread died")
+            self._on_death()
+
+    def _read_inbox(self) -> bool:
+        while not (self._engine.busy and self._inbox.empty()):
+            message = self._inbox.get()
+            if message is None:
+                return False
+            if isinstance(message, set):
+                self._pace([output for key in message for output in self._engine.abort(key)])
+                continue
+            with self._lock:
+                for request in message:
+                    self._engine.add(request)
+                    self._unanswered.add(request.id)
+                    self._inbox_requests -= 1
+                    self._inbox_tokens -= len(request.prompt)
+        return True
+
+    def _pace(self, outputs: list[Output]) -> None:
+        """Holding tokens back here thins every later hop. First and last tokens go at once."""
+        now = time.monotonic()
+        due = now - self._sent_at >= self._interval
+        for output in outputs:
+            if earlier := self._held.get(output.id):
+                output.tokens[:0] = earlier.tokens
+            self._held[output.id] = output
+            if output.finish_reason or output.id in self._unanswered:
+                self._unanswered.discard(output.id)
+                due = True
+        if due and self._held:
+            self._deliver(list(self._held.values()))
+            self._held, self._sent_at = {}, now

@@ -1,0 +1,51 @@
+"""What every deployment needs to know of the model, read and checked once before any starts."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from octavo.errors import StartupError
+from octavo.models.config import read_config, token_ids
+from octavo.models.source import ModelSource, read_json
+from octavo.settings import GenerationDefaults, Settings
+from octavo.text.template import read_template
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    name: str
+    source: ModelSource
+    context_length: int
+    eos_token_ids: frozenset[int]
+    defaults: GenerationDefaults
+    chat_template: str | None  # None for the model's own
+
+
+def resolve(settings: Settings) -> ServedModel:
+    template = read_template(settings.chat_template) if settings.chat_template else None
+    source = settings.source.pinned()
+    folder = source.folder()
+    config = read_config(folder, settings.hf_overrides)
+    path = Path(folder, "generation_config.json")
+    generation = read_json(path) if path.is_file() else {}
+    defaults = {
+        name: generation[name]
+        for name in GenerationDefaults.model_fields
+        if generation.get(name) is not None
+    }
+    if settings.override_generation_config:
+        defaults |= settings.override_generation_config.model_dump(exclude_unset=True)
+    try:
+        checked = GenerationDefaults(**defaults)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise StartupError(f"{path} has a bad {problem['loc'][0]}: {problem['msg']}") from None
+    return ServedModel(
+        name=settings.served_model_name or settings.model,
+        source=source,
+        context_length=settings.engine_config().context_length(config),
+        eos_token_ids=frozenset(config.eos_token_ids + token_ids(generation.get("eos_token_id"))),
+        defaults=checked,
+        chat_template=template,
+    )

@@ -1,0 +1,210 @@
+"""Every setting, declared once. Its flag, its config key and its line in the docs come from here."""
+
+import difflib
+import json
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from octavo.engine.config import EngineConfig
+from octavo.errors import StartupError
+from octavo.models.source import ModelSource
+
+# Where a setting comes from when neither a flag nor a key gives it.
+VARIABLES = {
+    "model": ("MODEL_PATH", "TINY_VLLM_MODEL"),
+    "device": ("TINY_VLLM_DEVICE",),
+    "dtype": ("TINY_VLLM_DTYPE",),
+    "max_model_len": ("MAX_MODEL_LEN",),
+    "gpu_memory_utilization": ("GPU_MEMORY_UTILIZATION",),
+}
+
+
+def _json(value: object) -> object:
+    return json.loads(value) if isinstance(value, str) else value
+
+
+def _numbers(value: object) -> object:
+    if isinstance(value, str):
+        return value.strip("[]").replace(",", " ").split()
+    return [] if value is False else [value] if isinstance(value, int) else value
+
+
+def _not_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("a number is needed")
+    return value
+
+
+def _words(**synonyms: str) -> BeforeValidator:
+    """YAML reads `no` and `off` as False, which arrives here as "false"."""
+    return BeforeValidator(lambda value: synonyms.get(word := str(value).lower(), word))
+
+
+Count = Annotated[int, BeforeValidator(_not_bool), Field(ge=1)]
+Milliseconds = Annotated[float, Field(ge=0, le=60_000)]
+
+
+class GenerationDefaults(BaseModel):
+    """For the sampling fields that a request leaves out."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    temperature: float = Field(default=1.0, ge=0)
+    top_p: float = Field(default=1.0, ge=0, le=1)
+    top_k: int = Field(default=0, ge=-1)
+    max_new_tokens: Count | None = None
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    model: str = Field(
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        min_length=1,
+        description="A hub id or a folder.",
+    )
+    served_model_name: str | None = Field(
+        default=None, description="The name that the API reports, if not `model`."
+    )
+    revision: str | None = Field(default=None, description="A branch, tag or commit on the hub.")
+    download_dir: str | None = Field(
+        default=None, description="Where downloads go, if not to the hub client's cache."
+    )
+    local_files_only: bool = Field(
+        default=False, description="Use only what is downloaded already."
+    )
+    hf_overrides: Annotated[dict[str, Any], BeforeValidator(_json)] = Field(
+        default={}, description="JSON that replaces keys of the model's `config.json`."
+    )
+    chat_template: str | None = Field(
+        default=None, description="A Jinja file, or `chatml`, in place of the model's template."
+    )
+    override_generation_config: Annotated[GenerationDefaults, BeforeValidator(_json)] | None = (
+        Field(
+            default=None,
+            description="JSON with defaults for `temperature`, `top_p`, `top_k` and `max_new_tokens`.",
+        )
+    )
+    max_tokens_limit: Count | None = Field(
+        default=None, description="Caps a request's `max_tokens`."
+    )
+    seed: int | None = Field(
+        default=None, description="Seeds the draws for requests that bring no seed."
+    )
+
+    device: Annotated[Literal["auto", "cpu", "cuda"], _words(gpu="cuda")] = Field(
+        default="auto", description="`auto` takes a GPU where the cluster has one."
+    )
+    quantization: Annotated[Literal["fp8", "none"], _words(false="none", no="none", off="none")] = (
+        Field(default="fp8", description="`none` keeps the weights in `dtype`.")
+    )
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "float32"],
+        _words(bf16="bfloat16", fp16="float16", half="float16", fp32="float32", float="float32"),
+    ] = Field(
+        default="auto",
+        description="Of unquantised weights; `auto` is the checkpoint's 16 bits. "
+        "`float32` also makes the KV cache float32.",
+    )
+    threads: Count | None = Field(
+        default=None,
+        description="For each generator. By default its share of the machine's physical cores.",
+    )
+    max_model_len: Count | None = Field(
+        default=None, description="Prompt and answer together, in tokens. By default the model's."
+    )
+    gpu_memory_utilization: float = Field(
+        default=0.9, gt=0, le=1, description="The share of a GPU for weights and the KV cache."
+    )
+    block_size: Count = Field(
+        default=16, multiple_of=16, description="Tokens in a KV block, a multiple of 16."
+    )
+    num_blocks: Count | None = Field(
+        default=None,
+        description="Blocks in the KV pool. By default, on a CPU, at most half the free memory.",
+    )
+    disable_prefix_caching: bool = Field(default=False, description="Compute every prompt whole.")
+    max_num_seqs: Count = Field(
+        default=256, description="Requests that one generator runs at once."
+    )
+    max_num_batched_tokens: Count | None = Field(
+        default=None,
+        description="Tokens in one step: 384 on a CPU, 2048 on a GPU. Fewer shortens gaps in streams.",
+    )
+    max_queued_tokens: Count | None = Field(
+        default=None,
+        description="Prompt tokens that may wait at one generator before it answers 429. "
+        "By default 512 steps' worth.",
+    )
+
+    max_batch_size: Count = Field(
+        default=16, description="Arrivals that `serve.batch` admits together."
+    )
+    batch_wait_ms: Milliseconds = Field(
+        default=3, description="How long `serve.batch` waits for more, unless the engine is idle."
+    )
+    warmup_batches: Annotated[tuple[Count, ...], BeforeValidator(_numbers)] = Field(
+        default=(1, 8, 16), description="Batch sizes to run before serving."
+    )
+    stream_interval_ms: Milliseconds = Field(
+        default=50,
+        description="The least time between a stream's chunks, but for its first and last.",
+    )
+    min_replicas: int = Field(default=1, ge=0, description="The fewest generators.")
+    max_replicas: Count | None = Field(
+        default=None, description="The most generators. By default `min_replicas`, and at least 1."
+    )
+
+    @model_validator(mode="after")
+    def _check_replicas(self) -> Self:
+        if self.min_replicas > self.most_replicas:
+            raise ValueError(f"min_replicas ({self.min_replicas}) is above max_replicas")
+        return self
+
+    @property
+    def most_replicas(self) -> int:
+        return self.max_replicas or max(self.min_replicas, 1)
+
+    @property
+    def source(self) -> ModelSource:
+        return ModelSource(self.model, self.revision, self.download_dir, self.local_files_only)
+
+    def engine_config(self, **resolved: Any) -> EngineConfig:
+        shared = self.model_dump(include=set(EngineConfig.__dataclass_fields__))
+        return EngineConfig(**{"source": self.source} | shared | resolved)
+
+
+def read_settings(given: Mapping[str, Any], environ: Mapping[str, str] = os.environ) -> Settings:
+    values: dict[str, Any] = {}
+    for key, value in given.items():
+        name = str(key).lstrip("-").replace("-", "_")
+        if name not in Settings.model_fields:
+            raise StartupError(_unknown(str(key), name))
+        if name in values:
+            raise StartupError(f"setting {name} is given twice")
+        if value is not None:
+            values[name] = value
+    origins = {}
+    for name, variables in VARIABLES.items():
+        for variable in variables:
+            if name not in values and environ.get(variable):
+                values[name], origins[name] = environ[variable], f" (from {variable})"
+    try:
+        return Settings(**values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        message = problem["msg"].removeprefix("Value error, ")
+        if place := [str(part) for part in problem["loc"]]:
+            name = ".".join(place) + origins.get(place[0], "")
+            message = f"setting {name} is {problem['input']!r}: {message}"
+        raise StartupError(message) from None
+
+
+def _unknown(key: str, name: str) -> str:
+    if name in ("host", "port"):
+        return f"{name} belongs under http_options, not under args"
+    nearest = difflib.get_close_matches(name.lower(), Settings.model_fields, n=1, cutoff=0)[0]
+    return f"unknown setting {key!r}; the nearest is {nearest!r}"

@@ -1,0 +1,78 @@
+"""Loads a model's tokeniser, and says which bytes each token stands for."""
+
+import json
+import os
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from octavo.errors import StartupError, one_line
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+    from transformers import TokenizersBackend
+
+
+def keep_torch_out() -> None:
+    """For a process that runs no model. transformers imports torch if it can: 3 s and 230 MB."""
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+
+
+def load_tokenizer(folder: Path) -> "TokenizersBackend":
+    import transformers
+
+    if not any(
+        (folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
+    ):
+        raise StartupError(f"{folder} has no tokenizer.json")
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # `tokenizers` raises plain Exception
+        raise StartupError(f"cannot load the tokeniser in {folder}: {one_line(error)}") from error
+    if not isinstance(tokenizer, transformers.TokenizersBackend):
+        raise StartupError(f"the tokeniser {type(tokenizer).__name__} is not supported")
+    tokenizer.backend_tokenizer.no_truncation()
+    tokenizer.backend_tokenizer.no_padding()
+    return tokenizer
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes printable bytes as themselves, and the rest from U+0100 up."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = sorted(set(range(256)) - set(printable))
+    return {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(others)}
+
+
+class TokenBytes(dict[int, bytes]):
+    """What each id adds to the text before it. Special and unknown ids add nothing."""
+
+    def __init__(self, tokenizer: "Tokenizer") -> None:
+        self._tokenizer = tokenizer
+        decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {}
+        steps = {step.get("type") for step in decoder.get("decoders", [decoder])}
+        self._alphabet = _byte_level_alphabet() if "ByteLevel" in steps else None
+        self._byte_fallback = "ByteFallback" in steps
+        added = tokenizer.get_added_tokens_decoder()
+        self.update({token: b"" for token in added if added[token].special})
+
+    def __missing__(self, token: int) -> bytes:
+        self[token] = found = self._find(token)
+        return found
+
+    def _find(self, token: int) -> bytes:
+        piece: str | None = self._tokenizer.id_to_token(token)
+        if piece is None:
+            return b""
+        if self._alphabet:
+            if self._alphabet.keys() >= set(piece):
+                return bytes(self._alphabet[letter] for letter in piece)
+            return piece.encode()
+        if self._byte_fallback and re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        if self._tokenizer.decoder is None:
+            return f" {piece}".encode()
+        # Decoded alone, a piece would lose its leading space.
+        text: str = self._tokenizer.decoder.decode(["a", piece])
+        return text.removeprefix("a").encode()
