@@ -1,4 +1,4 @@
-"""Every setting, declared once. Its flag, its config key and its line in the docs come from here."""
+"""Every setting, declared once. Its flag, config key and line in the docs come from here."""
 
 import difflib
 import json
@@ -85,7 +85,7 @@ class Settings(BaseModel):
     override_generation_config: Annotated[GenerationDefaults, BeforeValidator(_json)] | None = (
         Field(
             default=None,
-            description="JSON with defaults for `temperature`, `top_p`, `top_k` and `max_new_tokens`.",
+            description="JSON defaults for `temperature`, `top_p`, `top_k` and `max_new_tokens`.",
         )
     )
     max_tokens_limit: Count | None = Field(
@@ -132,7 +132,8 @@ class Settings(BaseModel):
     )
     max_num_batched_tokens: Count | None = Field(
         default=None,
-        description="Tokens in one step: 384 on a CPU, 2048 on a GPU. Fewer shortens gaps in streams.",
+        description="Tokens in one step: 384 on a CPU, 2048 on a GPU. "
+        "Fewer shortens the gaps in streams.",
     )
     max_queued_tokens: Count | None = Field(
         default=None,

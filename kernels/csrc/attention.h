@@ -27,6 +27,45 @@ inline int tiles_in(const Batch& batch, int sequence, int bits) {
   return ((batch.row_starts[sequence + 1] - batch.row_starts[sequence] - 1) >> bits) + 1;
 }
 
+// One task's tokens and head.
+struct Tile {
+  int head, row, tokens;
+  const int32_t* blocks;
+  int first, last;  // the positions that any of its queries sees, `last` excluded
+};
+
+inline int tiles_in(const Attention& a) {
+  int tiles = 0;
+  for (int sequence = 0, bits = tile_bits(a); sequence < *a.batch.sequences; ++sequence)
+    tiles += tiles_in(a.batch, sequence, bits);
+  return tiles;
+}
+
+inline int first_seen(const Attention& a, int position) {
+  return a.window ? max(0, position + 1 - a.window) : 0;
+}
+
+// Tasks run head by head, so that sequences with a shared prefix find it in L2.
+inline Tile find_tile(const Attention& a, int head, int tile) {
+  const Batch& batch = a.batch;
+  const int bits = tile_bits(a);
+  int sequence = 0;
+  while (tile >= tiles_in(batch, sequence, bits)) tile -= tiles_in(batch, sequence++, bits);
+  const int row = batch.row_starts[sequence] + (tile << bits);
+  const int tokens = min(1 << bits, batch.row_starts[sequence + 1] - row);
+  return {head,
+          row,
+          tokens,
+          batch.block_tables + size_t(sequence) * batch.table_stride,
+          first_seen(a, batch.positions[row]),
+          batch.positions[row] + tokens};
+}
+
+OCTAVO_INLINE void fetch(const uint8_t* from, int bytes) {
+  OCTAVO_UNROLL
+  for (int at = 0; at < bytes; at += 64) __builtin_prefetch(from + at, 0, 2);
+}
+
 struct Query {
   int first, last;  // the positions that it sees, `last` excluded
   float scale;      // of its scores, to log2 units
@@ -38,7 +77,8 @@ template <class Lanes>
 class Attender {
   using Vector = typename Lanes::Vector;
   static constexpr bool kInt16 = Lanes::kPerLane == 2;
-  static constexpr int kPair = 2 * kLanes;
+  static constexpr int kPair = 2 * kLanes, kAlign = kPair > kPageSlots ? kPair : kPageSlots;
+  static constexpr int kBurst = 4;                 // steps between two looks at the loop's counters
   static constexpr int kChunk = kInt16 ? 32 : 64;  // lanes of a query that lie together
 
  public:
@@ -48,10 +88,8 @@ class Attender {
            (2 * kRows + 1) * kSpan * sizeof(float) + sizeof(float) * PageLayout(a.cache).dims;
   }
 
-  Attender(const Attention& a, int head, int sequence, int row, int tokens, void* scratch)
-      : a_(a), layout_(a.cache), head_(head), row_(row), group_(group_size(a)) {
-    count_ = tokens * group_;
-    table_ = a.batch.block_tables + size_t(sequence) * a.batch.table_stride;
+  Attender(const Attention& a, const Tile& tile, void* scratch)
+      : a_(a), layout_(a.cache), tile_(tile), group_(group_size(a)), count_(tile.tokens * group_) {
     const int floats = count_ * round_up(layout_.dims, 64);
     scores_ = (float*)scratch;
     weights_ = scores_ + kRows * kSpan;
@@ -62,11 +100,18 @@ class Attender {
     queries_ = (Query*)(lanes_ + floats);
   }
 
-  void run() {
+  // The first block of queries brings the cache from memory: a span's values while it scores the
+  // keys, and the next span's keys, or the next task's, while it mixes the values.
+  void run(Task& task, const Tile& following) {
     read_queries();
-    const int first = queries_[0].first, last = queries_[count_ - 1].last;
-    for (span_ = first / kSpan * kSpan; span_ < last; span_ += kSpan) {
-      find_pages(first, last);
+    span_ = tile_.first / kSpan * kSpan;
+    find_pages(next_pages_, tile_, span_);
+    for (; span_ < tile_.last; span_ += kSpan) {
+      memcpy(pages_, next_pages_, sizeof pages_);
+      if (span_ + kSpan < tile_.last)
+        find_pages(next_pages_, tile_, span_ + kSpan);
+      else
+        find_pages(next_pages_, following, following.first / kSpan * kSpan);
       for (int query = 0, block; query < count_; query += block) {
         block = next_block(count_ - query);
         first_ = max(queries_[query].first - span_, 0);
@@ -77,13 +122,13 @@ class Attender {
         with_rows(block, [&](auto m) { this->template mix<decltype(m)::value>(query); });
       }
     }
-    write_outputs();
+    if (task.commit()) write_outputs();
   }
 
  private:
   float* place_in(const Rows& rows, int query) const {
-    return row_of(rows, row_ + query / group_) +
-           (head_ * group_ + query % group_) * a_.cache.head_dim;
+    return row_of(rows, tile_.row + query / group_) +
+           (tile_.head * group_ + query % group_) * a_.cache.head_dim;
   }
 
   // Queries lie as [chunk][query][lane], so that a register block has a constant stride.
@@ -94,9 +139,9 @@ class Attender {
     const float scale = kLog2e / __builtin_sqrtf(a_.cache.head_dim);
     memset(outputs_, 0, sizeof(float) * count_ * dims);
     for (int query = 0; query < count_; ++query) {
-      const int last = a_.batch.positions[row_ + query / group_] + 1;
+      const int position = a_.batch.positions[tile_.row + query / group_];
       Query& q = queries_[query];
-      q = {a_.window ? max(0, last - a_.window) : 0, last, scale, -1e30f, 0, 1, 0};
+      q = {first_seen(a_, position), position + 1, scale, -1e30f, 0, 1, 0};
       copy_padded(padded_, place_in(a_.qkv, query), a_.cache.head_dim);
       const float norm = __builtin_sqrtf(sum_of_squares(padded_, dims));
       for (int i = 0; i < dims; i += 64) {
@@ -109,61 +154,58 @@ class Attender {
     }
   }
 
-  // Past the sequence's end the last page stands in. What is read there is masked.
-  void find_pages(int first, int last) {
-    const int size = a_.cache.block_size;
-    for (int page = 0; page <= kSpan / kPageSlots; ++page) {
-      const int start = span_ + page * kPageSlots, position = min(start, last - 1);
-      pages_[page] = layout_.page(a_.cache, table_[position / size], head_, position % size);
-      if (start >= last + kPageSlots) break;
+  // Past the sequence's end its last page stands in. What is read there is masked.
+  void find_pages(const uint8_t** pages, const Tile& tile, int span) const {
+    const unsigned size = a_.cache.block_size;
+    for (int page = 0; page < kSpan / kPageSlots; ++page) {
+      const unsigned position = min(span + page * kPageSlots, tile.last - 1);
+      pages[page] =
+          layout_.page(a_.cache, tile.blocks[position / size], tile.head, position % size);
     }
-    seen_first_ = first - span_, seen_last_ = last - span_;
   }
 
-  int aligned_first() const { return first_ / kPair * kPair; }
+  // Whole pages and whole pairs of vectors around what the block sees.
+  int aligned_first() const { return first_ / kAlign * kAlign; }
+  int aligned_last() const { return round_up(last_, kAlign); }
 
   template <int M>
   __attribute__((noinline)) void score(int query) {
     constexpr int step_bytes = kPageSlots * 4;
     const int steps = layout_.dims / Lanes::kPerLane;
-    for (int token = aligned_first(); token < last_; token += kPair) {
+    for (unsigned token = aligned_first(), end = aligned_last(); token < end; token += kPair) {
       const uint8_t* keys[2];
       for (int half = 0; half < 2; ++half) {
-        const int at = token + half * kLanes;
+        const unsigned at = token + half * kLanes;
         keys[half] = pages_[at / kPageSlots] + at % kPageSlots * 4;
       }
-      // The first block of queries brings this pair's values and the next pair's keys from memory.
-      const bool cold = query == 0;
-      const int next = token + kPair < last_ ? token + kPair : token;
-      const uint8_t* const ahead[2] = {pages_[next / kPageSlots],
-                                       pages_[(next + kLanes) / kPageSlots]};
       const size_t values = layout_.values;
       Sums<Lanes, M> sums;
-      for (int chunk = 0; chunk < steps; chunk += kChunk) {
-        const uint32_t* lanes = lanes_of(query, chunk);
-        const size_t end = min(steps, chunk + kChunk) * step_bytes;
-        for (size_t at = chunk * step_bytes; at < end; at += step_bytes) {
-          if (cold)
-            for (int half = 0; half < (kPair > kPageSlots ? 2 : 1); ++half) {
-              __builtin_prefetch(ahead[half] + at, 0, 2);
-              __builtin_prefetch(keys[half] + values + at, 0, 2);
-            }
-          sums.add(lanes++, kChunk, load<Vector>(keys[0] + at), load<Vector>(keys[1] + at));
+      unsigned step = 0;
+      do {
+        const uint32_t* const lanes = lanes_of(query, step / kChunk * kChunk) + step % kChunk;
+        const uint8_t *first = keys[0] + step * step_bytes, *second = keys[1] + step * step_bytes;
+        if (query == 0 && token % kPageSlots == 0) {
+          fetch(first + values, kBurst * step_bytes);
+          if (kPair > kPageSlots) fetch(second + values, kBurst * step_bytes);
         }
-      }
+        OCTAVO_UNROLL
+        for (int i = 0; i < kBurst; ++i)
+          sums.add(lanes + i, kChunk, load<Vector>(first + i * step_bytes),
+                   load<Vector>(second + i * step_bytes));
+      } while (int(step += kBurst) < steps);
       OCTAVO_UNROLL
       for (int half = 0; half < 2; ++half) {
         const int at = token + half * kLanes;
+        float* const scores = scores_ + at;
         Floats key_scales = splat(1);
         if constexpr (kInt16) {
           key_scales = load(keys[half] + layout_.key_scales);
-          const Ints position = at + lane_index();
-          store(value_scales_ + at, select((position >= seen_first_) & (position < seen_last_),
+          const Ints position = span_ + at + lane_index();
+          store(value_scales_ + at, select((position >= tile_.first) & (position < tile_.last),
                                            load(keys[half] + layout_.value_scales), Floats{}));
         }
         OCTAVO_UNROLL
-        for (int m = 0; m < M; ++m)
-          store(scores_ + m * kSpan + at, sums.total(m, half) * key_scales);
+        for (int m = 0; m < M; ++m) store(scores + m * kSpan, sums.total(m, half) * key_scales);
       }
     }
   }
@@ -171,7 +213,7 @@ class Attender {
   // Turns scores into the weights of the values. Each pass covers all the block's queries, so that
   // one query's reductions overlap the next one's loop.
   __attribute__((noinline)) void soften(int query, int block) {
-    const int begin = aligned_first(), end = round_up(last_, kPair);
+    const int begin = aligned_first(), end = aligned_last();
     float norms[kRows];
     for (int m = 0; m < block; ++m) {
       Query& q = queries_[query + m];
@@ -223,17 +265,27 @@ class Attender {
   __attribute__((noinline)) void mix(int query) {
     constexpr int per_lane = Lanes::kPerLane, per_page = kPageSlots / per_lane;
     const uint32_t* const weights = (const uint32_t*)(kInt16 ? weights_ : scores_);
-    const int dims = layout_.dims, end = ceil_div(last_, per_lane);
+    // An unwritten float may be NaN, which a weight of 0 does not hide. Any integer will do.
+    constexpr int burst = kInt16 ? kBurst : 1;
+    const int dims = layout_.dims, begin = first_ / (per_lane * burst) * burst;
+    const int end = ceil_div(last_, per_lane * burst) * burst;
     for (int dim = 0; dim < dims; dim += kPair) {
       Sums<Lanes, M> sums;
-      for (unsigned step = first_ / per_lane; int(step) < end;) {
-        const uint8_t* values =
-            pages_[step / per_page] + layout_.values + (step % per_page * dims + dim) * 4;
-        const unsigned stop = min<unsigned>(end, (step / per_page + 1) * per_page);
-        for (; step < stop; ++step, values += dims * 4)
-          sums.add(weights + step, kSpan / per_lane, load<Vector>(values),
-                   load<Vector>(values + sizeof(Vector)));
-      }
+      unsigned step = begin;
+      do {
+        const size_t offset = (step % per_page * dims + dim) * 4;
+        const uint8_t* const values = pages_[step / per_page] + layout_.values + offset;
+        if (query == 0 && dim % 16 == 0) {
+          const uint8_t* const keys = next_pages_[step / per_page];
+          if (kInt16 && offset == 0)
+            fetch(keys + layout_.key_scales, 2 * kPageSlots * sizeof(float));
+          for (int i = 0; i < burst; ++i) fetch(keys + offset + i * dims * 4, 2 * sizeof(Vector));
+        }
+        OCTAVO_UNROLL
+        for (int i = 0; i < burst; ++i)
+          sums.add(weights + step + i, kSpan / per_lane, load<Vector>(values + i * dims * 4),
+                   load<Vector>(values + i * dims * 4 + sizeof(Vector)));
+      } while (int(step += burst) < end);
       float* const outputs = outputs_ + query * dims + dim;
       const Query* const queries = queries_ + query;
       OCTAVO_UNROLL
@@ -257,43 +309,32 @@ class Attender {
 
   const Attention& a_;
   const PageLayout layout_;
-  const int head_, row_, group_;
-  int count_;
-  const int32_t* table_;
+  const Tile tile_;
+  const int group_, count_;
   float *scores_, *weights_, *value_scales_, *padded_, *outputs_;
   uint32_t* lanes_;
   Query* queries_;
 
-  int span_;                    // its first position; the four below count from there
-  int seen_first_, seen_last_;  // what any query of the task sees
-  int first_, last_;            // what any query of the current block sees
-  const uint8_t* pages_[kSpan / kPageSlots + 1];
+  int span_;          // its first position
+  int first_, last_;  // what any query of the current block sees, counted from there
+  const uint8_t *pages_[kSpan / kPageSlots], *next_pages_[kSpan / kPageSlots];
 };
 
-inline int tiles_in(const Attention& a) {
-  int tiles = 0;
-  for (int sequence = 0, bits = tile_bits(a); sequence < *a.batch.sequences; ++sequence)
-    tiles += tiles_in(a.batch, sequence, bits);
-  return tiles;
-}
-
-// Tasks run head by head, so that sequences with a shared prefix find it in L2.
-inline void attend(const Attention& a, int task, void* scratch) {
-  const int bits = tile_bits(a), tiles = tiles_in(a), head = task / tiles;
-  int sequence = 0, tile = task % tiles;
-  while (tile >= tiles_in(a.batch, sequence, bits)) tile -= tiles_in(a.batch, sequence++, bits);
-  const int row = a.batch.row_starts[sequence] + (tile << bits);
-  const int tokens = min(1 << bits, a.batch.row_starts[sequence + 1] - row);
+inline void attend(const Attention& a, Task& task) {
+  const int tiles = tiles_in(a), next = min(task.index + 1, tiles * a.cache.heads - 1);
+  const Tile tile = find_tile(a, task.index / tiles, task.index % tiles);
+  const Tile following = find_tile(a, next / tiles, next % tiles);
   if (a.cache.int16)
-    Attender<PairLanes>(a, head, sequence, row, tokens, scratch).run();
+    Attender<PairLanes>(a, tile, task.scratch).run(task, following);
   else
-    Attender<FloatLanes>(a, head, sequence, row, tokens, scratch).run();
+    Attender<FloatLanes>(a, tile, task.scratch).run(task, following);
 }
 
 constexpr Kernel<Attention> kAttention = {
     [](const Attention& a) { return tiles_in(a) * a.cache.heads; },
     attend,
     Attender<FloatLanes>::scratch_bytes,
+    true,
 };
 
 }  // namespace

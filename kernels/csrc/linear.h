@@ -18,7 +18,6 @@ namespace {
 constexpr float kInputNorm = 6600;
 constexpr int kMostRows = 16 * kRows;    // in one task
 constexpr int kStagedBytes = 512 << 10;  // of one task's rows, so that they stay in L2
-constexpr int kPrefetchBytes = 4096;
 
 inline int groups_of(const Linear& a) { return ceil_div(a.weight.inputs, kGroup); }
 inline int lanes_per_group(const Linear& a) { return a.weight.scales ? kGroup / 2 : kGroup; }
@@ -43,8 +42,20 @@ inline void stage_row(const Linear& a, int row, void*) {
   }
 }
 
+// A core gets a sixth more from memory when it reads four pages at once than when it reads one
+// after another. So for every four lines of weights that it uses, it fetches one line from each
+// page of the next four.
+constexpr int kMemoryPage = 4096, kFetchPages = 4, kFetchStride = 64 * kFetchPages;
+
+OCTAVO_INLINE const uint8_t* line_to_fetch(const uint8_t* weights) {
+  constexpr uintptr_t window = kFetchPages * kMemoryPage;
+  const uintptr_t at = uintptr_t(weights);
+  return (const uint8_t*)((at / window + 1) * window + at % window / kFetchStride * 64);
+}
+
 // The first block of rows widens a group's weights, and keeps them in L1 for any later blocks.
-enum class Pass { only, first, later };
+// The first two share the fetching, so that memory does not idle under a batch of a few blocks.
+enum class Pass { only, first, second, later };
 
 struct GroupWork {
   const uint8_t* weights;
@@ -53,30 +64,42 @@ struct GroupWork {
   const float* row_scales;
   Floats* totals;  // [row][2]
   void* panel;
-  const uint8_t* prefetch;
-  int prefetch_stride;
 };
 
 template <Format F, int M, Pass P>
 __attribute__((noinline)) void multiply_group(const GroupWork& work) {
   using Lanes = LanesFor<F>;
   using Vector = typename Lanes::Vector;
-  constexpr int stride = kGroup / Lanes::kPerLane;
+  constexpr int stride = kGroup / Lanes::kPerLane, burst = kFetchStride / Step<F>::kSize;
   Sums<Lanes, M> sums;
-  const uint8_t *weights = work.weights, *prefetch = work.prefetch;
-  const int prefetch_stride = work.prefetch_stride;
+  const uint8_t* weights = work.weights;
   Vector* panel = (Vector*)work.panel;
-  for (const uint32_t *rows = work.rows, *end = rows + work.steps; rows < end; ++rows) {
-    Vector first, second;
-    if constexpr (P == Pass::later)
-      first = panel[0], second = panel[1];
-    else
-      Step<F>::widen(weights, first, second);
-    if constexpr (P == Pass::first) panel[0] = first, panel[1] = second;
-    __builtin_prefetch(prefetch, 0, 2);
-    sums.add(rows, stride, first, second);
-    weights += Step<F>::kSize, panel += 2, prefetch += prefetch_stride;
-  }
+  const uint32_t *rows = work.rows, *const end = rows + work.steps;
+  const uint32_t* next_rows = rows + M * stride;
+  do {
+    OCTAVO_UNROLL
+    for (int page = 0; page < kFetchPages; ++page) {
+      const bool mine =
+          P == Pass::only || P == (2 * page < kFetchPages ? Pass::first : Pass::second);
+      if (mine)
+        __builtin_prefetch(line_to_fetch(weights) + page * kMemoryPage, 0, P == Pass::only ? 3 : 2);
+    }
+    if constexpr (P == Pass::later) {
+      OCTAVO_UNROLL
+      for (int lane = 0; lane < M * burst; lane += 16) __builtin_prefetch(next_rows + lane);
+      next_rows += M * burst;
+    }
+    _Pragma("GCC unroll 4") for (int step = 0; step < burst; ++step) {
+      Vector first, second;
+      if constexpr (P == Pass::only || P == Pass::first)
+        Step<F>::widen(weights, first, second);
+      else
+        first = panel[0], second = panel[1];
+      if constexpr (P == Pass::first) panel[0] = first, panel[1] = second;
+      sums.add(rows++, stride, first, second);
+      weights += Step<F>::kSize, panel += 2;
+    }
+  } while (rows < end);
   Floats* const totals = work.totals;
   const float* const scales = work.row_scales;
   OCTAVO_UNROLL
@@ -90,6 +113,19 @@ __attribute__((noinline)) void multiply_group(const GroupWork& work) {
 
 OCTAVO_INLINE Floats silu(Floats x) { return x / (1 + exp2(min(x * -kLog2e, splat(126)))); }
 
+inline int first_column(const Weight& weight, int tile) {
+  return tile * (weight.gated ? kLanes : kTile);
+}
+
+// The lines to be written are usually in another core's cache, which read them a stage ago.
+OCTAVO_INLINE void claim_outputs(const Linear& a, int tile, int first_row, int rows) {
+  for (int row = first_row; row < first_row + rows; ++row) {
+    const float* const out = row_of(a.out, row) + first_column(a.weight, tile);
+    __builtin_prefetch(out, 1);
+    if (!a.weight.gated) __builtin_prefetch(out + kLanes, 1);
+  }
+}
+
 inline void write_tile(const Linear& a, int tile, int first_row, int rows, const Floats* totals) {
   const Weight& weight = a.weight;
   Floats scale[2], bias[2];
@@ -98,50 +134,54 @@ inline void write_tile(const Linear& a, int tile, int first_row, int rows, const
     bias[half] = weight.bias ? load(weight.bias + tile * kTile + half * kLanes) : splat(0);
   }
   // Padding is written as 0, since 0 × NaN would otherwise outlive the request that made it.
-  const int column = tile * (weight.gated ? kLanes : kTile);
+  const int column = first_column(weight, tile);
   const Ints room = a.out.width - column - lane_index();
-  for (int row = 0; row < rows; ++row) {
-    float* const out = row_of(a.out, first_row + row) + column;
+  const bool gated = weight.gated;
+  float* out = row_of(a.out, first_row) + column;
+  for (int row = 0, stride = a.out.stride; row < rows; ++row, out += stride) {
     const Floats first = fma(totals[2 * row], scale[0], bias[0]);
     const Floats second = fma(totals[2 * row + 1], scale[1], bias[1]);
-    store(out, select(room > 0, weight.gated ? silu(first) * second : first, Floats{}));
-    if (!weight.gated) store(out + kLanes, select(room > kLanes, second, Floats{}));
+    store(out, select(room > 0, gated ? silu(first) * second : first, Floats{}));
+    if (!gated) store(out + kLanes, select(room > kLanes, second, Floats{}));
   }
 }
 
 template <Format F>
-void multiply_tile(const Linear& a, int tile, int first_row, int rows, void* scratch) {
+void multiply_tile(const Linear& a, int tile, int first_row, int rows, Task& task) {
   using S = Step<F>;
   constexpr int full = kGroup / S::kInputs;
-  Floats* const totals = (Floats*)scratch + 2 * kGroup;
+  Floats* const totals = (Floats*)task.scratch + 2 * kGroup;
   for (int i = 0; i < 2 * rows; ++i) totals[i] = Floats{};
-  const int steps = ceil_div(a.weight.inputs, S::kInputs);
-  GroupWork work = {};
-  work.panel = scratch;
-  // The passes over one group share the fetching of a later one, so that memory never idles.
-  work.prefetch_stride = ceil_div(S::kSize, ceil_div(rows, kRows));
+  if constexpr (S::kBytes)
+    for (int half = 0; half < 2; ++half)
+      __builtin_prefetch(a.weight.scales + tile * kTile + half * kLanes);
+  const int steps = steps_of<F>(a.weight);
   for (int group = 0; group * full < steps; ++group) {
-    work.weights = tile_of<F>(a.weight, tile) + group * full * S::kSize;
-    work.steps = min(full, steps - group * full);
-    work.prefetch = work.weights + kPrefetchBytes;
-    for (int row = 0, block; row < rows; row += block) {
-      block = next_block(rows - row);
-      work.rows = staged_at(a, group, first_row + row);
-      work.row_scales = staged_scales(a, group) + first_row + row;
-      work.totals = totals + 2 * row;
+    GroupWork work = {
+        tile_of<F>(a.weight, tile) + group * full * S::kSize,
+        min(full, steps - group * full),
+        staged_at(a, group, first_row),
+        staged_scales(a, group) + first_row,
+        totals,
+        task.scratch,
+    };
+    for (int left = rows, pass = 0; left; ++pass) {
+      const int block = next_block(left);
+      if ((group + 1) * full >= steps) claim_outputs(a, tile, first_row + rows - left, block);
       with_rows(block, [&](auto m) {
         constexpr int M = decltype(m)::value;
         if (block == rows) return multiply_group<F, M, Pass::only>(work);
         if constexpr (2 * M >= kRows) {
-          if (row == 0) return multiply_group<F, M, Pass::first>(work);
+          if (pass == 0) return multiply_group<F, M, Pass::first>(work);
+          if (pass == 1) return multiply_group<F, M, Pass::second>(work);
           // Once widened, the formats differ only in their lanes.
           multiply_group<S::kBytes ? Format::fp8 : Format::float32, M, Pass::later>(work);
         }
       });
-      work.prefetch += work.steps * work.prefetch_stride;
+      left -= block, work.rows += block * full, work.row_scales += block, work.totals += 2 * block;
     }
   }
-  write_tile(a, tile, first_row, rows, totals);
+  if (task.commit()) write_tile(a, tile, first_row, rows, totals);
 }
 
 inline int rows_per_task(const Linear& a) {
@@ -156,14 +196,16 @@ constexpr Kernel<Linear> kStageInput = for_each_row<Linear, &Linear::in, stage_r
 
 constexpr Kernel<Linear> kMatmul = {
     [](const Linear& a) { return ceil_div(*a.in.count, rows_per_task(a)) * tiles_of(a.weight); },
-    [](const Linear& a, int task, void* scratch) {
-      const int tiles = tiles_of(a.weight), most = rows_per_task(a), row = task / tiles * most;
+    [](const Linear& a, Task& task) {
+      const int tiles = tiles_of(a.weight), most = rows_per_task(a),
+                row = task.index / tiles * most;
       with_format(a.weight.format, [&](auto f) {
-        multiply_tile<decltype(f)::value>(a, task % tiles, row, min(most, *a.in.count - row),
-                                          scratch);
+        multiply_tile<decltype(f)::value>(a, task.index % tiles, row, min(most, *a.in.count - row),
+                                          task);
       });
     },
     [](const Linear&) { return 2 * (kGroup + kMostRows) * sizeof(Floats); },
+    true,
 };
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <stdexcept>
+#include <type_traits>
 
 #include "ops.h"
 #include "pool.h"
@@ -54,9 +55,13 @@ struct Program {
   void add(const Kernel<Args>& kernel, const Args& args) {
     stages.push_back({
         [&kernel, args] { return kernel.tasks(args); },
-        [&kernel, args](int task, void* scratch) { kernel.run(args, task, scratch); },
+        [&kernel, args](Task& task) { kernel.run(args, task); },
         kernel.scratch_bytes ? kernel.scratch_bytes(args) : 0,
+        kernel.commits,
     });
+    if constexpr (std::is_same_v<Args, Linear>)
+      if (&kernel == &machine.kernels.matmul)
+        stages.back().stream = args.weight.data, stages.back().stream_bytes = args.weight.bytes;
   }
 };
 
@@ -115,7 +120,7 @@ NB_MODULE(_native, module) {
       .value("float32", Format::float32);
 
   bind_struct<Rows, Floats, int, int, Ints>(module, "Rows");
-  bind_struct<Weight, Format, Bytes, Floats, Floats, int, int, bool>(module, "Weight");
+  bind_struct<Weight, Format, Bytes, size_t, Floats, Floats, int, int, bool>(module, "Weight");
   bind_struct<Cache, bool, Bytes, size_t, int, int, int>(module, "Cache");
   bind_struct<Batch, Ints, Ints, Ints, Ints, Ints, int>(module, "Batch");
 

@@ -26,6 +26,7 @@ struct Rows {
 struct Weight {
   Format format;
   uint8_t* data;
+  size_t bytes;
   float* scales;  // one for each output, in tile order; null for the float formats
   float* bias;    // in tile order, or null
   int outputs, inputs;
@@ -120,12 +121,25 @@ struct Sample {
   const uint64_t* keys;
 };
 
+struct Task {
+  int index;
+  void* scratch;  // the thread's own, aligned to 64 bytes
+
+  // A kernel that `commits` calls this once, before its first write outside `scratch`. False means
+  // that another thread has done the task: the inputs may have changed since, so write nothing.
+  virtual bool commit() = 0;
+
+ protected:
+  ~Task() = default;
+};
+
 // A kernel splits its work into independent tasks. No result depends on which thread runs which.
 template <class Args>
 struct Kernel {
   int (*tasks)(const Args&);
-  void (*run)(const Args&, int task, void* scratch);
+  void (*run)(const Args&, Task&);
   size_t (*scratch_bytes)(const Args&) = nullptr;
+  bool commits = false;
 };
 
 struct Kernels {

@@ -1,8 +1,8 @@
 #include "pool.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cstdint>
+#include <utility>
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -11,8 +11,11 @@
 namespace octavo {
 namespace {
 
+using namespace std::chrono_literals;
+
 // A longer wait means that the awaited thread has lost its core. Sleeping offers it this one.
-constexpr std::chrono::microseconds kSpin{200};
+constexpr auto kSpin = 200us;
+constexpr size_t kMostPrefetch = 256 << 10;  // a part of L2
 
 void relax() {
 #if defined(__x86_64__)
@@ -34,49 +37,172 @@ class FlushDenormals {
 };
 
 struct alignas(64) Line {
-  std::atomic<int> counters[16] = {};
+  std::atomic<uint64_t> counters[8] = {};
+};
+
+// What a thread would hand over with its task: which it is, and how many it finished before and
+// has not reported. Zero holds nothing.
+struct Holding {
+  uint64_t stage : 16, task : 24, finished : 23, held : 1;
 };
 
 }  // namespace
 
-struct Pool::Scratch {
-  struct alignas(64) Chunk {
-    std::byte bytes[64];
-  };
-  std::vector<Chunk> chunks;
-
-  void* reserve(size_t bytes) {
-    if (chunks.size() * sizeof(Chunk) < bytes) chunks.resize(bytes / sizeof(Chunk) + 1);
-    return chunks.data();
-  }
-};
-
 // A late worker may hold a job after its caller has left. It then finds no task to claim, and so
 // never follows `stages`.
 struct Pool::Job {
+  struct Plan {
+    int tasks;
+    bool commits;
+    const uint8_t* stream;
+    size_t stream_bytes;
+  };
+  struct alignas(64) Hand {
+    std::atomic<Holding> holding{};
+  };
+
   const Stage* stages;
-  std::vector<int> tasks;
+  std::vector<Plan> plans;
   size_t scratch_bytes = 0, lines_per_thread;
   std::vector<Line> lines;
+  std::vector<Hand> hands;
+  std::atomic<int> strays{0};  // threads that are still in a task that was taken from them
 
   Job(const std::vector<Stage>& list, int threads)
       : stages(list.data()),
-        lines_per_thread(list.size() / 16 + 1),
-        lines(lines_per_thread * (threads + 1)) {
-    tasks.reserve(list.size());
+        lines_per_thread(list.size() / 8 + 1),
+        lines(lines_per_thread * (threads + 1)),
+        hands(threads) {
+    plans.reserve(list.size());
     for (const Stage& stage : list) {
-      tasks.push_back(stage.tasks());
+      plans.push_back({stage.tasks(), stage.commits, stage.stream, stage.stream_bytes});
       scratch_bytes = std::max(scratch_bytes, stage.scratch_bytes);
     }
   }
 
-  std::atomic<int>& done(size_t stage) { return lines[stage / 16].counters[stage % 16]; }
-  std::atomic<int>& claimed(size_t stage, int owner) {
-    return lines[(owner + 1) * lines_per_thread + stage / 16].counters[stage % 16];
+  std::atomic<uint64_t>& done(size_t stage) { return lines[stage / 8].counters[stage % 8]; }
+
+  // Counts claims from the share's front in its low half, and from its back in its high half.
+  std::atomic<uint64_t>& claims(size_t stage, int owner) {
+    return lines[(owner + 1) * lines_per_thread + stage / 8].counters[stage % 8];
+  }
+
+  int share_start(size_t stage, int owner) const {
+    return (int64_t(plans[stage].tasks) * owner + hands.size() - 1) / hands.size();
   }
 };
 
-Pool::Pool(int threads) : threads_(std::max(threads, 1)), scratch_(std::make_unique<Scratch>()) {
+class Pool::Worker final : Task {
+ public:
+  Worker(Pool& pool, int thread) : pool_(pool), thread_(thread) {}
+
+  void work(Job& job) {
+    [[maybe_unused]] const FlushDenormals flush;
+    if (memory_.size() * sizeof(Chunk) < job.scratch_bytes)
+      memory_.resize(job.scratch_bytes / sizeof(Chunk) + 1);
+    job_ = &job, scratch = memory_.data(), fetching_ = 0, fetched_ = fetch_end_ = nullptr;
+    for (stage_ = 0; stage_ < job.plans.size(); ++stage_) {
+      if (complete()) continue;
+      const Clock::time_point start = Clock::now();
+      finished_ = 0;
+      for (int turn = 0; turn < pool_.threads_; ++turn) drain((thread_ + turn) % pool_.threads_);
+      const int mine = finished_;
+      if (report()) continue;
+      const auto patience =
+          2 * (Clock::now() - start) / std::max(mine, 1) + (mine ? 10us : kSpin / 4);
+      if (pool_.spin(patience, [&] { return complete(); }, [&] { prefetch(); })) continue;
+      if (job.plans[stage_].commits) take_over();
+      pool_.wait([&] { return complete(); });
+    }
+  }
+
+ private:
+  struct alignas(64) Chunk {
+    std::byte bytes[64];
+  };
+
+  bool complete() const { return job_->done(stage_) == uint64_t(job_->plans[stage_].tasks); }
+
+  // Returns whether that completed the stage.
+  bool report() {
+    if (!finished_) return false;
+    const uint64_t done = job_->done(stage_) += std::exchange(finished_, 0);
+    if (done < uint64_t(job_->plans[stage_].tasks)) return false;
+    pool_.wake();
+    return true;
+  }
+
+  void drain(int owner) {
+    const int start = job_->share_start(stage_, owner);
+    const uint64_t size = job_->share_start(stage_, owner + 1) - start;
+    std::atomic<uint64_t>& claims = job_->claims(stage_, owner);
+    auto open = [&](uint64_t count) { return uint32_t(count) + (count >> 32) < size; };
+    const bool own = owner == thread_;
+    while (size && open(claims.load(std::memory_order_relaxed))) {
+      const uint64_t count = claims.fetch_add(own ? 1 : 1ull << 32, std::memory_order_relaxed);
+      if (!open(count)) return;
+      run(own ? start + uint32_t(count) : start + size - 1 - (count >> 32),
+          job_->plans[stage_].commits);
+    }
+  }
+
+  void run(int task, bool offer) {
+    index = task, offered_ = offer, lost_ = false;
+    if (offer)
+      job_->hands[thread_].holding.store({stage_, uint64_t(task), uint64_t(finished_), 1},
+                                         std::memory_order_release);
+    job_->stages[stage_].run(*this);
+    finished_ = lost_ ? 0 : finished_ + 1;
+    if (lost_ && --job_->strays == 0) pool_.wake();
+  }
+
+  bool commit() override {
+    lost_ = offered_ && !job_->hands[thread_].holding.exchange({}).held;
+    return !lost_;
+  }
+
+  void take_over() {
+    for (Job::Hand& hand : job_->hands) {
+      Holding theirs = hand.holding;
+      if (!theirs.held || theirs.stage != stage_) continue;
+      if (!hand.holding.compare_exchange_strong(theirs, {})) continue;
+      ++job_->strays;
+      finished_ = theirs.finished;
+      run(theirs.task, false);
+      report();
+    }
+  }
+
+  // Fetches a little more of this thread's share of the next stream.
+  void prefetch() {
+    const std::vector<Job::Plan>& plans = job_->plans;
+    if (fetching_ <= stage_) {
+      for (fetching_ = stage_ + 1; fetching_ < plans.size() && !plans[fetching_].stream;)
+        ++fetching_;
+      fetched_ = fetch_end_ = nullptr;
+      if (fetching_ < plans.size() && plans[fetching_].tasks) {
+        const Job::Plan& plan = plans[fetching_];
+        fetched_ =
+            plan.stream + plan.stream_bytes / plan.tasks * job_->share_start(fetching_, thread_);
+        fetch_end_ = fetched_ + std::min(kMostPrefetch, plan.stream_bytes / pool_.threads_);
+      }
+    }
+    if (fetched_ >= fetch_end_) return relax();
+    for (int line = 0; line < 16; ++line, fetched_ += 64) __builtin_prefetch(fetched_, 0, 2);
+  }
+
+  Pool& pool_;
+  const int thread_;
+  std::vector<Chunk> memory_;
+  Job* job_;
+  size_t stage_, fetching_;
+  int finished_;
+  bool offered_, lost_;
+  const uint8_t *fetched_, *fetch_end_;
+};
+
+Pool::Pool(int threads)
+    : threads_(std::max(threads, 1)), caller_(std::make_unique<Worker>(*this, 0)) {
   for (int thread = 1; thread < threads_; ++thread)
     workers_.emplace_back(&Pool::serve, this, thread);
 }
@@ -94,18 +220,19 @@ Pool::~Pool() {
 void Pool::run(const std::vector<Stage>& stages) {
   std::lock_guard turn(turn_);
   const auto job = std::make_shared<Job>(stages, threads_);
-  scratch_->reserve(job->scratch_bytes);
   {
     std::lock_guard lock(mutex_);
     job_ = job;
     ++jobs_started_;
   }
   wake();
-  work(*job, 0, *scratch_);
+  caller_->work(*job);
+  // A stray still reads the arguments, which the caller is about to change or free.
+  if (job->strays) sleep([&] { return job->strays == 0; });
 }
 
 void Pool::serve(int thread) {
-  Scratch scratch;
+  Worker worker(*this, thread);
   for (unsigned seen = 0;;) {
     wait([&] { return jobs_started_ != seen; });
     std::unique_lock lock(mutex_);
@@ -113,48 +240,29 @@ void Pool::serve(int thread) {
     seen = jobs_started_;
     lock.unlock();
     if (!job) return;
-    work(*job, thread, scratch);
+    worker.work(*job);
   }
 }
 
-void Pool::work(Job& job, int thread, Scratch& scratch) {
-  [[maybe_unused]] const FlushDenormals flush;
-  void* const memory = scratch.reserve(job.scratch_bytes);
-  for (size_t stage = 0; stage < job.tasks.size(); ++stage) {
-    const int tasks = job.tasks[stage];
-    auto share_start = [&](int owner) {
-      return int((int64_t(tasks) * owner + threads_ - 1) / threads_);
-    };
-    int finished = 0;
-    for (int turn = 0; turn < threads_; ++turn) {
-      const int owner = (thread + turn) % threads_;
-      const int start = share_start(owner), size = share_start(owner + 1) - start;
-      std::atomic<int>& claimed = job.claimed(stage, owner);
-      while (size && claimed.load(std::memory_order_relaxed) < size) {
-        const int index = claimed.fetch_add(1, std::memory_order_relaxed);
-        if (index >= size) break;
-        job.stages[stage].run(start + index, memory);
-        ++finished;
-      }
+template <class Ready, class Idle>
+bool Pool::spin(Clock::duration limit, Ready ready, Idle idle) {
+  const auto deadline = Clock::now() + limit;
+  do {
+    for (int turn = 0; turn < 16; ++turn) {
+      if (ready()) return true;
+      idle();
     }
-    std::atomic<int>& done = job.done(stage);
-    if (finished && (done += finished) == tasks)
-      wake();
-    else
-      wait([&] { return done == tasks; });
-  }
+  } while (Clock::now() < deadline);
+  return false;
 }
 
 template <class Ready>
 void Pool::wait(Ready ready) {
-  if (ready()) return;
-  const auto deadline = std::chrono::steady_clock::now() + kSpin;
-  do {
-    for (int spin = 0; spin < 64; ++spin) {
-      relax();
-      if (ready()) return;
-    }
-  } while (std::chrono::steady_clock::now() < deadline);
+  if (!spin(kSpin, ready, relax)) sleep(ready);
+}
+
+template <class Ready>
+void Pool::sleep(Ready ready) {
   std::unique_lock lock(mutex_);
   ++sleepers_;
   changed_.wait(lock, ready);

@@ -1,11 +1,14 @@
 // Threads that run a list of stages, each stage's tasks only after all of the one before.
 //
-// Every thread has a contiguous share of a stage and then takes from the others' shares. A stage
-// ends when its tasks are done, not when the threads meet, so nobody waits for a thread that lost
-// its core while it held no task.
+// The pool shares its cores with Ray's processes, so any thread may lose its core at any moment,
+// and the others must get on without it:
+//  - Each thread has a contiguous share of a stage, and then takes from the ends of the others'.
+//  - A stage ends when its tasks are done, not when the threads meet.
+//  - A task that is overdue and has written nothing yet is taken over by a waiting thread.
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <cstddef>
 #include <functional>
@@ -14,12 +17,18 @@
 #include <thread>
 #include <vector>
 
+#include "ops.h"
+
 namespace octavo {
 
 struct Stage {
   std::function<int()> tasks;
-  std::function<void(int task, void* scratch)> run;
+  std::function<void(Task&)> run;
   size_t scratch_bytes = 0;
+  bool commits = false;  // see Task::commit
+  // Memory that the tasks read once, in their order. Waiting threads fetch it early.
+  const uint8_t* stream = nullptr;
+  size_t stream_bytes = 0;
 };
 
 class Pool {
@@ -31,22 +40,26 @@ class Pool {
   void run(const std::vector<Stage>& stages);
 
  private:
+  using Clock = std::chrono::steady_clock;
   struct Job;
-  struct Scratch;
+  class Worker;
 
   void serve(int thread);
-  void work(Job& job, int thread, Scratch& scratch);
+  template <class Ready, class Idle>
+  bool spin(Clock::duration limit, Ready ready, Idle idle);
   template <class Ready>
   void wait(Ready ready);
+  template <class Ready>
+  void sleep(Ready ready);
   void wake();
 
   const int threads_;
   std::vector<std::thread> workers_;
-  std::unique_ptr<Scratch> scratch_;  // the caller's
+  std::unique_ptr<Worker> caller_;
   std::mutex turn_, mutex_;
   std::condition_variable changed_;
   std::shared_ptr<Job> job_;  // null tells the workers to stop
-  std::atomic<unsigned> jobs_started_{0};
+  alignas(64) std::atomic<unsigned> jobs_started_{0};
   std::atomic<int> sleepers_{0};
 };
 

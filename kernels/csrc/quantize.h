@@ -64,12 +64,12 @@ void quantize_row(const Quantize& a, int output, float* row) {
 
 constexpr Kernel<Quantize> kQuantize = {
     [](const Quantize& a) { return ceil_div(a.outputs, kRowsToQuantize); },
-    [](const Quantize& a, int task, void* scratch) {
-      const int end = min(a.outputs, (task + 1) * kRowsToQuantize);
-      for (int output = task * kRowsToQuantize; output < end; ++output)
+    [](const Quantize& a, Task& task) {
+      const int end = min(a.outputs, (task.index + 1) * kRowsToQuantize);
+      for (int output = task.index * kRowsToQuantize; output < end; ++output)
         with_format(a.from, [&](auto f) {
           if constexpr (!Step<decltype(f)::value>::kBytes)
-            quantize_row<decltype(f)::value>(a, output, (float*)scratch);
+            quantize_row<decltype(f)::value>(a, output, (float*)task.scratch);
         });
     },
     [](const Quantize& a) { return 2 * sizeof(float) * round_up(a.inputs, kPadding); },

@@ -13,9 +13,9 @@ template <class Args, Rows Args::* Which, void (*Body)(const Args&, int, void*)>
 constexpr Kernel<Args> for_each_row(size_t (*scratch_bytes)(const Args&) = nullptr) {
   return {
       [](const Args& a) { return ceil_div(*(a.*Which).count, kRowsPerTask); },
-      [](const Args& a, int task, void* scratch) {
-        const int end = min<int>(*(a.*Which).count, (task + 1) * kRowsPerTask);
-        for (int row = task * kRowsPerTask; row < end; ++row) Body(a, row, scratch);
+      [](const Args& a, Task& task) {
+        const int end = min<int>(*(a.*Which).count, (task.index + 1) * kRowsPerTask);
+        for (int row = task.index * kRowsPerTask; row < end; ++row) Body(a, row, task.scratch);
       },
       scratch_bytes,
   };

@@ -125,8 +125,8 @@ inline int sample_row(const Sample& a, int row, float* scratch) {
 
 constexpr Kernel<Sample> kSample = {
     [](const Sample& a) { return int(*a.logits.count); },
-    [](const Sample& a, int row, void* scratch) {
-      a.out[row] = sample_row(a, row, (float*)scratch);
+    [](const Sample& a, Task& task) {
+      a.out[task.index] = sample_row(a, task.index, (float*)task.scratch);
     },
     [](const Sample& a) { return 2 * sizeof(float) * (a.logits.stride + kPadding); },
 };

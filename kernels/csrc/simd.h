@@ -14,7 +14,7 @@
 #endif
 
 #define OCTAVO_INLINE inline __attribute__((always_inline))
-#define OCTAVO_UNROLL _Pragma("GCC unroll 16")
+#define OCTAVO_UNROLL _Pragma("GCC unroll 32")
 
 namespace octavo {
 namespace {

@@ -75,8 +75,13 @@ OCTAVO_INLINE void with_format(Format format, Body body) {
 inline int tiles_of(const Weight& weight) { return ceil_div(weight.outputs, kTile); }
 
 template <Format F>
+OCTAVO_INLINE int steps_of(const Weight& weight) {
+  return round_up(weight.inputs, kPadding) / Step<F>::kInputs;
+}
+
+template <Format F>
 OCTAVO_INLINE uint8_t* tile_of(const Weight& weight, int tile) {
-  return weight.data + size_t(tile) * ceil_div(weight.inputs, Step<F>::kInputs) * Step<F>::kSize;
+  return weight.data + size_t(tile) * steps_of<F>(weight) * Step<F>::kSize;
 }
 
 // The output that a place in a tile holds, or -1 for padding.
@@ -127,8 +132,8 @@ void pack_tile(const Pack& a, int tile) {
 
 constexpr Kernel<Pack> kPack = {
     [](const Pack& a) { return tiles_of(a.weight); },
-    [](const Pack& a, int tile, void*) {
-      with_format(a.weight.format, [&](auto f) { pack_tile<decltype(f)::value>(a, tile); });
+    [](const Pack& a, Task& task) {
+      with_format(a.weight.format, [&](auto f) { pack_tile<decltype(f)::value>(a, task.index); });
     },
 };
 
@@ -152,8 +157,8 @@ void embed_row(const Embed& a, int row) {
 
 constexpr Kernel<Embed> kEmbed = {
     [](const Embed& a) { return int(*a.out.count); },
-    [](const Embed& a, int row, void*) {
-      with_format(a.table.format, [&](auto f) { embed_row<decltype(f)::value>(a, row); });
+    [](const Embed& a, Task& task) {
+      with_format(a.table.format, [&](auto f) { embed_row<decltype(f)::value>(a, task.index); });
     },
 };
 

@@ -92,7 +92,7 @@ class CpuOps:
         places = _round_up(outputs, 2 * self._machine.lanes)
         _require((matrix.scales is not None) == (values.itemsize == 1), "scales go with bytes")
         weight = Weight(
-            self._arena.take(places * _round_up(inputs * values.itemsize, 2)),
+            self._arena.take(places * _round_up(inputs, _native.PADDING) * values.itemsize),
             None if matrix.scales is None else self._floats(places),
             None if bias is None else self._floats(places),
             values.dtype,
@@ -181,8 +181,8 @@ def _lower(value: object) -> Any:
         case Rows(data, width, count):
             return _native.Rows(data.data_ptr(), width, data.stride(0), count.data_ptr())
         case Weight(data, scales, bias, dtype, outputs, inputs, gated):
-            addresses = data.data_ptr(), _lower(scales), _lower(bias)
-            return _native.Weight(_FORMATS[dtype], *addresses, outputs, inputs, gated)
+            memory = data.data_ptr(), len(data), _lower(scales), _lower(bias)
+            return _native.Weight(_FORMATS[dtype], *memory, outputs, inputs, gated)
         case Cache(data, shape):
             sizes = data.stride(0), shape.block_size, shape.heads, shape.head_dim
             return _native.Cache(_is_int16(shape), data.data_ptr(), *sizes)

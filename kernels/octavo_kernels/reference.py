@@ -181,7 +181,7 @@ def _block_shape(shape: CacheShape) -> tuple[int, ...]:
 def _widen(values: Tensor) -> Tensor:
     if values.dtype != FP8:
         return values.double()
-    # torch casts FP8 one element at a time on CPUs. Its bits, moved into a float16, are value / 256.
+    # torch casts FP8 element by element on CPUs. Its bits, moved into a float16, are value / 256.
     bits = values.view(torch.int8).to(torch.int16).bitwise_left_shift_(7).bitwise_and_(~0x4000)
     return bits.view(torch.float16).float().mul_(256).double()
 

@@ -47,7 +47,9 @@ def _one_prompt(value: Any) -> Any:
 
 Integer = Annotated[int, BeforeValidator(_not_bool)]
 Number = Annotated[float, BeforeValidator(_not_bool)]
-Stop = Annotated[str, Field(max_length=LONGEST_STOP)]
+Stops = Annotated[
+    tuple[Annotated[str, Field(max_length=LONGEST_STOP)], ...], Field(max_length=MOST_STOPS)
+]
 
 
 class StreamOptions(Schema):
@@ -100,7 +102,7 @@ class Body(Schema):
     top_p: Annotated[Number, Field(ge=0, le=1)] | None = None
     top_k: Annotated[Integer, Field(ge=-1)] | None = None
     seed: Annotated[Integer, Field(ge=-(2**63), lt=2**64)] | None = None
-    stop: Annotated[list[Stop], Field(max_length=MOST_STOPS), BeforeValidator(_listed)] = []
+    stop: Annotated[Stops, BeforeValidator(_listed)] = ()
     ignore_eos: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()

@@ -48,7 +48,7 @@ class ModelSource:
         return [folder / name for name in names]
 
     def pinned(self) -> "ModelSource":
-        """The same files, named so that every replica finds them wherever and whenever it starts."""
+        """The same files, named so that a replica finds them wherever and whenever it starts."""
         folder = self.folder()
         if self._local().is_dir():
             return replace(self, model=str(folder.absolute()))
