@@ -7,15 +7,18 @@ import os
 import signal
 import socket
 import subprocess
+import sysconfig
 import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator
+from pathlib import Path
 
 import aiohttp
 
 from benchmarks.workloads import TEMPERATURE, TOP_P, Job, Load, Result, Trace, summarise
 
+OCTAVO = [str(Path(sysconfig.get_path("scripts"), "octavo")), "serve"]
 _START_SECONDS = 900
 
 

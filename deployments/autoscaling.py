@@ -9,4 +9,5 @@ from ray.serve.config import AutoscalingContext
 def by_engine_load(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
     reported = (context.aggregated_metrics or {}).get("requests", {})
     requests = sum(reported.values()) + (context.total_queued_requests or 0)
-    return math.ceil(requests / context.config.get_target_ongoing_requests()), {}
+    config: Any = context.config
+    return math.ceil(requests / config.target_ongoing_requests), {}

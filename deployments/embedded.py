@@ -4,10 +4,13 @@ import contextlib
 import logging
 import os
 import re
+import signal
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -34,7 +37,7 @@ def running(
     port: int,
     progress: Callable[[int, int], None],
 ) -> Iterator[Path]:
-    """Yields the folder of logs once every deployment is up. Leaves no process behind."""
+    """Yields the folder of logs once every deployment is up. Ctrl-C leaves no process behind."""
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
     if len(tempfile.gettempdir()) > _LONGEST_TEMP:
@@ -44,14 +47,18 @@ def running(
 
     from deployments.app import CONTROLLER_ENV, assemble
 
+    # Ray's workers import from the working directory first, where anything may lie.
+    os.chdir("/")
     try:
-        context = ray.init(
+        _on_signals(lambda *_: sys.exit(0))
+        context: Any = ray.init(
             "local",
             include_dashboard=False,
             object_store_memory=100 << 20,
             logging_level=logging.ERROR,
             log_to_driver=False,
         )
+        _on_signals(lambda *_: sys.exit(0))  # Ray put in its own
         _check_capacity(settings, ray.cluster_resources())
         logging.getLogger("ray.serve").disabled = True
         serve.start(
@@ -73,6 +80,7 @@ def running(
                 time.sleep(0.2)
         yield Path(context["session_dir"], "logs")
     finally:
+        _on_signals(signal.SIG_IGN)  # a second Ctrl-C must not cut the clean-up short
         # Workers outlive the raylet for a moment, and are no longer our descendants by then.
         started = psutil.Process().children(recursive=True)
         ray.shutdown()
@@ -80,6 +88,12 @@ def running(
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         psutil.wait_procs(started, timeout=3)
+
+
+def _on_signals(handler: Any) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, handler)
 
 
 def _check_capacity(settings: Settings, resources: dict[str, float]) -> None:

@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from ray import serve
 
@@ -30,7 +30,8 @@ class Generator:
         from octavo.engine.loader import load_engine, warm_up
         from octavo.engine.loop import EngineLoop
 
-        engine = load_engine(config, progress_file and functools.partial(_report, progress_file))
+        progress = functools.partial(_report, progress_file) if progress_file else None
+        engine = load_engine(config, progress)
         warm_up(engine, settings.warmup_batches)
         # Neither a full collection nor a wait for the GIL should outlast a step.
         gc.freeze()
@@ -38,13 +39,13 @@ class Generator:
 
         self._runtime = engine.runtime
         self._batch_wait = settings.batch_wait_ms / 1e3
-        self._admit: Any = self.admit
+        self._admit = cast(Any, self.admit)  # its type lacks the setters
         self._admit.set_max_batch_size(settings.max_batch_size)
         self._carriers = Carriers(self._enqueue, lambda ids: self._loop.abort(ids))
         event_loop = asyncio.get_running_loop()
         self._loop: EngineLoop = EngineLoop(
             engine,
-            deliver=functools.partial(event_loop.call_soon_threadsafe, self._carriers.deliver),
+            deliver=lambda outputs: event_loop.call_soon_threadsafe(self._carriers.deliver, outputs),
             on_death=lambda: _exit("the engine's thread died"),
             interval=settings.stream_interval_ms / 1e3,
             max_queued_tokens=settings.max_queued_tokens,

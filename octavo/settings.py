@@ -175,7 +175,7 @@ class Settings(BaseModel):
 
     def engine_config(self, **resolved: Any) -> EngineConfig:
         shared = self.model_dump(include=set(EngineConfig.__dataclass_fields__))
-        return EngineConfig(**{"source": self.source} | shared | resolved)
+        return EngineConfig(**shared | {"source": self.source} | resolved)
 
 
 def read_settings(given: Mapping[str, Any], environ: Mapping[str, str] = os.environ) -> Settings:

@@ -9,10 +9,10 @@ from octavo.engine.sequence import Sequence
 
 
 class Chunk(NamedTuple):
-    """The next `count` tokens of a sequence. Only one that reaches its end samples."""
+    """The next `length` tokens of a sequence. Only one that reaches its end samples."""
 
     sequence: Sequence
-    count: int
+    length: int
     samples: bool
 
 
@@ -77,9 +77,9 @@ class Scheduler:
     def complete(self, chunk: Chunk) -> None:
         """Notes that a chunk's keys and values are written."""
         sequence = chunk.sequence
-        for index in self._filled(sequence, chunk.count):
+        for index in self._filled(sequence, chunk.length):
             self.pool.publish(sequence.blocks[index], self._hash(sequence, index))
-        sequence.computed += chunk.count
+        sequence.computed += chunk.length
 
     def _make_room(self, sequence: Sequence) -> None:
         """Gives a sequence a block for its newest token, at the youngest sequence's expense."""

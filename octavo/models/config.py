@@ -112,7 +112,7 @@ def _parse(raw: dict[str, Any]) -> ModelConfig:
     for key, neutral in _NEUTRAL.items():
         if raw.get(key) not in (None, *neutral):
             raise StartupError(f"config.json has {key} = {raw[key]!r}, which is not supported")
-    config = {"rope_theta": 1e4, "rms_norm_eps": 1e-6} | _DEFAULTS[family] | raw
+    config: dict[str, Any] = {"rope_theta": 1e4, "rms_norm_eps": 1e-6} | _DEFAULTS[family] | raw
 
     def size(key: str, default: int | None = None) -> int:
         value = default if default is not None and config.get(key) is None else config[key]

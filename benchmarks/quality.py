@@ -1,0 +1,106 @@
+"""How far octavo's predictions are from those of transformers in float32.
+
+python -m benchmarks.quality [--model MODEL] [--text FILE]
+"""
+
+import argparse
+import copy
+import math
+import re
+from array import array
+from dataclasses import dataclass
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from octavo.engine.config import EngineConfig
+from octavo.engine.engine import Engine
+from octavo.engine.loader import load_engine
+from octavo.engine.messages import Request, SamplingParams
+from octavo.engine.scheduler import Chunk
+from octavo.engine.sequence import Sequence
+from octavo.models.source import ModelSource
+from octavo.settings import Settings
+
+TOKENS, WINDOW = 10_000, 1000
+
+
+@dataclass(frozen=True)
+class Quality:
+    mean_kl: float
+    perplexity_change: float  # as a share of transformers' perplexity
+    same_top_token: float
+
+
+def python_manual() -> str:
+    """The prose of the language reference that ships with Python, without its code and tables."""
+    paragraphs = [p for name in sorted(topics) for p in topics[name].split("\n\n")]
+    prose = [p for p in paragraphs if len(p) > 200 and not re.search(r"^[ +|*]", p, re.MULTILINE)]
+    return "\n\n".join(dict.fromkeys(" ".join(p.split()) for p in prose))
+
+
+def logits_at_each_position(engine: Engine, ids: list[int]) -> Tensor:
+    """For an idle engine with an empty prefix cache, whose first blocks this overwrites."""
+    limits = engine.scheduler.limits
+    whole = Sequence(Request("text", ids, SamplingParams(max_tokens=1)))
+    whole.blocks = array("i", range(math.ceil(len(ids) / limits.block_size)))
+    parts = []
+    for start in range(0, len(ids), limits.max_sequences):
+        # Only a chunk's last token gets logits, so each token is a chunk.
+        chunks = []
+        for position in range(start, min(start + limits.max_sequences, len(ids))):
+            view = copy.copy(whole)
+            view.computed = position
+            chunks.append(Chunk(view, 1, True))
+        engine.runner.forward(chunks)
+        parts.append(engine.runner.logits.live.to("cpu", copy=True))
+    return torch.cat(parts)
+
+
+def measure(model: str, text: str) -> dict[str, Quality]:
+    """By quantisation."""
+    folder = ModelSource(model).weight_files()[0].parent
+    ids = transformers.AutoTokenizer.from_pretrained(folder)(text, verbose=False).input_ids
+    if len(ids) <= TOKENS:
+        raise ValueError(f"the text has {len(ids)} tokens, and more than {TOKENS} are needed")
+    truth: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    engines = {
+        name: load_engine(EngineConfig(ModelSource(model), quantization=name))
+        for name in ("none", "fp8")
+    }
+    totals = {name: torch.zeros(3, dtype=torch.float64) for name in engines}
+    for start in range(0, TOKENS, WINDOW):
+        window, targets = ids[start : start + WINDOW], ids[start + 1 : start + WINDOW + 1]
+        with torch.inference_mode():
+            expected = truth(torch.tensor([window])).logits[0].log_softmax(-1)
+        for name, engine in engines.items():
+            found = logits_at_each_position(engine, window).log_softmax(-1)
+            gap = expected - found
+            sums = [
+                (expected.exp() * gap).sum(),
+                gap[range(WINDOW), targets].sum(),
+                (expected.argmax(-1) == found.argmax(-1)).sum(),
+            ]
+            totals[name] += torch.tensor(sums)
+    means = {name: (total / TOKENS).tolist() for name, total in totals.items()}
+    return {name: Quality(kl, math.expm1(loss), same) for name, (kl, loss, same) in means.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=Settings().model)
+    parser.add_argument("--text", type=Path, help="by default, Python's language reference")
+    arguments = parser.parse_args()
+    text = arguments.text.read_text() if arguments.text else python_manual()
+    results = measure(arguments.model, text)
+    print("| quantization | mean KL | perplexity | same top token |\n|---|--:|--:|--:|")
+    for name, q in results.items():
+        print(f"| {name} | {q.mean_kl:.2g} | {q.perplexity_change:+.2%} | {q.same_top_token:.1%} |")
+
+
+if __name__ == "__main__":
+    main()

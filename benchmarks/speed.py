@@ -1,0 +1,157 @@
+"""Tokens per second over HTTP, beside the bare engine and the peers, taking turns in one run.
+
+python -m benchmarks.speed --llama-server PATH --gguf PATH
+"""
+
+import argparse
+import functools
+import platform
+import random
+import re
+import statistics
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import astuple, dataclass
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from benchmarks import libraries, servers
+from benchmarks.workloads import WARM_UP, WORKLOADS, Load, Prompts, Result
+from octavo.machine import usable_cores
+from octavo.models.source import ModelSource
+from octavo.settings import Settings
+
+ENGINE = "bare engine"
+PEERS = "transformers", "llama-server", "openvino"
+EVERY = tuple(WORKLOADS)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A contestant at one setting. On each workload it is credited with its best entry."""
+
+    name: str
+    setting: str
+    measure: Callable[[list[Load]], list[Result]]
+    workloads: tuple[str, ...] = EVERY
+
+
+def entries(arguments: argparse.Namespace) -> list[Entry]:
+    model, gguf, partial = arguments.model, arguments.gguf, functools.partial
+
+    def library(*call: object) -> Callable[[list[Load]], list[Result]]:
+        return partial(libraries.isolated, *call)  # type: ignore[arg-type]
+
+    if arguments.url:
+        found = [Entry("server", arguments.url, partial(servers.measure_url, arguments.url, model))]
+    else:
+        found = [
+            Entry("octavo", "", partial(servers.measure_command, [*servers.OCTAVO, model], model)),
+            Entry(ENGINE, "", library(libraries.measure_engine, model)),
+        ]
+    if "openvino" in arguments.peers:
+        for step, properties in OPENVINO_SETTINGS:
+            setting = " ".join([f"step {step}", *(f"{k}={v}" for k, v in properties.items())])
+            measure = library(libraries.measure_openvino, gguf, properties, step)
+            found.append(Entry("openvino", setting, measure))
+    if "llama-server" in arguments.peers:
+        for flags, workloads in LLAMA_SETTINGS:
+            command = [arguments.llama_server, "-m", gguf, "-t", str(usable_cores()), *flags.split()]
+            measure = partial(servers.measure_command, command, model)
+            found.append(Entry("llama-server", flags, measure, workloads))
+    if "transformers" in arguments.peers:
+        # Without bfloat16 instructions, 16 bits win only where memory is the limit.
+        for dtype, workloads in [("float32", EVERY), ("bfloat16", EVERY if has_bfloat16() else ("solo",))]:
+            measure = library(libraries.measure_transformers, model, dtype)
+            found.append(Entry("transformers", dtype, measure, workloads))
+    return found
+
+
+def cpu_info() -> str:
+    path = Path("/proc/cpuinfo")
+    return path.read_text() if path.exists() else ""
+
+
+def has_bfloat16() -> bool:
+    return "bf16" in cpu_info()
+
+
+def run(arguments: argparse.Namespace) -> dict[str, dict[Entry, list[Result]]]:
+    folder = ModelSource(arguments.model).folder()
+    prompts = Prompts(Tokenizer.from_file(str(folder / "tokenizer.json")))
+    rng, contestants = random.Random(arguments.seed), entries(arguments)
+    results: dict[str, dict[Entry, list[Result]]] = {w: defaultdict(list) for w in arguments.workloads}
+    for turn in range(arguments.rounds):
+        loads = {name: prompts.draw(WORKLOADS[name], rng) for name in results}
+        for entry in contestants:
+            names = [w for w in results if w in entry.workloads and not outrun(entry, results[w])]
+            if not names:
+                continue
+            _, *measured = entry.measure([prompts.draw(WARM_UP, rng), *(loads[w] for w in names)])
+            for name, result in zip(names, measured, strict=True):
+                results[name][entry].append(result)
+                speed = f"{result.tokens_per_second:.1f} tokens/s"
+                print(f"round {turn + 1}, {name}: {entry.name} {entry.setting} {speed}", file=sys.stderr)
+    return results
+
+
+def outrun(entry: Entry, results: dict[Entry, list[Result]]) -> bool:
+    """A peer under half the best peer's speed is not run again: it would take most of the time."""
+    speeds = {e: median(runs).tokens_per_second for e, runs in results.items() if e.name in PEERS}
+    return entry in speeds and speeds[entry] < max(speeds.values()) / 2
+
+
+def median(runs: list[Result]) -> Result:
+    return Result(*map(statistics.median, zip(*map(astuple, runs), strict=True)))
+
+
+def report(results: dict[str, dict[Entry, list[Result]]]) -> None:
+    named = re.search(r"model name\s*: (.*)", cpu_info())
+    print(f"{named[1] if named else platform.machine()}, {usable_cores()} cores\n")
+    print("| workload | contestant | tokens/s (each run) | first token, ms | longest gap, ms | setting |")
+    print("|---|---|--:|--:|--:|---|")
+    ratios = []
+    for workload, runs in results.items():
+        speed = {entry: median(each).tokens_per_second for entry, each in runs.items()}
+        best = {entry.name: entry for entry in sorted(runs, key=speed.__getitem__)}
+        for entry in (entry for entry in runs if entry in best.values()):
+            middle = median(runs[entry])
+            each = ", ".join(f"{run.tokens_per_second:.3g}" for run in runs[entry])
+            print(
+                f"| {workload} | {entry.name} | **{middle.tokens_per_second:.3g}** ({each}) | "
+                f"{middle.first_token_ms:.0f} | {middle.longest_gap_ms:.0f} | {entry.setting} |"
+            )
+        subject, parts = speed[next(iter(runs))], []
+        if peers := [entry for entry in runs if entry.name in PEERS]:
+            fastest = max(peers, key=speed.__getitem__)
+            parts.append(f"{subject / speed[fastest]:.2f}x the fastest peer ({fastest.name})")
+        if ENGINE in best:
+            parts.append(f"{subject / speed[best[ENGINE]]:.0%} of the bare engine")
+        ratios += [f"{workload}: {', '.join(parts)}"] if parts else []
+    print("", *ratios, sep="\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=Settings().model, help="a hub id or a folder")
+    parser.add_argument("--url", help="measure this running server in octavo's place")
+    parser.add_argument("--llama-server", help="the path of llama-server, built for this CPU")
+    parser.add_argument("--gguf", help="the model as a Q8_0 GGUF file")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--workloads", nargs="+", choices=EVERY, default=EVERY)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seed", type=int, help="of the prompts, which are otherwise fresh")
+    arguments = parser.parse_args()
+    if "llama-server" in arguments.peers and not arguments.llama_server:
+        parser.error("give --llama-server, or leave it out of --peers")
+    if {"llama-server", "openvino"} & set(arguments.peers) and not arguments.gguf:
+        parser.error("give --gguf, or leave llama-server and openvino out of --peers")
+    if arguments.url:
+        arguments.url = arguments.url.rstrip("/").removesuffix("/v1")
+    report(run(arguments))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from octavo.api.body import parse
+from octavo.api.openai_requests import ChatBody, CompletionBody
+from octavo.errors import RequestError
+
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def chat(**fields):
+    return parse(ChatBody, json.dumps({"messages": HELLO} | fields).encode()).translate()
+
+
+@pytest.mark.parametrize(
+    ("stop", "stops"),
+    [("x", ("x",)), ([], ()), ([""], ()), (None, ()), (list("abcdefghi"), tuple("abcdefghi"))],
+)
+def test_every_spelling_of_stop_is_accepted(stop, stops):
+    assert chat(stop=stop).stops == stops
+
+
+@pytest.mark.parametrize(
+    ("content", "text"),
+    [(None, ""), ("", ""), ([{"type": "text", "text": t} for t in "ab"], "a\nb"), ([], "")],
+)
+def test_every_spelling_of_content_is_accepted(content, text):
+    message = {"role": "developer", "content": content, "tool_calls": []}
+    assert chat(messages=[message]).prompt.messages == [{"role": "system", "content": text}]
+
+
+def test_fields_that_ask_for_nothing_are_accepted_and_unknown_ones_logged_once(caplog):
+    neutral = {"n": 1, "logprobs": False, "presence_penalty": 0.0, "tools": [], "top_p": None}
+    assert chat(**neutral, **{"new\nfield": 1}) == chat(**{"new\nfield": 1}) == chat()
+    assert caplog.messages == [r"ignoring the unknown request field 'new\nfield'"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"temperature": -1}, "temperature"),
+        ({"temperature": float("nan")}, "temperature"),
+        ({"temperature": "warm"}, "temperature"),
+        ({"top_p": 1.5}, "top_p"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": True}, "max_tokens"),
+        ({"max_tokens": 1.5}, "max_tokens"),
+        ({"seed": 2**64}, "seed"),
+        ({"stop": [1]}, "stop[0]"),
+        ({"stream_options": {"include_usage": []}}, "stream_options.include_usage"),
+        ({"messages": None}, "messages"),
+        ({"messages": []}, "messages"),
+        ({"messages": ["Hello"]}, "messages[0]"),
+        ({"messages": [{"role": "king"}]}, "messages[0].role"),
+        ({"messages": [{"role": "user", "content": 5}]}, "messages[0].content"),
+        ({"n": 2}, "n"),
+        ({"logprobs": 0}, "logprobs"),
+        ({"tools": [{"type": "function"}]}, "tools"),
+    ],
+)
+def test_a_wrong_field_is_named(fields, param):
+    with pytest.raises(RequestError) as caught:
+        chat(**fields)
+    assert (caught.value.status, caught.value.param) == (400, param)
+    assert param in caught.value.message
+
+
+def test_an_image_is_refused_as_one():
+    with pytest.raises(RequestError, match="image_url"):
+        chat(messages=[{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}])
+
+
+@pytest.mark.parametrize("body", [b"", b"{", b"[]", b"\xff", b'{"prompt": "\\ud800"}', b"[" * 10**5])
+def test_malformed_json_is_a_400(body):
+    with pytest.raises(RequestError, match="JSON"):
+        parse(CompletionBody, body)
+
+
+scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["", "user", "text"])
+keys = st.sampled_from([*ChatBody.model_fields, *ChatBody.unsupported, "prompt", "role", "content", "type"])
+values = st.recursive(scalars, lambda v: st.lists(v, max_size=3) | st.dictionaries(keys, v, max_size=3))
+
+
+@settings(max_examples=300)
+@given(st.sampled_from([ChatBody, CompletionBody]), st.dictionaries(keys, values, max_size=3))
+def test_any_json_is_translated_or_refused_by_name(schema, fields):
+    try:
+        request = parse(schema, json.dumps({"messages": HELLO, "prompt": "a"} | fields).encode()).translate()
+    except RequestError as error:
+        assert error.param in error.message
+    else:
+        assert request.temperature is None or request.temperature >= 0

@@ -1,0 +1,167 @@
+"""The ingress's logic with the real encoder, engine and decoder, joined without Ray."""
+
+import asyncio
+import dataclasses
+
+import pytest
+
+from octavo.api.generation import GenerationRequest
+from octavo.api.pipeline import Pipeline
+from octavo.engine.carriers import Carriers
+from octavo.engine.loop import EngineLoop
+from octavo.errors import RequestError
+from octavo.served import resolve
+from octavo.settings import Settings
+from octavo.text.decoder import decode
+from octavo.text.encoder import Encoder
+from octavo.text.vocabulary import TokenBytes
+from tests.support import load
+
+ENDLESS = GenerationRequest([40, 41], stream=True, ignore_eos=True, seed=1)
+
+
+class Stages:
+    def __init__(self, folder, tokenizer):
+        self.encoder, self.bytes = Encoder(tokenizer, 2048), TokenBytes(tokenizer.backend_tokenizer)
+        self.engine, self.carriers = load(folder), Carriers(self.admit, lambda ids: self.loop.abort(ids))
+        call = asyncio.get_running_loop().call_soon_threadsafe
+        self.loop = EngineLoop(self.engine, lambda o: call(self.carriers.deliver, o), print, 0)
+        self.aborts_to_lose, self.broken, self.decodes, self.calls = 0, False, 0, 0
+
+    async def admit(self, request):
+        await asyncio.sleep(0.01)
+        return self.loop.submit([request])[0]
+
+    async def encode(self, prompt):
+        return self.encoder(prompt)
+
+    async def generate(self, request):
+        self.calls += 1
+        messages = self.carriers.generate("ingress", request)
+        try:
+            async for message in messages:
+                if self.broken:
+                    raise ConnectionError
+                yield message
+        finally:
+            self.calls -= 1
+            await messages.aclose()
+
+    async def abort(self, ids):
+        self.aborts_to_lose -= 1
+        if self.aborts_to_lose < 0:
+            self.loop.abort(ids)
+
+    async def decode(self, jobs):
+        self.decodes += 1
+        return [decode(self.bytes, job) for job in jobs]
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+async def stages(tiny, tokenizer):
+    """Afterwards, nothing may be left running or open."""
+    made = Stages(tiny, tokenizer)
+    yield made
+    await settled(made)
+    made.loop.stop()
+
+
+@pytest.fixture
+def pipeline(stages, tiny):
+    def build(eos=frozenset(), **given):
+        settings = Settings(model=str(tiny), **given)
+        return Pipeline(stages, dataclasses.replace(resolve(settings), eos_token_ids=eos), settings)
+
+    return build
+
+
+async def settled(stages):
+    async with asyncio.timeout(5):
+        while stages.calls or not stages.loop.idle:
+            await asyncio.sleep(0.01)
+    assert stages.loop.stats().used_blocks == 0
+
+
+async def answer(pipeline, **changes):
+    async with pipeline.open(dataclasses.replace(ENDLESS, **changes)) as generation:
+        return await generation.whole()
+
+
+async def test_many_requests_share_a_carrier_and_get_their_own_answers(pipeline):
+    shared = pipeline()
+    together = await asyncio.gather(*(answer(shared, seed=i, max_tokens=5 + i) for i in range(20)))
+    assert together == [await answer(shared, seed=i, max_tokens=5 + i) for i in range(20)]
+    assert [delta.usage.completion_tokens for delta in together] == list(range(5, 25))
+
+
+async def test_an_unstreamed_answer_is_the_same_and_costs_one_decode(pipeline, stages):
+    whole = await answer(pipeline(), max_tokens=200, stream=False)
+    assert stages.decodes == 1
+    assert whole == await answer(pipeline(), max_tokens=200)
+
+
+async def test_an_end_token_counts_but_adds_no_text(pipeline):
+    everything = frozenset(range(301))
+    assert await answer(pipeline(everything), ignore_eos=False) == ("", (2, 1, 0), "stop")
+    assert (await answer(pipeline(everything), max_tokens=3)).finish_reason == "length"
+
+
+async def test_the_servers_seed_and_limit_apply(pipeline):
+    first, second = (pipeline(seed=3, max_tokens_limit=12) for _ in range(2))
+    answers = [await answer(each, seed=None, max_tokens=99) for each in (first, first, second)]
+    assert answers[0] == answers[2] != answers[1]
+    assert answers[0].usage.completion_tokens == 12
+
+
+@pytest.mark.parametrize("lost", [0, 3])
+async def test_leaving_stops_the_engine_even_when_aborts_are_lost(pipeline, stages, lost):
+    stages.aborts_to_lose, steps, step = lost, [], stages.engine.step
+    stages.engine.step = lambda: steps.append(1) or step()
+    async with pipeline().open(ENDLESS) as generation:
+        await anext(aiter(generation))
+    await settled(stages)
+    assert len(steps) < 2000
+
+
+async def test_leaving_before_the_receipt_aborts_on_its_arrival(pipeline, stages):
+    task = asyncio.create_task(answer(pipeline()))
+    await asyncio.sleep(0.002)
+    task.cancel()
+    await settled(stages)
+    assert stages.aborts_to_lose < 0
+
+
+async def test_a_refused_opener_still_carries_the_others(pipeline):
+    shared = pipeline()
+    refused, served = await asyncio.gather(
+        answer(shared, prompt=[9999]), answer(shared, max_tokens=9), return_exceptions=True
+    )
+    assert (refused.status, refused.param, served.usage.completion_tokens) == (400, "prompt", 9)
+
+
+async def test_a_broken_carrier_fails_all_on_it_and_the_next_request_works(pipeline, stages):
+    shared = pipeline()
+    async with shared.open(ENDLESS) as first, shared.open(ENDLESS) as second:
+        stages.broken = True
+        for generation in (first, second):
+            with pytest.raises(RequestError, match="generator"):
+                await generation.whole()
+    stages.broken = False
+    assert (await answer(shared, max_tokens=3)).finish_reason == "length"
+
+
+async def test_a_failed_decode_ends_its_streams_and_not_later_ones(pipeline, stages):
+    shared, working = pipeline(), stages.decode
+    stages.decode = None
+    with pytest.raises(RequestError, match="detokenizer"):
+        await answer(shared)
+    stages.decode = working
+    assert (await answer(shared, max_tokens=3)).finish_reason == "length"

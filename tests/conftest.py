@@ -1,0 +1,50 @@
+import json
+
+import pytest
+from hypothesis import settings
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+from transformers import AutoTokenizer, LlamaTokenizer
+
+from octavo.models.source import ModelSource
+from tests.support import MODEL, save_tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A folder with a small random Llama."""
+    folder = tmp_path_factory.mktemp("tiny")
+    save_tiny(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """The folder of the real chat model."""
+    return ModelSource(MODEL).weight_files()[0].parent
+
+
+@pytest.fixture(scope="session")
+def tokenizer(smol):
+    return AutoTokenizer.from_pretrained(smol)
+
+
+@pytest.fixture(scope="session")
+def sentencepiece(tmp_path_factory):
+    """The folder of a tokeniser of Llama 2's kind: ▁ for a space, byte fallback, and a BOS."""
+    trained = Tokenizer(models.BPE())
+    trained.pre_tokenizer = pre_tokenizers.Metaspace()
+    text = ["the quick brown fox says hello to the world [INST] <s> </s> user"] * 3
+    trained.train_from_iterator(text, trainers.BpeTrainer(vocab_size=45, show_progress=False))
+    model = json.loads(trained.to_str())["model"]
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *model["vocab"]]
+    tokenizer = LlamaTokenizer(
+        vocab={piece: index for index, piece in enumerate(dict.fromkeys(pieces))},
+        merges=[tuple(pair) for pair in model["merges"] if "<" not in "".join(pair)],
+        add_bos_token=True,
+    )
+    folder = tmp_path_factory.mktemp("sentencepiece")
+    tokenizer.save_pretrained(folder)
+    return folder

@@ -1,0 +1,121 @@
+"""Starts real servers, and checks what every one of them must do."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sysconfig
+import tempfile
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import openai
+import psutil
+
+from tests.support import eventually
+
+BIN = Path(sysconfig.get_path("scripts"))
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+class Process:
+    """A command whose descendants end with it."""
+
+    def __init__(self, *command, env=None, cwd=None):
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self.popen = subprocess.Popen(
+            list(map(str, command)),
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            env=os.environ | (env or {}),
+            cwd=cwd,
+            start_new_session=True,
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        family = self.family()
+        self.interrupt()
+        for process in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        print(self.output)
+        self._log.close()
+
+    @property
+    def output(self):
+        return Path(self._log.name).read_text()
+
+    def wait_for(self, text):
+        eventually(lambda: text in self.output or self.popen.poll() is not None, 240)
+        assert text in self.output
+
+    def family(self):
+        if self.popen.poll() is not None:
+            return []
+        root = psutil.Process(self.popen.pid)
+        return [root, *root.children(recursive=True)]
+
+    def replicas(self, name):
+        return [p for p in self.family() if title(p).endswith(f":{name}")]
+
+    def interrupt(self):
+        """As a terminal does on Ctrl-C."""
+        if self.popen.poll() is None:
+            os.killpg(self.popen.pid, signal.SIGINT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return self.popen.wait(30)
+
+
+def title(process):
+    try:
+        return "".join(process.cmdline()[:1]).strip()
+    except psutil.Error:
+        return ""
+
+
+def fetch(url, body=None):
+    """The status, the JSON (or else the text) and the headers. Like `curl -d`, it claims a form."""
+    data = json.dumps(body).encode() if isinstance(body, dict) else body
+    try:
+        response = urllib.request.urlopen(url, data, timeout=200)
+    except urllib.error.HTTPError as error:
+        response = error
+    with response:
+        content = response.read().decode()
+    if response.headers.get_content_type() == "application/json":
+        content = json.loads(content)
+    return response.status, content, response.headers
+
+
+def health(url):
+    try:
+        status, report, _ = fetch(f"{url}/health")
+    except OSError:
+        return None
+    return (status, report["status"]) if isinstance(report, dict) else None
+
+
+def client_of(url):
+    return openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, timeout=200)
+
+
+def check_chats_and_streams(url):
+    client = client_of(url)
+    (model,) = client.models.list()
+    asked = {"model": model.id, "messages": QUESTION, "temperature": 0, "max_tokens": 12}
+    text = client.chat.completions.create(**asked).choices[0].message.content
+    assert "Paris" in text
+    chunks = list(client.chat.completions.create(**asked, stream=True))
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text
+    assert len(chunks) > 2

@@ -1,0 +1,72 @@
+import threading
+
+import pytest
+
+from octavo.engine.loop import MOST_WAITING, EngineLoop
+from tests.support import eventually, load, random_ids, request, run
+
+
+class Rig:
+    """An engine's thread whose steps wait while `gate` is shut."""
+
+    def __init__(self, folder, interval=0.0, **options):
+        self.engine, self.deliveries = load(folder), []
+        self.gate, self.died = threading.Event(), threading.Event()
+        self.gate.set()
+        step = self.engine.step
+        self.engine.step = lambda: self.gate.wait() and step()
+        self.loop = EngineLoop(self.engine, self.deliveries.append, self.died.set, interval, **options)
+
+    def finished(self):
+        return [o.id for outputs in self.deliveries for o in outputs if o.finish_reason]
+
+
+@pytest.fixture
+def rig(tiny):
+    made = []
+    yield lambda **options: made.append(Rig(tiny, **options)) or made[-1]
+    for each in made:
+        each.gate.set()
+        each.loop.stop()
+
+
+def test_first_and_last_tokens_go_at_once_and_the_rest_wait_for_the_interval(rig, tiny):
+    paced, sent = rig(interval=3600), request("a", [1, 2], 30)
+    paced.loop.submit([sent])
+    eventually(paced.finished)
+    tokens = run(load(tiny), sent)["a"].tokens
+    assert [output.tokens for (output,) in paced.deliveries] == [tokens[:1], tokens[1:]]
+
+
+def test_a_full_queue_refuses_with_429_and_harms_nobody_admitted(rig):
+    full = rig(max_queued_tokens=100)
+    full.gate.clear()
+    refusals = full.loop.submit([request(str(i), random_ids(40, i)) for i in range(4)])
+    assert [refusal and refusal.status for refusal in refusals] == [None, None, 429, 429]
+    full.gate.set()
+    eventually(lambda: sorted(full.finished()) == ["0", "1"])
+    assert full.loop.submit([request("larger than the queue", random_ids(500))]) == [None]
+
+
+def test_tiny_requests_cannot_queue_without_bound(rig):
+    full = rig()
+    full.gate.clear()
+    refusals = full.loop.submit([request(str(i), [1], 1) for i in range(MOST_WAITING + 3)])
+    assert sum(refusal is not None for refusal in refusals) == 3
+
+
+def test_a_stalled_step_is_a_fault_and_idleness_is_not(rig):
+    stuck = rig(patience=0.05)
+    threading.Event().wait(0.1)
+    assert stuck.loop.fault() is None
+    stuck.gate.clear()
+    stuck.loop.submit([request("a", [1])])
+    assert "in one step" in eventually(stuck.loop.fault)
+
+
+def test_the_threads_death_is_announced(rig):
+    doomed = rig()
+    doomed.engine.scheduler.schedule = None
+    doomed.loop.submit([request("a", [1])])
+    assert doomed.died.wait(10)
+    assert "ended" in eventually(doomed.loop.fault)

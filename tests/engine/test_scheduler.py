@@ -1,0 +1,118 @@
+from array import array
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from octavo.engine.block_pool import BlockPool
+from octavo.engine.scheduler import Limits, Scheduler
+from octavo.engine.sequence import Sequence
+from tests.support import request
+
+SIZE = 4
+
+
+class Bench:
+    """A scheduler over a cache that holds, in each slot, the whole prefix that it was written for."""
+
+    def __init__(self, blocks, max_tokens=64, max_sequences=8, costly_context=10**6, caching=True):
+        limits = Limits(SIZE, min(max_sequences, max_tokens), max_tokens, costly_context, caching)
+        self.scheduler = Scheduler(limits, BlockPool(blocks))
+        self.slots, self.computed = {}, 0
+
+    def add(self, prompt, max_tokens=1):
+        sequence = Sequence(request(str(id(prompt)), prompt, max_tokens))
+        self.scheduler.add(sequence)
+        return sequence
+
+    def step(self):
+        scheduler, chunks = self.scheduler, self.scheduler.schedule()
+        assert 0 < sum(chunk.length for chunk in chunks) <= scheduler.limits.max_tokens
+        assert len(chunks) <= scheduler.limits.max_sequences
+        for chunk in chunks:
+            sequence = chunk.sequence
+            for position in range(sequence.computed + chunk.length):
+                slot = sequence.blocks[position // SIZE], position % SIZE
+                if position >= sequence.computed:
+                    self.slots[slot] = sequence.tokens[: position + 1]
+                    self.computed += 1
+                assert self.slots[slot] == sequence.tokens[: position + 1]
+            scheduler.complete(chunk)
+            if chunk.samples:
+                sequence.tokens += array("i", [sum(sequence.tokens) % 2])
+                if sequence.generated == sequence.sampling.max_tokens:
+                    scheduler.remove(sequence)
+        held = {block for sequence in scheduler.running for block in sequence.blocks}
+        assert len(held) + scheduler.pool.available == scheduler.pool.size
+        assert scheduler.waiting_tokens == sum(len(s.tokens) for s in scheduler.waiting)
+        return chunks
+
+    def finish(self):
+        while self.scheduler.running or self.scheduler.waiting:
+            self.step()
+
+
+arrivals = st.tuples(st.lists(st.integers(0, 1), min_size=1, max_size=24), st.integers(1, 16))
+
+
+@settings(max_examples=300)
+@given(
+    events=st.lists(arrivals | st.sampled_from(["step", "abort"]), max_size=40),
+    blocks=st.integers(10, 24),
+    max_tokens=st.integers(1, 30),
+    costly_context=st.sampled_from([3, 1000]),
+    caching=st.booleans(),
+)
+def test_every_request_ends_reads_only_its_own_prefix_and_frees_its_blocks(
+    events, blocks, max_tokens, costly_context, caching
+):
+    bench = Bench(blocks, max_tokens, costly_context=costly_context, caching=caching)
+    for event in events:
+        live = [*bench.scheduler.running, *bench.scheduler.waiting]
+        if isinstance(event, tuple):
+            bench.add(*event)
+        elif live and event == "step":
+            bench.step()
+        elif live:
+            bench.scheduler.remove(live[len(live) // 2])
+    bench.finish()
+    assert bench.scheduler.pool.available == blocks
+
+
+def test_simultaneous_requests_compute_a_shared_prefix_once():
+    bench = Bench(100)
+    sequences = [bench.add([*range(40), 100 + i]) for i in range(5)]
+    bench.finish()
+    assert [sequence.cached for sequence in sequences] == [0, 40, 40, 40, 40]
+    assert bench.computed == 45
+
+
+def test_the_least_recently_used_prefix_is_evicted_first():
+    bench = Bench(6)
+
+    def cached(token):
+        sequence = bench.add([token] * 9)
+        bench.finish()
+        return sequence.cached
+
+    assert [cached(token) for token in (1, 2, 1, 3, 1, 2)] == [0, 0, 8, 0, 8, 4]
+
+
+def test_a_long_prompt_is_chunked_around_running_streams_and_shrinks_with_context():
+    bench = Bench(200, max_tokens=32, costly_context=100)
+    stream = bench.add([7], max_tokens=500)
+    bench.step()
+    long = bench.add(list(range(400)))
+    lengths = []
+    while not long.generated:
+        by_sequence = {chunk.sequence: chunk.length for chunk in bench.step()}
+        assert by_sequence[stream] == 1
+        lengths.append(by_sequence[long])
+    assert lengths[0] == 31 and lengths[-2] < 10
+
+
+def test_the_youngest_is_preempted():
+    bench = Bench(5)
+    elder, younger = bench.add([1] * 4, 12), bench.add([2] * 4, 12)
+    while not bench.scheduler.preemptions:
+        bench.step()
+    assert (bench.scheduler.running, list(bench.scheduler.waiting)) == ([elder], [younger])

@@ -1,0 +1,76 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import octavo_kernels
+from octavo_kernels.ops import Batch, CacheShape
+from tests.support import KERNELS
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def attend(ops, qkv, shape, window, cuts):
+    """One sequence, fed in the chunks that `cuts` ends, into scattered blocks full of NaN."""
+    length, size = len(qkv), shape.block_size
+    table = torch.randperm(length // size + 3).int()
+    (cache,) = ops.cache(shape, len(table))
+    cache.data.view(torch.uint8).fill_(0xFF)
+    parts = []
+    for start, end in zip([0, *cuts], [*cuts, length], strict=True):
+        count, positions = ints(end - start), torch.arange(start, end, dtype=torch.int32)
+        slots = table[positions // size] * size + positions % size
+        batch = Batch(ints(1), ints([0, end - start]), positions, slots, table[None])
+        rows = ops.rows(length, qkv[0].numel(), count)
+        out = ops.rows(length, rows.width - 2 * shape.heads * shape.head_dim, count)
+        rows.live.copy_(qkv[start:end].flatten(1))
+        ops.rotary(rows, None, None, 1e-6, cache, batch)
+        ops.attention(out, rows, cache, batch, window)
+        parts.append(out.live)
+    return torch.cat(parts)
+
+
+def sdpa(qkv, kv_heads, window):
+    q, k, v = qkv.double().transpose(0, 1).split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads])
+    age = torch.arange(len(qkv))[:, None] - torch.arange(len(qkv))
+    mask = (age >= 0) & (age < (window or len(qkv)))
+    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+    return out.transpose(0, 1).flatten(1).float()
+
+
+@pytest.mark.parametrize("name", KERNELS)
+@settings(max_examples=40)
+@given(
+    length=st.integers(2, 40) | st.integers(250, 600),
+    head_dim=st.sampled_from([2, 24, 64, 80, 128, 256]),
+    kv_heads=st.integers(1, 2),
+    group=st.sampled_from([1, 3, 4, 7, 13]),
+    block_size=st.sampled_from([16, 48]),
+    window=st.sampled_from([0, 0, 1, 7, 100, 300]),
+    dtype=st.sampled_from([torch.bfloat16, torch.float32]),
+    data=st.data(),
+)
+def test_attention_matches_sdpa_however_it_is_chunked(
+    name, length, head_dim, kv_heads, group, block_size, window, dtype, data
+):
+    torch.manual_seed(0)
+    ops = octavo_kernels.create("cpu", 2, name)
+    shape = CacheShape(1, kv_heads, head_dim, block_size, dtype)
+    qkv = torch.randn(length, kv_heads * (group + 2), head_dim)
+    whole = attend(ops, qkv, shape, window, [])
+    tolerance = 2e-5 if dtype == torch.float32 else 4e-3
+    torch.testing.assert_close(whole, sdpa(qkv, kv_heads, window), atol=tolerance, rtol=0)
+    cuts = sorted(data.draw(st.sets(st.integers(1, length - 1), max_size=4)) | {length - 1})
+    assert torch.equal(whole, attend(ops, qkv, shape, window, cuts))
+
+
+@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("query", [0.0, 1.0, -30.0])
+def test_equal_keys_and_full_values_do_not_overflow(name, query):
+    qkv = torch.full((512, 3, 64), 7.0)
+    qkv[:, 0] = query
+    shape = CacheShape(1, 1, 64, 16, torch.bfloat16)
+    found = attend(octavo_kernels.create("cpu", 1, name), qkv, shape, 0, [])
+    torch.testing.assert_close(found, torch.full((512, 64), 7.0), atol=0, rtol=1e-3)

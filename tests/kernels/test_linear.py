@@ -1,0 +1,110 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import octavo_kernels
+from octavo_kernels.ops import FP8, Matrix
+from tests.support import KERNELS, NATIVE
+
+FORMATS = [FP8, torch.int8, torch.bfloat16, torch.float16, torch.float32]
+
+
+def multiply(ops, x, matrix, bias=None, gated=False):
+    count = torch.tensor(len(x), dtype=torch.int32)
+    rows = ops.rows(len(x), x.shape[1], count)
+    out = ops.rows(len(x), len(matrix.values) // (2 if gated else 1), count)
+    rows.live.copy_(x)
+    ops.linear(out, rows, ops.weight(matrix, bias, gated))
+    return out.live
+
+
+def matrix_of(ops, values, dtype):
+    return ops.quantize(values, dtype) if dtype.itemsize == 1 else Matrix(values.to(dtype))
+
+
+def widened(matrix):
+    return matrix.values.double() * (1 if matrix.scales is None else matrix.scales[:, None])
+
+
+@pytest.mark.parametrize("name", KERNELS)
+@given(
+    dtype=st.sampled_from(FORMATS),
+    rows=st.integers(1, 40) | st.sampled_from([49, 97, 200, 401]),
+    inputs=st.integers(1, 300),
+    outputs=st.integers(1, 50),
+    biased=st.booleans(),
+    gated=st.booleans(),
+)
+def test_linear_matches_torch_and_ignores_other_rows(name, dtype, rows, inputs, outputs, biased, gated):
+    torch.manual_seed(0)
+    ops = octavo_kernels.create("cpu", 2, name)
+    x, bias = torch.randn(rows, inputs), torch.randn(2 * outputs) if biased else None
+    matrix = matrix_of(ops, torch.randn(2 * outputs, inputs) / inputs**0.5, dtype)
+    expected = x.double() @ widened(matrix).T + (bias if biased else 0)
+    if gated:
+        expected = torch.nn.functional.silu(expected[:, :outputs]) * expected[:, outputs:]
+    found = multiply(ops, x, matrix, bias, gated)
+    tolerance = 1e-2 if dtype.itemsize == 1 else 2e-5
+    torch.testing.assert_close(found.double(), expected, atol=tolerance, rtol=tolerance)
+    assert torch.equal(found[-1:], multiply(ops, x[-1:], matrix, bias, gated))
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_every_fp8_value_survives_packing(name):
+    ops = octavo_kernels.create("cpu", 1, name)
+    codes = torch.tensor([c for c in range(256) if c & 127 != 127], dtype=torch.uint8).view(FP8)
+    count = torch.tensor(1, dtype=torch.int32)
+    out = ops.rows(1, len(codes), count)
+    ops.embed(out, ops.weight(Matrix(codes[None], torch.ones(1))), torch.zeros(1, dtype=torch.int32))
+    exact = codes.float().abs() >= 1 / 8
+    assert torch.equal(out.live[0][exact], codes.float()[exact])
+    assert (out.live[0] - codes.float()).abs().max() <= 1 / 16
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_every_finite_float16_is_widened_exactly(name):
+    ops = octavo_kernels.create("cpu", 1, name)
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16)
+    values = values[values.isfinite()][:, None]
+    assert torch.equal(multiply(ops, torch.ones(1, 1), Matrix(values)), values.float().T)
+
+
+@pytest.mark.parametrize("name", NATIVE)
+@pytest.mark.parametrize("size", [1e-12, 1.0, 1e12])
+def test_the_largest_possible_integer_sum_does_not_overflow(name, size):
+    matrix = Matrix(torch.full((4, 1024), 448.0).to(FP8), torch.ones(4))
+    found = multiply(octavo_kernels.create("cpu", 1, name), torch.full((3, 1024), size), matrix)
+    torch.testing.assert_close(found, torch.full((3, 4), size * 448 * 1024), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("source", FORMATS[2:])
+def test_quantising_rounds_as_torch_does_and_beats_the_plain_scale(name, source):
+    torch.manual_seed(0)
+    ops = octavo_kernels.create("cpu", 2, name)
+    values = (torch.randn(37, 333) * torch.rand(37, 333) ** 3).to(source)
+    fp8, int8 = ops.quantize(values, FP8), ops.quantize(values, torch.int8)
+    assert torch.equal(fp8.values.float(), (values / fp8.scales[:, None]).to(FP8).float())
+    assert torch.equal(int8.values.float(), (values / int8.scales[:, None]).round())
+    scales = values.float().abs().amax(1) / 448
+    plain = Matrix((values / scales[:, None]).to(FP8), scales)
+    assert (widened(fp8) - values).norm() < 0.95 * (widened(plain) - values).norm()
+
+
+@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("dtype", FORMATS[:2])
+def test_a_zero_row_stays_zero_and_a_broken_row_is_marked(name, dtype):
+    values = torch.tensor([[0.0, 0.0], [1.0, torch.inf], [torch.nan, 1.0]])
+    matrix = octavo_kernels.create("cpu", 1, name).quantize(values, dtype)
+    assert matrix.scales.isnan().tolist() == [False, True, True]
+    assert not widened(matrix)[0].any()
+
+
+def test_the_variable_forces_kernels_and_names_those_that_exist(monkeypatch):
+    for name in KERNELS:
+        monkeypatch.setenv("OCTAVO_KERNELS", name)
+        assert octavo_kernels.create("cpu", 1).name == name
+    monkeypatch.setenv("OCTAVO_KERNELS", "sse9")
+    with pytest.raises(octavo_kernels.UnknownKernelsError, match=r"sse9.*reference"):
+        octavo_kernels.create("cpu", 1)

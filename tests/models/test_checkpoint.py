@@ -1,0 +1,75 @@
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from octavo.errors import StartupError
+from octavo.models.config import read_config
+from tests.support import edit_config, load
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+def refusal(folder, **settings):
+    with pytest.raises(StartupError) as caught:
+        load(folder, **settings)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "gpt2"}, "gpt2"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2, "mscale": 0.7}}, "mscale"),
+        ({"rope_scaling": {"type": "linear"}}, "factor"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"num_key_value_heads": 4}, "num_key_value_heads"),
+        ({"intermediate_size": 151}, "gate_proj"),
+        ({"num_hidden_layers": 3}, "model.layers.2"),
+        ({"num_hidden_layers": 1}, "model.layers.1"),
+    ],
+)
+def test_a_config_that_we_would_misread_is_refused_by_name(folder, changes, named):
+    edit_config(folder, **changes)
+    assert named in refusal(folder)
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_a_truncated_or_missing_file_is_named(folder, name):
+    (folder / name).write_bytes((folder / name).read_bytes()[:-50])
+    assert name in refusal(folder)
+    (folder / name).unlink()
+    assert name in refusal(folder)
+
+
+def test_a_weight_that_is_not_finite_is_named(folder):
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.layers.1.mlp.up_proj.weight"][3, 4] = torch.nan
+    save_file(tensors, folder / "changed")
+    (folder / "changed").replace(folder / "model.safetensors")
+    assert "model.layers.1.mlp.up_proj" in refusal(folder)
+
+
+def test_settings_beyond_the_model_or_the_machine_are_named(folder):
+    assert "max_model_len" in refusal(folder, max_model_len=2049)
+    assert "num_blocks" in refusal(folder, num_blocks=10**12)
+
+
+@pytest.mark.parametrize(
+    ("settings", "size"),
+    [({}, 1), ({"quantization": "none"}, 2), ({"quantization": "none", "dtype": "float32"}, 4)],
+)
+def test_weights_take_the_bytes_that_the_settings_promise(smol, settings, size):
+    share = load(smol, **settings).runtime.weight_bytes / read_config(smol).parameters
+    assert size <= share < size + 0.01

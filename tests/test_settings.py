@@ -1,0 +1,81 @@
+import json
+import shutil
+
+import pytest
+import yaml
+
+from octavo.errors import StartupError
+from octavo.flags import settings_table
+from octavo.served import resolve
+from octavo.settings import Settings, read_settings
+from tests.support import ROOT
+
+
+def read(text, **environ):
+    return read_settings(yaml.safe_load(text), environ)
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "value"),
+    [
+        ("max-model-len: '8192'", "max_model_len", 8192),
+        ("\ufeffmax_model_len: 8192\r\nseed: 1\r\n", "max_model_len", 8192),
+        ("disable_prefix_caching: no", "disable_prefix_caching", False),
+        ("disable_prefix_caching: 'false'", "disable_prefix_caching", False),
+        ("local_files_only: yes", "local_files_only", True),
+        ("quantization: no", "quantization", "none"),
+        ("quantization: FP8", "quantization", "fp8"),
+        ("quantization:", "quantization", "fp8"),
+        ("dtype: half", "dtype", "float16"),
+        ("warmup_batches: [2, 4]", "warmup_batches", (2, 4)),
+        ("warmup_batches: 2,4", "warmup_batches", (2, 4)),
+        ("warmup_batches: 2", "warmup_batches", (2,)),
+        ("warmup_batches: no", "warmup_batches", ()),
+        ("revision: 1234567", "revision", "1234567"),
+        ("hf_overrides: {rope_theta: 5}", "hf_overrides", {"rope_theta": 5}),
+        ("""hf_overrides: '{"rope_theta": 5}'""", "hf_overrides", {"rope_theta": 5}),
+    ],
+)
+def test_a_config_is_read_as_meant(text, name, value):
+    assert getattr(read(text), name) == value
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("max_modle_len: 5", "'max_modle_len'.*nearest is 'max_model_len'"),
+        ("port: 9000", "http_options"),
+        ("max_model_len: lots", "max_model_len is 'lots'"),
+        ("threads: yes", "threads"),
+        ("block_size: 8", "multiple of 16"),
+        ("quantization: awq", "'fp8' or 'none'"),
+        ("hf_overrides: '{'", "hf_overrides"),
+        ("override_generation_config: {temprature: 1}", "temprature"),
+        ("{min_replicas: 3, max_replicas: 2}", "min_replicas"),
+        ("{max-num-seqs: 1, max_num_seqs: 2}", "twice"),
+    ],
+)
+def test_a_mistake_is_named(text, message):
+    with pytest.raises(StartupError, match=message):
+        read(text)
+
+
+def test_variables_fill_in_and_a_key_wins():
+    environ = {"MODEL_PATH": "a/b", "MAX_MODEL_LEN": "99", "OCTAVO_PORT": "tcp://127.0.0.1:8000"}
+    settings = read("max_model_len: 7", **environ)
+    assert (settings.model, settings.max_model_len) == ("a/b", 7)
+    with pytest.raises(StartupError, match="from MAX_MODEL_LEN"):
+        read("{}", MAX_MODEL_LEN="long")
+
+
+def test_overrides_win_over_the_models_generation_config(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    generation = {"temperature": 0.6, "top_k": 20, "top_p": None, "eos_token_id": [7, 9]}
+    (folder / "generation_config.json").write_text(json.dumps(generation))
+    model = resolve(Settings(model=str(folder), override_generation_config={"top_k": 3}))
+    assert (model.defaults.temperature, model.defaults.top_p, model.defaults.top_k) == (0.6, 1, 3)
+    assert model.eos_token_ids == {2, 7, 9}
+
+
+def test_the_docs_give_each_setting_as_it_is_declared():
+    assert settings_table() in (ROOT / "docs/settings.md").read_text()
