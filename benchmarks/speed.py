@@ -27,6 +27,16 @@ ENGINE = "bare engine"
 PEERS = "transformers", "llama-server", "openvino"
 EVERY = tuple(WORKLOADS)
 
+# Longer steps, a float16 cache and unquantised activations were no faster.
+OPENVINO_SETTINGS = [(256, {}), (256, {"KV_CACHE_PRECISION": "f32"})]
+# Neither was -kvu, nor -fa off with several streams.
+LLAMA_SETTINGS = [
+    ("-np 1 -c 4096", ("solo",)),
+    ("-np 1 -c 4096 -fa off", ("solo",)),
+    ("-np 16 -c 49152", ("chat", "long")),
+    ("-np 4 -c 12288", ("prefix",)),
+]
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -58,12 +68,22 @@ def entries(arguments: argparse.Namespace) -> list[Entry]:
             found.append(Entry("openvino", setting, measure))
     if "llama-server" in arguments.peers:
         for flags, workloads in LLAMA_SETTINGS:
-            command = [arguments.llama_server, "-m", gguf, "-t", str(usable_cores()), *flags.split()]
+            command = [
+                arguments.llama_server,
+                "-m",
+                gguf,
+                "-t",
+                str(usable_cores()),
+                *flags.split(),
+            ]
             measure = partial(servers.measure_command, command, model)
             found.append(Entry("llama-server", flags, measure, workloads))
     if "transformers" in arguments.peers:
         # Without bfloat16 instructions, 16 bits win only where memory is the limit.
-        for dtype, workloads in [("float32", EVERY), ("bfloat16", EVERY if has_bfloat16() else ("solo",))]:
+        for dtype, workloads in [
+            ("float32", EVERY),
+            ("bfloat16", EVERY if has_bfloat16() else ("solo",)),
+        ]:
             measure = library(libraries.measure_transformers, model, dtype)
             found.append(Entry("transformers", dtype, measure, workloads))
     return found
@@ -82,7 +102,9 @@ def run(arguments: argparse.Namespace) -> dict[str, dict[Entry, list[Result]]]:
     folder = ModelSource(arguments.model).folder()
     prompts = Prompts(Tokenizer.from_file(str(folder / "tokenizer.json")))
     rng, contestants = random.Random(arguments.seed), entries(arguments)
-    results: dict[str, dict[Entry, list[Result]]] = {w: defaultdict(list) for w in arguments.workloads}
+    results: dict[str, dict[Entry, list[Result]]] = {
+        w: defaultdict(list) for w in arguments.workloads
+    }
     for turn in range(arguments.rounds):
         loads = {name: prompts.draw(WORKLOADS[name], rng) for name in results}
         for entry in contestants:
@@ -93,7 +115,10 @@ def run(arguments: argparse.Namespace) -> dict[str, dict[Entry, list[Result]]]:
             for name, result in zip(names, measured, strict=True):
                 results[name][entry].append(result)
                 speed = f"{result.tokens_per_second:.1f} tokens/s"
-                print(f"round {turn + 1}, {name}: {entry.name} {entry.setting} {speed}", file=sys.stderr)
+                print(
+                    f"round {turn + 1}, {name}: {entry.name} {entry.setting} {speed}",
+                    file=sys.stderr,
+                )
     return results
 
 
@@ -110,7 +135,7 @@ def median(runs: list[Result]) -> Result:
 def report(results: dict[str, dict[Entry, list[Result]]]) -> None:
     named = re.search(r"model name\s*: (.*)", cpu_info())
     print(f"{named[1] if named else platform.machine()}, {usable_cores()} cores\n")
-    print("| workload | contestant | tokens/s (each run) | first token, ms | longest gap, ms | setting |")
+    print("| workload | contestant | tokens/s | first token, ms | longest gap, ms | setting |")
     print("|---|---|--:|--:|--:|---|")
     ratios = []
     for workload, runs in results.items():

@@ -45,7 +45,9 @@ class Generator:
         event_loop = asyncio.get_running_loop()
         self._loop: EngineLoop = EngineLoop(
             engine,
-            deliver=lambda outputs: event_loop.call_soon_threadsafe(self._carriers.deliver, outputs),
+            deliver=lambda outputs: event_loop.call_soon_threadsafe(
+                self._carriers.deliver, outputs
+            ),
             on_death=lambda: _exit("the engine's thread died"),
             interval=settings.stream_interval_ms / 1e3,
             max_queued_tokens=settings.max_queued_tokens,

@@ -39,7 +39,9 @@ def root(
 @app.command()
 @takes_settings
 def serve(
-    name: Annotated[str | None, typer.Argument(metavar="MODEL", help="A hub id or a folder.")] = None,
+    name: Annotated[
+        str | None, typer.Argument(metavar="MODEL", help="A hub id or a folder.")
+    ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 8000,
     **flags: Any,

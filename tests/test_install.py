@@ -33,7 +33,9 @@ def serves(folder):
 
 
 def test_a_wheel_built_from_the_source_archive_serves(smol, tmp_path):
-    subprocess.run([sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, ROOT], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, ROOT], check=True
+    )
     (wheel,) = tmp_path.glob("*.whl")
     install(tmp_path, wheel)
     assert f"{KERNELS[0]} kernels" in serves(tmp_path)

@@ -230,7 +230,7 @@ class Attender {
       for (int at = begin; at < end; at += kPair)
         even = max(even, load(scores + at)), odd = max(odd, load(scores + at + kLanes));
       // A query of all zeros has scale 0, and 0 × -infinity must not become a weight.
-      q.scale = max(q.scale, 1e-30f);
+      q.scale = max(1e-30f, q.scale);
       const float peak = max(q.peak, max_lanes(max(even, odd)) * q.scale);
       q.keep = exp2(splat(q.peak - peak))[0];
       q.peak = peak;

@@ -42,6 +42,7 @@ template <class T>
 OCTAVO_INLINE T min(T a, T b) {
   return a < b ? a : b;
 }
+// Where either is NaN, this gives b.
 template <class T>
 OCTAVO_INLINE T max(T a, T b) {
   return a > b ? a : b;
@@ -231,17 +232,23 @@ OCTAVO_INLINE float max_lanes(Floats x) {
   return fold_lanes(x, [](Floats a, Floats b) { return max(a, b); });
 }
 
-// 2^x for x < 128, within 2e-7. Exactly 1 at 0, and exactly 0 from -127 down.
+// 2^x for x < 128, within 2e-7. Exactly 1 at 0, exactly 0 at -infinity, and NaN at NaN.
 OCTAVO_INLINE Floats exp2(Floats x) {
-  x = max(x, splat(-127));
-  const Floats shift = splat(0x1.8p23f), whole = x + shift, part = x - (whole - shift);
-  Floats power = splat(0.00132186725f);
-  power = fma(power, part, splat(0.00967169794f));
-  power = fma(power, part, splat(0.0555089295f));
-  power = fma(power, part, splat(0.24022238f));
-  power = fma(power, part, splat(0.693146856f));
-  power = fma(power, part, splat(1));
-  return (Floats)((Uints)power + ((Uints)whole << 23));
+  auto near_zero = [](Floats part) {
+    Floats power = fma(splat(0.00132186725f), part, splat(0.00967169794f));
+    power = fma(power, part, splat(0.0555089295f));
+    power = fma(power, part, splat(0.24022238f));
+    power = fma(power, part, splat(0.693146856f));
+    return fma(power, part, splat(1));
+  };
+#if defined(OCTAVO_AVX512)
+  const Floats part = _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT);
+  return _mm512_scalef_ps(near_zero(part), x - part);
+#else
+  x = max(splat(-127), x);
+  const Floats shift = splat(0x1.8p23f), whole = x + shift;
+  return (Floats)((Uints)near_zero(x - (whole - shift)) + ((Uints)whole << 23));
+#endif
 }
 
 // These take `count` floats, a multiple of two vectors.

@@ -73,41 +73,47 @@ class Llama:
         checkpoint.finish(spare=("rotary_emb.inv_freq", "lm_head.weight"))
 
 
+class Activations:
+    def __init__(self, model: Llama, capacity: int, count: Tensor) -> None:
+        config, rows = model.config, model.ops.rows
+        self.residual, self.normed, self.delta = (
+            rows(capacity, config.hidden_size, count) for _ in range(3)
+        )
+        self.attended = rows(capacity, config.heads * config.head_dim, count)
+        self.inner = rows(capacity, config.intermediate_size, count)
+
+
 class Forward:
     """The forward pass over buffers that are sized once. Calling it calls only ops."""
 
     def __init__(self, model: Llama, inputs: Inputs, caches: list[Any], logits: Rows) -> None:
         self.model, self.inputs, self.caches, self.logits = model, inputs, caches, logits
-        config = model.config
-
-        def rows(width: int) -> Rows:
-            return model.ops.rows(len(inputs.ids), width, inputs.rows)
-
-        self.residual, self.normed, self.delta = (rows(config.hidden_size) for _ in range(3))
-        self.angles = rows(config.head_dim)
-        self.qkv = rows(config.qkv_width)
-        self.attended = rows(config.heads * config.head_dim)
-        self.inner = rows(config.intermediate_size)
-        self.last = model.ops.rows(len(inputs.sampled_rows), config.hidden_size, inputs.sampled)
+        self.every = Activations(model, len(inputs.ids), inputs.rows)
+        self.sampled = Activations(model, len(inputs.sampled_rows), inputs.sampled)
+        self.angles = model.ops.rows(len(inputs.ids), model.config.head_dim, inputs.rows)
+        self.qkv = model.ops.rows(len(inputs.ids), model.config.qkv_width, inputs.rows)
 
     def __call__(self) -> None:
         model, ops, config, batch = self.model, self.model.ops, self.model.config, self.inputs.batch
-        residual, normed, delta, eps = self.residual, self.normed, self.delta, config.eps
-        ops.embed(residual, model.embedding, self.inputs.ids)
+        x, eps = self.every, config.eps
+        ops.embed(x.residual, model.embedding, self.inputs.ids)
         ops.angles(self.angles, batch.positions, model.frequencies, config.rope.amplitude)
         pending = None  # the last block's output, which the next norm adds to the residual
         for layer, kind, cache in zip(model.layers, config.layers, self.caches, strict=True):
-            ops.norm(normed, residual, pending, layer.attention_norm, eps)
-            ops.linear(self.qkv, normed, layer.qkv)
+            ops.norm(x.normed, x.residual, pending, layer.attention_norm, eps)
+            ops.linear(self.qkv, x.normed, layer.qkv)
             angles = self.angles if kind.rotary else None
             ops.rotary(self.qkv, angles, layer.head_norms, eps, cache, batch)
-            ops.attention(self.attended, self.qkv, cache, batch, kind.window)
-            ops.linear(delta, self.attended, layer.output)
+            ops.attention(x.attended, self.qkv, cache, batch, kind.window)
+            if layer is model.layers[-1]:  # the other rows have given their last keys and values
+                ops.gather(self.sampled.attended, x.attended, self.inputs.sampled_rows)
+                ops.gather(self.sampled.residual, x.residual, self.inputs.sampled_rows)
+                x = self.sampled
+            ops.linear(x.delta, x.attended, layer.output)
 
-            ops.norm(normed, residual, delta, layer.mlp_norm, eps)
-            ops.linear(self.inner, normed, layer.gate_up)
-            ops.linear(delta, self.inner, layer.down)
-            pending = delta
-        ops.norm(normed, residual, pending, model.norm, eps)
-        ops.gather(self.last, normed, self.inputs.sampled_rows)
-        ops.linear(self.logits, self.last, model.head)
+            ops.norm(x.normed, x.residual, x.delta, layer.mlp_norm, eps)
+            ops.linear(x.inner, x.normed, layer.gate_up)
+            ops.linear(x.delta, x.inner, layer.down)
+            pending = x.delta
+        ops.norm(x.normed, x.residual, pending, model.norm, eps)
+        ops.linear(self.logits, x.normed, model.head)

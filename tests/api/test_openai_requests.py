@@ -73,22 +73,32 @@ def test_an_image_is_refused_as_one():
         chat(messages=[{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}])
 
 
-@pytest.mark.parametrize("body", [b"", b"{", b"[]", b"\xff", b'{"prompt": "\\ud800"}', b"[" * 10**5])
+@pytest.mark.parametrize(
+    "body", [b"", b"{", b"[]", b"\xff", b'{"prompt": "\\ud800"}', b"[" * 10**5]
+)
 def test_malformed_json_is_a_400(body):
     with pytest.raises(RequestError, match="JSON"):
         parse(CompletionBody, body)
 
 
-scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["", "user", "text"])
-keys = st.sampled_from([*ChatBody.model_fields, *ChatBody.unsupported, "prompt", "role", "content", "type"])
-values = st.recursive(scalars, lambda v: st.lists(v, max_size=3) | st.dictionaries(keys, v, max_size=3))
+scalars = (
+    st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["", "user", "text"])
+)
+keys = st.sampled_from(
+    [*ChatBody.model_fields, *ChatBody.unsupported, "prompt", "role", "content", "type"]
+)
+values = st.recursive(
+    scalars, lambda v: st.lists(v, max_size=3) | st.dictionaries(keys, v, max_size=3)
+)
 
 
 @settings(max_examples=300)
 @given(st.sampled_from([ChatBody, CompletionBody]), st.dictionaries(keys, values, max_size=3))
 def test_any_json_is_translated_or_refused_by_name(schema, fields):
     try:
-        request = parse(schema, json.dumps({"messages": HELLO, "prompt": "a"} | fields).encode()).translate()
+        request = parse(
+            schema, json.dumps({"messages": HELLO, "prompt": "a"} | fields).encode()
+        ).translate()
     except RequestError as error:
         assert error.param in error.message
     else:

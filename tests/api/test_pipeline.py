@@ -23,7 +23,10 @@ ENDLESS = GenerationRequest([40, 41], stream=True, ignore_eos=True, seed=1)
 class Stages:
     def __init__(self, folder, tokenizer):
         self.encoder, self.bytes = Encoder(tokenizer, 2048), TokenBytes(tokenizer.backend_tokenizer)
-        self.engine, self.carriers = load(folder), Carriers(self.admit, lambda ids: self.loop.abort(ids))
+        self.engine, self.carriers = (
+            load(folder),
+            Carriers(self.admit, lambda ids: self.loop.abort(ids)),
+        )
         call = asyncio.get_running_loop().call_soon_threadsafe
         self.loop = EngineLoop(self.engine, lambda o: call(self.carriers.deliver, o), print, 0)
         self.aborts_to_lose, self.broken, self.decodes, self.calls = 0, False, 0, 0

@@ -36,7 +36,16 @@ def server(smol, tmp_path_factory):
     (folder / "here").chmod(0o555)
     port = free_port()
     env = {"TMPDIR": str(folder), "OCTAVO_PORT": "tcp://127.0.0.1:8000"}
-    flags = ["--port", port, "--max-model-len", 4096, "--max-queued-tokens", 1000, "--max-num-seqs", 32]
+    flags = [
+        "--port",
+        port,
+        "--max-model-len",
+        4096,
+        "--max-queued-tokens",
+        1000,
+        "--max-num-seqs",
+        32,
+    ]
     with Process(BIN / "octavo", "serve", *flags, env=env, cwd=folder / "here") as process:
         process.url = f"http://127.0.0.1:{port}"
         process.wait_for("octavo is ready")
@@ -79,7 +88,10 @@ def test_answers_fit_the_official_schemas_and_count_their_tokens(server, client,
     prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True).input_ids
     answer = tokenizer.encode(whole.choices[0].message.content)
     assert whole.choices[0].finish_reason == "stop"
-    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (len(prompt), len(answer) + 1)
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (
+        len(prompt),
+        len(answer) + 1,
+    )
 
     options = {"include_usage": True, "continuous_usage_stats": True}
     streamed = body | {"stream": True, "stream_options": options}
@@ -92,7 +104,10 @@ def test_answers_fit_the_official_schemas_and_count_their_tokens(server, client,
     assert last.usage.prompt_tokens_details.cached_tokens == (len(prompt) - 1) // 16 * 16
 
     with client.chat.completions.stream(model="any", **body) as stream:
-        assert stream.get_final_completion().choices[0].message.content == whole.choices[0].message.content
+        assert (
+            stream.get_final_completion().choices[0].message.content
+            == whole.choices[0].message.content
+        )
     with_bom = b'\xef\xbb\xbf{"prompt": [5], "ignore_eos": true, "seed": -1, "stop": null}'
     completion = Completion.model_validate(fetch(f"{server.url}/v1/completions", with_bom)[1])
     assert completion.usage.completion_tokens == 16
@@ -116,7 +131,11 @@ def test_a_seeded_request_gives_the_same_text_among_fifteen_others(client):
     def tell(seed):
         asked = STORY | {"prompt": "Once upon a time" + " and again" * seed, "seed": seed}
         chunks = client.completions.create(
-            **asked, max_tokens=60 + seed, top_p=0.95, stream=True, extra_headers={"X-Request-Id": "same"}
+            **asked,
+            max_tokens=60 + seed,
+            top_p=0.95,
+            stream=True,
+            extra_headers={"X-Request-Id": "same"},
         )
         return "".join(chunk.choices[0].text for chunk in chunks)
 
@@ -239,4 +258,6 @@ def test_a_failure_inside_a_replica_ends_in_one_line(tiny, sentencepiece, tmp_pa
     folder = shutil.copytree(tiny, tmp_path / "model")
     shutil.copytree(sentencepiece, folder, dirs_exist_ok=True)
     edit_config(folder, num_hidden_layers=3)
-    assert last_words(folder) == "octavo: the checkpoint lacks model.layers.2.input_layernorm.weight"
+    assert (
+        last_words(folder) == "octavo: the checkpoint lacks model.layers.2.input_layernorm.weight"
+    )

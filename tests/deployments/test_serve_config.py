@@ -27,12 +27,16 @@ class Cluster:
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
     def status(self):
-        return fetch_with_token(f"{self.dashboard}/api/serve/applications/")["applications"]["octavo"]
+        return fetch_with_token(f"{self.dashboard}/api/serve/applications/")["applications"][
+            "octavo"
+        ]
 
     def deploy(self, folder, **args):
         config = yaml.safe_load(SHIPPED.read_text())
         config["applications"][0]["args"] |= args
-        (folder / "changed.yaml").write_text(yaml.dump(config), encoding="utf-8-sig", newline="\r\n")
+        (folder / "changed.yaml").write_text(
+            yaml.dump(config), encoding="utf-8-sig", newline="\r\n"
+        )
         self.serve("deploy", folder / "changed.yaml")
 
     def stats(self):
@@ -44,7 +48,9 @@ class Cluster:
 def fetch_with_token(url):
     from urllib.request import Request
 
-    return fetch(Request(url, headers={"Authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"}))[1]
+    return fetch(Request(url, headers={"Authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"}))[
+        1
+    ]
 
 
 @pytest.fixture(scope="module")

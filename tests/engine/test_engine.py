@@ -13,7 +13,9 @@ from tests.support import KERNELS, VOCABULARY, load, random_ids, request, run, s
 
 def test_greedy_tokens_are_those_of_transformers(tmp_path):
     prompt = random_ids(20)
-    generated = save_tiny(tmp_path).generate(torch.tensor([prompt]), max_new_tokens=30, eos_token_id=None)
+    generated = save_tiny(tmp_path).generate(
+        torch.tensor([prompt]), max_new_tokens=30, eos_token_id=None
+    )
     outputs = run(
         load(tmp_path, quantization="none", dtype="float32"),
         request("zero", prompt, 30, temperature=0, top_p=0),
@@ -40,7 +42,9 @@ def test_each_stop_token_stops(tiny):
     assert (stopped.tokens, stopped.finish_reason) == (free.tokens[:6], "stop")
 
 
-@pytest.mark.parametrize(("settings", "longest"), [({"max_model_len": 40}, 40), ({"num_blocks": 2}, 33)])
+@pytest.mark.parametrize(
+    ("settings", "longest"), [({"max_model_len": 40}, 40), ({"num_blocks": 2}, 33)]
+)
 def test_an_answer_ends_with_the_context_and_a_prompt_beyond_it_is_refused(tiny, settings, longest):
     engine = load(tiny, **settings)
     output = run(engine, request("a", random_ids(30), 100))["a"]

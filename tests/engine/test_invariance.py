@@ -12,7 +12,9 @@ FORMATS["float32"] = FORMATS["16 bits"] | {"dtype": "float32"}
 
 
 def others(count):
-    return [request(f"other{i}", random_ids(3 + 17 * i, i + 1), 60 + i, seed=i) for i in range(count)]
+    return [
+        request(f"other{i}", random_ids(3 + 17 * i, i + 1), 60 + i, seed=i) for i in range(count)
+    ]
 
 
 def logits_of(engine, *requests):
@@ -34,7 +36,14 @@ def logits_of(engine, *requests):
 def model(tmp_path_factory):
     """One layer sees everything and one has a window."""
     folder = tmp_path_factory.mktemp("mixed")
-    save_tiny(folder, "qwen3", head_dim=24, use_sliding_window=True, sliding_window=300, max_window_layers=1)
+    save_tiny(
+        folder,
+        "qwen3",
+        head_dim=24,
+        use_sliding_window=True,
+        sliding_window=300,
+        max_window_layers=1,
+    )
     return folder
 
 

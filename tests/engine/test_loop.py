@@ -15,7 +15,9 @@ class Rig:
         self.gate.set()
         step = self.engine.step
         self.engine.step = lambda: self.gate.wait() and step()
-        self.loop = EngineLoop(self.engine, self.deliveries.append, self.died.set, interval, **options)
+        self.loop = EngineLoop(
+            self.engine, self.deliveries.append, self.died.set, interval, **options
+        )
 
     def finished(self):
         return [o.id for outputs in self.deliveries for o in outputs if o.finish_reason]

@@ -12,7 +12,7 @@ SIZE = 4
 
 
 class Bench:
-    """A scheduler over a cache that holds, in each slot, the whole prefix that it was written for."""
+    """A scheduler over a cache whose slots each hold the whole prefix they were written for."""
 
     def __init__(self, blocks, max_tokens=64, max_sequences=8, costly_context=10**6, caching=True):
         limits = Limits(SIZE, min(max_sequences, max_tokens), max_tokens, costly_context, caching)

@@ -36,7 +36,9 @@ def widened(matrix):
     biased=st.booleans(),
     gated=st.booleans(),
 )
-def test_linear_matches_torch_and_ignores_other_rows(name, dtype, rows, inputs, outputs, biased, gated):
+def test_linear_matches_torch_and_ignores_other_rows(
+    name, dtype, rows, inputs, outputs, biased, gated
+):
     torch.manual_seed(0)
     ops = octavo_kernels.create("cpu", 2, name)
     x, bias = torch.randn(rows, inputs), torch.randn(2 * outputs) if biased else None
@@ -56,7 +58,9 @@ def test_every_fp8_value_survives_packing(name):
     codes = torch.tensor([c for c in range(256) if c & 127 != 127], dtype=torch.uint8).view(FP8)
     count = torch.tensor(1, dtype=torch.int32)
     out = ops.rows(1, len(codes), count)
-    ops.embed(out, ops.weight(Matrix(codes[None], torch.ones(1))), torch.zeros(1, dtype=torch.int32))
+    ops.embed(
+        out, ops.weight(Matrix(codes[None], torch.ones(1))), torch.zeros(1, dtype=torch.int32)
+    )
     exact = codes.float().abs() >= 1 / 8
     assert torch.equal(out.live[0][exact], codes.float()[exact])
     assert (out.live[0] - codes.float()).abs().max() <= 1 / 16

@@ -13,7 +13,12 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
-YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 512}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 4.0,
+    "original_max_position_embeddings": 512,
+}
 ARCHITECTURES = {
     "llama2": ("llama", {"num_key_value_heads": 6}),
     "llama3": ("llama", {"rope_parameters": LLAMA3, "shard": "100KB"}),
@@ -60,7 +65,8 @@ def test_narrow_weights_stay_near_transformers(saved, kernels, quantization, mos
 @pytest.mark.parametrize("kernels", NATIVE)
 def test_native_fp8_matches_the_reference_on_the_same_weights(saved, kernels):
     found, expected = (
-        logits_at_each_position(load(saved[0], kernels=name), IDS) for name in (kernels, "reference")
+        logits_at_each_position(load(saved[0], kernels=name), IDS)
+        for name in (kernels, "reference")
     )
     assert relative_error(found, expected) < 0.01
 

@@ -35,7 +35,9 @@ any_token = st.integers(0, 49200) | st.integers(0, 260) | st.sampled_from([10813
 @given(st.lists(st.lists(any_token, max_size=4), min_size=1, max_size=8))
 def test_pieces_join_to_the_text_of_transformers(tokenizer, token_bytes, chunks):
     ids = [token for chunk in chunks for token in chunk]
-    assert "".join(stream(token_bytes, chunks)[0]) == tokenizer.decode(ids, skip_special_tokens=True)
+    assert "".join(stream(token_bytes, chunks)[0]) == tokenizer.decode(
+        ids, skip_special_tokens=True
+    )
 
 
 def test_a_character_waits_for_its_last_byte_and_no_longer(tokenizer, token_bytes):
@@ -54,7 +56,9 @@ def test_a_character_waits_for_its_last_byte_and_no_longer(tokenizer, token_byte
 def test_sentencepiece_keeps_its_first_space_and_its_bytes(sentencepiece, text):
     tokenizer = load_tokenizer(sentencepiece)
     ids = tokenizer.encode("hello " + text, add_special_tokens=False)
-    assert "".join(stream(TokenBytes(tokenizer.backend_tokenizer), singly(ids))[0]) == " hello " + text
+    assert (
+        "".join(stream(TokenBytes(tokenizer.backend_tokenizer), singly(ids))[0]) == " hello " + text
+    )
 
 
 @pytest.mark.parametrize(
@@ -67,8 +71,13 @@ def test_sentencepiece_keeps_its_first_space_and_its_bytes(sentencepiece, text):
         (["ree", " th"], ["one", " two", ""], 3),
     ],
 )
-def test_no_part_of_a_stop_is_streamed_and_held_text_is_released(tokenizer, token_bytes, stops, pieces, used):
-    assert stream(token_bytes, singly(tokenizer.encode("one two three four")), stops) == (pieces, used)
+def test_no_part_of_a_stop_is_streamed_and_held_text_is_released(
+    tokenizer, token_bytes, stops, pieces, used
+):
+    assert stream(token_bytes, singly(tokenizer.encode("one two three four")), stops) == (
+        pieces,
+        used,
+    )
 
 
 @settings(max_examples=300)

@@ -75,7 +75,9 @@ def test_a_template_may_use_what_transformers_offers(tokenizer, tmp_path):
     )
     (tmp_path / "t.jinja").write_text(template, encoding="utf-8-sig", newline="\r\n")
     messages = user("größer > 日本")
-    ids = Encoder(tokenizer, 100, read_template(str(tmp_path / "t.jinja")))(Conversation(messages)).ids
+    ids = Encoder(tokenizer, 100, read_template(str(tmp_path / "t.jinja")))(
+        Conversation(messages)
+    ).ids
     assert ids == templated(tokenizer, messages, chat_template=template)
     assert "größer > 日本" in tokenizer.decode(ids)
 
