@@ -106,6 +106,16 @@ def health(url):
     return (status, report["status"]) if isinstance(report, dict) else None
 
 
+def read_stats(address):
+    """For a process of its own, since Serve's handles do not outlive `serve shutdown`."""
+    import ray
+    from ray import serve
+
+    if not ray.is_initialized():
+        ray.init(address, log_to_driver=False)
+    return serve.get_deployment_handle("Generator", "octavo").describe.remote().result()[1]
+
+
 def client_of(url):
     return openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, timeout=200)
 

@@ -117,12 +117,12 @@ def test_a_stop_string_cuts_the_text_and_the_count(client, tokenizer):
     asked = STORY | {"temperature": 0, "max_tokens": 40}
     text = client.completions.create(**asked).choices[0].text
     ids = tokenizer.encode(text)
-    before = tokenizer.decode(ids[:10])
+    before = tokenizer.decode(ids[:4])
     stop = text[len(before) - 2 : len(before) + 1]
     assert text.index(stop) == len(before) - 2
     stopped = client.completions.create(**asked, stop=stop)
     assert (stopped.choices[0].text, stopped.choices[0].finish_reason) == (before[:-2], "stop")
-    assert stopped.usage.completion_tokens == 11
+    assert stopped.usage.completion_tokens == 5
     chunks = client.completions.create(**asked, stop=["never said", stop], stream=True)
     assert "".join(chunk.choices[0].text for chunk in chunks) == before[:-2]
 

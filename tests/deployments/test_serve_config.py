@@ -1,17 +1,28 @@
 """serve_config.yaml on a cluster from `ray start --head`."""
 
+import contextlib
 import json
+import multiprocessing
 import os
 import secrets
 import socket
 import subprocess
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from urllib.request import Request
 
 import pytest
 import yaml
 
-from tests.deployments.live import BIN, Process, check_chats_and_streams, fetch, free_port, health
+from tests.deployments.live import (
+    BIN,
+    Process,
+    check_chats_and_streams,
+    fetch,
+    free_port,
+    health,
+    read_stats,
+)
 from tests.support import ROOT, eventually
 
 SHIPPED = ROOT / "serve_config.yaml"
@@ -39,15 +50,15 @@ class Cluster:
         )
         self.serve("deploy", folder / "changed.yaml")
 
-    def stats(self):
-        from ray import serve
-
-        return serve.get_deployment_handle("Generator", "octavo").describe.remote().result()[1]
+    @contextlib.contextmanager
+    def watching(self):
+        """Gives a function that reads the generator's statistics through a handle."""
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as driver:
+            driver.submit(read_stats, self.address).result()
+            yield lambda: driver.submit(read_stats, self.address).result()
 
 
 def fetch_with_token(url):
-    from urllib.request import Request
-
     return fetch(Request(url, headers={"Authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"}))[
         1
     ]
@@ -69,11 +80,7 @@ def head(smol):
 
 @pytest.fixture
 def cluster(head):
-    import ray
-
-    ray.init(head.address, log_to_driver=False)
     yield head
-    ray.shutdown()
     head.serve("shutdown", "--yes")
     eventually(lambda: health(URL) is None, 60)
 
@@ -90,11 +97,11 @@ def test_serve_deploy_runs_the_shipped_file_and_takes_the_gpu(cluster):
     assert gpus == {"Ingress": 0, "Tokenizer": 0, "Generator": 1, "Detokenizer": 0}
     assert fetch(f"{cluster.dashboard}/api/serve/applications/")[0] == 401
 
-    before = cluster.stats()
-    with ThreadPoolExecutor(16) as pool:
+    with cluster.watching() as stats, ThreadPoolExecutor(16) as pool:
+        before = stats()
         body = {"prompt": "Count to ten:", "max_tokens": 20}
         statuses = list(pool.map(lambda _: fetch(f"{URL}/v1/completions", body)[0], range(16)))
-    after = cluster.stats()
+        after = stats()
     assert statuses == [200] * 16 and after.admitted - before.admitted == 16
     print(f"16 arrivals shared {after.admissions - before.admissions} serve.batch calls")
     assert after.admissions - before.admissions < 16
@@ -122,19 +129,21 @@ def test_a_model_wakes_from_zero_and_a_client_that_leaves_frees_its_blocks(clust
     assert health(URL) == (200, "ok") and not cluster.head.replicas("Generator")
     check_chats_and_streams(URL)
 
-    def seconds_until(condition):
-        start = time.monotonic()
-        eventually(lambda: condition(cluster.stats()))
-        return time.monotonic() - start
+    with cluster.watching() as read:
 
-    for stream in (False, True):
-        for prompt in ([5], [6 + stream] * 4000):  # caught in decode, and in prefill
-            with connect(prompt=prompt, stream=stream):
-                seconds_until(lambda stats: stats.running == 1)
-                with connect(prompt=[9], stream=stream):
-                    seconds_until(lambda stats: stats.waiting == 1)
-                assert seconds_until(lambda stats: (stats.running, stats.waiting) == (1, 0)) < 1
-            assert seconds_until(lambda stats: stats.used_blocks == 0) < 1
+        def seconds_until(condition):
+            start = time.monotonic()
+            eventually(lambda: condition(read()))
+            return time.monotonic() - start
+
+        for stream in (False, True):
+            for prompt in ([5], [6 + stream] * 4000):  # caught in decode, and in prefill
+                with connect(prompt=prompt, stream=stream):
+                    seconds_until(lambda stats: stats.running == 1)
+                    with connect(prompt=[9], stream=stream):
+                        seconds_until(lambda stats: stats.waiting == 1)
+                    assert seconds_until(lambda stats: (stats.running, stats.waiting) == (1, 0)) < 1
+                assert seconds_until(lambda stats: stats.used_blocks == 0) < 1
 
 
 @pytest.mark.parametrize(
