@@ -5,6 +5,7 @@ python -m benchmarks.memory [--model MODEL]
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import urllib.request
@@ -12,15 +13,25 @@ import urllib.request
 import psutil
 
 from benchmarks.servers import OCTAVO, serving
+from deployments.embedded import RAY_DEFAULTS
 from octavo.settings import Settings
 
-# Everything that a generator imports. The replica also pays for being a Ray worker, and that is
-# counted against it.
+# A replica that imports what a generator does, and loads nothing.
 _IMPORTS = """
-import psutil, ray.serve._private.replica
-import deployments.generator, octavo.engine.loader, octavo.engine.loop, octavo_kernels.cpu
-import huggingface_hub._snapshot_download
-print(psutil.Process().memory_info().rss)
+import psutil, ray
+from ray import serve
+
+@serve.deployment
+class Imports:
+    def __init__(self):
+        import deployments.generator, octavo.engine.loader, octavo.engine.loop
+
+    def __call__(self):
+        return psutil.Process().memory_info().rss
+
+ray.init("local", include_dashboard=False, log_to_driver=False)
+serve.start(proxy_location="Disabled")
+print(serve.run(Imports.bind(), route_prefix=None).remote().result())
 """
 
 
@@ -28,7 +39,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=Settings().model)
     model = parser.parse_args().model
-    imports = int(subprocess.check_output([sys.executable, "-c", _IMPORTS]))
+    baseline = subprocess.run(
+        [sys.executable, "-c", _IMPORTS],
+        env=RAY_DEFAULTS | os.environ,
+        capture_output=True,
+        check=True,
+    )
+    imports = int(baseline.stdout.split()[-1])
     with serving([*OCTAVO, model]) as (url, pid):
         with urllib.request.urlopen(f"{url}/health") as response:
             weights = json.load(response)["runtime"]["weight_bytes"]

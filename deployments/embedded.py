@@ -19,7 +19,7 @@ from octavo.served import ServedModel
 from octavo.settings import Settings
 
 # Ray reads these as it is imported. The user's own values win.
-_DEFAULTS = {
+RAY_DEFAULTS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this binds Ray to loopback
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or each worker builds a second environment
@@ -38,7 +38,7 @@ def running(
     progress: Callable[[int, int], None],
 ) -> Iterator[Path]:
     """Yields the folder of logs once every deployment is up. Ctrl-C leaves no process behind."""
-    for name, value in _DEFAULTS.items():
+    for name, value in RAY_DEFAULTS.items():
         os.environ.setdefault(name, value)
     if len(tempfile.gettempdir()) > _LONGEST_TEMP:
         os.environ.setdefault("RAY_TMPDIR", "/tmp")

@@ -72,7 +72,8 @@ class CpuOps:
 
     def rows(self, capacity: int, width: int, count: Tensor) -> Rows:
         stride = _round_up(width, _native.PADDING)
-        data = untouched(4 * capacity * stride).view(torch.float32)
+        # Most steps use a few rows of each buffer, and a huge page would bring in the rest.
+        data = untouched(4 * capacity * stride, huge=False).view(torch.float32)
         return Rows(data.view(capacity, stride), width, count)
 
     def vector(self, values: Tensor) -> Tensor:
