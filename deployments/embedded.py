@@ -1,4 +1,4 @@
-"""Runs the graph on a Ray of its own, for `octavo serve`.."""
+"""Runs the graph on a Ray of its own, for `octavo serve`."""
 
 import contextlib
 import logging
@@ -14,6 +14,7 @@ from typing import Any
 
 import psutil
 
+from octavo import machine
 from octavo.errors import StartupError
 from octavo.served import ServedModel
 from octavo.settings import Settings
@@ -27,6 +28,7 @@ RAY_DEFAULTS = {
 }
 _LONGEST_TEMP = 30  # Ray adds about 70 characters to it, and a socket's path ends at 103
 _APPLICATION = "octavo"
+_PATH_VARIABLES = "HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PATH", "XDG_CACHE_HOME"
 
 
 @contextlib.contextmanager
@@ -48,11 +50,16 @@ def running(
     from deployments.app import CONTROLLER_ENV, assemble
 
     # Ray's workers import from the working directory first, where anything may lie.
+    for name in _PATH_VARIABLES:
+        if os.environ.get(name):
+            os.environ[name] = str(Path(os.environ[name]).expanduser().absolute())
     os.chdir("/")
     try:
         _on_signals(lambda *_: sys.exit(0))
         context: Any = ray.init(
             "local",
+            num_cpus=machine.usable_threads(),  # Ray would round a container's half core to 0
+            num_gpus=0 if sys.platform == "darwin" else None,
             include_dashboard=False,
             object_store_memory=100 << 20,
             logging_level=logging.ERROR,

@@ -34,14 +34,16 @@ class HealthProbe:
     async def _find(self) -> Health:
         status = await asyncio.to_thread(serve.status)
         deployments = status.applications[self._application].deployments
-        for deployment in deployments.values():
-            if deployment.replica_states.get("RUNNING"):  # type: ignore[call-overload]
-                continue
-            if deployment.status == "DEPLOY_FAILED":
-                return Health("failed", self._runtime)
-            if deployment.status not in ("HEALTHY", "DOWNSCALING"):
-                return Health("loading", self._runtime)
-        if not deployments["Generator"].replica_states.get("RUNNING"):  # type: ignore[call-overload]
+        absent = {
+            name: deployment.status.value
+            for name, deployment in deployments.items()
+            if not deployment.replica_states.get("RUNNING")  # type: ignore[call-overload]
+        }
+        if "DEPLOY_FAILED" in absent.values():
+            return Health("failed", self._runtime)
+        if set(absent.values()) - {"HEALTHY", "DOWNSCALING"}:
+            return Health("loading", self._runtime)
+        if "Generator" in absent:
             return Health("ok", self._runtime)
         try:
             answers = await self._generator.broadcast("describe").results_async(

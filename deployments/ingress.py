@@ -1,7 +1,7 @@
 """HTTP in and out, and the handles to the other three deployments."""
 
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from typing import Any
 
 import grpc
@@ -23,26 +23,35 @@ from octavo.text.encoder import Encoded, Prompt
 class Handles:
     def __init__(self, tokenizer: Any, generator: Any, detokenizer: Any) -> None:
         # gRPC costs half of what Ray's actor transport does, and only this option selects it.
-        self._tokenizer, self.generator, self._detokenizer = (
+        self._tokenizer, self._generator, self._detokenizer = (
             handle.options(_by_reference=False) for handle in (tokenizer, generator, detokenizer)
         )
-        self._generate = self.generator.options(method_name="generate", stream=True)
+        self._generate = self._generator.options(method_name="generate", stream=True)
         self._id = uuid.uuid4().hex
+        self.probe = HealthProbe(serve.get_replica_context().app_name, self._generator)
 
     async def encode(self, prompt: Prompt) -> Encoded | RequestError:
         encoded: Encoded | RequestError = await _call_stateless(self._tokenizer, prompt)
         return encoded
 
-    def generate(self, request: Request) -> AsyncIterator[Receipt | list[Output]]:
-        messages: AsyncIterator[Receipt | list[Output]] = self._generate.remote(self._id, request)
-        return messages
+    async def generate(self, request: Request) -> AsyncGenerator[Receipt | list[Output], None]:
+        messages = self._generate.remote(self._id, request)
+        try:
+            async for message in messages:
+                yield message
+        except GeneratorExit:
+            messages.cancel()
+            raise
 
     async def abort(self, ids: list[str]) -> None:
-        await self.generator.broadcast("abort", ids).results_async(timeout_s=5)
+        await self._generator.broadcast("abort", ids).results_async(timeout_s=5)
 
     async def decode(self, jobs: list[DecodeJob]) -> list[Decoded]:
         decoded: list[Decoded] = await _call_stateless(self._detokenizer, jobs)
         return decoded
+
+    async def failed(self) -> bool:
+        return (await self.probe()).status == "failed"
 
 
 async def _call_stateless(handle: Any, argument: object) -> Any:
@@ -63,8 +72,7 @@ class Ingress:
         detokenizer: Any,
     ) -> None:
         handles = Handles(tokenizer, generator, detokenizer)
-        probe = HealthProbe(serve.get_replica_context().app_name, handles.generator)
-        self._app = create_app(Pipeline(handles, model, settings), model, settings, probe)
+        self._app = create_app(Pipeline(handles, model, settings), model, settings, handles.probe)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app

@@ -33,7 +33,9 @@ def _default(name: str) -> str | None:
     default = Settings.model_fields[name].default
     if isinstance(default, tuple):
         return ",".join(map(str, default))
-    return None if default in (None, {}) else str(default).replace("False", "false")
+    if isinstance(default, bool):
+        return str(default).lower()
+    return None if default in (None, {}) else str(default)
 
 
 def _choices(name: str) -> tuple[str, ...]:

@@ -14,9 +14,14 @@ ROOT = Path("/")
 
 def usable_cores(root: Path = ROOT) -> int:
     """Physical cores, since two threads on one share its vector units."""
-    logical = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
-    cores = min(allowed, psutil.cpu_count(logical=False) or logical)
+    threads = usable_threads(root)
+    return min(threads, psutil.cpu_count(logical=False) or threads)
+
+
+def usable_threads(root: Path = ROOT) -> int:
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
     for folder in _cgroups(root, "cpu"):
         words = _words(folder / "cpu.max") or [
             *_words(folder / "cpu.cfs_quota_us"),

@@ -95,8 +95,8 @@ class Settings(BaseModel):
         default=None, description="Seeds the draws for requests that bring no seed."
     )
 
-    device: Annotated[Literal["auto", "cpu", "cuda"], _words(gpu="cuda")] = Field(
-        default="auto", description="`auto` takes a GPU where the cluster has one."
+    device: Annotated[Literal["auto", "cpu", "cuda"], _words(gpu="cuda", **{"cuda:0": "cuda"})] = (
+        Field(default="auto", description="`auto` takes a GPU where the cluster has one.")
     )
     quantization: Annotated[Literal["fp8", "none"], _words(false="none", no="none", off="none")] = (
         Field(default="fp8", description="`none` keeps the weights in `dtype`.")
@@ -127,6 +127,12 @@ class Settings(BaseModel):
         description="Blocks in the KV pool. By default, on a CPU, at most half the free memory.",
     )
     disable_prefix_caching: bool = Field(default=False, description="Compute every prompt whole.")
+    enable_prefix_caching: bool = Field(
+        default=True, description="vLLM's spelling: `false` is `disable_prefix_caching`."
+    )
+    enable_chunked_prefill: bool = Field(
+        default=True, description="vLLM's switch for what is always on here."
+    )
     max_num_seqs: Count = Field(
         default=256, description="Requests that one generator runs at once."
     )
@@ -152,7 +158,7 @@ class Settings(BaseModel):
     )
     stream_interval_ms: Milliseconds = Field(
         default=50,
-        description="The least time between a stream's chunks, but for its first and last.",
+        description="How long tokens gather into a chunk. A first or last token goes at once.",
     )
     min_replicas: int = Field(default=1, ge=0, description="The fewest generators.")
     max_replicas: Count | None = Field(
@@ -160,9 +166,11 @@ class Settings(BaseModel):
     )
 
     @model_validator(mode="after")
-    def _check_replicas(self) -> Self:
+    def _check(self) -> Self:
         if self.min_replicas > self.most_replicas:
             raise ValueError(f"min_replicas ({self.min_replicas}) is above max_replicas")
+        if not self.enable_chunked_prefill:
+            raise ValueError("enable_chunked_prefill cannot be off; raise max_num_batched_tokens")
         return self
 
     @property
@@ -175,6 +183,7 @@ class Settings(BaseModel):
 
     def engine_config(self, **resolved: Any) -> EngineConfig:
         shared = self.model_dump(include=set(EngineConfig.__dataclass_fields__))
+        shared["disable_prefix_caching"] |= not self.enable_prefix_caching
         return EngineConfig(**shared | {"source": self.source} | resolved)
 
 

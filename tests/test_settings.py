@@ -26,6 +26,7 @@ def read(text, **environ):
         ("quantization: no", "quantization", "none"),
         ("quantization: FP8", "quantization", "fp8"),
         ("quantization:", "quantization", "fp8"),
+        ("device: cuda:0", "device", "cuda"),
         ("dtype: half", "dtype", "float16"),
         ("warmup_batches: [2, 4]", "warmup_batches", (2, 4)),
         ("warmup_batches: 2,4", "warmup_batches", (2, 4)),
@@ -58,6 +59,13 @@ def test_a_config_is_read_as_meant(text, name, value):
 def test_a_mistake_is_named(text, message):
     with pytest.raises(StartupError, match=message):
         read(text)
+
+
+def test_vllms_switches_are_honoured_or_refused():
+    assert not read("enable-prefix-caching: yes").engine_config().disable_prefix_caching
+    assert read("enable-prefix-caching: no").engine_config().disable_prefix_caching
+    with pytest.raises(StartupError, match="enable_chunked_prefill"):
+        read("enable_chunked_prefill: no")
 
 
 def test_variables_fill_in_and_a_key_wins():

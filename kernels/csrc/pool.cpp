@@ -75,7 +75,9 @@ struct Pool::Job {
         hands(threads) {
     plans.reserve(list.size());
     for (const Stage& stage : list) {
-      plans.push_back({stage.tasks(), stage.commits, stage.stream, stage.stream_bytes});
+      const int tasks = stage.tasks();
+      const bool fits_holding = tasks < 1 << 23 && plans.size() < 1 << 16;
+      plans.push_back({tasks, stage.commits && fits_holding, stage.stream, stage.stream_bytes});
       scratch_bytes = std::max(scratch_bytes, stage.scratch_bytes);
     }
   }
@@ -203,11 +205,18 @@ class Pool::Worker final : Task {
 
 Pool::Pool(int threads)
     : threads_(std::max(threads, 1)), caller_(std::make_unique<Worker>(*this, 0)) {
-  for (int thread = 1; thread < threads_; ++thread)
-    workers_.emplace_back(&Pool::serve, this, thread);
+  try {
+    for (int thread = 1; thread < threads_; ++thread)
+      workers_.emplace_back(&Pool::serve, this, thread);
+  } catch (...) {
+    stop();
+    throw;
+  }
 }
 
-Pool::~Pool() {
+Pool::~Pool() { stop(); }
+
+void Pool::stop() {
   {
     std::lock_guard lock(mutex_);
     job_ = nullptr;

@@ -45,6 +45,7 @@ class Pool {
   class Worker;
 
   void serve(int thread);
+  void stop();
   template <class Ready, class Idle>
   bool spin(Clock::duration limit, Ready ready, Idle idle);
   template <class Ready>

@@ -8,13 +8,21 @@ import contextlib
 import contextvars
 import logging
 import random
+import time
 import uuid
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Coroutine
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from octavo.api.generation import Delta, Generation, GenerationRequest, Usage
-from octavo.engine.messages import FinishReason, Output, Receipt, Request, SamplingParams
+from octavo.engine.messages import (
+    MOST_WAITING,
+    FinishReason,
+    Output,
+    Receipt,
+    Request,
+    SamplingParams,
+)
 from octavo.errors import RequestError
 from octavo.served import ServedModel
 from octavo.settings import Settings
@@ -23,16 +31,22 @@ from octavo.text.encoder import Encoded, Prompt, field_of
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+_PATIENCE_SECONDS = 0.5
+
 
 class Stages(Protocol):
     async def encode(self, prompt: Prompt) -> Encoded | RequestError: ...
 
-    def generate(self, request: Request) -> AsyncIterator[Receipt | list[Output]]:
+    def generate(self, request: Request) -> AsyncGenerator[Receipt | list[Output], None]:
         """A receipt, and then, if this call is the carrier, the output of many requests."""
 
     async def abort(self, ids: list[str]) -> None: ...
 
     async def decode(self, jobs: list[DecodeJob]) -> list[Decoded]: ...
+
+    async def failed(self) -> bool:
+        """Whether a stage has given up starting, so that calls to it would wait for ever."""
 
 
 @dataclass(eq=False)
@@ -56,6 +70,7 @@ class Pipeline:
         self._seeds = random.Random(settings.seed)
         self._flights: dict[str, _Flight] = {}
         self._calls: set[str] = set()  # the requests whose call to a generator is open
+        self._unrouted: set[str] = set()  # those of them that have no receipt yet
         self._undecoded: set[_Flight] = set()
         self._decoding = False
         self._unwanted: set[str] = set()
@@ -67,12 +82,19 @@ class Pipeline:
     async def open(self, request: GenerationRequest) -> AsyncIterator[Generation]:
         """Refuses before it yields. Leaving early aborts the generation."""
         try:
-            encoded = await self._stages.encode(request.prompt)
+            encoded = await self._unless_failed(self._stages.encode(request.prompt))
+        except RequestError:
+            raise
         except Exception as error:
             raise _lost("tokenizer", error) from error
         if isinstance(encoded, RequestError):
             raise encoded
+        if len(self._unrouted) >= MOST_WAITING:
+            message = "Too many requests are waiting for a generator. Try again shortly."
+            raise RequestError(message, code="queue_full", status=429)
         generation = Generation(uuid.uuid4().hex)
+        self._unrouted.add(generation.id)
+        request = replace(request, stops=request.stops + encoded.stops)
         accepted = asyncio.get_running_loop().create_future()
         flight = _Flight(generation, request, Usage(len(encoded.ids), 0, 0), accepted)
         self._flights[generation.id] = flight
@@ -80,7 +102,7 @@ class Pipeline:
             self._call(Request(generation.id, encoded.ids, self._sampling(request, encoded)))
         )
         try:
-            if refusal := await accepted:
+            if refusal := await self._unless_failed(accepted):
                 raise replace(refusal, param=refusal.param and field_of(request.prompt))
             yield generation
         finally:
@@ -89,7 +111,7 @@ class Pipeline:
     def _sampling(self, request: GenerationRequest, encoded: Encoded) -> SamplingParams:
         defaults, limit = self._model.defaults, self._max_tokens_limit
         asked = request.max_tokens or defaults.max_new_tokens or request.default_max_tokens
-        eos = self._model.eos_token_ids | {t for t in [encoded.eos_token_id] if t is not None}
+        eos = self._model.eos_token_ids | encoded.eos_token_ids
         return SamplingParams(
             max_tokens=min(asked or limit, limit),
             temperature=defaults.temperature
@@ -101,6 +123,17 @@ class Pipeline:
             stop_token_ids=frozenset() if request.ignore_eos else eos,
         )
 
+    async def _unless_failed(self, work: Awaitable[T]) -> T:
+        task = asyncio.ensure_future(work)
+        try:
+            while not (await asyncio.wait([task], timeout=_PATIENCE_SECONDS))[0]:
+                if await self._stages.failed():
+                    message = "The model failed to start; `serve status` has the cause."
+                    raise RequestError(message, code="start_failed", status=503)
+            return task.result()
+        finally:
+            task.cancel()
+
     def _detach(self, work: Coroutine[None, None, None]) -> None:
         # In its starter's context, Serve would cancel shared work along with that HTTP request.
         task = asyncio.create_task(work, context=contextvars.Context())
@@ -111,20 +144,34 @@ class Pipeline:
         self._calls.add(request.id)
         cause: BaseException | None = None
         try:
-            async for message in self._stages.generate(request):
-                if isinstance(message, Receipt):
-                    self._accept(request.id, message)
-                else:
-                    for output in message:
-                        self._receive(output)
+            await self._carry(request)
         except (Exception, asyncio.CancelledError) as error:  # Serve relays cancellations too
             cause = error
         self._calls.remove(request.id)
+        self._unrouted.discard(request.id)
         for key, flight in list(self._flights.items()):
             if (flight.carrier or key) == request.id and not flight.finish_reason:
                 self._fail(flight, _lost("generator", cause))
 
+    async def _carry(self, request: Request) -> None:
+        unwanted_since: float | None = None
+        async with contextlib.aclosing(self._stages.generate(request)) as messages:
+            async for message in messages:
+                if isinstance(message, Receipt):
+                    self._accept(request.id, message)
+                    continue
+                for output in message:
+                    self._receive(output)
+                # No abort reaches a replica that is draining. Closing its carrier does.
+                if any(flight.carrier in (request.id, None) for flight in self._flights.values()):
+                    unwanted_since = None
+                elif unwanted_since is None:
+                    unwanted_since = time.monotonic()
+                elif time.monotonic() - unwanted_since > _PATIENCE_SECONDS:
+                    return
+
     def _accept(self, key: str, receipt: Receipt) -> None:
+        self._unrouted.discard(key)
         flight = self._flights.get(key)
         if flight is None:
             if not receipt.refusal:
@@ -163,7 +210,7 @@ class Pipeline:
             reasons = [flight.finish_reason for flight in flights]
             jobs = [_take_job(flight) for flight in flights]
             try:
-                answers = await self._stages.decode(jobs)
+                answers = await self._unless_failed(self._stages.decode(jobs))
             except (Exception, asyncio.CancelledError) as error:
                 for flight in flights:
                     self._fail(flight, _lost("detokenizer", error))

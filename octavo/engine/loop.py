@@ -9,12 +9,11 @@ from collections.abc import Callable, Iterable
 import torch
 
 from octavo.engine.engine import Engine
-from octavo.engine.messages import Output, Request, Stats
+from octavo.engine.messages import MOST_WAITING, Output, Request, Stats
 from octavo.errors import RequestError
 
 logger = logging.getLogger(__name__)
 
-MOST_WAITING = 2048  # requests, however short
 _QUEUED_STEPS = 512
 
 

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from octavo.errors import RequestError
 
 FinishReason = Literal["stop", "length", "abort", "error"]
+MOST_WAITING = 2048  # requests in one queue, however short
 
 
 @dataclass(frozen=True, slots=True)

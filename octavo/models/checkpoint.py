@@ -67,6 +67,15 @@ class Checkpoint:
         """An embedding or an output layer. FP8's three mantissa bits are too few for logits."""
         return self._ops.weight(self._matrix(name, (tokens, width), torch.int8))
 
+    def tie(self, first: str, second: str, *shape: int) -> tuple[str, str]:
+        """The tables to read for two tied ones. As in transformers, two that differ stay apart."""
+        stored = [name for name in (first, second) if f"{name}.weight" in self._files] or [first]
+        if len(stored) == 2 and not torch.equal(
+            *(self._read(f"{n}.weight", shape) for n in stored)
+        ):
+            return first, second
+        return stored[0], stored[0]
+
     def finish(self, spare: tuple[str, ...]) -> None:
         """A tensor that nothing read means a model other than the one that we built."""
         if unread := sorted(name for name in self._unread if not name.endswith(spare)):

@@ -60,17 +60,18 @@ class Llama:
     def __init__(self, config: ModelConfig, checkpoint: Checkpoint, ops: Ops[Any, Any]) -> None:
         self.config, self.ops = config, ops
         table = config.vocab_size, config.hidden_size
-        self.embedding = checkpoint.table("model.embed_tokens", *table)
+        embedding, head = "model.embed_tokens", "lm_head"
+        if config.tied_embeddings:
+            embedding, head = checkpoint.tie(embedding, head, *table)
+        self.embedding = checkpoint.table(embedding, *table)
         self.layers = [
             Layer(config, checkpoint, f"model.layers.{index}")
             for index in range(len(config.layers))
         ]
         self.norm = checkpoint.vector("model.norm", config.hidden_size)
-        self.head = (
-            self.embedding if config.tied_embeddings else checkpoint.table("lm_head", *table)
-        )
+        self.head = self.embedding if head == embedding else checkpoint.table(head, *table)
         self.frequencies = ops.vector(torch.tensor(config.rope.frequencies))
-        checkpoint.finish(spare=("rotary_emb.inv_freq", "lm_head.weight"))
+        checkpoint.finish(spare=("rotary_emb.inv_freq",))
 
 
 class Activations:

@@ -34,6 +34,7 @@ def read_rope(config: dict[str, Any], head_dim: int) -> Rope:
         raise StartupError(f"RoPE type {kind!r} is not supported (only {', '.join(_KEYS)})")
     if rope.pop("partial_rotary_factor", 1) != 1:
         raise StartupError("partial_rotary_factor other than 1 is not supported")
+    rope.pop("attn_factor", None)  # DeepSeek's Qwen3 has it, and transformers does not read it
     if unknown := sorted(rope.keys() - _COMMON_KEYS - _KEYS[kind]):
         raise StartupError(f"{unknown[0]!r} is not supported with RoPE type {kind!r}")
 

@@ -39,7 +39,7 @@ class ModelSource:
     def weight_files(self, progress: bool = False) -> list[Path]:
         index = self.folder() / INDEX
         names = [SINGLE]
-        if index.is_file():
+        if index.is_file() and not index.with_name(SINGLE).is_file():  # transformers' order
             names = sorted(set(read_json(index).get("weight_map", {}).values()))
         folder = self._fetch(names, progress)
         for name in names:

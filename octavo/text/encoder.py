@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from tokenizers import AddedToken, Tokenizer
 
 from octavo.errors import RequestError, one_line
+from octavo.text.template import CHATML, CHATML_END
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
@@ -26,7 +27,8 @@ Prompt = str | list[int] | Conversation
 @dataclass(frozen=True)
 class Encoded:
     ids: list[int]
-    eos_token_id: int | None
+    eos_token_ids: frozenset[int]
+    stops: tuple[str, ...] = ()
 
 
 def field_of(prompt: Prompt) -> str:
@@ -59,7 +61,11 @@ class Encoder:
             raise RequestError(f"{field_of(prompt)} yields no token", field_of(prompt))
         if len(ids) >= self._context_length:
             raise self._too_long(str(len(ids)), field_of(prompt))
-        return Encoded(ids, self._tokenizer.eos_token_id)
+        # A model that was not trained on ChatML has no end-of-text token for its turns.
+        chatml = self._template == CHATML and isinstance(prompt, Conversation)
+        ends = self._tokenizer.eos_token_id, self._special_ids.get(CHATML_END) if chatml else None
+        stops = (CHATML_END,) if chatml and CHATML_END not in self._special_ids else ()
+        return Encoded(ids, frozenset(token for token in ends if token is not None), stops)
 
     def warm_up(self) -> None:
         """Compiles the chat template, if there is one."""

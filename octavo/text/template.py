@@ -9,6 +9,7 @@ from octavo.errors import StartupError, one_line
 
 _GENERATION = re.compile(r"({%[-+]?)\s*generation\b")
 
+CHATML_END = "<|im_end|>"
 CHATML = (
     "{% for message in messages %}"
     "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"

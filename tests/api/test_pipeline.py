@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import time
 
 import pytest
 
@@ -30,8 +31,11 @@ class Stages:
         call = asyncio.get_running_loop().call_soon_threadsafe
         self.loop = EngineLoop(self.engine, lambda o: call(self.carriers.deliver, o), print, 0)
         self.aborts_to_lose, self.broken, self.decodes, self.calls = 0, False, 0, 0
+        self.given_up, self.started = False, asyncio.Event()
+        self.started.set()
 
     async def admit(self, request):
+        await self.started.wait()
         await asyncio.sleep(0.01)
         return self.loop.submit([request])[0]
 
@@ -58,6 +62,9 @@ class Stages:
     async def decode(self, jobs):
         self.decodes += 1
         return [decode(self.bytes, job) for job in jobs]
+
+    async def failed(self):
+        return self.given_up
 
 
 @pytest.fixture
@@ -168,3 +175,26 @@ async def test_a_failed_decode_ends_its_streams_and_not_later_ones(pipeline, sta
         await answer(shared)
     stages.decode = working
     assert (await answer(shared, max_tokens=3)).finish_reason == "length"
+
+
+async def test_a_generator_that_no_abort_reaches_has_its_carrier_closed(pipeline, stages):
+    stages.aborts_to_lose, step = 10**9, stages.engine.step
+    stages.engine.step = lambda: time.sleep(0.02) or step()  # 40 s for the whole answer
+    async with pipeline().open(ENDLESS) as generation:
+        await anext(aiter(generation))
+    await settled(stages)
+
+
+async def test_without_a_generator_requests_queue_up_to_a_bound_and_fail_with_it(
+    pipeline, stages, monkeypatch
+):
+    monkeypatch.setattr("octavo.api.pipeline.MOST_WAITING", 3)
+    stages.started.clear()
+    shared = pipeline()
+    waiting = [asyncio.create_task(answer(shared)) for _ in range(5)]
+    done, _ = await asyncio.wait(waiting, timeout=0.8)
+    assert [task.exception().status for task in done] == [429, 429]
+    stages.given_up = True
+    errors = await asyncio.gather(*waiting, return_exceptions=True)
+    assert [error.code for error in errors[:3]] == ["start_failed"] * 3
+    stages.started.set()

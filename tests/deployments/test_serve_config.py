@@ -164,6 +164,8 @@ def test_a_generator_that_cannot_start_is_not_restarted_for_ever(cluster, tmp_pa
     eventually(lambda: health(URL) == (503, "failed"), 180)
     generator = cluster.status()["deployments"]["Generator"]
     assert generator["status"] == "DEPLOY_FAILED" and "num_blocks" in generator["message"]
+    status, answer, _ = fetch(f"{URL}/v1/completions", {"prompt": "Hello"})
+    assert status == 503, answer
     time.sleep(5)
     assert not cluster.status()["deployments"]["Generator"]["replicas"]
 

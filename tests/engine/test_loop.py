@@ -2,7 +2,8 @@ import threading
 
 import pytest
 
-from octavo.engine.loop import MOST_WAITING, EngineLoop
+from octavo.engine.loop import EngineLoop
+from octavo.engine.messages import MOST_WAITING
 from tests.support import eventually, load, random_ids, request, run
 
 

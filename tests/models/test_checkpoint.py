@@ -3,10 +3,12 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
+from benchmarks.quality import logits_at_each_position
 from octavo.errors import StartupError
 from octavo.models.config import read_config
-from tests.support import edit_config, load
+from tests.support import edit_config, load, random_ids
 
 
 @pytest.fixture
@@ -73,3 +75,16 @@ def test_settings_beyond_the_model_or_the_machine_are_named(folder):
 def test_weights_take_the_bytes_that_the_settings_promise(smol, settings, size):
     share = load(smol, **settings).runtime.weight_bytes / read_config(smol).parameters
     assert size <= share < size + 0.01
+
+
+@pytest.mark.parametrize("dropped", [None, "model.embed_tokens.weight", "lm_head.weight"])
+def test_tied_tables_are_read_as_transformers_reads_them(folder, dropped):
+    tensors = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}
+    tensors.pop(dropped, None)
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "stale"}}')
+    edit_config(folder, tie_word_embeddings=True)
+    ids = random_ids(20)
+    expected = AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([ids])).logits[0]
+    found = logits_at_each_position(load(folder, quantization="none", dtype="float32"), ids)
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)

@@ -111,3 +111,13 @@ def test_a_prompt_with_no_token_is_refused(encode, prompt):
 def test_an_overlong_prompt_is_refused_with_both_numbers(encode, words, count):
     with pytest.raises(RequestError, match=f"8192 tokens, but prompt has {count} "):
         encode(" word" * words)
+
+
+def test_chatml_ends_an_answer_at_its_mark_whether_or_not_that_is_a_token(smol, sentencepiece):
+    known = load_tokenizer(smol)
+    known.eos_token = "<|endoftext|>"
+    encoded = Encoder(known, 100, read_template("chatml"))(Conversation(user("Hi")))
+    assert (encoded.eos_token_ids, encoded.stops) == ({0, 2}, ())
+    encode = Encoder(load_tokenizer(sentencepiece), 100, read_template("chatml"))
+    assert encode(Conversation(user("Hi"))).stops == ("<|im_end|>",)
+    assert encode("Hi").stops == ()
