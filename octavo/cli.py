@@ -18,8 +18,10 @@ from rich.progress import Progress
 
 import octavo
 from deployments import embedded
+from octavo.engine.config import KERNELS_NEED
 from octavo.errors import StartupError
 from octavo.flags import takes_settings
+from octavo.models.source import ModelSource
 from octavo.served import resolve
 from octavo.settings import read_settings
 
@@ -57,12 +59,26 @@ def serve(
     model.source.weight_files(progress=True)
 
     with contextlib.ExitStack() as stack:
-        with _loading() as progress:
+        with _progress("Starting Ray", "Loading weights") as progress:
             logs = stack.enter_context(embedded.running(settings, model, host, port, progress))
         local = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         _announce(model.name, f"http://{f'[{local}]' if ':' in local else local}:{port}", logs)
         while True:
             time.sleep(3600)
+
+
+@app.command()
+def quantize(
+    name: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.")],
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="A new or an empty folder.")],
+    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit.")] = None,
+) -> None:
+    """Write a model as a compressed-tensors FP8 checkpoint."""
+    from octavo.models.export import export_fp8  # only what handles weights imports torch
+
+    with _progress(f"Reading {name}", "Quantising") as progress:
+        export_fp8(ModelSource(name, revision), out.expanduser(), progress)
+    print(f"Wrote {out}")
 
 
 def _check_port(host: str, port: int) -> None:
@@ -75,14 +91,14 @@ def _check_port(host: str, port: int) -> None:
 
 
 @contextlib.contextmanager
-def _loading() -> Iterator[Callable[[int, int], None]]:
+def _progress(before: str, during: str) -> Iterator[Callable[[int, int], None]]:
     """A bar on a terminal, and a line at each quarter in a log."""
     console = Console(stderr=True)
     if console.is_terminal:
         with Progress(console=console, transient=True) as bar:
-            task = bar.add_task("Starting Ray", total=None)
+            task = bar.add_task(before, total=None)
             yield lambda done, total: bar.update(
-                task, description="Loading weights", completed=done, total=total
+                task, description=during, completed=done, total=total
             )
         return
     quarters: set[int] = set()
@@ -90,9 +106,9 @@ def _loading() -> Iterator[Callable[[int, int], None]]:
     def log(done: int, total: int) -> None:
         if (quarter := 4 * done // total) not in quarters:
             quarters.add(quarter)
-            print(f"Loading weights: {done} of {total} tensors", file=sys.stderr)
+            print(f"{during}: {done} of {total} tensors", file=sys.stderr)
 
-    print("Starting Ray", file=sys.stderr)
+    print(before, file=sys.stderr)
     yield log
 
 
@@ -113,13 +129,15 @@ def _announce(name: str, url: str, logs: Path) -> None:
     how = "no generator until the first request"
     if runtime:
         how = "{device}, {kernels} kernels, quantization {quantization}".format(**runtime)
-        if (runtime["device"], runtime["kernels"]) == ("cpu", "reference"):
-            print(
-                "warning: running on the slow reference ops. The native kernels need a C++ "
-                "compiler when octavo is installed.",
-                file=sys.stderr,
-            )
+        if runtime["kernels"] == "reference":
+            _warn(f"running on the slow reference ops. {KERNELS_NEED[runtime['device']]}")
+        for op, reason in runtime["failed_kernels"].items():
+            _warn(f"the slow reference stands in for the {op} kernel, which failed: {reason}")
     print(f"octavo is ready at {url}/v1 with {name} ({how})", flush=True)
+
+
+def _warn(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr)
 
 
 def main() -> None:

@@ -1,13 +1,12 @@
 """The cores and memory that this process may use, within a container's limits."""
 
 import ctypes
+import importlib.util
 import math
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-
-import psutil
 
 ROOT = Path("/")
 
@@ -15,6 +14,10 @@ ROOT = Path("/")
 def usable_cores(root: Path = ROOT) -> int:
     """Physical cores, since two threads on one share its vector units."""
     threads = usable_threads(root)
+    if not importlib.util.find_spec("psutil"):  # the GPU tests run with torch's dependencies alone
+        return threads
+    import psutil
+
     return min(threads, psutil.cpu_count(logical=False) or threads)
 
 
@@ -33,6 +36,8 @@ def usable_threads(root: Path = ROOT) -> int:
 
 
 def free_memory(root: Path = ROOT) -> int:
+    import psutil
+
     free = psutil.virtual_memory().available
     for folder in _cgroups(root, "memory"):
         limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")

@@ -20,6 +20,8 @@ VARIABLES = {
     "max_model_len": ("MAX_MODEL_LEN",),
     "gpu_memory_utilization": ("GPU_MEMORY_UTILIZATION",),
 }
+# vLLM has users name a checkpoint's format. Here it is read from the checkpoint.
+_STORED_FP8 = dict.fromkeys(["compressed-tensors", "fbgemm_fp8", "modelopt"], "fp8")
 
 
 def _json(value: object) -> object:
@@ -98,9 +100,13 @@ class Settings(BaseModel):
     device: Annotated[Literal["auto", "cpu", "cuda"], _words(gpu="cuda", **{"cuda:0": "cuda"})] = (
         Field(default="auto", description="`auto` takes a GPU where the cluster has one.")
     )
-    quantization: Annotated[Literal["fp8", "none"], _words(false="none", no="none", off="none")] = (
-        Field(default="fp8", description="`none` keeps the weights in `dtype`.")
+    quantization: Annotated[
+        Literal["fp8", "none"], _words(false="none", no="none", off="none", **_STORED_FP8)
+    ] = Field(default="fp8", description="`none` keeps the weights in `dtype`.")
+    kv_cache_dtype: Annotated[Literal["auto", "fp8"], _words(fp8_e4m3="fp8")] = Field(
+        default="auto", description="`fp8` fits twice the tokens in the KV cache, at some accuracy."
     )
+    enforce_eager: bool = Field(default=False, description="Use no CUDA graphs.")
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"],
         _words(bf16="bfloat16", fp16="float16", half="float16", fp32="float32", float="float32"),

@@ -7,6 +7,7 @@
 // score and each weighted value is summed alone (exactly, in int32, for an int16 cache), and the
 // softmax's total lane by lane. Spans fold left to right under a running maximum. A position that
 // a query may not see adds exactly zero, so the queries beside it do not change its result.
+// An FP8 cache is widened to int16, a span at a time.
 #pragma once
 
 #include "cache.h"
@@ -56,7 +57,7 @@ inline Tile find_tile(const Attention& a, int head, int tile) {
   return {head,
           row,
           tokens,
-          batch.block_tables + size_t(sequence) * batch.table_stride,
+          batch.tables + batch.table_starts[sequence],
           first_seen(a, batch.positions[row]),
           batch.positions[row] + tokens};
 }
@@ -84,14 +85,21 @@ class Attender {
  public:
   static size_t scratch_bytes(const Attention& a) {
     const size_t queries = round_up(group_size(a) << tile_bits(a), 16);
-    return queries * (2 * sizeof(float) * round_up(a.cache.head_dim, 64) + sizeof(Query)) +
+    return widened_bytes(a.cache) +
+           queries * (2 * sizeof(float) * round_up(a.cache.head_dim, 64) + sizeof(Query)) +
            (2 * kRows + 1) * kSpan * sizeof(float) + sizeof(float) * PageLayout(a.cache).dims;
   }
 
   Attender(const Attention& a, const Tile& tile, void* scratch)
-      : a_(a), layout_(a.cache), tile_(tile), group_(group_size(a)), count_(tile.tokens * group_) {
+      : a_(a),
+        stored_(a.cache),
+        layout_(a.cache.head_dim, kInt16 ? CacheFormat::int16 : CacheFormat::float32),
+        tile_(tile),
+        group_(group_size(a)),
+        count_(tile.tokens * group_) {
     const int floats = count_ * round_up(layout_.dims, 64);
-    scores_ = (float*)scratch;
+    widened_ = (uint8_t*)scratch;
+    scores_ = (float*)(widened_ + widened_bytes(a.cache));
     weights_ = scores_ + kRows * kSpan;
     value_scales_ = weights_ + kRows * kSpan;
     padded_ = value_scales_ + kSpan;
@@ -108,6 +116,7 @@ class Attender {
     find_pages(next_pages_, tile_, span_);
     for (; span_ < tile_.last; span_ += kSpan) {
       memcpy(pages_, next_pages_, sizeof pages_);
+      if (a_.cache.format == CacheFormat::fp8) widen_span();
       if (span_ + kSpan < tile_.last)
         find_pages(next_pages_, tile_, span_ + kSpan);
       else
@@ -126,6 +135,22 @@ class Attender {
   }
 
  private:
+  static size_t widened_bytes(const Cache& cache) {
+    const size_t page = PageLayout(cache.head_dim, CacheFormat::int16).size;
+    return cache.format == CacheFormat::fp8 ? kSpan / kPageSlots * page : 0;
+  }
+
+  // The pages that no query sees keep whatever the scratch held, which is masked.
+  void widen_span() {
+    for (int page = 0; page < kSpan / kPageSlots; ++page) {
+      const int position = span_ + page * kPageSlots;
+      uint8_t* const wide = widened_ + page * layout_.size;
+      if (position + kPageSlots > tile_.first && position < tile_.last)
+        widen_page(wide, pages_[page], stored_);
+      pages_[page] = wide;
+    }
+  }
+
   float* place_in(const Rows& rows, int query) const {
     return row_of(rows, tile_.row + query / group_) +
            (tile_.head * group_ + query % group_) * a_.cache.head_dim;
@@ -137,6 +162,7 @@ class Attender {
   void read_queries() {
     const int dims = layout_.dims;
     const float scale = kLog2e / __builtin_sqrtf(a_.cache.head_dim);
+    const float limit = norm_beside(a_.cache.format, dims);
     memset(outputs_, 0, sizeof(float) * count_ * dims);
     for (int query = 0; query < count_; ++query) {
       const int position = a_.batch.positions[tile_.row + query / group_];
@@ -147,7 +173,7 @@ class Attender {
       for (int i = 0; i < dims; i += 64) {
         uint32_t* const out = lanes_of(query, i / Lanes::kPerLane);
         if constexpr (kInt16)
-          q.scale = scale * to_int16(out, padded_ + i, min(64, dims - i), norm, kUnitNorm);
+          q.scale = scale * to_int16(out, padded_ + i, min(64, dims - i), norm, limit);
         else
           memcpy(out, padded_ + i, sizeof(float) * min(64, dims - i));
       }
@@ -160,7 +186,7 @@ class Attender {
     for (int page = 0; page < kSpan / kPageSlots; ++page) {
       const unsigned position = min(span + page * kPageSlots, tile.last - 1);
       pages[page] =
-          layout_.page(a_.cache, tile.blocks[position / size], tile.head, position % size);
+          stored_.page(a_.cache, tile.blocks[position / size], tile.head, position % size);
     }
   }
 
@@ -258,7 +284,7 @@ class Attender {
       for (int m = 0; m < block; ++m)
         queries_[query + m].gain =
             to_int16((int16_t*)weights_ + m * kSpan + begin, scores_ + m * kSpan + begin,
-                     end - begin, norms[m], kUnitNorm);
+                     end - begin, norms[m], norm_beside(a_.cache.format, kSpan));
   }
 
   template <int M>
@@ -308,10 +334,11 @@ class Attender {
   }
 
   const Attention& a_;
-  const PageLayout layout_;
+  const PageLayout stored_, layout_;  // in the cache, and as the loops read a page
   const Tile tile_;
   const int group_, count_;
   float *scores_, *weights_, *value_scales_, *padded_, *outputs_;
+  uint8_t* widened_;
   uint32_t* lanes_;
   Query* queries_;
 
@@ -324,7 +351,7 @@ inline void attend(const Attention& a, Task& task) {
   const int tiles = tiles_in(a), next = min(task.index + 1, tiles * a.cache.heads - 1);
   const Tile tile = find_tile(a, task.index / tiles, task.index % tiles);
   const Tile following = find_tile(a, next / tiles, next % tiles);
-  if (a.cache.int16)
+  if (a.cache.format != CacheFormat::float32)
     Attender<PairLanes>(a, tile, task.scratch).run(task, following);
   else
     Attender<FloatLanes>(a, tile, task.scratch).run(task, following);

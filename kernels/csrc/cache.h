@@ -3,11 +3,15 @@
 // A block holds [head][page], and a page 16 tokens of one head, in the lanes of dot.h:
 //   keys    [dimension lane][token]    a lane is one dimension, or a pair of them
 //   values  [token lane][dimension]    a lane is one token, or a pair of them
-//   key scales [token], value scales [token]    for int16 only
+//   key scales [token], value scales [token]    unless it is float32
 // Dimensions are zero-padded to a multiple of 32.
+//
+// An FP8 page has a byte for each int16, coded and ordered as weights.h widens them. A token's
+// scale is the layer's times a power of two: the rounding is that of the layer's scale, but nothing
+// saturates.
 #pragma once
 
-#include "dot.h"
+#include "quantize.h"
 #include "rowwise.h"
 
 namespace octavo {
@@ -18,16 +22,25 @@ namespace {
 constexpr float kUnitNorm = 32700, kValueLimit = 4095;
 constexpr int kSpan = 256;
 
+// Widened FP8 reaches 28672, and 2^31 over that is 74898. The other side's norm must leave room
+// for √count of them, and for its own rounding.
+inline float norm_beside(CacheFormat format, int count) {
+  const float root = __builtin_sqrtf(count);
+  return format == CacheFormat::fp8 ? 74800 / root - root : kUnitNorm;
+}
+
 struct PageLayout {
   int dims;
   size_t values, key_scales, value_scales, size;  // in bytes from the page's start
 
-  explicit PageLayout(const Cache& cache)
-      : dims(round_up(cache.head_dim, kPadding)),
-        values(kPageSlots * dims * (cache.int16 ? 2 : 4)),
+  PageLayout(int head_dim, CacheFormat format)
+      : dims(round_up(head_dim, kPadding)),
+        values(kPageSlots * dims << int(format)),
         key_scales(2 * values),
         value_scales(key_scales + kPageSlots * sizeof(float)),
-        size(cache.int16 ? value_scales + kPageSlots * sizeof(float) : key_scales) {}
+        size(format == CacheFormat::float32 ? key_scales
+                                            : value_scales + kPageSlots * sizeof(float)) {}
+  explicit PageLayout(const Cache& cache) : PageLayout(cache.head_dim, cache.format) {}
 
   uint8_t* page(const Cache& cache, int block, int head, int offset) const {
     return cache.data + block * cache.block_stride +
@@ -62,13 +75,52 @@ inline void rotate(const Rotary& a, int row, float* head, const float* norm, flo
   }
 }
 
+// Writes an FP8 page as an int16 one.
+inline void widen_page(uint8_t* out, const uint8_t* page, const PageLayout& layout) {
+  for (size_t at = 0; at < layout.key_scales; at += sizeof(Ints)) {
+    Ints low, high;
+    widen_fp8(load<Ushorts>(page + at), low, high);
+    store(out + 2 * at, low), store(out + 2 * at + sizeof(Ints), high);
+  }
+  memcpy(out + 2 * layout.key_scales, page + layout.key_scales, layout.size - layout.key_scales);
+}
+
+// Element i goes where the int16 numbered place(i) widens from. Returns what one unit is worth.
+template <class Place>
+float write_fp8(uint8_t* out, const float* x, int dims, float layer_scale, Place place) {
+  const float least = max(largest_size(x, dims) / layer_scale * (1.0001f / 448), 1e-30f);
+  const int32_t power = (load<int32_t>(&least) + 0x7fffff) & 0x7f800000;
+  const float scale = layer_scale * load<float>(&power);
+  Floats poison = {};
+  for (int i = 0; i < dims; i += kLanes) {
+    const Ints codes = fp8_codes(load(x + i) / scale);
+    poison += load(x + i) * 0;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const unsigned at = place(i + lane), within = at % (2 * kTile);
+      out[at - within + fp8_byte(within / kTile, within % kTile)] =
+          kFp8Codes.stored[0][codes[lane] & 255];
+    }
+  }
+  return scale / 64 + sum_lanes(poison);
+}
+
 inline void write_token(const Cache& cache, int slot, int head, const float* key,
                         const float* value, float* padded) {
   const PageLayout layout(cache);
   const int dims = layout.dims, token = slot % kPageSlots;
   uint8_t* const page = layout.page(cache, slot / cache.block_size, head, slot % cache.block_size);
   copy_padded(padded, key, cache.head_dim);
-  if (!cache.int16) {
+  if (cache.format == CacheFormat::fp8) {
+    auto key_place = [&](int i) { return (i / 2 * kPageSlots + token) * 2 + i % 2; };
+    auto value_place = [&](int i) { return (token / 2 * dims + i) * 2 + token % 2; };
+    store(page + layout.key_scales + token * 4,
+          write_fp8(page, padded, dims, cache.key_scale, key_place));
+    copy_padded(padded, value, cache.head_dim);
+    store(page + layout.value_scales + token * 4,
+          write_fp8(page + layout.values, padded, dims, cache.value_scale, value_place));
+    return;
+  }
+  if (cache.format == CacheFormat::float32) {
     for (int i = 0; i < dims; ++i) store(page + (i * kPageSlots + token) * 4, padded[i]);
     copy_padded((float*)(page + layout.values) + token * dims, value, cache.head_dim);
     return;

@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, which OCTAVO_ISA names.
 #include "attention.h"
+#include "experts.h"
 #include "linear.h"
 #include "quantize.h"
 #include "sample.h"
@@ -17,6 +18,9 @@ const octavo::Kernels octavo::OCTAVO_ISA = {
     kNorm,
     kStageInput,
     kMatmul,
+    kChoose,
+    kSort,
+    kMix,
     kAngles,
     kRotary,
     kAttention,

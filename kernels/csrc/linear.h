@@ -3,10 +3,14 @@
 // The input is first staged as [group][row][lane], a group being 128 inputs. Beside byte weights
 // it becomes int16 with one scale for each row and group; those scales follow the last group.
 //
+// With a routing, the staged rows are the pairs in order of expert.
+//
 // Order of summation: each group is summed alone (exactly, in int32, beside byte weights), the
-// groups are added left to right in float32, and the weight's scale and the bias come last.
+// groups are added left to right in float32, and the bias and an ungrouped weight's scale come
+// last.
 #pragma once
 
+#include "experts.h"
 #include "rowwise.h"
 #include "weights.h"
 
@@ -22,16 +26,24 @@ constexpr int kStagedBytes = 512 << 10;  // of one task's rows, so that they sta
 inline int groups_of(const Linear& a) { return ceil_div(a.weight.inputs, kGroup); }
 inline int lanes_per_group(const Linear& a) { return a.weight.scales ? kGroup / 2 : kGroup; }
 
-inline uint32_t* staged_at(const Linear& a, int group, int row) {
-  return a.staged + (size_t(group) * *a.in.count + row) * lanes_per_group(a);
-}
-inline float* staged_scales(const Linear& a, int group) {
-  return (float*)staged_at(a, groups_of(a), 0) + group * *a.in.count;
+inline int rows_of(const Linear& a) { return *a.in.count * max(a.routing.choices, 1); }
+
+// The row of the output that a staged row gives.
+inline int target_of(const Linear& a, int row) {
+  return a.routing.experts ? a.routing.order[row] : row;
 }
 
-inline void stage_row(const Linear& a, int row, void*) {
+inline uint32_t* staged_at(const Linear& a, int group, int row) {
+  return a.staged + (size_t(group) * rows_of(a) + row) * lanes_per_group(a);
+}
+inline float* staged_scales(const Linear& a, int group) {
+  return (float*)staged_at(a, groups_of(a), 0) + size_t(group) * rows_of(a);
+}
+
+inline void stage_row(const Linear& a, int row) {
+  const float* const source = row_of(a.in, target_of(a, row) / a.sharing);
   for (int group = 0; group < groups_of(a); ++group) {
-    const float* const x = row_of(a.in, row) + group * kGroup;
+    const float* const x = source + group * kGroup;
     const int count = min(kGroup, a.in.stride - group * kGroup);
     uint32_t* const out = staged_at(a, group, row);
     if (a.weight.scales)
@@ -61,8 +73,8 @@ struct GroupWork {
   const uint8_t* weights;
   int steps;
   const uint32_t* rows;
-  const float* row_scales;
-  Floats* totals;  // [row][2]
+  const float *row_scales, *weight_scales;  // the second only of a grouped weight
+  Floats* totals;                           // [row][2]
   void* panel;
 };
 
@@ -102,6 +114,13 @@ __attribute__((noinline)) void multiply_group(const GroupWork& work) {
   } while (rows < end);
   Floats* const totals = work.totals;
   const float* const scales = work.row_scales;
+  if (const float* const own = work.weight_scales; F == Format::fp8 && own) {
+    OCTAVO_UNROLL
+    for (int i = 0; i < 2 * M; ++i)
+      totals[i] = fma(sums.total(i / 2, i % 2) * load(own + i % 2 * kLanes), splat(scales[i / 2]),
+                      totals[i]);
+    return;
+  }
   OCTAVO_UNROLL
   for (int i = 0; i < 2 * M; ++i) {
     if constexpr (Step<F>::kBytes)
@@ -111,16 +130,14 @@ __attribute__((noinline)) void multiply_group(const GroupWork& work) {
   }
 }
 
-OCTAVO_INLINE Floats silu(Floats x) { return x / (1 + exp2(min(x * -kLog2e, splat(126)))); }
-
 inline int first_column(const Weight& weight, int tile) {
-  return tile * (weight.gated ? kLanes : kTile);
+  return tile % tiles_of(weight) * (weight.gated ? kLanes : kTile);
 }
 
 // The lines to be written are usually in another core's cache, which read them a stage ago.
 OCTAVO_INLINE void claim_outputs(const Linear& a, int tile, int first_row, int rows) {
-  for (int row = first_row; row < first_row + rows; ++row) {
-    const float* const out = row_of(a.out, row) + first_column(a.weight, tile);
+  for (int row = first_row, column = first_column(a.weight, tile); row < first_row + rows; ++row) {
+    const float* const out = row_of(a.out, target_of(a, row)) + column;
     __builtin_prefetch(out, 1);
     if (!a.weight.gated) __builtin_prefetch(out + kLanes, 1);
   }
@@ -130,18 +147,19 @@ inline void write_tile(const Linear& a, int tile, int first_row, int rows, const
   const Weight& weight = a.weight;
   Floats scale[2], bias[2];
   for (int half = 0; half < 2; ++half) {
-    scale[half] = weight.scales ? load(weight.scales + tile * kTile + half * kLanes) : splat(1);
+    scale[half] =
+        weight.scales && !weight.grouped ? load(scales_of(weight, tile) + half * kLanes) : splat(1);
     bias[half] = weight.bias ? load(weight.bias + tile * kTile + half * kLanes) : splat(0);
   }
   // Padding is written as 0, since 0 × NaN would otherwise outlive the request that made it.
   const int column = first_column(weight, tile);
   const Ints room = a.out.width - column - lane_index();
   const bool gated = weight.gated;
-  float* out = row_of(a.out, first_row) + column;
-  for (int row = 0, stride = a.out.stride; row < rows; ++row, out += stride) {
+  for (int row = 0; row < rows; ++row) {
+    float* const out = row_of(a.out, target_of(a, first_row + row)) + column;
     const Floats first = fma(totals[2 * row], scale[0], bias[0]);
     const Floats second = fma(totals[2 * row + 1], scale[1], bias[1]);
-    store(out, select(room > 0, gated ? silu(first) * second : first, Floats{}));
+    store(out, select(room > 0, gated ? times_sigmoid(first, first) * second : first, Floats{}));
     if (!gated) store(out + kLanes, select(room > kLanes, second, Floats{}));
   }
 }
@@ -153,8 +171,8 @@ void multiply_tile(const Linear& a, int tile, int first_row, int rows, Task& tas
   Floats* const totals = (Floats*)task.scratch + 2 * kGroup;
   for (int i = 0; i < 2 * rows; ++i) totals[i] = Floats{};
   if constexpr (S::kBytes)
-    for (int half = 0; half < 2; ++half)
-      __builtin_prefetch(a.weight.scales + tile * kTile + half * kLanes);
+    for (int at = 0, end = scale_groups(a.weight) * kTile; at < end; at += kLanes)
+      __builtin_prefetch(scales_of(a.weight, tile) + at);
   const int steps = steps_of<F>(a.weight);
   for (int group = 0; group * full < steps; ++group) {
     GroupWork work = {
@@ -162,6 +180,7 @@ void multiply_tile(const Linear& a, int tile, int first_row, int rows, Task& tas
         min(full, steps - group * full),
         staged_at(a, group, first_row),
         staged_scales(a, group) + first_row,
+        a.weight.grouped ? scales_of(a.weight, tile, group) : nullptr,
         totals,
         task.scratch,
     };
@@ -192,16 +211,34 @@ inline int rows_per_task(const Linear& a) {
   return round_up(ceil_div(rows, ceil_div(rows, most)), kRows);
 }
 
-constexpr Kernel<Linear> kStageInput = for_each_row<Linear, &Linear::in, stage_row>();
+inline int blocks_of(const Linear& a) {
+  if (a.routing.experts) return most_blocks(a.routing, rows_of(a));
+  return ceil_div(*a.in.count, rows_per_task(a));
+}
+
+inline Block block_of(const Linear& a, int index) {
+  if (a.routing.experts) return find_block(a.routing, rows_of(a), index);
+  const int most = rows_per_task(a);
+  return {0, index * most, min(most, *a.in.count - index * most)};
+}
+
+constexpr Kernel<Linear> kStageInput = {
+    [](const Linear& a) { return ceil_div(rows_of(a), kRowsPerTask); },
+    [](const Linear& a, Task& task) {
+      const int end = min(rows_of(a), (task.index + 1) * kRowsPerTask);
+      for (int row = task.index * kRowsPerTask; row < end; ++row) stage_row(a, row);
+    },
+};
 
 constexpr Kernel<Linear> kMatmul = {
-    [](const Linear& a) { return ceil_div(*a.in.count, rows_per_task(a)) * tiles_of(a.weight); },
+    [](const Linear& a) { return blocks_of(a) * tiles_of(a.weight); },
     [](const Linear& a, Task& task) {
-      const int tiles = tiles_of(a.weight), most = rows_per_task(a),
-                row = task.index / tiles * most;
+      const int tiles = tiles_of(a.weight);
+      const Block block = block_of(a, task.index / tiles);
+      if (block.rows <= 0) return void(task.commit());
       with_format(a.weight.format, [&](auto f) {
-        multiply_tile<decltype(f)::value>(a, task.index % tiles, row, min(most, *a.in.count - row),
-                                          task);
+        multiply_tile<decltype(f)::value>(a, block.expert * tiles + task.index % tiles, block.first,
+                                          block.rows, task);
       });
     },
     [](const Linear&) { return 2 * (kGroup + kMostRows) * sizeof(Floats); },

@@ -60,7 +60,7 @@ struct Program {
         kernel.commits,
     });
     if constexpr (std::is_same_v<Args, Linear>)
-      if (&kernel == &machine.kernels.matmul)
+      if (&kernel == &machine.kernels.matmul && !args.routing.experts)
         stages.back().stream = args.weight.data, stages.back().stream_bytes = args.weight.bytes;
   }
 };
@@ -119,10 +119,17 @@ NB_MODULE(_native, module) {
       .value("float16", Format::float16)
       .value("float32", Format::float32);
 
+  nb::enum_<CacheFormat>(module, "CacheFormat")
+      .value("fp8", CacheFormat::fp8)
+      .value("int16", CacheFormat::int16)
+      .value("float32", CacheFormat::float32);
+
   bind_struct<Rows, Floats, int, int, Ints>(module, "Rows");
-  bind_struct<Weight, Format, Bytes, size_t, Floats, Floats, int, int, bool>(module, "Weight");
-  bind_struct<Cache, bool, Bytes, size_t, int, int, int>(module, "Cache");
-  bind_struct<Batch, Ints, Ints, Ints, Ints, Ints, int>(module, "Batch");
+  bind_struct<Weight, Format, Bytes, size_t, Floats, Floats, int, int, bool, bool>(module,
+                                                                                   "Weight");
+  bind_struct<Routing, int, int, Ints, Floats, Ints, Ints>(module, "Routing");
+  bind_struct<Cache, CacheFormat, Bytes, size_t, int, int, int, float, float>(module, "Cache");
+  bind_struct<Batch, Ints, Ints, Ints, Ints, Ints, Ints>(module, "Batch");
 
   nb::class_<Machine>(module, "Machine")
       .def(nb::init<const std::string&, int>())
@@ -134,12 +141,16 @@ NB_MODULE(_native, module) {
       "run", [](Program& self) { self.machine.pool.run(self.stages); },
       nb::call_guard<nb::gil_scoped_release>());
   bind_op<Format, Format, Bytes, Bytes, Floats, int, int>(program, "quantize", &Kernels::quantize);
-  bind_op<Weight, Bytes, Floats, Floats>(program, "pack", &Kernels::pack);
-  bind_op<Rows, Weight, Ints>(program, "embed", &Kernels::embed);
+  bind_op<Weight, int, Bytes, Floats, Floats>(program, "pack", &Kernels::pack);
+  bind_op<Rows, Weight, Ints, Ints>(program, "embed", &Kernels::embed);
   bind_op<Rows, Rows, Ints>(program, "gather", &Kernels::gather);
   bind_op<Rows, Rows, Floats, Floats, float>(program, "norm", &Kernels::norm);
-  bind_op<Rows, Rows, Weight, uint32_t*>(program, "stage_input", &Kernels::stage_input);
-  bind_op<Rows, Rows, Weight, uint32_t*>(program, "matmul", &Kernels::matmul);
+  bind_op<Rows, Rows, Weight, uint32_t*, Routing, int>(program, "stage_input",
+                                                       &Kernels::stage_input);
+  bind_op<Rows, Rows, Weight, uint32_t*, Routing, int>(program, "matmul", &Kernels::matmul);
+  bind_op<Routing, Rows, bool>(program, "choose", &Kernels::choose);
+  bind_op<Routing, Rows, bool>(program, "sort", &Kernels::sort);
+  bind_op<Rows, Rows, Routing, Floats, Rows>(program, "mix", &Kernels::mix);
   bind_op<Rows, Ints, Floats, float>(program, "angles", &Kernels::angles);
   bind_op<Rows, Floats, int, Floats, Floats, float, Cache, Batch>(program, "rotary",
                                                                   &Kernels::rotary);

@@ -22,33 +22,46 @@ struct Rows {
   const int32_t* count;
 };
 
-// A matrix of outputs × inputs in the tiled layout that weights.h describes.
+// Matrices of outputs × inputs, one after another, in the tiled layout that weights.h describes.
 struct Weight {
   Format format;
   uint8_t* data;
   size_t bytes;
-  float* scales;  // one for each output, in tile order; null for the float formats
-  float* bias;    // in tile order, or null
+  float* scales;  // [tile][group, if `grouped`][place]; null for the float formats
+  float* bias;    // [tile][place], or null
   int outputs, inputs;
-  bool gated;  // the first half of the outputs are gates for the second half
+  bool gated;    // the first half of the outputs are gates for the second half
+  bool grouped;  // each output has a scale for each group of inputs
 };
+
+// Each token's experts. A pair is token × choices + choice.
+struct Routing {
+  int experts, choices;  // 0 for a dense layer
+  int32_t* chosen;       // [pairs]
+  float* weights;        // [pairs]
+  int32_t* order;        // the pairs, sorted by expert
+  int32_t* blocks;       // how many, and then of each: its expert, first place in `order` and size
+};
+
+enum class CacheFormat { fp8, int16, float32 };  // an element has 1 << format bytes
 
 // One layer's keys and values, in the paged layout that cache.h describes.
 struct Cache {
-  bool int16;
+  CacheFormat format;
   uint8_t* data;
   size_t block_stride;  // bytes
   int block_size, heads, head_dim;
+  float key_scale, value_scale;  // for FP8
 };
 
 // Which sequence and position each row of a step belongs to.
 struct Batch {
   const int32_t* sequences;
-  const int32_t* row_starts;  // [sequences + 1]
-  const int32_t* positions;   // [rows]
-  const int32_t* slots;       // [rows] block × block_size + offset
-  const int32_t* block_tables;
-  int table_stride;
+  const int32_t* row_starts;    // [sequences + 1]
+  const int32_t* positions;     // [rows]
+  const int32_t* slots;         // [rows] block × block_size + offset
+  const int32_t* table_starts;  // [sequences], into `tables`
+  const int32_t* tables;
 };
 
 struct Quantize {
@@ -61,6 +74,7 @@ struct Quantize {
 
 struct Pack {
   Weight weight;
+  int expert;
   const uint8_t* source;  // row-major
   const float *scales, *bias;
 };
@@ -68,7 +82,7 @@ struct Pack {
 struct Embed {
   Rows out;
   Weight table;
-  const int32_t* ids;
+  const int32_t *ids, *drawn;
 };
 
 struct Gather {
@@ -87,6 +101,21 @@ struct Linear {
   Rows out, in;
   Weight weight;
   uint32_t* staged;  // the input as the matmul reads it
+  Routing routing;
+  int sharing;  // pairs that read one row of the input
+};
+
+struct Route {
+  Routing routing;
+  Rows logits;
+  bool normalize;
+};
+
+struct Mix {
+  Rows out, routed;
+  Routing routing;
+  const float* shared;  // rows like those of `out`, or null
+  Rows logits;
 };
 
 struct Angles {
@@ -151,6 +180,8 @@ struct Kernels {
   Kernel<Gather> gather;
   Kernel<Norm> norm;
   Kernel<Linear> stage_input, matmul;
+  Kernel<Route> choose, sort;
+  Kernel<Mix> mix;
   Kernel<Angles> angles;
   Kernel<Rotary> rotary;
   Kernel<Attention> attention;

@@ -251,6 +251,11 @@ OCTAVO_INLINE Floats exp2(Floats x) {
 #endif
 }
 
+// silu(x) is x × sigmoid(x).
+OCTAVO_INLINE Floats times_sigmoid(Floats factor, Floats x) {
+  return factor / (1 + exp2(min(x * -kLog2e, splat(126))));
+}
+
 // These take `count` floats, a multiple of two vectors.
 OCTAVO_INLINE float sum_of_squares(const float* x, int count) {
   Floats even = {}, odd = {};

@@ -5,8 +5,9 @@
 // A gated matrix puts gates in a tile's first vector and what they gate in its second.
 //
 // An FP8 weight is stored as exponent << 4 | sign << 3 | mantissa, and widens to 64 times its
-// value, ±(8 + mantissa) << exponent, as int16. That is exact from 1/8 up. Smaller values, under
-// 1/3584 of the largest, are rounded to 0 or 1/8. Zero has exponent 15, which shifts 8 out.
+// value, ±(8 + mantissa) << exponent, as int16. That is exact from 1/8 up, and smaller values are
+// rounded to 0 or 1/8. So the values under each scale are first doubled until the largest passes
+// 224: only those under 1/1920 of it are rounded. Zero has exponent 15, which shifts 8 out.
 #pragma once
 
 #include "dot.h"
@@ -74,6 +75,15 @@ OCTAVO_INLINE void with_format(Format format, Body body) {
 
 inline int tiles_of(const Weight& weight) { return ceil_div(weight.outputs, kTile); }
 
+inline int scale_groups(const Weight& weight) {
+  return weight.grouped ? ceil_div(weight.inputs, kGroup) : 1;
+}
+
+// Tiles count on from one expert to the next.
+inline float* scales_of(const Weight& weight, int tile, int group = 0) {
+  return weight.scales + (size_t(tile) * scale_groups(weight) + group) * kTile;
+}
+
 template <Format F>
 OCTAVO_INLINE int steps_of(const Weight& weight) {
   return round_up(weight.inputs, kPadding) / Step<F>::kInputs;
@@ -91,40 +101,67 @@ inline int output_at(const Weight& weight, int tile, int half, int lane) {
   return index >= count ? -1 : weight.gated ? half * count + index : index;
 }
 
+constexpr uint8_t kStoredZero = 0xf0;
+
+// What 512 times an E4M3 code's size is.
+constexpr int fp8_size(int code) {
+  return code & 0x78 ? (8 + code % 8) << ((code & 0x78) / 8 - 1) : code % 8;
+}
+
+// How each E4M3 code is stored, after so many doublings.
 struct Fp8Codes {
-  uint8_t stored[256];
+  static constexpr int kMostDoublings = 17;
+  uint8_t stored[kMostDoublings + 1][256];
+
   constexpr Fp8Codes() : stored() {
-    for (int code = 0; code < 256; ++code) {
-      const int size = code & 127, sign = code >> 7 << 3;
-      stored[code] = size >= 32 ? (size / 8 - 4) << 4 | sign | size % 8 : size > 24 ? sign : 0xf0;
-    }
+    for (int doublings = 0; doublings <= kMostDoublings; ++doublings)
+      for (int code = 0; code < 256; ++code) {
+        const int64_t size = int64_t(fp8_size(code)) << doublings;
+        const int sign = code >> 7 << 3, top = 63 - __builtin_clzll(size | 1);
+        stored[doublings][code] = size >= 64  ? (top - 6) << 4 | sign | (size >> (top - 3)) % 8
+                                  : size > 32 ? sign
+                                              : kStoredZero;
+      }
+  }
+
+  static int doublings(const uint8_t* codes, int count) {
+    uint8_t largest = 1;
+    for (int i = 0; i < count; ++i) largest = max<uint8_t>(largest, codes[i] & 127);
+    int times = 0;
+    while (fp8_size(largest) << times <= 224 * 512) ++times;
+    return times;
   }
 };
 constexpr Fp8Codes kFp8Codes;
 
 template <Format F>
-void pack_tile(const Pack& a, int tile) {
+void pack_tile(const Pack& a, int index) {
   using S = Step<F>;
   const Weight& weight = a.weight;
-  const int inputs = weight.inputs;
+  const int inputs = weight.inputs, tile = a.expert * tiles_of(weight) + index;
+  const int groups = scale_groups(weight), size = weight.grouped ? kGroup : inputs;
   uint8_t* const out = tile_of<F>(weight, tile);
-  memset(out, F == Format::fp8 ? kFp8Codes.stored[0] : 0, tile_of<F>(weight, tile + 1) - out);
+  memset(out, F == Format::fp8 ? kStoredZero : 0, tile_of<F>(weight, tile + 1) - out);
   for (int place = 0; place < kTile; ++place) {
     const int half = place / kLanes, lane = place % kLanes;
-    const int output = output_at(weight, tile, half, lane);
-    if (weight.scales)
-      weight.scales[tile * kTile + place] =
-          output < 0 ? 0 : a.scales[output] / (F == Format::fp8 ? 64 : 1);
-    if (weight.bias) weight.bias[tile * kTile + place] = output < 0 ? 0 : a.bias[output];
-    if (output < 0) continue;
+    const int output = output_at(weight, index, half, lane);
+    if (output < 0) continue;  // its scales and bias stay zero
+    if (weight.bias) weight.bias[tile * kTile + place] = a.bias[output];
     const uint8_t* const row = a.source + size_t(output) * inputs * S::kElement;
-    for (int first = 0; first < S::kInputs; ++first) {
-      uint8_t* to = out + S::offset(half, lane, first);
-      for (int input = first; input < inputs; input += S::kInputs, to += S::kSize) {
-        if constexpr (F == Format::fp8)
-          *to = kFp8Codes.stored[row[input]];
-        else
-          memcpy(to, row + input * S::kElement, S::kElement);
+    for (int group = 0; group < groups; ++group) {
+      const int begin = group * size, end = min(inputs, begin + size);
+      const int doublings = F == Format::fp8 ? Fp8Codes::doublings(row + begin, end - begin) : 0;
+      if constexpr (S::kBytes)
+        scales_of(weight, tile, group)[place] =
+            a.scales[size_t(output) * groups + group] / (F == Format::fp8 ? 64 << doublings : 1);
+      for (int first = 0; first < S::kInputs; ++first) {
+        uint8_t* to = out + begin / S::kInputs * S::kSize + S::offset(half, lane, first);
+        for (int input = begin + first; input < end; input += S::kInputs, to += S::kSize) {
+          if constexpr (F == Format::fp8)
+            *to = kFp8Codes.stored[doublings][row[input]];
+          else
+            memcpy(to, row + input * S::kElement, S::kElement);
+        }
       }
     }
   }
@@ -139,7 +176,8 @@ constexpr Kernel<Pack> kPack = {
 
 template <Format F>
 void embed_row(const Embed& a, int row) {
-  const int id = a.ids[row], half = id % kTile / kLanes, lane = id % kLanes;
+  const int id = a.ids[row] >= 0 ? a.ids[row] : max(a.drawn[-1 - a.ids[row]], 0);
+  const int half = id % kTile / kLanes, lane = id % kLanes;
   const uint8_t* step = tile_of<F>(a.table, id / kTile);
   float* const out = row_of(a.out, row);
   for (int input = 0; input < a.table.inputs; input += Step<F>::kInputs, step += Step<F>::kSize) {
@@ -147,8 +185,9 @@ void embed_row(const Embed& a, int row) {
     Step<F>::widen(step, wide[0], wide[1]);
     const auto value = wide[half][lane];
     if constexpr (Step<F>::kBytes) {
-      out[input] = int16_t(value) * a.table.scales[id];
-      out[input + 1] = (value >> 16) * a.table.scales[id];
+      const float scale =
+          scales_of(a.table, id / kTile, a.table.grouped ? input / kGroup : 0)[id % kTile];
+      out[input] = int16_t(value) * scale, out[input + 1] = (value >> 16) * scale;
     } else {
       out[input] = value;
     }

@@ -1,6 +1,6 @@
 """The ops on native CPU kernels. The headers in kernels/csrc give each layout."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,19 @@ from torch import Tensor
 
 from octavo_kernels import _native
 from octavo_kernels.memory import Arena, untouched
-from octavo_kernels.ops import FP8, Batch, CacheShape, Matrix, Rows, Sampling
+from octavo_kernels.ops import (
+    FP8,
+    Batch,
+    CacheShape,
+    Kind,
+    Matrix,
+    Replay,
+    Routing,
+    Rows,
+    Sampling,
+    ceil_div,
+    round_up,
+)
 
 _FORMATS = {
     FP8: _native.Format.fp8,
@@ -18,6 +30,12 @@ _FORMATS = {
     torch.float16: _native.Format.float16,
     torch.float32: _native.Format.float32,
 }
+_CACHE_FORMATS = {  # by the bytes of an element
+    1: _native.CacheFormat.fp8,
+    2: _native.CacheFormat.int16,
+    4: _native.CacheFormat.float32,
+}
+_DENSE = _native.Routing(0, 0, 0, 0, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -29,12 +47,14 @@ class Weight:
     outputs: int
     inputs: int
     gated: bool
+    grouped: bool
 
 
 @dataclass(frozen=True)
 class Cache:
     data: Tensor  # [blocks, bytes]
     shape: CacheShape
+    scales: tuple[float, float]
 
 
 class _Program:
@@ -62,22 +82,30 @@ class CpuOps:
         self._arena = Arena()
         self._staged = torch.empty(0, dtype=torch.uint8)
 
-    def record(self, calls: Callable[[], None]) -> Callable[[], None]:
+    def record(self, calls: Callable[[], None], most: int) -> Replay:
         self._recording = program = _Program(self._machine)
         try:
             calls()
         finally:
             self._recording = None
-        return program.run
+        return lambda tokens: program.run()
 
-    def rows(self, capacity: int, width: int, count: Tensor) -> Rows:
-        stride = _round_up(width, _native.PADDING)
+    def rows(
+        self, capacity: int, width: int, count: Tensor, kind: Kind = Kind.EXACT, repeat: int = 1
+    ) -> Rows:
+        stride = round_up(width, _native.PADDING)
         # Most steps use a few rows of each buffer, and a huge page would bring in the rest.
-        data = untouched(4 * capacity * stride, huge=False).view(torch.float32)
-        return Rows(data.view(capacity, stride), width, count)
+        data = untouched(4 * capacity * repeat * stride, huge=False).view(torch.float32)
+        return Rows(data.view(-1, stride), width, count, repeat)
+
+    def routing(self, capacity: int, experts: int, choices: int) -> Routing:
+        """The plan holds the sorted pairs, and then room for as many blocks."""
+        pairs = capacity * choices
+        chosen, plan = (torch.zeros(size, dtype=torch.int32) for size in (pairs, 4 * pairs + 1))
+        return Routing(experts, choices, chosen, torch.zeros(pairs), plan)
 
     def vector(self, values: Tensor) -> Tensor:
-        padded = self._floats(_round_up(len(values), _native.PADDING))
+        padded = self._floats(round_up(len(values), _native.PADDING))
         padded[: len(values)] = values
         return padded
 
@@ -87,39 +115,49 @@ class CpuOps:
         self._call("quantize", *formats, values.contiguous(), codes, scales, *values.shape)
         return Matrix(codes, scales)
 
-    def weight(self, matrix: Matrix, bias: Tensor | None = None, gated: bool = False) -> Weight:
-        values = matrix.values.contiguous()
+    def weight(
+        self, matrices: Sequence[Matrix], bias: Tensor | None = None, gated: bool = False
+    ) -> Weight:
+        values, scales = matrices[0].values, matrices[0].scales
         outputs, inputs = values.shape
-        places = _round_up(outputs, 2 * self._machine.lanes)
-        _require((matrix.scales is not None) == (values.itemsize == 1), "scales go with bytes")
+        places = len(matrices) * round_up(outputs, 2 * self._machine.lanes)
+        groups = 0 if scales is None else scales.numel() // outputs
+        _require(bool(groups) == (values.itemsize == 1), "scales go with bytes")
+        _require(groups < 2 or values.dtype == FP8, "only FP8 has scales for groups")
+        _require(groups < 2 or groups == ceil_div(inputs, _native.GROUP), "a scale for each group")
         weight = Weight(
-            self._arena.take(places * _round_up(inputs, _native.PADDING) * values.itemsize),
-            None if matrix.scales is None else self._floats(places),
+            self._arena.take(places * round_up(inputs, _native.PADDING) * values.itemsize),
+            self._floats(places * groups) if groups else None,
             None if bias is None else self._floats(places),
             values.dtype,
             outputs,
             inputs,
             gated,
+            groups > 1,
         )
-        self._call("pack", weight, values, matrix.scales, None if bias is None else bias.float())
+        for expert, matrix in enumerate(matrices):
+            _require(_form(matrix) == _form(matrices[0]), "experts are alike")
+            scales = None if matrix.scales is None else matrix.scales.contiguous()
+            biases = None if bias is None else bias.float()
+            self._call("pack", weight, expert, matrix.values.contiguous(), scales, biases)
         return weight
 
     def cache_dtype(self, shape: CacheShape) -> str:
-        return "int16" if _is_int16(shape) else "float32"
+        return _CACHE_FORMATS[shape.dtype.itemsize].name
 
     def block_bytes(self, shape: CacheShape) -> int:
-        dims = _round_up(shape.head_dim, _native.PADDING)
-        token = 2 * (2 * dims + 4 if _is_int16(shape) else 4 * dims)
+        dims, size = round_up(shape.head_dim, _native.PADDING), shape.dtype.itemsize
+        token = 2 * (size * dims + (4 if size < 4 else 0))
         return shape.layers * shape.heads * shape.block_size * token
 
     def cache(self, shape: CacheShape, blocks: int) -> list[Cache]:
         _require(shape.block_size % _native.PAGE_SLOTS == 0, "a block is whole pages")
         data = untouched(blocks * self.block_bytes(shape)).view(blocks, shape.layers, -1)
-        return [Cache(layer, shape) for layer in data.unbind(1)]
+        return [Cache(layer, shape, shape.scales_of(i)) for i, layer in enumerate(data.unbind(1))]
 
-    def embed(self, out: Rows, table: Weight, ids: Tensor) -> None:
+    def embed(self, out: Rows, table: Weight, ids: Tensor, drawn: Tensor) -> None:
         _require(out.width == table.inputs, "an embedding is as wide as its table")
-        self._call("embed", out, table, ids)
+        self._call("embed", out, table, ids, drawn)
 
     def gather(self, out: Rows, x: Rows, index: Tensor) -> None:
         _require(out.width == x.width, "gathered rows keep their width")
@@ -131,14 +169,28 @@ class CpuOps:
         _require(out.width == residual.width == (delta or out).width, "a norm keeps its width")
         self._call("norm", out, residual, delta and delta.data, weight, eps)
 
-    def linear(self, out: Rows, x: Rows, weight: Weight) -> None:
+    def linear(self, out: Rows, x: Rows, weight: Weight, routing: Routing | None = None) -> None:
         outputs = out.width * (2 if weight.gated else 1)
         _require((outputs, x.width) == (weight.outputs, weight.inputs), "the weight fits its rows")
-        size = 4 * len(x.data) * _round_up(x.width, _native.GROUP)
+        _require(out.repeat == (routing.choices if routing else 1), "a row for each pair")
+        size = 4 * len(out.data) * round_up(x.width, _native.GROUP)
         if size > len(self._staged):
             self._staged = untouched(size)
-        self._call("stage_input", out, x, weight, self._staged)
-        self._call("matmul", out, x, weight, self._staged)
+        for kernel in ("stage_input", "matmul"):
+            self._call(
+                kernel, out, x, weight, self._staged, routing or _DENSE, out.repeat // x.repeat
+            )
+
+    def route(self, routing: Routing, logits: Rows, normalize: bool) -> None:
+        _require(routing.choices <= routing.experts <= logits.width, "a logit for each expert")
+        for kernel in ("choose", "sort"):
+            self._call(kernel, routing, logits, normalize)
+
+    def mix(
+        self, out: Rows, routed: Rows, routing: Routing, shared: Rows | None, logits: Rows
+    ) -> None:
+        _require(out.width == routed.width == (shared or out).width, "a mix keeps its width")
+        self._call("mix", out, routed, routing, shared and shared.data, logits)
 
     def angles(self, out: Rows, positions: Tensor, frequencies: Tensor, amplitude: float) -> None:
         self._call("angles", out, positions, frequencies, amplitude)
@@ -181,24 +233,26 @@ def _lower(value: object) -> Any:
             return value.data_ptr()
         case Rows(data, width, count):
             return _native.Rows(data.data_ptr(), width, data.stride(0), count.data_ptr())
-        case Weight(data, scales, bias, dtype, outputs, inputs, gated):
+        case Weight(data, scales, bias, dtype, outputs, inputs, gated, grouped):
             memory = data.data_ptr(), len(data), _lower(scales), _lower(bias)
-            return _native.Weight(_FORMATS[dtype], *memory, outputs, inputs, gated)
-        case Cache(data, shape):
+            return _native.Weight(_FORMATS[dtype], *memory, outputs, inputs, gated, grouped)
+        case Routing(experts, choices, chosen, weights, plan):
+            lists = map(_lower, (chosen, weights, plan, plan[len(chosen) :]))
+            return _native.Routing(experts, choices, *lists)
+        case Cache(data, shape, scales):
             sizes = data.stride(0), shape.block_size, shape.heads, shape.head_dim
-            return _native.Cache(_is_int16(shape), data.data_ptr(), *sizes)
-        case Batch(sequences, row_starts, positions, slots, tables):
-            lists = map(_lower, (sequences, row_starts, positions, slots, tables))
-            return _native.Batch(*lists, tables.stride(0))
+            return _native.Cache(
+                _CACHE_FORMATS[shape.dtype.itemsize], data.data_ptr(), *sizes, *scales
+            )
+        case Batch(sequences, row_starts, positions, slots, table_starts, tables):
+            lists = map(_lower, (sequences, row_starts, positions, slots, table_starts, tables))
+            return _native.Batch(*lists)
     return value
 
 
-def _is_int16(shape: CacheShape) -> bool:
-    return shape.dtype != torch.float32
-
-
-def _round_up(value: int, multiple: int) -> int:
-    return value + -value % multiple
+def _form(matrix: Matrix) -> tuple[object, ...]:
+    scales = 0 if matrix.scales is None else matrix.scales.numel()
+    return matrix.values.shape, matrix.values.dtype, scales
 
 
 def _require(holds: bool, rule: str) -> None:

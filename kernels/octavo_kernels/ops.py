@@ -1,10 +1,12 @@
 """The ops that models are written over, and the buffers that they work on.
 
-Buffers are sized once. How much of each is live is data, so one recording serves every batch.
-No op's result for a row depends on the other rows, on the row count or on the thread count.
+Buffers are sized once and lie on the ops' device. How much of each is live is data, so one
+recording serves every batch. No op's result for a row depends on the other rows, on the row count
+or on the thread count.
 """
 
-from collections.abc import Callable
+import enum
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
@@ -13,45 +15,71 @@ from torch import Tensor
 
 WeightT = TypeVar("WeightT")
 CacheT = TypeVar("CacheT")
+Replay = Callable[[int], None]  # takes a count that no live count of tokens exceeds
 
 FP8 = torch.float8_e4m3fn
+GROUP = 128  # inputs of a linear layer that share a scale
+
+
+class Kind(enum.Enum):
+    """The least that a buffer of activations must keep. On a CPU all are float32."""
+
+    EXACT = enum.auto()  # float32
+    NARROW = enum.auto()  # 16 bits
+    OPERAND = enum.auto()  # 16 bits, and FP8 for the FP8 weights that it meets
 
 
 @dataclass(frozen=True)
 class Rows:
-    """float32 activations, of which the first `count` rows and `width` columns are live."""
+    """Activations. The first `count * repeat` rows are live, and columns past `width` are zero."""
 
     data: Tensor
     width: int
-    count: Tensor  # an int32 scalar on the host
+    count: Tensor  # tokens, an int32 scalar
+    repeat: int = 1  # rows for each token
+    codes: Tensor | None = None  # `data` in FP8
+    scales: Tensor | None = None  # of the codes, [rows, groups]
 
     @property
     def live(self) -> Tensor:
-        return self.data[: int(self.count), : self.width]
+        return self.data[: int(self.count) * self.repeat, : self.width]
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """A row-major weight, [outputs, inputs]. One-byte values have a scale for each output."""
+    """A row-major weight, [outputs, inputs]."""
 
     values: Tensor
-    scales: Tensor | None = None
+    scales: Tensor | None = None  # of one-byte values: [outputs], or for FP8 [outputs, groups]
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Which sequence and position each row of a step belongs to. All int32, on the host."""
+    """Which sequence and position each row of a step belongs to. All int32."""
 
     sequences: Tensor  # a scalar
     row_starts: Tensor  # [sequences + 1]
     positions: Tensor  # [rows]
     slots: Tensor  # [rows], block * block_size + offset
-    block_tables: Tensor  # [sequences, blocks]
+    table_starts: Tensor  # [sequences], into `tables`
+    tables: Tensor  # each sequence's blocks, end to end
+    longest: int  # above every position that it will ever hold
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Each token's experts, likeliest first. A pair is token * choices + choice."""
+
+    experts: int
+    choices: int
+    chosen: Tensor  # int32, [pairs]
+    weights: Tensor  # float32, [pairs]
+    plan: Tensor  # int32: the pairs sorted by expert, in the ops' own layout
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """How each row of logits is sampled. On the host."""
+    """How each row of logits is sampled."""
 
     temperature: Tensor  # float32; 0 is greedy
     top_p: Tensor  # float32; 1 is off
@@ -65,17 +93,28 @@ class CacheShape:
     heads: int
     head_dim: int
     block_size: int
-    dtype: torch.dtype  # the model's; the ops keep keys and values in as many bits
+    dtype: torch.dtype  # the ops keep keys and values in as many bits
+    scales: Sequence[tuple[float, float]] = ()  # of each layer's FP8 keys and values; else 1
+
+    def scales_of(self, layer: int) -> tuple[float, float]:
+        return self.scales[layer] if self.scales and self.dtype == FP8 else (1.0, 1.0)
 
 
 class Ops(Protocol[WeightT, CacheT]):
     name: str
     device: torch.device
 
-    def record(self, calls: Callable[[], None]) -> Callable[[], None]:
-        """Returns a function that has the effect of `calls`, which may call only ops."""
+    def record(self, calls: Callable[[], None], most: int) -> Replay:
+        """Returns what has the effect of `calls`, which calls only ops, on up to `most` tokens.
 
-    def rows(self, capacity: int, width: int, count: Tensor) -> Rows: ...
+        Every count must be 0 while it records.
+        """
+
+    def rows(
+        self, capacity: int, width: int, count: Tensor, kind: Kind = Kind.EXACT, repeat: int = 1
+    ) -> Rows: ...
+
+    def routing(self, capacity: int, experts: int, choices: int) -> Routing: ...
 
     def vector(self, values: Tensor) -> Tensor:
         """A norm's weight or the rotary frequencies, as the ops read them."""
@@ -83,8 +122,10 @@ class Ops(Protocol[WeightT, CacheT]):
     def quantize(self, values: Tensor, dtype: torch.dtype) -> Matrix:
         """Rounds to FP8 or int8. A row that is not finite gets a NaN scale."""
 
-    def weight(self, matrix: Matrix, bias: Tensor | None = None, gated: bool = False) -> WeightT:
-        """In a gated matrix, the first half of the outputs gate the second half."""
+    def weight(
+        self, matrices: Sequence[Matrix], bias: Tensor | None = None, gated: bool = False
+    ) -> WeightT:
+        """One matrix, or one for each expert. If gated, the first half gates the second half."""
 
     def cache_dtype(self, shape: CacheShape) -> str: ...
 
@@ -93,7 +134,8 @@ class Ops(Protocol[WeightT, CacheT]):
     def cache(self, shape: CacheShape, blocks: int) -> list[CacheT]:
         """One cache for each layer. On a CPU no page is touched until it is written."""
 
-    def embed(self, out: Rows, table: WeightT, ids: Tensor) -> None: ...
+    def embed(self, out: Rows, table: WeightT, ids: Tensor, drawn: Tensor) -> None:
+        """An id of -1 - i stands for drawn[i], which the host has not seen, or 0 if that failed."""
 
     def gather(self, out: Rows, x: Rows, index: Tensor) -> None: ...
 
@@ -102,8 +144,19 @@ class Ops(Protocol[WeightT, CacheT]):
     ) -> None:
         """Adds `delta` to the residual, and writes the sum's RMS norm."""
 
-    def linear(self, out: Rows, x: Rows, weight: WeightT) -> None:
-        """x @ weight.T + bias, and then silu(gate) * up if the weight is gated."""
+    def linear(self, out: Rows, x: Rows, weight: WeightT, routing: Routing | None = None) -> None:
+        """x @ weight.T + bias, and then silu(gate) * up if the weight is gated.
+
+        With a routing, `out` has a row for each pair, and `x` one for each pair or each token.
+        """
+
+    def route(self, routing: Routing, logits: Rows, normalize: bool) -> None:
+        """The top of a softmax over the experts, ties to the lower index."""
+
+    def mix(
+        self, out: Rows, routed: Rows, routing: Routing, shared: Rows | None, logits: Rows
+    ) -> None:
+        """Sums a token's weighted pairs, then `shared` times the sigmoid of its last logit."""
 
     def angles(self, out: Rows, positions: Tensor, frequencies: Tensor, amplitude: float) -> None:
         """The cosines, then the sines, of position * frequency."""
@@ -124,3 +177,11 @@ class Ops(Protocol[WeightT, CacheT]):
 
     def sample(self, out: Tensor, logits: Rows, sampling: Sampling) -> None:
         """One id for each row, or -1 where the logits hold NaN or +infinity."""
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return value + -value % multiple

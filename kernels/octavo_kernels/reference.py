@@ -4,114 +4,206 @@ Sums are taken in float64 and rounded back, which hides the order that torch add
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from octavo_kernels.memory import untouched
-from octavo_kernels.ops import FP8, Batch, CacheShape, Matrix, Rows, Sampling
+from octavo_kernels.ops import (
+    FP8,
+    GROUP,
+    Batch,
+    CacheShape,
+    Kind,
+    Matrix,
+    Replay,
+    Routing,
+    Rows,
+    Sampling,
+    round_up,
+)
+from octavo_kernels.rounding import dequantize, quantize_groups, quantize_rows
 
 _HOST_SLICE = 1 << 18  # weights widened at once; on a CPU they should stay in its cache
-_DEVICE_SLICE = 1 << 26
+_DEVICE_SLICE = 1 << 25
 _QUERY_SLICE = 128
 _WORD = 0xFFFFFFFF
 
 
 @dataclass(frozen=True)
+class Layout:
+    """How buffers lie in memory. On the Triton kernels' layout, any op can stand in for one."""
+
+    padding: int = 1  # of every width, with zeros
+    narrow: torch.dtype = torch.float32
+    cache: torch.dtype = torch.float16
+    fp8_operands: bool = False
+
+
+@dataclass(frozen=True)
 class Weight:
-    matrix: Matrix
-    bias: Tensor | None
-    gated: bool
+    """A gated weight has two parts. `outputs` is that of one part, without its padding."""
+
+    values: Tensor  # [experts, parts, outputs, inputs]
+    scales: Tensor  # [experts, parts, outputs / scale_rows, groups or 1]
+    bias: Tensor  # [parts, outputs]
+    outputs: int
+    inputs: int
+
+    @property
+    def scale_rows(self) -> int:
+        return self.values.shape[2] // self.scales.shape[2]
 
 
 @dataclass(frozen=True)
 class Cache:
     data: Tensor  # [blocks, block_size, 2, heads, head_dim]
+    scales: tuple[float, float]  # of keys and of values
 
 
 class ReferenceOps:
     name = "reference"
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, layout: Layout | None = None) -> None:
+        self.device, self.layout = device, layout or Layout()
         self._slice = _HOST_SLICE if device.type == "cpu" else _DEVICE_SLICE
 
-    def record(self, calls: Callable[[], None]) -> Callable[[], None]:
-        return calls
+    def record(self, calls: Callable[[], None], most: int) -> Replay:
+        return lambda tokens: calls()
 
-    def rows(self, capacity: int, width: int, count: Tensor) -> Rows:
-        return Rows(torch.empty(capacity, width, device=self.device), width, count)
+    def rows(
+        self, capacity: int, width: int, count: Tensor, kind: Kind = Kind.EXACT, repeat: int = 1
+    ) -> Rows:
+        rows, stride = capacity * repeat, round_up(width, self.layout.padding)
+        data = self._zeros(
+            torch.float32 if kind is Kind.EXACT else self.layout.narrow, rows, stride
+        )
+        if kind is not Kind.OPERAND or not self.layout.fp8_operands:
+            return Rows(data, width, count, repeat)
+        scales = self._zeros(torch.float32, rows, stride // GROUP)
+        return Rows(data, width, count, repeat, self._zeros(FP8, rows, stride), scales)
+
+    def routing(self, capacity: int, experts: int, choices: int) -> Routing:
+        """The plan holds where each expert's pairs start, and the end, and then the pairs."""
+        pairs = capacity * choices
+        chosen, weights = self._zeros(torch.int32, pairs), self._zeros(torch.float32, pairs)
+        plan = self._zeros(torch.int32, experts + 1 + pairs)
+        return Routing(experts, choices, chosen, weights, plan)
 
     def vector(self, values: Tensor) -> Tensor:
         return values.to(self.device, torch.float32, copy=True)
 
     def quantize(self, values: Tensor, dtype: torch.dtype) -> Matrix:
         parts = [
-            _quantize(part.to(self.device, torch.float32), dtype)
+            quantize_rows(part.to(self.device).float(), dtype)
             for part in values.split(self._rows_per_slice(values))
         ]
-        return Matrix(torch.cat([codes for codes, _ in parts]), torch.cat([s for _, s in parts]))
+        codes = torch.cat([codes.view(torch.uint8) for codes, _ in parts]).view(dtype)
+        return Matrix(codes, torch.cat([scales for _, scales in parts]))
 
-    def weight(self, matrix: Matrix, bias: Tensor | None = None, gated: bool = False) -> Weight:
-        scales = None if matrix.scales is None else self.vector(matrix.scales)
-        return Weight(
-            Matrix(matrix.values.to(self.device, copy=True), scales),
-            None if bias is None else self.vector(bias),
-            gated,
-        )
+    def weight(
+        self, matrices: Sequence[Matrix], bias: Tensor | None = None, gated: bool = False
+    ) -> Weight:
+        first, parts, padding = matrices[0].values, 2 if gated else 1, self.layout.padding
+        outputs, inputs = len(first) // parts, first.shape[1]
+        shape = len(matrices), parts, round_up(outputs, padding)
+        values = self._zeros(first.dtype, *shape, round_up(inputs, padding))
+        for expert, matrix in zip(values, matrices, strict=True):
+            expert[:, :outputs, :inputs] = matrix.values.view(parts, outputs, inputs)
+        given = [torch.ones(len(first)) if m.scales is None else m.scales for m in matrices]
+        scales = torch.stack([s.to(self.device) for s in given]).view(*shape[:2], outputs, -1)
+        blocks = scales[:, :, ::padding]
+        if scales.shape[3] > 1 and blocks.repeat_interleave(padding, 2)[:, :, :outputs].equal(
+            scales
+        ):
+            scales = blocks.contiguous()
+        else:
+            scales = torch.nn.functional.pad(scales, (0, 0, 0, shape[2] - outputs))
+        biases = self._zeros(torch.float32, *shape[1:])
+        if bias is not None:
+            biases[:, :outputs] = bias.view(parts, outputs)
+        return Weight(values, scales, biases, outputs, inputs)
 
     def cache_dtype(self, shape: CacheShape) -> str:
-        return str(_cache_dtype(shape)).removeprefix("torch.")
+        dtype = self._cache_dtype(shape)
+        return "fp8" if dtype == FP8 else str(dtype).removeprefix("torch.")
 
     def block_bytes(self, shape: CacheShape) -> int:
-        return math.prod(_block_shape(shape)) * shape.dtype.itemsize
+        return shape.layers * math.prod(_block_shape(shape)) * shape.dtype.itemsize
 
     def cache(self, shape: CacheShape, blocks: int) -> list[Cache]:
-        size = blocks * self.block_bytes(shape)
-        if self.device.type == "cpu":
-            memory = untouched(size)
-        else:
-            memory = torch.empty(size, dtype=torch.uint8, device=self.device)
-        data = memory.view(_cache_dtype(shape)).view(blocks, *_block_shape(shape))
-        return [Cache(layer) for layer in data.unbind(1)]
+        def layer(index: int) -> Cache:
+            size = blocks * self.block_bytes(shape) // shape.layers
+            if self.device.type == "cpu":
+                memory = untouched(size)
+            else:
+                memory = torch.empty(size, dtype=torch.uint8, device=self.device)
+            data = memory.view(self._cache_dtype(shape)).view(blocks, *_block_shape(shape))
+            return Cache(data, shape.scales_of(index))
 
-    def embed(self, out: Rows, table: Weight, ids: Tensor) -> None:
-        values, scales = table.matrix.values, table.matrix.scales
-        ids = self._live(ids, out)
-        rows = values.view(torch.uint8)[ids].view(values.dtype).float()
-        out.live.copy_(rows if scales is None else rows * scales[ids, None])
+        return list(map(layer, range(shape.layers)))
+
+    def embed(self, out: Rows, table: Weight, ids: Tensor, drawn: Tensor) -> None:
+        ids = _live(ids, out)
+        ids = ids.where(ids >= 0, drawn[(-1 - ids).clamp(min=0)].clamp(min=0))
+        values = table.values[0, 0].view(torch.uint8)[ids].view(table.values.dtype)
+        if len(ids):
+            scales = table.scales[0, 0, ids // table.scale_rows]
+            _write(out, dequantize(values[:, : table.inputs], scales))
 
     def gather(self, out: Rows, x: Rows, index: Tensor) -> None:
-        out.live.copy_(x.live[self._live(index, out)])
+        _write(out, x.live[_live(index, out)])
 
     def norm(
         self, out: Rows, residual: Rows, delta: Rows | None, weight: Tensor, eps: float
     ) -> None:
         if delta is not None:
             residual.live.add_(delta.live)
-        out.live.copy_(_rms_norm(residual.live, weight, eps))
+        _write(out, _rms_norm(residual.live, weight, eps))
 
-    def linear(self, out: Rows, x: Rows, weight: Weight) -> None:
-        if not int(x.count):
+    def linear(self, out: Rows, x: Rows, weight: Weight, routing: Routing | None = None) -> None:
+        if not (rows := len(x.live)):
             return
-        values, inputs = weight.matrix.values, x.live.double()
-        parts = values.split(self._rows_per_slice(values))
-        y = torch.cat([inputs @ _widen(part).T for part in parts], dim=1)
-        if weight.matrix.scales is not None:
-            y *= weight.matrix.scales
-        if weight.bias is not None:
-            y += weight.bias
-        if weight.gated:
-            gate, up = y.chunk(2, dim=1)
-            y = torch.nn.functional.silu(gate) * up
-        out.live.copy_(y)
+        if x.codes is not None and x.scales is not None and weight.values.dtype == FP8:
+            inputs = dequantize(x.codes[:rows, : x.width], x.scales[:rows])
+        else:
+            inputs = x.live.double()
+        if routing is None:
+            return _write(out, self._multiply(inputs, weight, 0))
+        y, starts = inputs.new_empty(out.live.shape), routing.plan[: routing.experts + 1].tolist()
+        for expert, (start, end) in enumerate(zip(starts, starts[1:], strict=False)):
+            if start < end:
+                pairs = routing.plan[len(starts) :][start:end].long()
+                y[pairs] = self._multiply(inputs[pairs * x.repeat // out.repeat], weight, expert)
+        return _write(out, y)
+
+    def route(self, routing: Routing, logits: Rows, normalize: bool) -> None:
+        scores = logits.live[:, : routing.experts].double()
+        chosen = scores.argsort(dim=1, descending=True, stable=True)[:, : routing.choices]
+        weights = scores.softmax(1).gather(1, chosen)
+        if normalize:
+            weights /= weights.sum(1, keepdim=True)
+        chosen = chosen.flatten()
+        ends = chosen.bincount(minlength=routing.experts).cumsum(0)
+        plan = torch.cat([ends.new_zeros(1), ends, chosen.argsort(stable=True)])
+        routing.chosen[: len(chosen)], routing.weights[: len(chosen)] = chosen, weights.flatten()
+        routing.plan[: len(plan)] = plan
+
+    def mix(
+        self, out: Rows, routed: Rows, routing: Routing, shared: Rows | None, logits: Rows
+    ) -> None:
+        pairs = routed.live.double() * routing.weights[: len(routed.live), None]
+        total = pairs.unflatten(0, (len(out.live), routing.choices)).sum(1)
+        if shared is not None:
+            total += logits.live[:, -1:].double().sigmoid() * shared.live
+        _write(out, total)
 
     def angles(self, out: Rows, positions: Tensor, frequencies: Tensor, amplitude: float) -> None:
         # The product is rounded to float32, as in the code that the models were trained with.
-        angle = (self._live(positions, out)[:, None].float() * frequencies).double()
-        out.live.copy_(torch.cat([angle.cos(), angle.sin()], dim=1) * amplitude)
+        angle = (_live(positions, out)[:, None].float() * frequencies).double()
+        _write(out, torch.cat([angle.cos(), angle.sin()], dim=1) * amplitude)
 
     def rotary(
         self,
@@ -126,32 +218,37 @@ class ReferenceOps:
         heads = qkv.live.unflatten(1, (-1, head_dim))  # [rows, heads, head_dim]
         queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
         for part, weight in zip((queries, keys), head_norms or (None, None), strict=True):
-            if weight is not None:
-                part.copy_(_rms_norm(part, weight, eps))
+            wide = part.double() if weight is None else _rms_norm(part, weight, eps)
             if angles is not None:
                 cos, sin = angles.live[:, None].double().chunk(2, dim=2)
-                x, y = part.double().chunk(2, dim=2)
-                part.copy_(torch.cat([x * cos - y * sin, y * cos + x * sin], dim=2))
-        slots, largest = self._live(batch.slots, qkv), torch.finfo(cache.data.dtype).max
-        entries = torch.stack([keys, values], dim=1).clamp(-largest, largest)
-        cache.data[slots // block_size, slots % block_size] = entries.to(cache.data.dtype)
+                x, y = wide.chunk(2, dim=2)
+                wide = torch.cat([x * cos - y * sin, y * cos + x * sin], dim=2)
+            part.copy_(wide)
+        slots, largest = _live(batch.slots, qkv), torch.finfo(cache.data.dtype).max
+        entries = torch.stack([keys.float() / cache.scales[0], values.float() / cache.scales[1]], 1)
+        entries = entries.clamp(-largest, largest).to(cache.data.dtype).view(torch.uint8)
+        cache.data.view(torch.uint8)[slots // block_size, slots % block_size] = entries
 
     def attention(self, out: Rows, qkv: Rows, cache: Cache, batch: Batch, window: int) -> None:
         _, block_size, _, kv_heads, head_dim = cache.data.shape
         queries = qkv.live[:, : out.width].unflatten(1, (kv_heads, -1, head_dim))
-        positions = self._live(batch.positions, out)
+        positions, mixed = _live(batch.positions, out), torch.empty_like(out.live)
         starts = batch.row_starts[: int(batch.sequences) + 1].tolist()
-        for table, start, end in zip(batch.block_tables, starts, starts[1:], strict=False):
-            seen = torch.arange(int(batch.positions[end - 1]) + 1, device=self.device)
-            blocks = table.to(self.device)[seen // block_size]
-            keys, values = cache.data[blocks, seen % block_size].double().unbind(1)
+        sharpness = cache.scales[0] / math.sqrt(head_dim)
+        for table, start, end in zip(batch.table_starts, starts, starts[1:], strict=False):
+            seen = torch.arange(int(positions[end - 1]) + 1, device=self.device)
+            blocks = batch.tables[table + seen // block_size]
+            entries = cache.data.view(torch.uint8)[blocks, seen % block_size]
+            keys, values = entries.view(cache.data.dtype).double().unbind(1)
             for first in range(start, end, _QUERY_SLICE):
                 rows = slice(first, min(first + _QUERY_SLICE, end))
                 scores = torch.einsum("qhgd,khd->hgqk", queries[rows].double(), keys)
                 age = positions[rows, None] - seen
                 hidden = (age < 0) | (age >= (window or len(seen)))
-                weights = (scores / math.sqrt(head_dim)).masked_fill(hidden, -math.inf).softmax(-1)
-                out.live[rows] = torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)
+                weights = (scores * sharpness).masked_fill(hidden, -math.inf).softmax(-1)
+                sums = torch.einsum("hgqk,khd->qhgd", weights, values)
+                mixed[rows] = sums.flatten(1) * cache.scales[1]
+        _write(out, mixed)
 
     def sample(self, out: Tensor, logits: Rows, sampling: Sampling) -> None:
         for index, row in enumerate(logits.live):
@@ -163,43 +260,47 @@ class ReferenceOps:
                 int(sampling.keys[index]),
             )
 
-    def _live(self, index: Tensor, rows: Rows) -> Tensor:
-        return index[: int(rows.count)].to(self.device, torch.int64)
+    def _multiply(self, x: Tensor, weight: Weight, expert: int) -> Tensor:
+        parts = []
+        for values, scales, bias in zip(
+            weight.values[expert], weight.scales[expert], weight.bias, strict=True
+        ):
+            size = self._rows_per_slice(values)
+            slices = zip(
+                values[:, : weight.inputs].split(size),
+                scales.repeat_interleave(weight.scale_rows, 0).split(size),
+                strict=True,
+            )
+            y = torch.cat([x @ dequantize(*each).T for each in slices], dim=1)
+            parts.append((y + bias)[:, : weight.outputs])
+        return parts[0] if len(parts) == 1 else torch.nn.functional.silu(parts[0]) * parts[1]
+
+    def _zeros(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if self.device.type == "cpu":
+            return untouched(size, huge=False).view(dtype).view(shape)
+        return torch.zeros(size, dtype=torch.uint8, device=self.device).view(dtype).view(shape)
+
+    def _cache_dtype(self, shape: CacheShape) -> torch.dtype:
+        return self.layout.cache if shape.dtype.itemsize == 2 else shape.dtype
 
     def _rows_per_slice(self, values: Tensor) -> int:
         return max(1, self._slice // values.shape[1])
 
 
-def _cache_dtype(shape: CacheShape) -> torch.dtype:
-    return torch.float32 if shape.dtype == torch.float32 else torch.float16
+def _live(index: Tensor, rows: Rows) -> Tensor:
+    return index[: int(rows.count)].long()
+
+
+def _write(out: Rows, values: Tensor) -> None:
+    out.live.copy_(values)
+    if out.codes is not None and out.scales is not None:
+        rows = len(values)
+        out.codes[:rows], out.scales[:rows] = quantize_groups(out.data[:rows])
 
 
 def _block_shape(shape: CacheShape) -> tuple[int, ...]:
-    return shape.layers, shape.block_size, 2, shape.heads, shape.head_dim
-
-
-def _widen(values: Tensor) -> Tensor:
-    if values.dtype != FP8:
-        return values.double()
-    # torch casts FP8 element by element on CPUs. Its bits, moved into a float16, are value / 256.
-    bits = values.view(torch.int8).to(torch.int16).bitwise_left_shift_(7).bitwise_and_(~0x4000)
-    return bits.view(torch.float16).float().mul_(256).double()
-
-
-def _quantize(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    largest = values.abs().amax(1, keepdim=True).clamp(min=1e-20)
-    largest += largest * 0  # infinity becomes NaN
-    if dtype == torch.int8:
-        return (values / (largest / 127)).round().to(dtype), largest[:, 0] / 127
-    # Each scale within an octave lays FP8's uneven grid over a row differently.
-    best, least_error = largest / 448, torch.full_like(largest, math.inf)
-    for step in range(16):
-        scale = largest / 448 * 2 ** (step / 16)
-        error = (_widen((values / scale).to(FP8)).float() * scale - values).norm(
-            dim=1, keepdim=True
-        )
-        best, least_error = scale.where(error < least_error, best), error.minimum(least_error)
-    return (values / best).to(FP8), best[:, 0]
+    return shape.block_size, 2, shape.heads, shape.head_dim
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

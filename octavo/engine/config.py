@@ -8,6 +8,11 @@ from octavo.errors import StartupError
 from octavo.models.config import ModelConfig
 from octavo.models.source import ModelSource
 
+KERNELS_NEED = {
+    "cpu": "The native kernels need a C++ compiler when octavo is installed.",
+    "cuda": "The Triton kernels need Triton, compute capability 8.0 and a dtype other than float32.",
+}
+
 
 @dataclass(frozen=True)
 class EngineConfig:
@@ -18,6 +23,9 @@ class EngineConfig:
     device: str = "cpu"
     dtype: str = "auto"
     quantization: str = "fp8"
+    kv_cache_dtype: str = "auto"
+    enforce_eager: bool = False
+    overlap: bool | None = None  # whether a step is launched before the last one's tokens are read
     kernels: str | None = None
     threads: int | None = None
     replicas_per_machine: int = 1

@@ -1,6 +1,13 @@
-"""One step at a time: schedule, forward, sample."""
+"""One step at a time: schedule, forward, sample.
+
+A launched step's tokens stand in their sequences as -1 - row until they are collected. The ops can
+read such an id from the sampler's last output, so with `overlap` the next step is scheduled and
+launched while the device still works on this one. A sequence that stops has then wasted one row.
+"""
 
 import logging
+from collections.abc import Callable
+from typing import NamedTuple
 
 from octavo.engine.messages import FinishReason, Output, Request, Runtime
 from octavo.engine.runner import Runner
@@ -11,17 +18,29 @@ from octavo.errors import RequestError, one_line
 logger = logging.getLogger(__name__)
 
 
+class _Flight(NamedTuple):
+    chunks: list[Chunk]
+    tokens: Callable[[], list[int]]  # waits for one for each chunk that samples
+
+
 class Engine:
     """Only `check` may be called from a second thread."""
 
     def __init__(
-        self, runner: Runner, scheduler: Scheduler, runtime: Runtime, context_length: int
+        self,
+        runner: Runner,
+        scheduler: Scheduler,
+        runtime: Runtime,
+        context_length: int,
+        overlap: bool = False,
     ) -> None:
         self.runner, self.scheduler, self.runtime = runner, scheduler, runtime
         self.context_length = context_length
         # The last token is sampled but never cached.
         self._longest = min(context_length, runtime.num_blocks * runtime.block_size + 1)
         self._sequences: dict[str, Sequence] = {}
+        self._overlap = overlap
+        self._flight: _Flight | None = None
 
     @property
     def busy(self) -> bool:
@@ -53,39 +72,68 @@ class Engine:
 
     def step(self) -> list[Output]:
         chunks = self.scheduler.schedule()
-        return self._run(chunks) if chunks else []
+        return self._run(chunks, self._overlap) if chunks else self._collect()
 
-    def _run(self, chunks: list[Chunk]) -> list[Output]:
-        sampled = [chunk.sequence for chunk in chunks if chunk.samples]
+    def _run(self, chunks: list[Chunk], overlap: bool) -> list[Output]:
         try:
             self.runner.forward(chunks)
-            tokens = self.runner.sample(sampled)
+            tokens = self.runner.sample([chunk.sequence for chunk in chunks if chunk.samples])
         except Exception as error:
-            # Redoing a chunk changes nothing, so the culprit can be found by running each alone.
-            if len(chunks) > 1:
-                return [output for chunk in chunks for output in self._run([chunk])]
-            logger.exception("request %s failed", chunks[0].sequence.id)
-            return [self._finish(chunks[0].sequence, [], "error", one_line(error))]
-        for chunk in chunks:
-            self.scheduler.complete(chunk)
-        return list(map(self._append, sampled, tokens))
+            self.runner.wait()
+            outputs = self._collect()
+            for chunk in filter(self._wanted, chunks):
+                # Redoing a chunk changes nothing, so running each alone finds the culprit.
+                if len(chunks) > 1:
+                    outputs += self._run([chunk], overlap=False)
+                    continue
+                logger.exception("request %s failed", chunk.sequence.id)
+                outputs.append(self._finish(chunk.sequence, [], "error", one_line(error)))
+            return outputs
+        outputs = self._collect()
+        self._take_off(_Flight(chunks, tokens))
+        return outputs if overlap else outputs + self._collect()
 
-    def _append(self, sequence: Sequence, token: int) -> Output:
+    def _take_off(self, flight: _Flight) -> None:
+        """The device runs steps in order, so later ones may already share or reuse the blocks."""
+        self._flight, row = flight, 0
+        for chunk in flight.chunks:
+            if self._wanted(chunk):
+                self.scheduler.complete(chunk)
+                if chunk.samples:
+                    chunk.sequence.tokens.append(-1 - row)
+                    if self._full(chunk.sequence):
+                        self.scheduler.remove(chunk.sequence)
+            row += chunk.samples
+
+    def _collect(self) -> list[Output]:
+        flight, self._flight = self._flight, None
+        if flight is None:
+            return []
+        sampled = zip((c for c in flight.chunks if c.samples), flight.tokens(), strict=True)
+        return [self._settle(c.sequence, token) for c, token in sampled if self._wanted(c)]
+
+    def _settle(self, sequence: Sequence, token: int) -> Output:
         if token < 0:
             return self._finish(sequence, [], "error", "the model's logits are not finite")
-        sequence.tokens.append(token)
+        sequence.tokens[-1] = token
         if token in sequence.sampling.stop_token_ids:
             return self._finish(sequence, [token], "stop")
-        if (
-            sequence.generated >= sequence.sampling.max_tokens
-            or len(sequence.tokens) >= self._longest
-        ):
+        if self._full(sequence):
             return self._finish(sequence, [token], "length")
         return Output(sequence.id, [token], sequence.cached)
+
+    def _wanted(self, chunk: Chunk) -> bool:
+        return self._sequences.get(chunk.sequence.id) is chunk.sequence
+
+    def _full(self, sequence: Sequence) -> bool:
+        """A full sequence left the scheduler when its last token was launched."""
+        most = min(sequence.sampling.max_tokens, self._longest - sequence.prompt_length)
+        return sequence.generated >= max(most, 1)
 
     def _finish(
         self, sequence: Sequence, tokens: list[int], reason: FinishReason, error: str | None = None
     ) -> Output:
-        self.scheduler.remove(sequence)
+        if not self._full(sequence):
+            self.scheduler.remove(sequence)
         del self._sequences[sequence.id]
         return Output(sequence.id, tokens, sequence.cached, reason, error)

@@ -1,81 +1,90 @@
 """Builds an engine: picks the kernels, loads the model, and sizes the KV pool to what is left."""
 
+import contextlib
 import logging
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 import octavo_kernels
 from octavo import machine
+from octavo.engine import capacity
 from octavo.engine.block_pool import BlockPool
-from octavo.engine.config import EngineConfig
+from octavo.engine.config import KERNELS_NEED, EngineConfig
 from octavo.engine.engine import Engine
 from octavo.engine.messages import Request, Runtime, SamplingParams
+from octavo.engine.profile import room_after_profiling
 from octavo.engine.runner import Runner
 from octavo.engine.scheduler import Limits, Scheduler
 from octavo.errors import StartupError
-from octavo.models.checkpoint import Checkpoint, Progress
-from octavo.models.config import read_config
+from octavo.models.checkpoint import Checkpoint
+from octavo.models.config import ModelConfig, read_config
 from octavo.models.llama import Llama
-from octavo_kernels.ops import CacheShape
+from octavo.models.tensors import Progress, Safetensors, Tensors
+from octavo_kernels.ops import FP8, CacheShape, Ops, ceil_div
 
 logger = logging.getLogger(__name__)
 
-_HOST_SHARE = 0.5  # of free memory, for the KV pools of one machine
 _STEP_TOKENS = {"cpu": 384, "cuda": 2048}
 
 
 def load_engine(config: EngineConfig, progress: Progress | None = None) -> Engine:
     model_config = read_config(config.source.folder(), config.hf_overrides)
+    config.context_length(model_config)  # before a download that it would waste
+    return build_engine(config, model_config, Safetensors(config.source.weight_files(), progress))
+
+
+def build_engine(config: EngineConfig, model_config: ModelConfig, tensors: Tensors) -> Engine:
     context_length = config.context_length(model_config)
     if config.device == "auto":
         config = replace(config, device="cuda" if torch.cuda.is_available() else "cpu")
-    if config.device == "cuda" and not torch.cuda.is_available():
-        raise StartupError("the generator is to run on a GPU, but this build of torch sees none")
     threads = config.threads or max(1, machine.usable_cores() // config.replicas_per_machine)
-    try:
-        ops = octavo_kernels.create(config.device, threads, config.kernels)
-    except octavo_kernels.UnknownKernelsError as error:
-        raise StartupError(str(error)) from error
+    ops = _choose_ops(config, threads)
+    triton = ops.name in octavo_kernels.TRITON
 
-    if (config.device, ops.name) == ("cpu", "reference"):
-        logger.warning("running on the slow reference ops, not on the native kernels")
-
+    dtype = tensors.dtype if config.dtype == "auto" else getattr(torch, config.dtype)
+    if triton and dtype != torch.bfloat16:
+        if config.dtype != "auto":
+            logger.warning("dtype is %s, but the Triton kernels compute in bfloat16", config.dtype)
+        dtype = torch.bfloat16
     quantize = config.quantization == "fp8"
-    checkpoint = Checkpoint(config.source.weight_files(), ops, config.dtype, quantize, progress)
-    needed = model_config.parameters * (1 if quantize else checkpoint.dtype.itemsize)
-    if needed > (free := _free_memory(config)):
-        raise StartupError(f"the weights need {_gib(needed)}, but only {_gib(free)} is free")
-    model = Llama(model_config, checkpoint, ops)
+    checkpoint = Checkpoint(tensors, model_config.stored, ops, dtype, quantize)
+    capacity.require_for_weights(
+        config, model_config.parameters * (1 if quantize else dtype.itemsize)
+    )
+    with _allocating(config, "weights"):
+        model = Llama(model_config, checkpoint, ops)
     machine.return_freed_memory()
 
-    step_tokens = config.max_num_batched_tokens or max(
-        _STEP_TOKENS[config.device], config.max_num_seqs
-    )
-    limits = Limits(
-        block_size=config.block_size,
-        max_sequences=min(config.max_num_seqs, step_tokens),
-        max_tokens=step_tokens,
-        costly_context=model_config.layer_parameters
-        // (2 * model_config.heads * model_config.head_dim),
-        prefix_caching=not config.disable_prefix_caching,
-    )
+    limits = _limits(config, model_config)
     shape = CacheShape(
         len(model_config.layers),
         model_config.kv_heads,
         model_config.head_dim,
         config.block_size,
-        checkpoint.dtype,
+        FP8 if config.kv_cache_dtype == "fp8" else dtype,
+        [layer.cache_scales for layer in model.layers],
     )
-    most_useful = limits.max_sequences * -(-context_length // config.block_size)
-    blocks = _count_blocks(config, ops.block_bytes(shape), most_useful)
+    if triton or config.device == "cuda":
+        with _allocating(config, "buffers"):
+            room = room_after_profiling(
+                model, shape, limits, context_length, lambda: capacity.free_memory(config)
+            )
+    else:
+        room = capacity.free_memory(config)
+    most_useful = limits.max_sequences * ceil_div(context_length, config.block_size)
+    blocks = capacity.count_blocks(config, room, ops.block_bytes(shape), most_useful)
     if blocks * config.block_size < context_length:
         logger.warning(
             "the KV cache holds %d tokens, fewer than the context length of %d",
             blocks * config.block_size,
             context_length,
         )
+    with _allocating(config, "KV cache"):
+        runner = Runner(model, ops.cache(shape, blocks), limits, context_length)
     runtime = Runtime(
         device=config.device,
         backend="native",
@@ -86,9 +95,13 @@ def load_engine(config: EngineConfig, progress: Progress | None = None) -> Engin
         threads=threads,
         block_size=config.block_size,
         num_blocks=blocks,
+        checkpoint_format=model_config.stored and model_config.stored.name,
+        cuda_graphs=getattr(ops, "graphs", False),
+        failed_kernels=dict(getattr(ops, "failures", {})),
     )
-    runner = Runner(model, ops.cache(shape, blocks), limits, context_length)
-    return Engine(runner, Scheduler(limits, BlockPool(blocks)), runtime, context_length)
+    # On a CPU, preparing a step early would only take a core from the kernels.
+    overlap = config.device == "cuda" if config.overlap is None else config.overlap
+    return Engine(runner, Scheduler(limits, BlockPool(blocks)), runtime, context_length, overlap)
 
 
 def warm_up(engine: Engine, batch_sizes: Iterable[int]) -> None:
@@ -102,25 +115,37 @@ def warm_up(engine: Engine, batch_sizes: Iterable[int]) -> None:
                     raise StartupError(f"the model failed its warm-up: {output.error}")
 
 
-def _count_blocks(config: EngineConfig, block_bytes: int, most_useful: int) -> int:
-    free = _free_memory(config)
-    share = 1 if config.device == "cuda" else _HOST_SHARE / config.replicas_per_machine
-    blocks = config.num_blocks or max(1, min(most_useful, int(free * share) // block_bytes))
-    if blocks * block_bytes > free:
-        raise StartupError(
-            f"num_blocks = {blocks} needs {_gib(blocks * block_bytes)} for the KV cache, "
-            f"but only {_gib(free)} is free"
-        )
-    return blocks
+def _choose_ops(config: EngineConfig, threads: int) -> Ops[Any, Any]:
+    if config.device == "cuda" and not torch.cuda.is_available():
+        raise StartupError("the generator is to run on a GPU, but this build of torch sees none")
+    wide = config.device == "cuda" and config.dtype == "float32"
+    name = config.kernels or ("reference" if wide else None)
+    try:
+        ops = octavo_kernels.create(config.device, threads, name, not config.enforce_eager)
+    except octavo_kernels.UnknownKernelsError as error:
+        raise StartupError(str(error)) from error
+    if ops.name == "reference":
+        logger.warning("running on the slow reference ops. %s", KERNELS_NEED[config.device])
+    return ops
 
 
-def _free_memory(config: EngineConfig) -> int:
-    if config.device == "cpu":
-        return machine.free_memory()
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info()
-    return max(0, free - int(total * (1 - config.gpu_memory_utilization)))
+def _limits(config: EngineConfig, model: ModelConfig) -> Limits:
+    tokens = config.max_num_batched_tokens or max(_STEP_TOKENS[config.device], config.max_num_seqs)
+    return Limits(
+        block_size=config.block_size,
+        max_sequences=min(config.max_num_seqs, tokens),
+        max_tokens=tokens,
+        costly_context=max(1, model.active_layer_parameters // (2 * model.heads * model.head_dim)),
+        prefix_caching=not config.disable_prefix_caching,
+    )
 
 
-def _gib(size: int) -> str:
-    return f"{size / 2**30:.2f} GiB"
+@contextlib.contextmanager
+def _allocating(config: EngineConfig, stage: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # Only torch's own allocator raises OutOfMemoryError. The driver and cuBLAS say it in words.
+        if not re.search("out of memory|ALLOC_FAILED", str(error)):
+            raise
+        raise capacity.out_of_memory(config, stage) from error

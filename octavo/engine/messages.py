@@ -1,6 +1,6 @@
 """What goes into the engine and what comes out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from octavo.errors import RequestError
@@ -49,6 +49,9 @@ class Runtime:
     threads: int
     block_size: int
     num_blocks: int
+    checkpoint_format: str | None = None  # of one that was stored quantised
+    cuda_graphs: bool = False
+    failed_kernels: dict[str, str] = field(default_factory=dict)  # the reference runs these ops
 
 
 @dataclass(frozen=True)

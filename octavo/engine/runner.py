@@ -3,62 +3,73 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from octavo.engine.sampler import Sampler
 from octavo.engine.scheduler import Chunk, Limits
+from octavo.engine.transfer import Staging
 from octavo.models.llama import Forward, Inputs, Llama
-from octavo_kernels.ops import Batch
+from octavo_kernels.ops import Batch, ceil_div
 
 
 class Runner:
+    """On a GPU, `forward` and `sample` only queue their work."""
+
     def __init__(
         self, model: Llama, caches: list[Any], limits: Limits, context_length: int
     ) -> None:
-        def ints(*shape: int) -> Tensor:
-            return torch.zeros(shape, dtype=torch.int32)
-
-        rows, sequences = limits.max_tokens, limits.max_sequences
-        self.caches = caches
+        ops, rows, sequences = model.ops, limits.max_tokens, limits.max_sequences
+        self.ops, self.caches = ops, caches
         self._block_size = limits.block_size
-        self._table_width = -(-context_length // limits.block_size)
-        batch = Batch(
-            sequences=ints(1),
-            row_starts=ints(sequences + 1),
-            positions=ints(rows),
-            slots=ints(rows),
-            block_tables=ints(sequences, self._table_width),
+        self._staging = staged = Staging(
+            ops.device,
+            rows=("i", 1),
+            sequences=("i", 1),
+            sampled=("i", 1),
+            ids=("i", rows),
+            positions=("i", rows),
+            slots=("i", rows),
+            row_starts=("i", sequences + 1),
+            table_starts=("i", sequences),
+            sampled_rows=("i", sequences),
+            tables=("i", sequences * ceil_div(context_length, limits.block_size)),
         )
-        inputs = Inputs(ints(1), ints(rows), batch, ints(1), ints(sequences))
-        self.logits = model.ops.rows(sequences, model.config.vocab_size, inputs.sampled)
-        self.sample = Sampler(model.ops, self.logits)
-        self._forward = model.ops.record(Forward(model, inputs, caches, self.logits))
-
-        self._rows, self._ids = _view(inputs.rows), _view(inputs.ids)
-        self._sampled, self._sampled_rows = _view(inputs.sampled), _view(inputs.sampled_rows)
-        self._sequences, self._row_starts = _view(batch.sequences), _view(batch.row_starts)
-        self._positions, self._slots = _view(batch.positions), _view(batch.slots)
-        self._tables = _view(batch.block_tables)
+        names = "sequences", "row_starts", "positions", "slots", "table_starts", "tables"
+        batch = Batch(**{name: staged[name] for name in names}, longest=context_length)
+        self.logits = ops.rows(sequences, model.config.vocab_size, staged["sampled"])
+        self.sample = Sampler(ops, self.logits)
+        inputs = Inputs(
+            rows=staged["rows"],
+            ids=staged["ids"],
+            drawn=self.sample.drawn,
+            batch=batch,
+            sampled=staged["sampled"],
+            sampled_rows=staged["sampled_rows"],
+        )
+        self._forward = ops.record(Forward(model, inputs, caches, self.logits), rows)
 
     def forward(self, chunks: list[Chunk]) -> None:
         """Leaves one row of `logits` for each chunk that samples."""
-        size, row, sampled = self._block_size, 0, 0
+        host = self._staging.open()
+        ids, positions, slots, tables = (host[n] for n in ("ids", "positions", "slots", "tables"))
+        size, row, table, sampled = self._block_size, 0, 0, 0
         for index, (sequence, count, samples) in enumerate(chunks):
             blocks, first, end = sequence.blocks, sequence.computed, row + count
-            self._ids[row:end] = sequence.tokens[first : first + count]
+            ids[row:end] = sequence.tokens[first : first + count]
             for at, position in enumerate(range(first, first + count), row):
-                self._positions[at] = position
-                self._slots[at] = blocks[position // size] * size + position % size
-            table = index * self._table_width
-            self._tables[table : table + len(blocks)] = blocks
-            self._row_starts[index + 1] = row = end
+                positions[at] = position
+                slots[at] = blocks[position // size] * size + position % size
+            host["table_starts"][index] = table
+            tables[table : table + len(blocks)] = blocks
+            table += len(blocks)
+            host["row_starts"][index + 1] = row = end
             if samples:
-                self._sampled_rows[sampled] = end - 1
+                host["sampled_rows"][sampled] = end - 1
                 sampled += 1
-        self._rows[0], self._sequences[0], self._sampled[0] = row, len(chunks), sampled
-        self._forward()
+        host["rows"][0], host["sequences"][0], host["sampled"][0] = row, len(chunks), sampled
+        self._staging.send(unused_bytes=tables[table:].nbytes)
+        self._forward(row)
 
-
-def _view(tensor: Tensor) -> memoryview:
-    """Writing one element through this takes a hundredth of the time that torch does."""
-    return tensor.numpy().data.cast("B").cast("i")
+    def wait(self) -> None:
+        """Raises if the device has had a fault, after which it can run nothing."""
+        if self.ops.device.type == "cuda":
+            torch.cuda.synchronize()

@@ -1,10 +1,12 @@
 """Turns each sequence's logits into its next token."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from octavo.engine.sequence import Sequence
+from octavo.engine.transfer import Staging, fetch
 from octavo_kernels.ops import Ops, Rows, Sampling
 
 _MASK = 2**64 - 1
@@ -25,27 +27,29 @@ def _mix(x: int) -> int:
 class Sampler:
     def __init__(self, ops: Ops[Any, Any], logits: Rows) -> None:
         rows = len(logits.data)
-        sampling = Sampling(
-            temperature=torch.zeros(rows),
-            top_p=torch.zeros(rows),
-            top_k=torch.zeros(rows, dtype=torch.int32),
-            keys=torch.zeros(rows, dtype=torch.int64),
+        self._staging = staged = Staging(
+            ops.device,
+            temperature=("f", rows),
+            top_p=("f", rows),
+            top_k=("i", rows),
+            keys=("Q", rows),
         )
-        tokens = torch.zeros(rows, dtype=torch.int32)
-        self._run = ops.record(lambda: ops.sample(tokens, logits, sampling))
+        sampling = Sampling(staged["temperature"], staged["top_p"], staged["top_k"], staged["keys"])
+        self.drawn = drawn = torch.zeros(rows, dtype=torch.int32, device=ops.device)
+        self._run = ops.record(lambda: ops.sample(drawn, logits, sampling), rows)
         self._vocabulary = logits.width
-        self._temperature, self._top_p = sampling.temperature.numpy(), sampling.top_p.numpy()
-        self._top_k, self._keys = sampling.top_k.numpy(), sampling.keys.numpy().view("uint64")
-        self._tokens = tokens.numpy()
 
-    def __call__(self, sequences: list[Sequence]) -> list[int]:
-        """One id for each row of logits, or -1 where they are not finite."""
+    def __call__(self, sequences: list[Sequence]) -> Callable[[], list[int]]:
+        """The result waits for one id for each row of logits, or -1 where they are not finite."""
+        host = self._staging.open()
         for row, sequence in enumerate(sequences):
             params = sequence.sampling
-            self._temperature[row] = 0 if params.temperature < _GREEDY_BELOW else params.temperature
-            self._top_p[row] = params.top_p
-            self._top_k[row] = min(params.top_k, self._vocabulary)
-            self._keys[row] = draw_key(params.seed, len(sequence.tokens))
-        self._run()
-        tokens: list[int] = self._tokens[: len(sequences)].tolist()
-        return tokens
+            host["temperature"][row] = (
+                0 if params.temperature < _GREEDY_BELOW else params.temperature
+            )
+            host["top_p"][row] = params.top_p
+            host["top_k"][row] = min(params.top_k, self._vocabulary)
+            host["keys"][row] = draw_key(params.seed, len(sequence.tokens))
+        self._staging.send()
+        self._run(len(sequences))
+        return fetch(self.drawn[: len(sequences)])

@@ -1,1 +1,1 @@
-"""Architectures and their checkpoints. Only `llama` and `checkpoint` import torch."""
+"""Architectures and their checkpoints. `config` and what it imports do without torch."""

@@ -1,117 +1,162 @@
-"""Reads safetensors files into the ops' own weights, one tensor at a time."""
+"""Turns a checkpoint's tensors into the ops' own weights, a layer at a time."""
 
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from octavo.errors import StartupError, one_line
-from octavo_kernels.ops import FP8, Matrix, Ops
+from octavo.errors import StartupError
+from octavo.models.formats import Fp8Format
+from octavo.models.tensors import Tensors
+from octavo_kernels.ops import FP8, GROUP, Matrix, Ops, ceil_div
+from octavo_kernels.rounding import dequantize
 
-Progress = Callable[[int, int], None]  # tensors read, and in all
+Parts = Mapping[str, int]  # layers that are fused into one, each with its number of outputs
 
-_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_FLOATS = torch.bfloat16, torch.float16, torch.float32
+_CACHE_SCALES = (
+    "{0}_scale",
+    "{0}_proj.{0}_scale",
+    "attn.{0}_scale",
+    "{0}_proj.output_scale",
+    "kv_scale",
+)
+_SPARE = (
+    "rotary_emb.inv_freq",
+    # Activations get scales of their own for each token, and formats with zero points are refused.
+    *(".input_scale", ".input_scale_ub", ".activation_scale", ".output_scale", "_zero_point"),
+    *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale"),
+)
 
 
 class Checkpoint:
+    """`quantize` keeps a stored format as it is, or makes FP8 if there is none."""
+
     def __init__(
         self,
-        files: list[Path],
+        tensors: Tensors,
+        stored: Fp8Format | None,
         ops: Ops[Any, Any],
-        dtype: str,
+        dtype: torch.dtype,
         quantize: bool,
-        progress: Progress | None = None,
     ) -> None:
-        self._ops, self._quantize, self._progress = ops, quantize, progress
-        self._files: dict[str, Path] = {}
-        stored = []
-        for path in files:
-            with _open(path) as file:
-                for name in file.keys():  # noqa: SIM118
-                    self._files[name] = path
-                    if len((header := file.get_slice(name)).get_shape()) == 2:
-                        stored.append(header.get_dtype())
-        if unknown := set(stored) - _DTYPES.keys():
-            raise StartupError(
-                f"the checkpoint has {min(unknown)} weights, which are not supported"
-            )
-        self._unread = set(self._files)
-        self.dtype: torch.dtype
-        if dtype == "auto":
-            self.dtype = torch.float16 if "F16" in stored else torch.bfloat16
-        else:
-            self.dtype = getattr(torch, dtype)
+        self._tensors, self._stored, self._ops, self._dtype = tensors, stored, ops, dtype
+        self.quantize = quantize
         self.weight_bytes = 0
 
     def vector(self, name: str, size: int) -> Tensor:
         self.weight_bytes += 4 * size
-        return self._ops.vector(self._read(f"{name}.weight", (size,)))
+        return self._ops.vector(self._tensors.read(f"{name}.weight", (size,)))
 
-    def linear(
-        self, parts: Mapping[str, int], inputs: int, bias: bool = False, gated: bool = False
-    ) -> Any:
-        """The layers named, each with its number of outputs, fused into one."""
-        matrices = [self._matrix(name, (size, inputs), FP8) for name, size in parts.items()]
-        scales = [matrix.scales for matrix in matrices if matrix.scales is not None]
-        fused = Matrix(
-            torch.cat([matrix.values for matrix in matrices]), torch.cat(scales) if scales else None
-        )
-        biases = [self._read(f"{name}.bias", (size,)) for name, size in parts.items() if bias]
+    def linear(self, parts: Parts, inputs: int, bias: bool = False, gated: bool = False) -> Any:
+        biases = [self._tensors.read(f"{name}.bias", (n,)) for name, n in parts.items() if bias]
         self.weight_bytes += 4 * sum(map(len, biases))
-        return self._ops.weight(fused, torch.cat(biases) if biases else None, gated)
+        matrices = self._fuse([parts], inputs, FP8)
+        return self._ops.weight(matrices, torch.cat(biases) if biases else None, gated)
+
+    def experts(self, each: Sequence[Parts], inputs: int, gated: bool = False) -> Any:
+        return self._ops.weight(self._fuse(each, inputs, FP8), None, gated)
+
+    def router(self, parts: Parts, inputs: int) -> Any:
+        """Never quantised here: it is small, and a near tie decides which experts run."""
+        return self._ops.weight(self._fuse([parts], inputs, None))
 
     def table(self, name: str, tokens: int, width: int) -> Any:
         """An embedding or an output layer. FP8's three mantissa bits are too few for logits."""
-        return self._ops.weight(self._matrix(name, (tokens, width), torch.int8))
+        return self._ops.weight(self._fuse([{name: tokens}], width, torch.int8))
+
+    def cache_scales(self, attention: str) -> tuple[float, float]:
+        """Of an FP8 cache's keys and values. Of scales for each head, the largest serves all."""
+
+        def scale(kind: str) -> float:
+            names = (f"{attention}.{pattern.format(kind)}" for pattern in _CACHE_SCALES)
+            name = next((name for name in names if name in self._tensors), None)
+            return 1.0 if name is None else float(self._scales(name).max()) or 1.0
+
+        return scale("k"), scale("v")
 
     def tie(self, first: str, second: str, *shape: int) -> tuple[str, str]:
         """The tables to read for two tied ones. As in transformers, two that differ stay apart."""
-        stored = [name for name in (first, second) if f"{name}.weight" in self._files] or [first]
-        if len(stored) == 2 and not torch.equal(
-            *(self._read(f"{n}.weight", shape) for n in stored)
-        ):
-            return first, second
+        stored = [name for name in (first, second) if f"{name}.weight" in self._tensors] or [first]
+        if len(stored) == 2:
+            one, other = (self._tensors.read(f"{name}.weight", shape) for name in stored)
+            if one.itemsize == 1 or other.itemsize == 1 or not torch.equal(one, other):
+                return first, second
         return stored[0], stored[0]
 
-    def finish(self, spare: tuple[str, ...]) -> None:
+    def finish(self) -> None:
         """A tensor that nothing read means a model other than the one that we built."""
-        if unread := sorted(name for name in self._unread if not name.endswith(spare)):
+        if unread := [name for name in self._tensors.close() if not name.endswith(_SPARE)]:
             raise StartupError(f"the checkpoint has {unread[0]}, which config.json has no use for")
 
-    def _matrix(self, name: str, shape: tuple[int, int], narrow: torch.dtype) -> Matrix:
-        values = self._read(f"{name}.weight", shape)
-        matrix = (
-            self._ops.quantize(values, narrow) if self._quantize else Matrix(values.to(self.dtype))
-        )
-        self.weight_bytes += matrix.values.nbytes
-        if matrix.scales is not None:
-            self.weight_bytes += matrix.scales.nbytes
-            if matrix.scales.isnan().any():
-                raise StartupError(f"the checkpoint's {name}.weight holds NaN or infinity")
+    def _fuse(self, each: Sequence[Parts], inputs: int, narrow: torch.dtype | None) -> list[Matrix]:
+        """One matrix for each set of parts, all in one format. Every part keeps its own scales."""
+        read = [[self._matrix(name, (n, inputs), narrow) for name, n in p.items()] for p in each]
+        scales = [matrix.scales for parts in read for matrix in parts]
+        mixed = any(scale is None for scale in scales)
+        groups = max((scale[0].numel() for scale in scales if scale is not None), default=1)
+        fused = []
+        while read:
+            parts = read.pop(0)
+            if mixed:
+                fused.append(Matrix(torch.cat([self._widened(part) for part in parts])))
+                continue
+            codes = torch.cat([part.values.view(torch.uint8) for part in parts])
+            columns = [p.scales.view(len(p.values), -1) for p in parts if p.scales is not None]
+            joined = torch.cat([column.expand(-1, groups) for column in columns]).squeeze(1)
+            fused.append(Matrix(codes.view(parts[0].values.dtype), joined))
+            self.weight_bytes += joined.nbytes
+        self.weight_bytes += sum(matrix.values.nbytes for matrix in fused)
+        return fused
+
+    def _matrix(self, name: str, shape: tuple[int, int], narrow: torch.dtype | None) -> Matrix:
+        values = self._tensors.read(f"{name}.weight", shape)
+        if values.dtype == FP8:
+            if values.view(torch.int8).max() == 0x7F or values.view(torch.uint8).max() == 0xFF:
+                raise StartupError(f"the checkpoint's {name}.weight holds NaN")
+            matrix = Matrix(values, self._weight_scales(name, *shape))
+            return matrix if self.quantize else Matrix(self._widened(matrix))
+        if values.dtype not in _FLOATS:
+            kind = str(values.dtype).removeprefix("torch.")
+            raise StartupError(f"the checkpoint's {name}.weight is {kind}, which is not supported")
+        if not self.quantize or self._stored or narrow is None:
+            return Matrix(values.to(self._dtype))
+        matrix = self._ops.quantize(values, narrow)
+        if matrix.scales is not None and matrix.scales.isnan().any():
+            raise StartupError(f"the checkpoint's {name}.weight holds NaN or infinity")
         return matrix
 
-    def _read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if name not in self._files:
-            raise StartupError(f"the checkpoint lacks {name}")
-        # Opened anew each time: a mapping that stayed would keep every page read so far resident.
-        with _open(self._files[name]) as file:
-            tensor: Tensor = file.get_tensor(name)
-        if tensor.shape != shape:
-            raise StartupError(
-                f"the checkpoint's {name} is {list(tensor.shape)}, "
-                f"but config.json calls for {list(shape)}"
-            )
-        self._unread.discard(name)
-        if self._progress:
-            self._progress(len(self._files) - len(self._unread), len(self._files))
-        return tensor
+    def _weight_scales(self, layer: str, outputs: int, inputs: int) -> Tensor:
+        """For each output, or each output and group. Despite one name, both kinds multiply."""
+        name = f"{layer}.weight_scale_inv"
+        name = name if name in self._tensors else f"{layer}.weight_scale"
+        scales = self._scales(name)
+        found = [size for size in scales.shape if size > 1]
+        for rows, columns in [
+            *(self._stored.blocks if self._stored else ()),
+            (outputs, inputs),
+            (1, inputs),
+        ]:
+            grid = ceil_div(outputs, rows), ceil_div(inputs, columns)
+            if found == [size for size in grid if size > 1]:
+                by_row = scales.view(grid).repeat_interleave(rows, 0)[:outputs]
+                if grid[1] == 1:
+                    return by_row[:, 0]
+                return by_row.repeat_interleave(columns // GROUP, 1)[:, : ceil_div(inputs, GROUP)]
+        raise StartupError(
+            f"the checkpoint's {name} is {list(scales.shape)}, which fits neither the weight's "
+            f"{[outputs, inputs]} nor the blocks in its quantization_config"
+        )
 
+    def _scales(self, name: str) -> Tensor:
+        stored = self._tensors.read(name)
+        scales = stored.float()
+        if not (stored.is_floating_point() and (scales.isfinite() & (scales >= 0)).all()):
+            raise StartupError(f"the checkpoint's {name} is not a finite, positive float")
+        return scales
 
-def _open(path: Path) -> Any:
-    try:
-        return safe_open(path, framework="pt")
-    except (OSError, SafetensorError) as error:
-        raise StartupError(f"cannot read {path}: {one_line(error)}") from error
+    def _widened(self, matrix: Matrix) -> Tensor:
+        if matrix.scales is None:
+            return matrix.values
+        return dequantize(matrix.values, matrix.scales).to(self._dtype)

@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from octavo.errors import StartupError, one_line
+from octavo.models.formats import MODELOPT_FILE
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
-_SMALL_FILES = [
+SMALL_FILES = [
     "config.json",
     "generation_config.json",
+    MODELOPT_FILE,
     INDEX,
     "tokenizer*",
     "special_tokens_map.json",
@@ -31,7 +33,7 @@ class ModelSource:
 
     def folder(self, progress: bool = False) -> Path:
         """A folder with the model's configuration and tokeniser."""
-        folder = self._fetch(_SMALL_FILES, progress)
+        folder = self._fetch(SMALL_FILES, progress)
         if not (folder / "config.json").is_file():
             raise StartupError(f"model {self.model!r} has no config.json")
         return folder

@@ -22,7 +22,7 @@ def attend(ops, qkv, shape, window, cuts):
     for start, end in zip([0, *cuts], [*cuts, length], strict=True):
         count, positions = ints(end - start), torch.arange(start, end, dtype=torch.int32)
         slots = table[positions // size] * size + positions % size
-        batch = Batch(ints(1), ints([0, end - start]), positions, slots, table[None])
+        batch = Batch(ints(1), ints([0, end - start]), positions, slots, ints([0]), table, length)
         rows = ops.rows(length, qkv[0].numel(), count)
         out = ops.rows(length, rows.width - 2 * shape.heads * shape.head_dim, count)
         rows.live.copy_(qkv[start:end].flatten(1))

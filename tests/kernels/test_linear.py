@@ -15,7 +15,7 @@ def multiply(ops, x, matrix, bias=None, gated=False):
     rows = ops.rows(len(x), x.shape[1], count)
     out = ops.rows(len(x), len(matrix.values) // (2 if gated else 1), count)
     rows.live.copy_(x)
-    ops.linear(out, rows, ops.weight(matrix, bias, gated))
+    ops.linear(out, rows, ops.weight([matrix], bias, gated))
     return out.live
 
 
@@ -58,9 +58,8 @@ def test_every_fp8_value_survives_packing(name):
     codes = torch.tensor([c for c in range(256) if c & 127 != 127], dtype=torch.uint8).view(FP8)
     count = torch.tensor(1, dtype=torch.int32)
     out = ops.rows(1, len(codes), count)
-    ops.embed(
-        out, ops.weight(Matrix(codes[None], torch.ones(1))), torch.zeros(1, dtype=torch.int32)
-    )
+    ids = torch.zeros(1, dtype=torch.int32)
+    ops.embed(out, ops.weight([Matrix(codes[None], torch.ones(1))]), ids, ids)
     exact = codes.float().abs() >= 1 / 8
     assert torch.equal(out.live[0][exact], codes.float()[exact])
     assert (out.live[0] - codes.float()).abs().max() <= 1 / 16

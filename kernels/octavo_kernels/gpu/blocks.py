@@ -1,0 +1,103 @@
+"""What several kernels do to blocks of values.
+
+Rows are padded to whole groups of 128 columns, so a buffer is a flat list of (row, group) items.
+Arithmetic is float32: bfloat16 is only loaded, stored and multiplied on tensor cores.
+"""
+
+import triton
+import triton.language as tl
+
+from octavo_kernels import ops, rounding
+from octavo_kernels.gpu.launch import Pointer, Value
+
+GROUP = tl.constexpr(ops.GROUP)
+LOG2E = tl.constexpr(1.4426950408889634)
+_LARGEST_FP8 = tl.constexpr(float(rounding.LARGEST_FP8))
+_SCAN = tl.constexpr(256)
+
+
+@triton.jit
+def widen(x: Value) -> Value:
+    """To float32. uint8 is FP8 on a card that lacks the type."""
+    if x.dtype == tl.uint8:
+        bits = (x.to(tl.int8, bitcast=True).to(tl.int32) << 20) & ~0x78000000
+        wide = bits.to(tl.float32, bitcast=True) * 2.0**120
+    else:
+        wide = x.to(tl.float32)
+    return wide
+
+
+@triton.jit
+def to_bfloat16(x: Value) -> Value:
+    if x.dtype != tl.bfloat16:
+        x = widen(x).to(tl.bfloat16)
+    return x
+
+
+@triton.jit
+def narrow(x: Value, dtype: tl.constexpr) -> Value:
+    """From float32, to nearest. FP8 saturates."""
+    if dtype == tl.uint8:
+        size = tl.minimum(tl.abs(x), _LARGEST_FP8)
+        # Adding a power of two 20 bits above the value's own leaves three bits of mantissa.
+        exponent = tl.maximum(size, 2.0**-6).to(tl.int32, bitcast=True) & 0x7F800000
+        shift = (exponent + (20 << 23)).to(tl.float32, bitcast=True)
+        size = size + shift - shift
+        normal = (size.to(tl.int32, bitcast=True) >> 20) - (120 << 3)
+        code = tl.where(size < 2.0**-6, (size * 512).to(tl.int32), normal)
+        rounded = (code | ((x.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.uint8)
+    else:
+        rounded = x.to(dtype)
+    return rounded
+
+
+@triton.jit
+def sigmoid(x: Value) -> Value:
+    return 1.0 / (1.0 + tl.exp2(tl.minimum(x * -LOG2E, 126.0)))
+
+
+@triton.jit
+def places(items: Value) -> Value:
+    """The offsets of whole groups, [items, 128]."""
+    return items.to(tl.int64)[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+
+
+@triton.jit
+def load_groups(data: Pointer, items: Value, live: Value) -> Value:
+    return widen(tl.load(data + places(items), mask=live[:, None], other=0.0))
+
+
+@triton.jit
+def store_groups(
+    data: Pointer, codes: Pointer, scales: Pointer, items: Value, live: Value, values: Value
+) -> None:
+    """The codes come from the rounded values, so that every way to them gives the same."""
+    rounded = values.to(data.dtype.element_ty)
+    tl.store(data + places(items), rounded, mask=live[:, None])
+    if codes is not None:
+        values = rounded.to(tl.float32)
+        scale = tl.maximum(tl.max(tl.abs(values), axis=1), 1e-20) / _LARGEST_FP8
+        tl.store(scales + items, scale, mask=live)
+        quantized = (values / scale[:, None]).to(tl.float8e4nv)
+        tl.store(codes + places(items), quantized, mask=live[:, None])
+
+
+@triton.jit
+def locate(starts: Pointer, owners: Value, size: Value, tile: Value) -> Value:
+    """Owner i has the rows from starts[i] to starts[i + 1], cut into tiles of `size` rows.
+
+    Gives a tile's owner, first row and end. Past the last tile, these are 0.
+    """
+    owner, first, end = tile * 0, tile * 0, tile * 0
+    for base in tl.range(0, owners, _SCAN, num_stages=1):
+        index = base + tl.arange(0, _SCAN)
+        low = tl.load(starts + index, mask=index < owners, other=0)
+        high = tl.load(starts + index + 1, mask=index < owners, other=0)
+        tiles = (high - low + size - 1) // size
+        within = tile - (tl.cumsum(tiles, axis=0) - tiles)
+        found = (within >= 0) & (within < tiles)
+        owner += tl.sum(tl.where(found, index, 0))
+        first += tl.sum(tl.where(found, low + within * size, 0))
+        end += tl.sum(tl.where(found, tl.minimum(low + (within + 1) * size, high), 0))
+        tile -= tl.sum(tiles)
+    return owner, first, end

@@ -1,0 +1,74 @@
+"""Runs an op's kernels and the reference on the same inputs, and says how they differ."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from octavo_kernels.ops import FP8, Routing, Rows
+from octavo_kernels.reference import Cache
+from octavo_kernels.rounding import dequantize
+
+Written = Rows | Routing | Cache
+
+# Shares of a row's norm. A last bit of bfloat16 can move an FP8 code by an eighth.
+_TOLERANCE, _FP8_TOLERANCE = 0.02, 0.1
+# float32 and float64 may put the edge of top_p a token apart.
+_STRAY_DRAWS = 0.1
+
+
+def disagreement(
+    kernels: Callable[[], None], reference: Callable[[], None], written: Sequence[Written]
+) -> str | None:
+    """Leaves the reference's result in the buffers, so that later ops get sound inputs."""
+    tensors = [tensor.view(torch.uint8) for each in written for tensor in _tensors(each)]
+    before = [tensor.clone() for tensor in tensors]
+    try:
+        kernels()
+        found = [view.clone() for each in written for view, _ in _views(each)]
+    finally:
+        for tensor, saved in zip(tensors, before, strict=True):
+            tensor.copy_(saved)
+        reference()
+    expected = [pair for each in written for pair in _views(each)]
+    for mine, (truth, tolerance) in zip(found, expected, strict=True):
+        if not (error := _error(mine, truth)) <= tolerance:
+            return f"its result is {error:.1%} away from the reference's"
+    return None
+
+
+def _tensors(written: Written) -> list[Tensor]:
+    match written:
+        case Rows():
+            return [t for t in (written.data, written.codes, written.scales) if t is not None]
+        case Routing():
+            return [written.chosen, written.weights, written.plan]
+        case Cache():
+            return [written.data]
+
+
+def _views(written: Written) -> list[tuple[Tensor, float]]:
+    """What to compare, row by row, each with its tolerance."""
+    match written:
+        case Rows(data, _, _, _, codes, scales):
+            rows = len(written.live)
+            views = [(data[:rows], _TOLERANCE if data.is_floating_point() else _STRAY_DRAWS)]
+            if rows and codes is not None and scales is not None:
+                views.append((dequantize(codes[:rows], scales[:rows]), _FP8_TOLERANCE))
+            return views
+        case Routing():
+            return [(written.chosen, 0), (written.plan, 0), (written.weights[None], _TOLERANCE)]
+        case Cache(data):
+            tolerance = _FP8_TOLERANCE if data.dtype == FP8 else _TOLERANCE
+            return [(data.float().flatten(0, 2).flatten(1), tolerance)]
+
+
+def _error(found: Tensor, expected: Tensor) -> float:
+    if not expected.numel():
+        return 0
+    if not expected.is_floating_point():
+        return float((found != expected).double().mean())
+    sound = expected.isfinite().all(1)  # a model may overflow, whatever runs it
+    found, expected = found.double(), expected.double()
+    errors = (found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)
+    return float(errors.where(sound, 0).max())

@@ -1,0 +1,142 @@
+"""The rotary angles, and the kernel that normalises and rotates heads and writes the cache."""
+
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from octavo_kernels.gpu.blocks import GROUP, narrow
+from octavo_kernels.gpu.launch import Bucket, Launch, Pointer, Value, groups_of, kernel
+from octavo_kernels.ops import Batch, Rows, ceil_div
+from octavo_kernels.reference import Cache
+
+_ANGLES = tl.constexpr(256)
+_HEADS = tl.constexpr(16)
+_TAU = tl.constexpr(math.tau)
+
+
+@triton.jit
+def _cos_sin(angle: Value) -> Value:
+    """By Taylor's series in float64. CUDA's own functions take a stack for large angles."""
+    turns = angle.to(tl.float64) / tl.full((), _TAU, tl.float64)
+    x = (turns - tl.floor(turns + 0.5)) * tl.full((), _TAU, tl.float64)
+    cos, sin = x * 0 + 1, x * 0 + 1
+    for n in tl.static_range(22, 0, -2):
+        cos = 1 - cos * x * x * tl.full((), 1 / (n * (n - 1)), tl.float64)
+        sin = 1 - sin * x * x * tl.full((), 1 / (n * (n + 1)), tl.float64)
+    return cos.to(tl.float32), (sin * x).to(tl.float32)
+
+
+@kernel
+def _angles(
+    out: Pointer,
+    positions: Pointer,
+    frequencies: Pointer,
+    count: Pointer,
+    groups: int,
+    half: int,
+    amplitude: float,
+) -> None:
+    index = tl.program_id(0) * _ANGLES + tl.arange(0, _ANGLES)
+    row, pair = index // half, index % half
+    live = row < tl.load(count)
+    position = tl.load(positions + row, mask=live, other=0)
+    cos, sin = _cos_sin(position.to(tl.float32) * tl.load(frequencies + pair))
+    tl.store(out + row * groups * GROUP + pair, cos * amplitude, mask=live)
+    tl.store(out + row * groups * GROUP + half + pair, sin * amplitude, mask=live)
+
+
+@kernel
+def _rotary(
+    qkv: Pointer,
+    angles: Pointer,
+    query_norm: Pointer,
+    key_norm: Pointer,
+    cache: Pointer,
+    slots: Pointer,
+    count: Pointer,
+    groups: int,
+    query_heads: int,
+    kv_heads: int,
+    eps: float,
+    key_scale: float,
+    value_scale: float,
+    HALF: tl.constexpr,  # of a head: dimension i pairs with i + HALF
+    LANES: tl.constexpr,
+) -> None:
+    index = tl.program_id(0) * _HEADS + tl.arange(0, _HEADS)[:, None]
+    row, head = index // (query_heads + 2 * kv_heads), index % (query_heads + 2 * kv_heads)
+    is_query, is_value = head < query_heads, head >= query_heads + kv_heads
+    dim = tl.arange(0, LANES)[None, :]
+    live = row < tl.load(count)
+    mask = live & (dim < HALF)
+    place = qkv + row.to(tl.int64) * groups * GROUP + head * 2 * HALF + dim
+    first = tl.load(place, mask=mask, other=0.0).to(tl.float32)
+    second = tl.load(place + HALF, mask=mask, other=0.0).to(tl.float32)
+
+    x, y = first, second
+    if query_norm is not None:
+        factor = tl.rsqrt(tl.sum(tl.fma(x, x, y * y), axis=1)[:, None] / (2 * HALF) + eps)
+        norm = tl.where(is_query, query_norm, key_norm) + dim
+        x = x * factor * tl.load(norm, mask=mask, other=0.0)
+        y = y * factor * tl.load(norm + HALF, mask=mask, other=0.0)
+    if angles is not None:
+        table = angles + row * ((2 * HALF + GROUP - 1) // GROUP * GROUP) + dim
+        cos, sin = tl.load(table, mask=mask, other=0.0), tl.load(table + HALF, mask=mask, other=0.0)
+        x, y = x * cos - y * sin, y * cos + x * sin
+    x, y = (
+        tl.where(is_value, first, x).to(tl.bfloat16),
+        tl.where(is_value, second, y).to(tl.bfloat16),
+    )
+    tl.store(place, x, mask=mask)
+    tl.store(place + HALF, y, mask=mask)
+
+    slot = tl.load(slots + row, mask=live, other=0).to(tl.int64)
+    entry = cache + (slot * 2 * kv_heads + head - query_heads) * 2 * HALF + dim
+    if cache.dtype.element_ty != tl.bfloat16:
+        scale = tl.where(is_value, value_scale, key_scale)
+        x = narrow(x.to(tl.float32) / scale, cache.dtype.element_ty)
+        y = narrow(y.to(tl.float32) / scale, cache.dtype.element_ty)
+    tl.store(entry, x, mask=mask & ~is_query)
+    tl.store(entry + HALF, y, mask=mask & ~is_query)
+
+
+def angles(
+    bucket: Bucket, out: Rows, positions: Tensor, frequencies: Tensor, amplitude: float
+) -> list[Launch]:
+    half = out.width // 2
+    grid = (ceil_div(bucket.rows(out) * half, _ANGLES.value),)
+    tensors = out.data, positions, frequencies, out.count
+    return [Launch(_angles, grid, *tensors, groups_of(out), half, float(amplitude))]
+
+
+def rotary(
+    bucket: Bucket,
+    qkv: Rows,
+    angles: Rows | None,
+    head_norms: tuple[Tensor, Tensor] | None,
+    eps: float,
+    cache: Cache,
+    batch: Batch,
+) -> list[Launch]:
+    *_, kv_heads, head_dim = cache.data.shape
+    heads = qkv.width // head_dim
+    launch = Launch(
+        _rotary,
+        (ceil_div(bucket.rows(qkv) * heads, _HEADS.value),),
+        qkv.data,
+        angles and angles.data,
+        *(head_norms or (None, None)),
+        bucket.passed(cache.data),
+        batch.slots,
+        qkv.count,
+        groups_of(qkv),
+        heads - 2 * kv_heads,
+        kv_heads,
+        eps,
+        *cache.scales,
+        HALF=head_dim // 2,
+        LANES=triton.next_power_of_2(head_dim // 2),
+    )
+    return [launch]

@@ -1,0 +1,109 @@
+"""Embedding, gather and norm. The norm sums a row in fixed blocks, one program a row."""
+
+import triton.language as tl
+
+from octavo_kernels.gpu.blocks import GROUP, load_groups, places, store_groups
+from octavo_kernels.gpu.launch import Bucket, Launch, Pointer, groups_of, kernel, written
+from octavo_kernels.ops import Rows, ceil_div
+from octavo_kernels.reference import Weight
+from torch import Tensor
+
+_ITEMS = tl.constexpr(16)
+_NORM_GROUPS = tl.constexpr(32)
+
+
+@kernel
+def _embed(
+    out: Pointer,
+    table: Pointer,
+    scales: Pointer,
+    ids: Pointer,
+    drawn: Pointer,
+    count: Pointer,
+    groups: int,
+    scale_rows: int,
+    scale_groups: int,
+) -> None:
+    items = tl.program_id(0) * _ITEMS + tl.arange(0, _ITEMS)
+    live, group = items < tl.load(count) * groups, items % groups
+    token = tl.load(ids + items // groups, mask=live, other=0)
+    late = tl.load(drawn + (-1 - token), mask=token < 0, other=0)
+    token = tl.where(token < 0, tl.maximum(late, 0), token)
+    scale = tl.load(scales + token // scale_rows * scale_groups + group % scale_groups)
+    values = load_groups(table, token * groups + group, live) * scale[:, None]
+    store_groups(out, None, None, items, live, values)
+
+
+@kernel
+def _gather(
+    out: Pointer,
+    codes: Pointer,
+    scales: Pointer,
+    x: Pointer,
+    index: Pointer,
+    count: Pointer,
+    groups: int,
+) -> None:
+    items = tl.program_id(0) * _ITEMS + tl.arange(0, _ITEMS)
+    live, sources = items < tl.load(count) * groups, items
+    if index is not None:
+        sources = tl.load(index + items // groups, mask=live, other=0) * groups + items % groups
+    store_groups(out, codes, scales, items, live, load_groups(x, sources, live))
+
+
+@kernel
+def _norm(
+    out: Pointer,
+    codes: Pointer,
+    scales: Pointer,
+    residual: Pointer,
+    delta: Pointer,
+    weight: Pointer,
+    count: Pointer,
+    groups: int,
+    width: int,
+    eps: float,
+) -> None:
+    row = tl.program_id(0)
+    if row >= tl.load(count):
+        return
+    squares = tl.zeros((_NORM_GROUPS, GROUP), tl.float32)
+    for first in range(0, groups, _NORM_GROUPS):
+        group = first + tl.arange(0, _NORM_GROUPS)
+        x = load_groups(residual, row * groups + group, group < groups)
+        if delta is not None:
+            x += load_groups(delta, row * groups + group, group < groups)
+            store_groups(residual, None, None, row * groups + group, group < groups, x)
+        squares = tl.fma(x, x, squares)
+    factor = tl.rsqrt(tl.sum(tl.sum(squares, axis=1), axis=0) / width + eps)
+    tl.debug_barrier()  # another thread may read back what this one stored
+    for first in range(0, groups, _NORM_GROUPS):
+        group = first + tl.arange(0, _NORM_GROUPS)
+        inside = places(group) < width
+        x = load_groups(residual, row * groups + group, group < groups)
+        x = tl.where(inside, x * factor * tl.load(weight + places(group), mask=inside), 0.0)
+        store_groups(out, codes, scales, row * groups + group, group < groups, x)
+
+
+def embed(bucket: Bucket, out: Rows, table: Weight, ids: Tensor, drawn: Tensor) -> list[Launch]:
+    tensors = out.data, bucket.passed(table.values), table.scales, ids, drawn, out.count
+    sizes = groups_of(out), table.scale_rows, table.scales.shape[3]
+    return [Launch(_embed, _grid(bucket, out), *tensors, *sizes)]
+
+
+def gather(bucket: Bucket, out: Rows, x: Rows, index: Tensor | None) -> list[Launch]:
+    """With no index, every row stays where it is."""
+    arguments = *written(out), x.data, index, out.count, groups_of(out)
+    return [Launch(_gather, _grid(bucket, out), *arguments)]
+
+
+def norm(
+    bucket: Bucket, out: Rows, residual: Rows, delta: Rows | None, weight: Tensor, eps: float
+) -> list[Launch]:
+    tensors = *written(out), residual.data, delta and delta.data, weight, out.count
+    sizes = groups_of(out), out.width
+    return [Launch(_norm, (bucket.rows(out),), *tensors, *sizes, eps, num_warps=8)]
+
+
+def _grid(bucket: Bucket, out: Rows) -> tuple[int]:
+    return (ceil_div(bucket.rows(out) * groups_of(out), _ITEMS.value),)

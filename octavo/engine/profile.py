@@ -1,0 +1,72 @@
+"""The trial before a GPU's KV pool is sized: each kernel is checked, and memory is measured."""
+
+import contextlib
+import gc
+import random
+from array import array
+from collections.abc import Callable
+from typing import TYPE_CHECKING, cast
+
+import torch
+
+import octavo_kernels
+from octavo.engine.messages import Request, SamplingParams
+from octavo.engine.runner import Runner
+from octavo.engine.scheduler import Chunk, Limits
+from octavo.engine.sequence import Sequence
+from octavo.models.llama import Llama
+from octavo_kernels.ops import CacheShape, ceil_div
+
+if TYPE_CHECKING:
+    from octavo_kernels.gpu.ops import TritonOps
+
+_CONTEXT = 600  # more than two of attention's spans
+_STREAMS = 12
+_GRAPH_BYTES = 256 << 20  # an allowance, since the graphs are captured on the final pool
+
+
+def room_after_profiling(
+    model: Llama, shape: CacheShape, limits: Limits, context_length: int, free: Callable[[], int]
+) -> int:
+    """The bytes that stay free during the largest step."""
+    ops, length = model.ops, min(_CONTEXT, context_length)
+    triton = ops.name in octavo_kernels.TRITON
+    with cast("TritonOps", ops).checking() if triton else contextlib.nullcontext():
+        caches = ops.cache(shape, ceil_div(length, limits.block_size))
+        room = _try_out(Runner(model, caches, limits, context_length), limits, length, free)
+    gc.collect()
+    return max(room, 0)
+
+
+def _try_out(runner: Runner, limits: Limits, length: int, free: Callable[[], int]) -> int:
+    ids = random.Random(0).choices(range(runner.logits.width), k=length)
+    blocks = array("i", range(ceil_div(length, limits.block_size)))
+
+    def step(*spans: tuple[int, int]) -> None:
+        """Each span is a request of its own, for a stretch of the one text."""
+        chunks = []
+        for seed, (start, end) in enumerate(spans):
+            sampling = SamplingParams(1, seed % 3 / 2, (0.9, 1)[seed % 2], seed % 4 * 20, seed)
+            sequence = Sequence(Request("profile", ids[:end], sampling))
+            sequence.blocks, sequence.computed = blocks, start
+            chunks.append(Chunk(sequence, end - start, True))
+        runner.forward(chunks)
+        runner.sample([chunk.sequence for chunk in chunks])()
+
+    def mixed(start: int, end: int) -> None:
+        middle = max(start + 1, end + 1 - min(_STREAMS, limits.max_sequences))
+        step((start, middle), *((at, at + 1) for at in range(middle, end)))
+
+    size = min(length, limits.max_tokens)
+    for start in range(0, length, size):
+        mixed(start, min(start + size, length))
+    for power in reversed(range((size - 1).bit_length())):
+        mixed(length - 2**power, length)
+    if runner.ops.device.type != "cuda":
+        return free()
+
+    torch.cuda.reset_peak_memory_stats()
+    each = min(length, limits.max_tokens // limits.max_sequences)
+    step(*[(length - each, length)] * limits.max_sequences)
+    passing = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    return free() - passing - _GRAPH_BYTES

@@ -1,0 +1,78 @@
+"""A checkpoint's tensors by name, read one at a time."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from octavo.errors import StartupError, one_line
+
+Progress = Callable[[int, int], None]  # tensors read, and in all
+
+# A mapping keeps every page read through it resident, and opening one parses the whole header.
+_MAPPED_BYTES = 32 << 20
+
+
+class Tensors(Protocol):
+    dtype: torch.dtype  # the 16 bits that suit its unquantised weights
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor: ...
+
+    def close(self) -> list[str]:
+        """Gives the names that nothing read."""
+
+
+class Safetensors:
+    def __init__(self, files: list[Path], progress: Progress | None = None) -> None:
+        self._progress = progress
+        self._files: dict[str, Path] = {}
+        self.dtype = torch.bfloat16
+        for path in files:
+            with _open(path) as file:
+                for name in file.keys():  # noqa: SIM118
+                    self._files[name] = path
+                    if name.endswith(".weight") and file.get_slice(name).get_dtype() == "F16":
+                        self.dtype = torch.float16
+        self._unread = set(self._files)
+        self._mapped: tuple[Path, Any] | None = None
+        self._mapped_bytes = 0
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+        if name not in self._files:
+            raise StartupError(f"the checkpoint lacks {name}")
+        path = self._files[name]
+        if not self._mapped or self._mapped[0] != path or self._mapped_bytes > _MAPPED_BYTES:
+            self._mapped, self._mapped_bytes = (path, _open(path)), 0
+        tensor: Tensor = self._mapped[1].get_tensor(name)
+        self._mapped_bytes += tensor.nbytes
+        if shape is not None and tensor.shape != shape:
+            raise StartupError(
+                f"the checkpoint's {name} is {list(tensor.shape)}, "
+                f"but config.json calls for {list(shape)}"
+            )
+        self._unread.discard(name)
+        if self._progress:
+            self._progress(len(self._files) - len(self._unread), len(self._files))
+        return tensor
+
+    def close(self) -> list[str]:
+        self._mapped = None
+        return sorted(self._unread)
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, framework="pt")
+    except (OSError, SafetensorError) as error:
+        raise StartupError(f"cannot read {path}: {one_line(error)}") from error
