@@ -15,7 +15,9 @@ struct FloatLanes {
   using Lane = float;
   static constexpr int kPerLane = 1;
   static OCTAVO_INLINE Floats spread(const void* lane) { return splat(load<float>(lane)); }
-  static OCTAVO_INLINE Floats add(Floats sum, Floats a, Floats b) { return fma(a, b, sum); }
+  static OCTAVO_INLINE void add(Floats (&sums)[2], Floats lane, Floats first, Floats second) {
+    sums[0] = fma(lane, first, sums[0]), sums[1] = fma(lane, second, sums[1]);
+  }
   static OCTAVO_INLINE Floats total(Floats sum) { return sum; }
 };
 
@@ -25,7 +27,9 @@ struct PairLanes {
   using Lane = int32_t;
   static constexpr int kPerLane = 2;
   static OCTAVO_INLINE Ints spread(const void* lane) { return load<int32_t>(lane) + Ints{}; }
-  static OCTAVO_INLINE Ints add(Ints sum, Ints a, Ints b) { return add_pairs(sum, a, b); }
+  static OCTAVO_INLINE void add(Ints (&sums)[2], Ints lane, Ints first, Ints second) {
+    add_pairs(sums[0], sums[1], lane, first, second);
+  }
   static OCTAVO_INLINE Floats total(Ints sum) { return to_floats(sum); }
 };
 
@@ -42,11 +46,8 @@ struct Sums {
   // `stride` is the lanes between rows.
   OCTAVO_INLINE void add(const uint32_t* rows, int stride, Vector first, Vector second) {
     OCTAVO_UNROLL
-    for (int m = 0; m < M; ++m) {
-      const Vector lane = Lanes::spread(rows + m * stride);
-      sums[m][0] = Lanes::add(sums[m][0], lane, first);
-      sums[m][1] = Lanes::add(sums[m][1], lane, second);
-    }
+    for (int m = 0; m < M; ++m)
+      Lanes::add(sums[m], Lanes::spread(rows + m * stride), first, second);
   }
 
   OCTAVO_INLINE Floats total(int m, int half) const { return Lanes::total(sums[m][half]); }

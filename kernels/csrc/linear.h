@@ -20,7 +20,7 @@ namespace {
 // A group of widened FP8 weights has an L2 norm of at most 28672 × √128, and 2^31 over that is
 // 6620. Rounding adds at most √128 / 2 to a norm.
 constexpr float kInputNorm = 6600;
-constexpr int kMostRows = 16 * kRows;    // in one task
+constexpr int kMostRows = 192;           // in one task
 constexpr int kStagedBytes = 512 << 10;  // of one task's rows, so that they stay in L2
 
 inline int groups_of(const Linear& a) { return ceil_div(a.weight.inputs, kGroup); }
@@ -101,7 +101,8 @@ __attribute__((noinline)) void multiply_group(const GroupWork& work) {
       for (int lane = 0; lane < M * burst; lane += 16) __builtin_prefetch(next_rows + lane);
       next_rows += M * burst;
     }
-    _Pragma("GCC unroll 4") for (int step = 0; step < burst; ++step) {
+    OCTAVO_UNROLL
+    for (int step = 0; step < burst; ++step) {
       Vector first, second;
       if constexpr (P == Pass::only || P == Pass::first)
         Step<F>::widen(weights, first, second);
@@ -164,6 +165,12 @@ inline void write_tile(const Linear& a, int tile, int first_row, int rows, const
   }
 }
 
+// No block of several has fewer than half of kRows.
+OCTAVO_INLINE int first_block(int rows) {
+  if (kWideningRows == kRows || rows < kRows) return next_block(rows);
+  return min(kWideningRows, rows - kRows / 2);
+}
+
 template <Format F>
 void multiply_tile(const Linear& a, int tile, int first_row, int rows, Task& task) {
   using S = Step<F>;
@@ -185,7 +192,7 @@ void multiply_tile(const Linear& a, int tile, int first_row, int rows, Task& tas
         task.scratch,
     };
     for (int left = rows, pass = 0; left; ++pass) {
-      const int block = next_block(left);
+      const int block = pass ? next_block(left) : first_block(left);
       if ((group + 1) * full >= steps) claim_outputs(a, tile, first_row + rows - left, block);
       with_rows(block, [&](auto m) {
         constexpr int M = decltype(m)::value;

@@ -19,13 +19,14 @@
 namespace octavo {
 namespace {
 
-// kRows is how many rows of two sums the registers hold beside their operands.
+// kRows is how many rows of two sums the registers hold beside their operands, and kWideningRows
+// how many beside the tables that widen FP8 as well.
 #if defined(OCTAVO_AVX512)
-constexpr int kLanes = 16, kRows = 12;
+constexpr int kLanes = 16, kRows = 12, kWideningRows = 12;
 #elif defined(OCTAVO_AVX2)
-constexpr int kLanes = 8, kRows = 6;
+constexpr int kLanes = 8, kRows = 6, kWideningRows = 4;
 #else
-constexpr int kLanes = 4, kRows = 4;
+constexpr int kLanes = 4, kRows = 4, kWideningRows = 4;
 #endif
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
@@ -77,7 +78,7 @@ OCTAVO_INLINE Floats widen_bfloat16(const void* from) {
 
 // Each instruction set defines:
 //   fma(a, b, c)             a × b + c
-//   add_pairs(sum, a, b)     sum + a.low × b.low + a.high × b.high, on int16 pairs
+//   add_pairs(s, t, x, a, b) adds x.low × a.low + x.high × a.high to s, on int16 pairs; b to t
 //   any(mask)
 //   round_to_ints(x)         to nearest
 //   narrow(a, b)             a's lanes, then b's, as int16
@@ -91,14 +92,16 @@ OCTAVO_INLINE Floats max(Floats a, Floats b) {
   return _mm512_max_ps(a, b);
 }
 OCTAVO_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-OCTAVO_INLINE Ints add_pairs(Ints sum, Ints a, Ints b) {
+OCTAVO_INLINE void add_pairs(Ints& s, Ints& t, Ints x, Ints a, Ints b) {
+  auto add = [x](Ints& sum, Ints other) __attribute__((always_inline)) {
 #if defined(OCTAVO_VNNI)
-  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(other));
 #else
-  Ints product;
-  asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(a), "v"(b));
+    Ints product;
+    asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(x), "v"(other));
 #endif
-  return sum;
+  };
+  add(s, a), add(t, b);
 }
 OCTAVO_INLINE bool any(Ints mask) { return _mm512_movepi32_mask((__m512i)mask); }
 OCTAVO_INLINE Ints round_to_ints(Floats x) { return (Ints)_mm512_cvtps_epi32(x); }
@@ -128,10 +131,11 @@ OCTAVO_INLINE Floats max(Floats a, Floats b) {
   return _mm256_max_ps(a, b);
 }
 OCTAVO_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-OCTAVO_INLINE Ints add_pairs(Ints sum, Ints a, Ints b) {
+OCTAVO_INLINE void add_pairs(Ints& s, Ints& t, Ints x, Ints a, Ints b) {
   Ints product;
-  asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(a), "x"(b));
-  return sum;
+  asm("vpmaddwd %4, %2, %3; vpmaddwd %5, %2, %2; vpaddd %3, %0, %0; vpaddd %2, %1, %1"
+      : "+x"(s), "+x"(t), "+&x"(x), "=&x"(product)
+      : "x"(a), "x"(b));
 }
 OCTAVO_INLINE bool any(Ints mask) { return _mm256_movemask_ps((__m256)mask); }
 OCTAVO_INLINE Ints round_to_ints(Floats x) { return (Ints)_mm256_cvtps_epi32(x); }
@@ -163,9 +167,10 @@ OCTAVO_INLINE void widen_fp8(Ushorts codes, Ints& low, Ints& high) {
 #else
 
 OCTAVO_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
-OCTAVO_INLINE Ints add_pairs(Ints sum, Ints a, Ints b) {
+OCTAVO_INLINE void add_pairs(Ints& s, Ints& t, Ints x, Ints a, Ints b) {
   auto low = [](Ints pairs) { return (Ints)((Uints)pairs << 16) >> 16; };
-  return (Ints)((Uints)sum + (Uints)(low(a) * low(b)) + (Uints)((a >> 16) * (b >> 16)));
+  auto dot = [&](Ints y) { return (Uints)(low(x) * low(y)) + (Uints)((x >> 16) * (y >> 16)); };
+  s = (Ints)((Uints)s + dot(a)), t = (Ints)((Uints)t + dot(b));
 }
 OCTAVO_INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 OCTAVO_INLINE Ints round_to_ints(Floats x) {
