@@ -1,15 +1,35 @@
+import importlib.util
 import json
+import os
 
 import pytest
-from hypothesis import settings
+import torch
+
+# Before anything imports Triton, whose own library functions are made for one mode or the other.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, LlamaTokenizer
 
 from octavo.models.source import ModelSource
-from tests.support import MODEL, save_tiny
+from tests.support import MODEL, ROOT, save_tiny
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
-settings.load_profile("seeded")
+if importlib.util.find_spec("hypothesis"):
+    from hypothesis import settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, max_examples=60, database=None
+    )
+    settings.load_profile("seeded")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` runs where the other tests' imports are not installed."""
+    others = (
+        collection_path.name.startswith("test_") and collection_path.parent != ROOT / "tests/gpu"
+    )
+    return True if config.option.markexpr == "gpu" and others else None
 
 
 @pytest.fixture(scope="session")

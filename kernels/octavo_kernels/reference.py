@@ -3,6 +3,7 @@
 Sums are taken in float64 and rounded back, which hides the order that torch adds in.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -165,7 +166,7 @@ class ReferenceOps:
 
     def linear(self, out: Rows, x: Rows, weight: Weight, routing: Routing | None = None) -> None:
         if not (rows := len(x.live)):
-            return
+            return None
         if x.codes is not None and x.scales is not None and weight.values.dtype == FP8:
             inputs = dequantize(x.codes[:rows, : x.width], x.scales[:rows])
         else:
@@ -173,7 +174,7 @@ class ReferenceOps:
         if routing is None:
             return _write(out, self._multiply(inputs, weight, 0))
         y, starts = inputs.new_empty(out.live.shape), routing.plan[: routing.experts + 1].tolist()
-        for expert, (start, end) in enumerate(zip(starts, starts[1:], strict=False)):
+        for expert, (start, end) in enumerate(itertools.pairwise(starts)):
             if start < end:
                 pairs = routing.plan[len(starts) :][start:end].long()
                 y[pairs] = self._multiply(inputs[pairs * x.repeat // out.repeat], weight, expert)

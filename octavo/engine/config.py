@@ -10,7 +10,7 @@ from octavo.models.source import ModelSource
 
 KERNELS_NEED = {
     "cpu": "The native kernels need a C++ compiler when octavo is installed.",
-    "cuda": "The Triton kernels need Triton, compute capability 8.0 and a dtype other than float32.",
+    "cuda": "The Triton kernels need Triton, compute capability 8.0 and a 16-bit dtype.",
 }
 
 

@@ -108,7 +108,7 @@ def _attend(
         peak, total = top, total * keep + tl.sum(weights, axis=1)[:, None]
         sums = tl.dot(weights.to(tl.bfloat16), to_bfloat16(values), sums * keep)
 
-        if (at + KEYS) % _SPAN == 0 or at + KEYS >= stop:
+        if (at + KEYS) // _SPAN > at // _SPAN or at + KEYS >= stop:
             if parts is None:
                 folded_peak, folded_total, folded_sums = _fold(
                     folded_peak, folded_total, folded_sums, peak, total, sums

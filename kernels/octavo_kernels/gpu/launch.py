@@ -7,16 +7,17 @@ bucket may change the grid and the matmul's token tile. Nothing else depends on 
 import inspect
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 
 from octavo_kernels.ops import FP8, GROUP, Rows
 
-Pointer = Any  # a kernel's view of a tensor, or None
-Value = Any  # a Triton scalar or block
+Pointer: TypeAlias = tl.tensor  # or None
+Value: TypeAlias = tl.tensor  # a scalar or a block; from a function, also several
 
 
 def kernel(function: Callable[..., None]) -> Any:

@@ -1,12 +1,12 @@
 """Embedding, gather and norm. The norm sums a row in fixed blocks, one program a row."""
 
 import triton.language as tl
+from torch import Tensor
 
 from octavo_kernels.gpu.blocks import GROUP, load_groups, places, store_groups
 from octavo_kernels.gpu.launch import Bucket, Launch, Pointer, groups_of, kernel, written
 from octavo_kernels.ops import Rows, ceil_div
 from octavo_kernels.reference import Weight
-from torch import Tensor
 
 _ITEMS = tl.constexpr(16)
 _NORM_GROUPS = tl.constexpr(32)

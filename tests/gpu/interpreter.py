@@ -1,0 +1,48 @@
+"""Repairs Triton's interpreter, which is silently wrong on bfloat16 and on casts to FP8.
+
+Arithmetic in bfloat16 stays wrong, and the kernels do none. The names here are private to Triton,
+so pyproject.toml bounds its version and test_interpreter.py checks each repair.
+"""
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+FLOATS = {
+    tl.float8e4nv: torch.float8_e4m3fn,
+    tl.bfloat16: torch.bfloat16,
+    tl.float16: torch.float16,
+    tl.float32: torch.float32,
+}
+
+
+def as_torch(array, dtype):
+    raw = np.frombuffer(bytearray(np.asarray(array).tobytes()), np.uint8)
+    return torch.from_numpy(raw).view(FLOATS[dtype]).reshape(np.shape(array))
+
+
+def convert_float(array, source, target, rounding):
+    values = as_torch(array, source).float()
+    if target == tl.float8e4nv:
+        values = values.clamp(-448, 448)
+    raw = values.to(FLOATS[target]).flatten().view(torch.uint8).numpy()
+    return raw.view(f"uint{target.primitive_bitwidth}").reshape(np.shape(array))
+
+
+def create_dot(self, a, b, total, *precision):
+    """In float64, since BLAS adds a row in an order that depends on the tile."""
+    product = as_torch(a.data, a.dtype.scalar).double() @ as_torch(b.data, b.dtype.scalar).double()
+    return interpreter.TensorHandle(product.float().numpy() + total.data, total.dtype.scalar)
+
+
+def repair():
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_index_too(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._convert_float = convert_float
+    interpreter.InterpreterBuilder.create_dot = create_dot
+    interpreter._patch_lang_tensor = patch_index_too

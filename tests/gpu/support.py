@@ -1,0 +1,57 @@
+import pytest
+import torch
+
+import octavo_kernels
+from octavo_kernels.ops import Kind
+from octavo_kernels.rounding import dequantize, quantize_groups
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+NAMES = [n for n in octavo_kernels.TRITON if not ON_GPU or n in octavo_kernels.available("cuda")]
+
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+
+def filled(ops, values, kind=Kind.EXACT, repeat=1, count=None, spare=3):
+    """Rows that hold `values`, with NaN in the spare rows after them."""
+    count = ints([len(values) // repeat]) if count is None else count
+    rows = ops.rows(len(values) // repeat + spare, values.shape[1], count, kind, repeat)
+    rows.data[:, : rows.width] = torch.nan
+    rows.live.copy_(values)
+    if rows.codes is not None:
+        rows.codes[:], rows.scales[:] = quantize_groups(rows.data)
+    return rows
+
+
+def blank(ops, like, width, kind=Kind.EXACT, repeat=1):
+    values = torch.full((int(like.count) * repeat, width), torch.nan)
+    return filled(
+        ops, values, kind, repeat, like.count, len(like.data) // like.repeat - int(like.count)
+    )
+
+
+def launch(ops, tokens, op, *arguments):
+    """As a step in the bucket of `tokens` would. Gives the launches."""
+    launches = ops.calls_of(lambda: getattr(ops, op)(*arguments), tokens)
+    for each in launches:
+        each()
+    return launches
+
+
+def assert_same_rows(found, expected, tolerance=0.01):
+    """Within a share of each row's largest value, with the padding and the spare rows intact."""
+    count, live = len(found.live), expected.live.float()
+    misses = (found.live.float() - live).abs() / live.abs().amax(1, keepdim=True).clamp(min=1e-30)
+    assert misses.max() <= tolerance
+    assert not found.data[:, found.width :].any()
+    assert found.data[count:, : found.width].isnan().all()
+    if found.codes is not None:
+        codes, scales = quantize_groups(found.data[:count])
+        torch.testing.assert_close(found.scales[:count], scales, atol=0, rtol=1e-6)
+        ours, torchs = dequantize(found.codes[:count], scales), dequantize(codes, scales)
+        # A GPU's division and cast may break a tie the other way.
+        assert (ours - torchs).norm() <= (0.02 if ON_GPU else 0) * torchs.norm()

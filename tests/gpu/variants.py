@@ -1,0 +1,114 @@
+"""Compiles, with no GPU, every variant that the launchers choose for one card, and reports each.
+
+python -m tests.gpu.variants SM    (without TRITON_INTERPRET)
+
+Each goes through Triton's own launcher, so it is specialised as on the card.
+"""
+
+import itertools
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import types
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import octavo_kernels
+from octavo_kernels.gpu.launch import Card
+from octavo_kernels.gpu.ops import TritonOps
+from octavo_kernels.ops import FP8, Batch, CacheShape, Kind, Sampling
+from tests.gpu.test_matmul import FORMATS, matrix_of
+
+# An A100, an L4, an H100 and a B200.
+CARDS = {80: Card(108, 166912), 89: Card(58, 101376), 90: Card(132, 232448), 100: Card(148, 232448)}
+HEAD_DIMS = 64, 96, 128, 256
+TOKENS, WIDTH = 2048, 1280
+
+
+def every_call(ops):
+    """Integer arguments are never specialised, so sizes matter only as they pick a tile."""
+    count, index = torch.zeros(1, dtype=torch.int32), torch.zeros(TOKENS, dtype=torch.int32)
+    floats, routing = torch.zeros(TOKENS), ops.routing(TOKENS, 2, 2)
+    rows = {kind: ops.rows(TOKENS, WIDTH, count, kind) for kind in Kind}
+    pairs = {kind: ops.rows(TOKENS, WIDTH, count, kind, 2) for kind in Kind}
+    exact, narrow, operand = rows.values()
+    for kind in FORMATS:
+        weight = ops.weight([matrix_of(kind, WIDTH, WIDTH)])
+        yield "embed", exact, weight, index, index
+        yield "linear", narrow, operand, weight
+        if kind != "int8":
+            yield "linear", pairs[Kind.NARROW], operand, weight, routing
+    gated = ops.weight([matrix_of("bfloat16", WIDTH, WIDTH, 2)], None, True)
+    for out in narrow, operand:
+        yield "linear", out, out, gated
+        yield "norm", out, exact, None, floats, 1e-6
+        yield "norm", out, exact, narrow, floats, 1e-6
+    for each in rows.values():
+        yield "gather", each, each, index
+    for experts in 128, 256, 512:
+        yield "route", ops.routing(TOKENS, experts, 2), exact, True
+    for shared in None, narrow:
+        yield "mix", narrow, pairs[Kind.NARROW], routing, shared, exact
+    yield "angles", exact, index, floats, 1.0
+    yield "sample", index, exact, Sampling(floats, floats, index, index.long())
+    batch = Batch(count, index, index, index, index[:256], index, 4096)
+    for head_dim, dtype in itertools.product(HEAD_DIMS, [torch.bfloat16, FP8]):
+        (cache,) = ops.cache(CacheShape(1, 2, head_dim, 16, dtype), 1)
+        qkv = ops.rows(TOKENS, 12 * head_dim, count, Kind.NARROW)
+        for angles, norms in itertools.product([None, exact], [None, (floats, floats)]):
+            yield "rotary", qkv, angles, norms, 1e-6, cache, batch
+        for kind in Kind.NARROW, Kind.OPERAND:
+            yield "attention", ops.rows(TOKENS, 8 * head_dim, count, kind), qkv, cache, batch, 0
+
+
+def every_launch(sm):
+    name = next(name for name, least in octavo_kernels.TRITON.items() if divmod(sm, 10) >= least)
+    ops = TritonOps(name, torch.device("cpu"), card=CARDS[sm])
+    calls, found = list(every_call(ops)), {}
+    for power in range(TOKENS.bit_length()):
+        launches = ops.calls_of(lambda: [getattr(ops, op)(*rest) for op, *rest in calls], 2**power)
+        found |= {launch.variant: launch for launch in launches}
+    return found.values()
+
+
+def target(sm):
+    driver = types.SimpleNamespace(
+        get_current_device=lambda: sm,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", sm, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+
+
+def compile_launch(launch):
+    return launch.kernel.run(*launch.arguments, grid=launch.grid, warmup=True, **launch.constants)
+
+
+def report(launch):
+    compiled = compile_launch(launch)
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
+        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+    instructions = r"(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync)[\w.:]*"
+    return {
+        "kernel": compiled.name,
+        "types": [str(a.dtype) for a in launch.arguments if isinstance(a, torch.Tensor)],
+        "constants": launch.constants,
+        "registers": int(usage["REG"]),
+        "spilled": int(usage["STACK"]) + int(usage["LOCAL"]),
+        "shared": compiled.metadata.shared,
+        "instructions": sorted(set(re.findall(instructions, compiled.asm["ptx"]))),
+        "pipelined": "cp.async" in compiled.asm["ptx"],
+    }
+
+
+if __name__ == "__main__":
+    target(int(sys.argv[1]))
+    for each in every_launch(int(sys.argv[1])):
+        print(json.dumps(report(each)), flush=True)
