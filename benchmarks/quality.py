@@ -8,6 +8,7 @@ import copy
 import math
 import re
 from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -23,10 +24,14 @@ from octavo.engine.loader import load_engine
 from octavo.engine.messages import Request, SamplingParams
 from octavo.engine.scheduler import Chunk
 from octavo.engine.sequence import Sequence
-from octavo.models.source import ModelSource
-from octavo.settings import Settings
+from octavo.models.source import DEFAULT_MODEL, ModelSource
 
 TOKENS, WINDOW = 10_000, 1000
+SETTINGS: dict[str, dict[str, Any]] = {
+    "none": {"quantization": "none"},
+    "fp8": {},
+    "fp8, with an FP8 cache": {"kv_cache_dtype": "fp8"},
+}
 
 
 @dataclass(frozen=True)
@@ -61,16 +66,15 @@ def logits_at_each_position(engine: Engine, ids: list[int]) -> Tensor:
     return torch.cat(parts)
 
 
-def measure(model: str, text: str) -> dict[str, Quality]:
-    """By quantisation."""
+def measure(model: str, text: str, names: Iterable[str] = SETTINGS) -> dict[str, Quality]:
+    """By the name in SETTINGS."""
     folder = ModelSource(model).weight_files()[0].parent
     ids = transformers.AutoTokenizer.from_pretrained(folder)(text, verbose=False).input_ids
     if len(ids) <= TOKENS:
         raise ValueError(f"the text has {len(ids)} tokens, and more than {TOKENS} are needed")
     truth: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     engines = {
-        name: load_engine(EngineConfig(ModelSource(model), quantization=name))
-        for name in ("none", "fp8")
+        name: load_engine(EngineConfig(ModelSource(model), **SETTINGS[name])) for name in names
     }
     totals = {name: torch.zeros(3, dtype=torch.float64) for name in engines}
     for start in range(0, TOKENS, WINDOW):
@@ -92,7 +96,7 @@ def measure(model: str, text: str) -> dict[str, Quality]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=Settings().model)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--text", type=Path, help="by default, Python's language reference")
     arguments = parser.parse_args()
     text = arguments.text.read_text() if arguments.text else python_manual()

@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from octavo.engine.config import EngineConfig
 from octavo.errors import StartupError
-from octavo.models.source import ModelSource
+from octavo.models.source import DEFAULT_MODEL, ModelSource
 
 # Where a setting comes from when neither a flag nor a key gives it.
 VARIABLES = {
@@ -64,7 +64,7 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
     model: str = Field(
-        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        default=DEFAULT_MODEL,
         min_length=1,
         description="A hub id or a folder.",
     )

@@ -80,6 +80,25 @@ def run(engine, *requests):
     return joined
 
 
+def logits_of(engine, *requests):
+    """The logits that the request named "target" is sampled from, and its output."""
+    sample, rows = engine.runner.sample, []
+
+    def watch(sequences):
+        live = engine.runner.logits.live
+        rows.extend(live[i].clone() for i, s in enumerate(sequences) if s.id == "target")
+        return sample(sequences)
+
+    engine.runner.sample = watch
+    output = run(engine, *requests)["target"]
+    engine.runner.sample = sample
+    return torch.stack(rows), output
+
+
+def relative_error(found, expected, dim=None):
+    return (found - expected).norm(dim=dim) / expected.norm(dim=dim)
+
+
 def eventually(condition, seconds=10):
     deadline = time.monotonic() + seconds
     while not (value := condition()):

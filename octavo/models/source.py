@@ -8,6 +8,7 @@ from typing import Any
 from octavo.errors import StartupError, one_line
 from octavo.models.formats import MODELOPT_FILE
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 SMALL_FILES = [

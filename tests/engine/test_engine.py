@@ -7,7 +7,8 @@ import torch
 
 from octavo import machine
 from octavo.engine.loader import warm_up
-from octavo.errors import RequestError
+from octavo.errors import RequestError, StartupError
+from octavo_kernels.reference import ReferenceOps
 from tests.support import KERNELS, VOCABULARY, load, random_ids, request, run, save_tiny
 
 
@@ -101,6 +102,22 @@ def test_the_pool_follows_free_memory_and_is_touched_only_when_used(tiny, monkey
     pool_bytes = sum(cache.data.nbytes for cache in engine.runner.caches)
     assert 0.49 * 2**30 < pool_bytes <= 0.5 * 2**30
     assert psutil.Process().memory_info().rss - before < 0.2 * pool_bytes
+
+
+@pytest.mark.parametrize(
+    ("op", "advice"),
+    [("weight", "weights: set quantization to fp8"), ("cache", "lower gpu_memory_utilization")],
+)
+def test_running_out_of_memory_at_load_says_what_to_change(tiny, monkeypatch, op, advice):
+    def exhausted(*arguments):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+
+    monkeypatch.setattr(ReferenceOps, op, exhausted)
+    with pytest.raises(StartupError, match=advice):
+        load(tiny, kernels="reference", quantization="none")
+    monkeypatch.setattr(machine, "free_memory", lambda: 1000)
+    with pytest.raises(StartupError, match=r"the weights need.*smaller model"):
+        load(tiny)
 
 
 def test_the_engine_runs_without_ray_pydantic_or_the_extension(tiny):

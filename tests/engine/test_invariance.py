@@ -3,33 +3,19 @@
 import pytest
 import torch
 
-from tests.support import KERNELS, NATIVE, load, random_ids, request, run, save_tiny
+from tests.support import KERNELS, NATIVE, load, logits_of, random_ids, request, run, save_tiny
 
 PROMPT = random_ids(1200)
 TARGET = request("target", PROMPT, 40, temperature=0.8, top_p=0.9, seed=5)
 FORMATS = {"fp8": {}, "16 bits": {"quantization": "none"}}
 FORMATS["float32"] = FORMATS["16 bits"] | {"dtype": "float32"}
+FORMATS["fp8 cache"] = {"kv_cache_dtype": "fp8"}
 
 
 def others(count):
     return [
         request(f"other{i}", random_ids(3 + 17 * i, i + 1), 60 + i, seed=i) for i in range(count)
     ]
-
-
-def logits_of(engine, *requests):
-    """The logits that the request named "target" is sampled from, and its output."""
-    sample, rows = engine.runner.sample, []
-
-    def watch(sequences):
-        live = engine.runner.logits.live
-        rows.extend(live[i].clone() for i, s in enumerate(sequences) if s.id == "target")
-        return sample(sequences)
-
-    engine.runner.sample = watch
-    output = run(engine, *requests)["target"]
-    engine.runner.sample = sample
-    return torch.stack(rows), output
 
 
 @pytest.fixture(scope="module")
@@ -98,6 +84,16 @@ def test_with_nan_in_the_unused_cache(case):
     for cache in engine.runner.caches:
         cache.data.view(torch.uint8).fill_(0xFF)
     case.check(engine, *others(3), TARGET)
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_with_experts(tmp_path, kernels):
+    experts = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+    save_tiny(tmp_path, "qwen2_moe", shared_expert_intermediate_size=50, **experts)
+    alone, _ = logits_of(load(tmp_path, kernels=kernels, threads=1), TARGET)
+    threads = 1 if kernels == "reference" else 4 * torch.multiprocessing.cpu_count()
+    crowded = load(tmp_path, kernels=kernels, threads=threads, max_num_batched_tokens=100)
+    assert torch.equal(logits_of(crowded, *others(9), TARGET)[0], alone)
 
 
 @pytest.mark.skipif(not NATIVE, reason="about the native thread pool")

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import octavo_kernels
-from octavo_kernels.ops import Batch, CacheShape
+from octavo_kernels.ops import FP8, Batch, CacheShape
 from tests.support import KERNELS
 
 
@@ -49,7 +49,7 @@ def sdpa(qkv, kv_heads, window):
     group=st.sampled_from([1, 3, 4, 7, 13]),
     block_size=st.sampled_from([16, 48]),
     window=st.sampled_from([0, 0, 1, 7, 100, 300]),
-    dtype=st.sampled_from([torch.bfloat16, torch.float32]),
+    dtype=st.sampled_from([torch.bfloat16, torch.float32, FP8]),
     data=st.data(),
 )
 def test_attention_matches_sdpa_however_it_is_chunked(
@@ -57,20 +57,24 @@ def test_attention_matches_sdpa_however_it_is_chunked(
 ):
     torch.manual_seed(0)
     ops = octavo_kernels.create("cpu", 2, name)
-    shape = CacheShape(1, kv_heads, head_dim, block_size, dtype)
+    shape = CacheShape(1, kv_heads, head_dim, block_size, dtype, [(0.03, 0.03)])
     qkv = torch.randn(length, kv_heads * (group + 2), head_dim)
     whole = attend(ops, qkv, shape, window, [])
     tolerance = 2e-5 if dtype == torch.float32 else 4e-3
-    torch.testing.assert_close(whole, sdpa(qkv, kv_heads, window), atol=tolerance, rtol=0)
+    cached = qkv.clone()
+    if dtype == FP8:
+        cached[:, -2 * kv_heads :] = (qkv[:, -2 * kv_heads :] / 0.03).to(FP8).float() * 0.03
+    torch.testing.assert_close(whole, sdpa(cached, kv_heads, window), atol=tolerance, rtol=0)
     cuts = sorted(data.draw(st.sets(st.integers(1, length - 1), max_size=4)) | {length - 1})
     assert torch.equal(whole, attend(ops, qkv, shape, window, cuts))
 
 
 @pytest.mark.parametrize("name", KERNELS)
 @pytest.mark.parametrize("query", [0.0, 1.0, -30.0])
-def test_equal_keys_and_full_values_do_not_overflow(name, query):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, FP8])
+def test_equal_keys_and_full_values_do_not_overflow(name, query, dtype):
     qkv = torch.full((512, 3, 64), 7.0)
     qkv[:, 0] = query
-    shape = CacheShape(1, 1, 64, 16, torch.bfloat16)
+    shape = CacheShape(1, 1, 64, 16, dtype, [(7.001 / 448, 7.001 / 448)])
     found = attend(octavo_kernels.create("cpu", 1, name), qkv, shape, 0, [])
-    torch.testing.assert_close(found, torch.full((512, 64), 7.0), atol=0, rtol=1e-3)
+    torch.testing.assert_close(found, torch.full((512, 64), 7.0), atol=0, rtol=2e-3)

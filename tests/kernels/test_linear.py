@@ -8,6 +8,7 @@ from octavo_kernels.ops import FP8, Matrix
 from tests.support import KERNELS, NATIVE
 
 FORMATS = [FP8, torch.int8, torch.bfloat16, torch.float16, torch.float32]
+BLOCKS = "FP8 with a scale for each group"
 
 
 def multiply(ops, x, matrix, bias=None, gated=False):
@@ -20,16 +21,26 @@ def multiply(ops, x, matrix, bias=None, gated=False):
 
 
 def matrix_of(ops, values, dtype):
+    if dtype == BLOCKS:
+        groups = [ops.quantize(group, FP8) for group in values.split(128, dim=1)]
+        codes = torch.cat([group.values.view(torch.uint8) for group in groups], 1).view(FP8)
+        return Matrix(codes, torch.stack([group.scales for group in groups], 1))
     return ops.quantize(values, dtype) if dtype.itemsize == 1 else Matrix(values.to(dtype))
 
 
 def widened(matrix):
-    return matrix.values.double() * (1 if matrix.scales is None else matrix.scales[:, None])
+    if matrix.scales is None:
+        return matrix.values.double()
+    outputs, inputs = matrix.values.shape
+    scales = matrix.scales.view(outputs, -1).repeat_interleave(
+        128 if matrix.scales.ndim > 1 else inputs, 1
+    )
+    return matrix.values.double() * scales[:, :inputs]
 
 
 @pytest.mark.parametrize("name", KERNELS)
 @given(
-    dtype=st.sampled_from(FORMATS),
+    dtype=st.sampled_from([*FORMATS, BLOCKS]),
     rows=st.integers(1, 40) | st.sampled_from([49, 97, 200, 401]),
     inputs=st.integers(1, 300),
     outputs=st.integers(1, 50),
@@ -47,7 +58,7 @@ def test_linear_matches_torch_and_ignores_other_rows(
     if gated:
         expected = torch.nn.functional.silu(expected[:, :outputs]) * expected[:, outputs:]
     found = multiply(ops, x, matrix, bias, gated)
-    tolerance = 1e-2 if dtype.itemsize == 1 else 2e-5
+    tolerance = 2e-5 if matrix.scales is None else 1e-2
     torch.testing.assert_close(found.double(), expected, atol=tolerance, rtol=tolerance)
     assert torch.equal(found[-1:], multiply(ops, x[-1:], matrix, bias, gated))
 
@@ -63,6 +74,16 @@ def test_every_fp8_value_survives_packing(name):
     exact = codes.float().abs() >= 1 / 8
     assert torch.equal(out.live[0][exact], codes.float()[exact])
     assert (out.live[0] - codes.float()).abs().max() <= 1 / 16
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_row_far_below_its_scale_loses_nothing(name):
+    """As under one scale for a whole tensor."""
+    ops = octavo_kernels.create("cpu", 1, name)
+    codes = torch.arange(40, dtype=torch.uint8).expand(40, -1).tril().view(FP8)
+    out, ids = ops.rows(40, 40, torch.tensor(40, dtype=torch.int32)), torch.arange(40).int()
+    ops.embed(out, ops.weight([Matrix(codes, torch.ones(40))]), ids, ids)
+    assert torch.equal(out.live, codes.float())
 
 
 @pytest.mark.parametrize("name", KERNELS)

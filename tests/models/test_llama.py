@@ -3,7 +3,16 @@ import torch
 
 from benchmarks import quality
 from benchmarks.quality import logits_at_each_position
-from tests.support import KERNELS, MODEL, NATIVE, edit_config, load, random_ids, save_tiny
+from tests.support import (
+    KERNELS,
+    MODEL,
+    NATIVE,
+    edit_config,
+    load,
+    random_ids,
+    relative_error,
+    save_tiny,
+)
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -19,6 +28,8 @@ YARN = {
     "factor": 4.0,
     "original_max_position_embeddings": 512,
 }
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+WINDOW = {"use_sliding_window": True, "sliding_window": 9}
 ARCHITECTURES = {
     "llama2": ("llama", {"num_key_value_heads": 6}),
     "llama3": ("llama", {"rope_parameters": LLAMA3, "shard": "100KB"}),
@@ -31,6 +42,10 @@ ARCHITECTURES = {
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
     "qwen2-yarn": ("qwen2", {"rope_parameters": YARN}),
     "qwen3": ("qwen3", {"head_dim": 40}),
+    "mixtral": ("mixtral", {"num_local_experts": 5, "sliding_window": 21}),
+    "qwen2-moe": ("qwen2_moe", EXPERTS | WINDOW | {"shared_expert_intermediate_size": 50}),
+    "qwen3-moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True, "head_dim": 20}),
+    "qwen3-moe-partly": ("qwen3_moe", EXPERTS | WINDOW | {"decoder_sparse_step": 2}),
 }
 IDS = random_ids(300)
 
@@ -41,10 +56,6 @@ def saved(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     with torch.no_grad():
         return folder, save_tiny(folder, family, **changes)(torch.tensor([IDS])).logits[0]
-
-
-def relative_error(found, expected):
-    return (found - expected).norm() / expected.norm()
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
@@ -59,7 +70,8 @@ def test_float32_logits_match_transformers(saved, kernels):
 def test_narrow_weights_stay_near_transformers(saved, kernels, quantization, most):
     folder, expected = saved
     engine = load(folder, kernels=kernels, quantization=quantization)
-    assert relative_error(logits_at_each_position(engine, IDS), expected) < most
+    errors = relative_error(logits_at_each_position(engine, IDS), expected, dim=1)
+    assert errors.mean() < most  # not the largest: a near tie may send a token to another expert
 
 
 @pytest.mark.parametrize("kernels", NATIVE)
@@ -68,7 +80,18 @@ def test_native_fp8_matches_the_reference_on_the_same_weights(saved, kernels):
         logits_at_each_position(load(saved[0], kernels=name), IDS)
         for name in (kernels, "reference")
     )
-    assert relative_error(found, expected) < 0.01
+    assert relative_error(found, expected, dim=1).mean() < 0.01
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_an_fp8_cache_takes_half_the_room_and_stays_near(tmp_path, kernels):
+    save_tiny(tmp_path, head_dim=64)
+    narrow, wide = (
+        load(tmp_path, kernels=kernels, kv_cache_dtype=kind) for kind in ("fp8", "auto")
+    )
+    assert narrow.runtime.kv_cache_dtype == "fp8"
+    assert narrow.runner.caches[0].data.nbytes < 0.52 * wide.runner.caches[0].data.nbytes
+    assert relative_error(*(logits_at_each_position(each, IDS) for each in (narrow, wide))) < 0.2
 
 
 def test_rope_theta_is_read_at_the_top_and_inside_rope_parameters(tmp_path):
@@ -83,7 +106,7 @@ def test_rope_theta_is_read_at_the_top_and_inside_rope_parameters(tmp_path):
 
 @pytest.mark.skipif(not NATIVE, reason="takes an hour on the reference ops")
 def test_the_real_model_stays_near_transformers_on_ordinary_text():
-    results = quality.measure(MODEL, quality.python_manual())
+    results = quality.measure(MODEL, quality.python_manual(), ["none", "fp8"])
     assert results["none"].mean_kl < 0.001
     assert results["fp8"].mean_kl < 0.02
     assert abs(results["fp8"].perplexity_change) < 0.02

@@ -1,0 +1,54 @@
+"""Every variant that a launcher can choose compiles for its cards, with no GPU at hand."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support import ROOT
+
+pytest.importorskip("triton")
+from tests.gpu.variants import CARDS
+
+pytestmark = pytest.mark.timeout(1500)
+FP8_INSTRUCTIONS = {89: "mma.sync", 90: "wgmma", 100: "tcgen05"}
+
+
+@pytest.fixture(scope="module")
+def reports():
+    def compile_for(sm):
+        environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+        command = [sys.executable, "-m", "tests.gpu.variants", str(sm)]
+        lines = subprocess.check_output(command, cwd=ROOT, env=environment).splitlines()
+        return list(map(json.loads, lines))
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return dict(zip(CARDS, pool.map(compile_for, CARDS), strict=True))
+
+
+@pytest.mark.parametrize("sm", CARDS)
+def test_every_kernel_compiles_with_no_spill_and_fits_shared_memory(reports, sm):
+    sources = "".join(path.read_text() for path in ROOT.glob("kernels/octavo_kernels/gpu/*.py"))
+    assert len({report["kernel"] for report in reports[sm]}) == sources.count("\n@kernel\n")
+    assert [r for r in reports[sm] if r["spilled"] or r["shared"] > CARDS[sm].shared_bytes] == []
+
+
+@pytest.mark.parametrize("sm", FP8_INSTRUCTIONS)
+def test_the_fp8_matmul_is_on_fp8_tensor_cores_at_every_tile(reports, sm):
+    matmuls = [r for r in reports[sm] if r["kernel"] == "_matmul" and "float8" in r["types"][1]]
+    assert {report["constants"]["TOKENS"] for report in matmuls} == {16, 64, 128}
+    for report in matmuls:
+        (instruction,) = report["instructions"]
+        assert instruction.startswith(FP8_INSTRUCTIONS[sm])
+        assert instruction.endswith("f8f6f4") or ".e4m3.e4m3" in instruction
+
+
+@pytest.mark.parametrize("sm", CARDS)
+def test_each_dot_keeps_its_instruction_family_and_loads_ahead(reports, sm):
+    dots = [report for report in reports[sm] if report["kernel"] in ("_matmul", "_attend")]
+    families = {name.partition(".")[0] for report in dots for name in report["instructions"]}
+    assert families == {{80: "mma", 89: "mma", 90: "wgmma", 100: "tcgen05"}[sm]}
+    assert all(report["pipelined"] for report in dots)
