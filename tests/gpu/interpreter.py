@@ -4,6 +4,8 @@ Arithmetic in bfloat16 stays wrong, and the kernels do none. The names here are 
 so pyproject.toml bounds its version and test_interpreter.py checks each repair.
 """
 
+import functools
+
 import numpy as np
 import torch
 import triton.language as tl
@@ -43,6 +45,14 @@ def repair():
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
+    # Not a repair: each call of a helper patches the language anew, which takes most of the time.
+    patch_language = functools.cache(interpreter._patch_lang)
+
+    def call(self, *arguments, **keywords):
+        patch_language(self.fn)
+        return self.rewrite()(*arguments, **keywords)
+
+    interpreter.InterpretedFunction.__call__ = call
     interpreter._convert_float = convert_float
     interpreter.InterpreterBuilder.create_dot = create_dot
     interpreter._patch_lang_tensor = patch_index_too

@@ -39,7 +39,7 @@ def test_every_kernel_compiles_with_no_spill_and_fits_shared_memory(reports, sm)
 @pytest.mark.parametrize("sm", FP8_INSTRUCTIONS)
 def test_the_fp8_matmul_is_on_fp8_tensor_cores_at_every_tile(reports, sm):
     matmuls = [r for r in reports[sm] if r["kernel"] == "_matmul" and "float8" in r["types"][1]]
-    assert {report["constants"]["TOKENS"] for report in matmuls} == {16, 64, 128}
+    assert len({(r["constants"]["OUTPUTS"], r["constants"]["TOKENS"]) for r in matmuls}) == 3
     for report in matmuls:
         (instruction,) = report["instructions"]
         assert instruction.startswith(FP8_INSTRUCTIONS[sm])
@@ -51,4 +51,4 @@ def test_each_dot_keeps_its_instruction_family_and_loads_ahead(reports, sm):
     dots = [report for report in reports[sm] if report["kernel"] in ("_matmul", "_attend")]
     families = {name.partition(".")[0] for report in dots for name in report["instructions"]}
     assert families == {{80: "mma", 89: "mma", 90: "wgmma", 100: "tcgen05"}[sm]}
-    assert all(report["pipelined"] for report in dots)
+    assert [report for report in dots if report["waiting_loads"] != 0] == []

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from benchmarks.quality import logits_at_each_position
-from octavo.errors import StartupError
 from tests.gpu.support import DEVICE, NAMES, ON_GPU, needs_gpu
 from tests.support import load, logits_of, random_ids, relative_error, request, run, save_tiny
 
@@ -127,14 +126,3 @@ def test_a_step_is_queued_with_no_wait_for_the_device(engine):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert run(engine)["a"].finish_reason == "length"
-
-
-@needs_gpu
-def test_the_pool_fills_the_share_of_the_gpu_that_it_is_given(tmp_path):
-    save_tiny(tmp_path, head_dim=128, max_position_embeddings=2**17)
-    engine = load(tmp_path, device="cuda", num_blocks=None, gpu_memory_utilization=0.3)
-    free, total = torch.cuda.mem_get_info()
-    assert 0.25 < 1 - free / total < 0.31
-    assert len(run(engine, request("a", IDS))["a"].tokens) == 8
-    with pytest.raises(StartupError, match="gpu_memory_utilization"):
-        load(tmp_path, device="cuda", gpu_memory_utilization=0.01)

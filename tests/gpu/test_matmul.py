@@ -51,9 +51,10 @@ def test_a_row_has_the_same_bits_in_every_tile(ops, kind):
     for rows in (512 if ON_GPU else 200, 40, 3):
         x = filled(ops, values[-rows:], Kind.OPERAND)
         out = blank(ops, x, outputs)
-        tiles |= {each.constants["TOKENS"] for each in launch(ops, rows, "linear", out, x, weight)}
+        (each,) = launch(ops, rows, "linear", out, x, weight)
+        tiles.add((each.constants["OUTPUTS"], each.constants["TOKENS"]))
         results.append(out.live[-3:])
-    assert tiles == {16, 64, 128}
+    assert len(tiles) == 3
     assert all(torch.equal(result, results[0]) for result in results)
 
 

@@ -24,7 +24,12 @@ from octavo_kernels.ops import FP8, Batch, CacheShape, Kind, Sampling
 from tests.gpu.test_matmul import FORMATS, matrix_of
 
 # An A100, an L4, an H100 and a B200.
-CARDS = {80: Card(108, 166912), 89: Card(58, 101376), 90: Card(132, 232448), 100: Card(148, 232448)}
+CARDS = {
+    80: Card(8, 108, 166912),
+    89: Card(8, 58, 101376),
+    90: Card(9, 132, 232448),
+    100: Card(10, 148, 232448),
+}
 HEAD_DIMS = 64, 96, 128, 256
 TOKENS, WIDTH = 2048, 1280
 
@@ -88,6 +93,13 @@ def compile_launch(launch):
     return launch.kernel.run(*launch.arguments, grid=launch.grid, warmup=True, **launch.constants)
 
 
+def waiting_loads(ir):
+    """The loads in a loop with a dot that Triton did not turn into copies ahead of their use."""
+    loops = re.findall(r"^( +)(?:%\S+ = )?scf\.for (.*?)^\1}", ir, re.MULTILINE | re.DOTALL)
+    dots = [body for _, body in loops if re.search(r"tt\.dot|_dot |tc_gen5_mma", body)]
+    return sum(body.count("tt.load ") for body in dots) if dots else None
+
+
 def report(launch):
     compiled = compile_launch(launch)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
@@ -104,7 +116,7 @@ def report(launch):
         "spilled": int(usage["STACK"]) + int(usage["LOCAL"]),
         "shared": compiled.metadata.shared,
         "instructions": sorted(set(re.findall(instructions, compiled.asm["ptx"]))),
-        "pipelined": "cp.async" in compiled.asm["ptx"],
+        "waiting_loads": waiting_loads(compiled.asm["ttgir"]),
     }
 
 

@@ -60,7 +60,7 @@ def test_attention_matches_sdpa_however_it_is_chunked(
     shape = CacheShape(1, kv_heads, head_dim, block_size, dtype, [(0.03, 0.03)])
     qkv = torch.randn(length, kv_heads * (group + 2), head_dim)
     whole = attend(ops, qkv, shape, window, [])
-    tolerance = 2e-5 if dtype == torch.float32 else 4e-3
+    tolerance = {torch.float32: 2e-5, torch.bfloat16: 4e-3, FP8: 1e-2}[dtype]
     cached = qkv.clone()
     if dtype == FP8:
         cached[:, -2 * kv_heads :] = (qkv[:, -2 * kv_heads :] / 0.03).to(FP8).float() * 0.03

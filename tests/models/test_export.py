@@ -21,7 +21,7 @@ EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 
     ("family", "changes"),
     [
         ("qwen2", {"tie_word_embeddings": True}),
-        ("mixtral", {}),
+        ("mixtral", {"intermediate_size": 152}),
         ("qwen2_moe", EXPERTS | {"shared_expert_intermediate_size": 50}),
         ("qwen3_moe", EXPERTS),
     ],

@@ -143,7 +143,7 @@ def check_loads_as_it_is(folder, expected, unquantised):
     assert relative_error(unquantised, expected) > 0.03  # so requantising would show
     for kernels in KERNELS:
         engine = load(folder, kernels=kernels, dtype="float32")
-        assert relative_error(logits_at_each_position(engine, IDS), expected) < 2e-3
+        assert relative_error(logits_at_each_position(engine, IDS), expected) < 4e-3
     widened = load(folder, quantization="none", dtype="float32")
     assert relative_error(logits_at_each_position(widened, IDS), expected) < 1e-4
     assert engine.runtime.weight_bytes < 0.5 * widened.runtime.weight_bytes

@@ -17,7 +17,16 @@ import triton.language as tl
 
 from octavo_kernels.gpu import rowwise
 from octavo_kernels.gpu.blocks import GROUP, LOG2E, locate, store_groups, to_bfloat16
-from octavo_kernels.gpu.launch import Bucket, Launch, Pointer, Value, groups_of, kernel, written
+from octavo_kernels.gpu.launch import (
+    ALL_REGISTERS,
+    Bucket,
+    Launch,
+    Pointer,
+    Value,
+    groups_of,
+    kernel,
+    written,
+)
 from octavo_kernels.ops import Batch, Rows, ceil_div
 from octavo_kernels.reference import Cache
 
@@ -59,12 +68,13 @@ def _attend(
     value_scale: float,
     HEAD_DIM: tl.constexpr,
     DIMS: tl.constexpr,
+    SLICES: tl.constexpr,  # of the values, each with a program, where a head outgrows registers
     BLOCK_SIZE: tl.constexpr,
     KEYS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     # A prompt's last tiles take longest, so they start first.
-    tile, kv_head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)
+    tile, kv_head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1) // SLICES
     sequence, first, end = locate(row_starts, tl.load(sequences), _LANES // sharing, tile)
     if first >= end:
         return
@@ -81,24 +91,27 @@ def _attend(
     lane, dim = tl.arange(0, _LANES)[:, None], tl.arange(0, DIMS)[None, :]
     row, head = first + lane // sharing, kv_head * sharing + lane % sharing
     position = first_position + lane // sharing
-    mask = (row < end) & (dim < HEAD_DIM)
+    value_dim = (tl.program_id(1) % SLICES * (DIMS // SLICES) + tl.arange(0, DIMS // SLICES))[
+        None, :
+    ]
     place = row.to(tl.int64) * qkv_groups * GROUP + head * HEAD_DIM + dim
-    queries = tl.load(qkv + place, mask=mask, other=0.0)
+    queries = tl.load(qkv + place, mask=(row < end) & (dim < HEAD_DIM), other=0.0)
     table = tables + tl.load(table_starts + sequence)
 
     peak = tl.full((_LANES, 1), _FLOOR, tl.float32)
-    total, sums = tl.zeros((_LANES, 1), tl.float32), tl.zeros((_LANES, DIMS), tl.float32)
+    total, sums = tl.zeros((_LANES, 1), tl.float32), tl.zeros((_LANES, DIMS // SLICES), tl.float32)
     folded_peak, folded_total, folded_sums = peak, total, sums
     for at in tl.range(start // KEYS * KEYS, stop, KEYS, num_stages=STAGES):
         # Past the end the last key stands in: an unwritten slot may hold NaN, and 0 * NaN is NaN.
         read = tl.minimum(at + tl.arange(0, KEYS), stop - 1)
         slot = tl.load(table + read // BLOCK_SIZE).to(tl.int64) * BLOCK_SIZE + read % BLOCK_SIZE
-        entry = cache + ((slot * 2 * kv_heads + kv_head) * HEAD_DIM)[:, None] + dim
+        key = cache + ((slot * 2 * kv_heads + kv_head) * HEAD_DIM)[:, None]
+        value = key + kv_heads * HEAD_DIM
         if DIMS == HEAD_DIM:
-            keys, values = tl.load(entry), tl.load(entry + kv_heads * HEAD_DIM)
+            keys, values = tl.load(key + dim), tl.load(value + value_dim)
         else:
-            keys = tl.load(entry, mask=dim < HEAD_DIM, other=0.0)
-            values = tl.load(entry + kv_heads * HEAD_DIM, mask=dim < HEAD_DIM, other=0.0)
+            keys = tl.load(key + dim, mask=dim < HEAD_DIM, other=0.0)
+            values = tl.load(value + value_dim, mask=value_dim < HEAD_DIM, other=0.0)
 
         scores = tl.dot(queries, tl.trans(to_bfloat16(keys))) * sharpness
         age = position - (at + tl.arange(0, KEYS))[None, :]
@@ -115,14 +128,23 @@ def _attend(
                 )
             else:
                 part = (row * spans + at // _SPAN) * kv_heads * sharing + head
-                tl.store(parts + part * HEAD_DIM + dim, sums, mask=mask)
+                mask = (row < end) & (value_dim < HEAD_DIM)
+                tl.store(parts + part * HEAD_DIM + value_dim, sums, mask=mask)
                 tl.store(stats + 2 * part, peak, mask=row < end)
                 tl.store(stats + 2 * part + 1, total, mask=row < end)
             peak = tl.full((_LANES, 1), _FLOOR, tl.float32)
-            total, sums = tl.zeros((_LANES, 1), tl.float32), tl.zeros((_LANES, DIMS), tl.float32)
+            total, sums = (
+                tl.zeros((_LANES, 1), tl.float32),
+                tl.zeros((_LANES, DIMS // SLICES), tl.float32),
+            )
 
     if parts is None:
-        place = row.to(tl.int64) * out_groups * GROUP + head * HEAD_DIM + dim
+        # The first row start is 0. The compiler cannot know, and so works these out anew instead
+        # of holding them in registers through the loop, which would spill.
+        lane += tl.load(row_starts)
+        row, head = first + lane // sharing, kv_head * sharing + lane % sharing
+        mask = (row < end) & (value_dim < HEAD_DIM)
+        place = row.to(tl.int64) * out_groups * GROUP + head * HEAD_DIM + value_dim
         mixed = folded_sums * (value_scale / folded_total)
         tl.store(out + place, mixed.to(tl.bfloat16), mask=mask)
 
@@ -182,10 +204,12 @@ def attention(
         parts, stats = scratch, scratch[ceil_div(count * head_dim, 4) * 4 :]
 
     dims = max(16, triton.next_power_of_2(head_dim))
-    keys = 64 if dims <= 128 else 32
+    keys, slices = (64, 1) if dims <= 128 else (32, dims // 128)
+    # Hopper leaves the queries in shared memory. Elsewhere four warps mostly lack the registers.
+    roomy = bucket.card.generation == 9 or (dims <= 64 and cache.data.itemsize == 2)
     attend = Launch(
         _attend,
-        (tiles, kv_heads, 1 if parts is None else ways),
+        (tiles, kv_heads * slices, 1 if parts is None else ways),
         out.data,
         parts,
         stats,
@@ -206,10 +230,12 @@ def attention(
         cache.scales[1],
         HEAD_DIM=head_dim,
         DIMS=dims,
+        SLICES=slices,
         BLOCK_SIZE=block_size,
         KEYS=keys,
         STAGES=3,
-        num_warps=4 if dims <= 128 else 8,
+        num_warps=4 if roomy else 8,
+        **ALL_REGISTERS,
     )
     if parts is None:
         return [attend] if out.codes is None else [attend, *rowwise.gather(bucket, out, out, None)]

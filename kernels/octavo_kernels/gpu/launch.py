@@ -19,6 +19,9 @@ from octavo_kernels.ops import FP8, GROUP, Rows
 Pointer: TypeAlias = tl.tensor  # or None
 Value: TypeAlias = tl.tensor  # a scalar or a block; from a function, also several
 
+# Or ptxas spills a few registers to fit another program on a multiprocessor.
+ALL_REGISTERS = {"maxnreg": 255}
+
 
 def kernel(function: Callable[..., None]) -> Any:
     """Triton would compile anew for an integer that is 1 or a multiple of 16. This never does."""
@@ -47,15 +50,18 @@ class Launch:
 
 @dataclass(frozen=True)
 class Card:
+    generation: int  # the compute capability's major number; 9 is Hopper
     multiprocessors: int
     shared_bytes: int  # that one program may use
 
     @classmethod
     def of(cls, device: torch.device) -> "Card":
         if device.type != "cuda":
-            return cls(4, 96 << 10)  # the interpreter, where small inputs should reach every path
+            return cls(
+                9, 4, 96 << 10
+            )  # the interpreter, where small inputs should reach every path
         found = torch.cuda.get_device_properties(device)
-        return cls(found.multi_processor_count, found.shared_memory_per_block_optin)
+        return cls(found.major, found.multi_processor_count, found.shared_memory_per_block_optin)
 
 
 @dataclass(frozen=True)

@@ -12,16 +12,44 @@ only some 13 bits. Otherwise the steps chain in the float32 accumulator. K is ne
 from dataclasses import replace
 
 import torch
+import triton
 import triton.language as tl
 
 from octavo_kernels import ops
 from octavo_kernels.gpu.blocks import GROUP, load_groups, locate, sigmoid, store_groups, to_bfloat16
-from octavo_kernels.gpu.launch import Bucket, Launch, Pointer, groups_of, kernel, written
+from octavo_kernels.gpu.launch import (
+    ALL_REGISTERS,
+    Bucket,
+    Launch,
+    Pointer,
+    Value,
+    groups_of,
+    kernel,
+    written,
+)
 from octavo_kernels.ops import FP8, Routing, Rows, ceil_div
 from octavo_kernels.reference import Weight
 
 _NEIGHBOURS = 16  # token tiles that take a weight tile at about the same time, and so from L2
 _GATED_ITEMS = 8
+
+
+@triton.jit
+def _store(
+    out: Pointer,
+    tile: Value,
+    plan: Pointer,
+    experts: Value,
+    first: Value,
+    end: Value,
+    groups: Value,
+) -> None:
+    rows = first + tl.arange(0, tile.shape[1])
+    live = rows < end
+    if plan is not None:
+        rows = tl.load(plan + experts + 1 + rows, mask=live, other=0)
+    at = (rows * groups).to(tl.int64)[None, :] * GROUP + tl.arange(0, tile.shape[0])[:, None]
+    tl.store(out + at, tile, mask=live[None, :])
 
 
 @kernel
@@ -52,12 +80,9 @@ def _matmul(
         expert, first, end = locate(plan, experts, TOKENS, tile)
     if first >= end:
         return
-    live = first + tl.arange(0, TOKENS) < end
-    targets = tl.minimum(first + tl.arange(0, TOKENS), end - 1)
-    sources = targets
+    sources = tl.minimum(first + tl.arange(0, TOKENS), end - 1)
     if plan is not None:
-        targets = tl.load(plan + experts + 1 + targets)
-        sources = targets // sharing
+        sources = tl.load(plan + experts + 1 + sources) // sharing
 
     first_output = tl.program_id(1) * OUTPUTS
     base = expert.to(tl.int64) * out_groups * GROUP + first_output
@@ -86,11 +111,11 @@ def _matmul(
     if SCALE_ROWS == 0:
         total *= tl.load(weight_scales + base + lanes)[:, None]
     total += tl.load(bias + first_output + lanes)[:, None]
-    at = targets.to(tl.int64)[None, :] * out_groups * GROUP + (first_output + lanes)[:, None]
     if exact:
-        tl.store(out.to(tl.pointer_type(tl.float32)) + at, total, mask=live[None, :])
+        exact_out = out.to(tl.pointer_type(tl.float32))
+        _store(exact_out + first_output, total, plan, experts, first, end, out_groups)
     else:
-        tl.store(out + at, total.to(tl.bfloat16), mask=live[None, :])
+        _store(out + first_output, total.to(tl.bfloat16), plan, experts, first, end, out_groups)
 
 
 @kernel
@@ -141,14 +166,19 @@ def _multiply(
 
     # An expert's share of a step is rarely above twice the mean.
     each = min(bucket.tokens, 2 * rows // owners) if routing else rows
-    tokens = 16 if each <= 16 else 64
+    early, step = bucket.card.generation < 9, ops.GROUP // weight.values.itemsize
+    outputs, tokens, warps, stages = (64, 16, 4, 8) if each <= 16 else (64, 64, 4, 5)
     if each >= 128 and tiles(128) * width // 128 >= 0.9 * bucket.card.multiprocessors:
-        tokens = 128
-    outputs, step = max(tokens, 64), ops.GROUP // weight.values.itemsize
+        outputs, tokens, warps, stages = 128, 128, 8, 4
+        # Half of that where the registers lack room: for widened weights before Hopper, and after
+        # it for the scales, of which each thread needs every token's.
+        if early and weight.values.itemsize < operand.itemsize:
+            outputs = 64
+        elif bucket.card.generation > 9 and quantized:
+            tokens = 64
     stage_bytes = step * (outputs * weight.values.itemsize + tokens * operand.itemsize)
-    # Memory's latency is hidden by stages where programs are few, and by neighbours elsewhere.
-    stages = {16: 8, 64: 5, 128: 4}[tokens]
-    stages = max(2, min(stages, int(0.8 * bucket.card.shared_bytes) // stage_bytes))
+    # Before Hopper, the step in use is in registers and needs no buffer.
+    stages = max(2, min(stages, int(0.8 * bucket.card.shared_bytes) // stage_bytes + early))
     neighbours = min(tiles(tokens), _NEIGHBOURS)
     return Launch(
         _matmul,
@@ -171,5 +201,6 @@ def _multiply(
         TOKENS=tokens,
         STEP=step,
         STAGES=stages,
-        num_warps=outputs // 16,
+        num_warps=warps,
+        **ALL_REGISTERS,
     )

@@ -89,6 +89,7 @@ def _rotary(
         tl.where(is_value, first, x).to(tl.bfloat16),
         tl.where(is_value, second, y).to(tl.bfloat16),
     )
+    tl.debug_barrier()  # where a block is small, several warps read each element
     tl.store(place, x, mask=mask)
     tl.store(place + HALF, y, mask=mask)
 
