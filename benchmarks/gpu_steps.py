@@ -1,5 +1,6 @@
 """Whole steps on random weights: octavo's engine, and transformers in bfloat16."""
 
+import inspect
 import random
 import statistics
 import time
@@ -114,7 +115,9 @@ class Transformers:
             keys, values = torch.randn(shape, dtype=torch.bfloat16, device=self._device)
             cache.update(keys, values, layer)
         ids = torch.randint(config.vocab_size, (batch, 1), device=self._device)
-        return _median_seconds(lambda: self._next(ids, past_key_values=cache), self._steps)
+        renamed = "cache" in inspect.signature(self._model.forward).parameters  # in later releases
+        state = {"cache" if renamed else "past_key_values": cache}
+        return _median_seconds(lambda: self._next(ids, **state), self._steps)
 
     @torch.inference_mode()
     def prefill(self, tokens: int) -> float:

@@ -190,7 +190,8 @@ class Settings(BaseModel):
     def engine_config(self, **resolved: Any) -> EngineConfig:
         shared = self.model_dump(include=set(EngineConfig.__dataclass_fields__))
         shared["disable_prefix_caching"] |= not self.enable_prefix_caching
-        return EngineConfig(**shared | {"source": self.source} | resolved)
+        shared["source"] = self.source
+        return EngineConfig(**shared | resolved)
 
 
 def read_settings(given: Mapping[str, Any], environ: Mapping[str, str] = os.environ) -> Settings:

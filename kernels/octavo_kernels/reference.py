@@ -262,7 +262,7 @@ class ReferenceOps:
             )
 
     def _multiply(self, x: Tensor, weight: Weight, expert: int) -> Tensor:
-        parts = []
+        parts: list[Tensor] = []
         for values, scales, bias in zip(
             weight.values[expert], weight.scales[expert], weight.bias, strict=True
         ):

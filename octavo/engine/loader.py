@@ -95,7 +95,7 @@ def build_engine(config: EngineConfig, model_config: ModelConfig, tensors: Tenso
         threads=threads,
         block_size=config.block_size,
         num_blocks=blocks,
-        checkpoint_format=model_config.stored and model_config.stored.name,
+        checkpoint_format=model_config.stored.name if model_config.stored else None,
         cuda_graphs=getattr(ops, "graphs", False),
         failed_kernels=dict(getattr(ops, "failures", {})),
     )

@@ -87,7 +87,7 @@ def _write_shards(folder: Path, layers: Iterator[dict[str, Tensor]], shard_bytes
         held |= layer
         size, total = size + added, total + added
     flush()
-    places = {}
+    places: dict[str, str] = {}
     for index, names in enumerate(shards):
         file = f"model-{index + 1:05}-of-{len(shards):05}.safetensors" if shards[1:] else SINGLE
         # safetensors makes its files private, and a server may run as another user.

@@ -29,6 +29,7 @@ def read_format(config: Mapping[str, Any], modelopt: Mapping[str, Any]) -> Fp8Fo
             return None
         given = {"quant_method": "modelopt"} | dict(modelopt)
     method = given.get("quant_method") or given.get("quant_library")
+    blocks: list[Any]
     if method in ("fp8", "fbgemm_fp8"):
         if given.get("fmt", "e4m3") != "e4m3":
             _refuse(f"{method} with fmt {given['fmt']}")

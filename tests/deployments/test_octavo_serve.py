@@ -22,7 +22,7 @@ from tests.deployments.live import (
     health,
     title,
 )
-from tests.support import KERNELS, MODEL, edit_config, eventually
+from tests.support import KERNELS, MODEL, edit_config, eventually, save_tiny
 
 STORY = {"model": "any", "prompt": "Once upon a time", "extra_body": {"ignore_eos": True}}
 
@@ -261,3 +261,22 @@ def test_a_failure_inside_a_replica_ends_in_one_line(tiny, sentencepiece, tmp_pa
     assert (
         last_words(folder) == "octavo: the checkpoint lacks model.layers.2.input_layernorm.weight"
     )
+
+
+def test_kernels_that_fail_their_check_show_in_the_log_and_in_health(sentencepiece, tmp_path):
+    """Unrepaired, Triton's interpreter really does get a bfloat16 dot wrong."""
+    pytest.importorskip("triton")
+    experts = {"num_local_experts": 3, "num_hidden_layers": 1, "vocab_size": 320}
+    save_tiny(tmp_path, "mixtral", **experts)
+    shutil.copytree(sentencepiece, tmp_path, dirs_exist_ok=True)
+    port, env = free_port(), {"OCTAVO_KERNELS": "triton-bf16", "TRITON_INTERPRET": "1"}
+    flags = f"--port {port} --device cpu --max-model-len 8 --max-num-batched-tokens 4"
+    flags += " --warmup-batches 1 --kv-cache-dtype fp8 --enforce-eager"
+    with Process(BIN / "octavo", "serve", tmp_path, *flags.split(), env=env) as process:
+        process.wait_for("octavo is ready")
+        assert "the slow reference stands in for the linear kernel" in process.output
+        runtime = fetch(f"http://127.0.0.1:{port}/health")[1]["runtime"]
+        assert "linear" in runtime["failed_kernels"] and runtime["kv_cache_dtype"] == "fp8"
+        asked = {"prompt": [5, 6], "max_tokens": 3, "ignore_eos": True}
+        answer = fetch(f"http://127.0.0.1:{port}/v1/completions", asked)[1]
+        assert answer["usage"]["completion_tokens"] == 3

@@ -5,7 +5,7 @@ bucket may change the grid and the matmul's token tile. Nothing else depends on 
 """
 
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -42,7 +42,7 @@ class Launch:
         self.kernel[self.grid](*self.arguments, **self.constants)
 
     @property
-    def variant(self) -> Hashable:
+    def variant(self) -> tuple[object, ...]:
         """Equal for launches that run the same machine code."""
         types = tuple(getattr(argument, "dtype", type(argument)) for argument in self.arguments)
         return self.kernel.fn.__name__, types, tuple(self.constants.items())
@@ -60,7 +60,7 @@ class Card:
             return cls(
                 9, 4, 96 << 10
             )  # the interpreter, where small inputs should reach every path
-        found = torch.cuda.get_device_properties(device)
+        found: Any = torch.cuda.get_device_properties(device)
         return cls(found.major, found.multi_processor_count, found.shared_memory_per_block_optin)
 
 

@@ -62,7 +62,8 @@ class TritonOps(ReferenceOps):
 
     def calls_of(self, calls: Call, tokens: int) -> list[Call]:
         """The launches, and the ops that gave way, which `calls` comes to in one bucket."""
-        self._recording = recorded = []
+        recorded: list[Call] = []
+        self._recording = recorded
         try:
             self._in_bucket(calls, tokens)
         finally:
