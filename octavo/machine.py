@@ -7,6 +7,10 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+# The GPU tests run with only torch, Triton and transformers installed.
+psutil: Any = importlib.util.find_spec("psutil") and importlib.import_module("psutil")
 
 ROOT = Path("/")
 
@@ -14,11 +18,7 @@ ROOT = Path("/")
 def usable_cores(root: Path = ROOT) -> int:
     """Physical cores, since two threads on one share its vector units."""
     threads = usable_threads(root)
-    if not importlib.util.find_spec("psutil"):  # the GPU tests run with torch's dependencies alone
-        return threads
-    import psutil
-
-    return min(threads, psutil.cpu_count(logical=False) or threads)
+    return min(threads, (psutil and psutil.cpu_count(logical=False)) or threads)
 
 
 def usable_threads(root: Path = ROOT) -> int:
@@ -36,9 +36,10 @@ def usable_threads(root: Path = ROOT) -> int:
 
 
 def free_memory(root: Path = ROOT) -> int:
-    import psutil
-
-    free = psutil.virtual_memory().available
+    if psutil:
+        free: int = psutil.virtual_memory().available
+    else:
+        free = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     for folder in _cgroups(root, "memory"):
         limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
         used = _words(folder / "memory.current") or _words(folder / "memory.usage_in_bytes")

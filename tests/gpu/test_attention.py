@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -116,9 +117,12 @@ def test_decoded_equals_prefilled_whichever_kernel_folds_the_spans(ops, dtype, w
 
 
 def test_more_sequences_than_one_scan_holds(ops):
-    texts = Texts(ops, [2] * 260, 1, 2, 16, 16, torch.bfloat16)
-    rows, batch = texts.step([range(1, 2)] * 260)
+    """All but three bring no row, to spare the interpreter."""
+    texts = Texts(ops, [2, 3, 4], 1, 2, 16, 16, torch.bfloat16)
+    rows, batch = texts.step([range(1, 2), range(2, 3), range(3, 4)])
     found, expected = (blank(ops, rows, texts.width, Kind.NARROW) for _ in "12")
-    launch(ops, 260, "attention", found, rows, texts.cache, batch, 0)
     ops.reference.attention(expected, rows, texts.cache, batch, 0)
+    row_starts, table_starts = ints([0] + [1] * 256 + [2, 3]), ints([0] * 256 + [1, 2])
+    sparse = replace(batch, sequences=ints([258]), row_starts=row_starts, table_starts=table_starts)
+    launch(ops, 3, "attention", found, rows, texts.cache, sparse, 0)
     assert_same_rows(found, expected, 0.02)
