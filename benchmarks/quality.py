@@ -66,18 +66,20 @@ def logits_at_each_position(engine: Engine, ids: list[int]) -> Tensor:
     return torch.cat(parts)
 
 
-def measure(model: str, text: str, names: Iterable[str] = SETTINGS) -> dict[str, Quality]:
+def measure(
+    model: str, text: str, names: Iterable[str] = SETTINGS, tokens: int = TOKENS
+) -> dict[str, Quality]:
     """By the name in SETTINGS."""
     folder = ModelSource(model).weight_files()[0].parent
     ids = transformers.AutoTokenizer.from_pretrained(folder)(text, verbose=False).input_ids
-    if len(ids) <= TOKENS:
-        raise ValueError(f"the text has {len(ids)} tokens, and more than {TOKENS} are needed")
+    if len(ids) <= tokens:
+        raise ValueError(f"the text has {len(ids)} tokens, and more than {tokens} are needed")
     truth: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     engines = {
         name: load_engine(EngineConfig(ModelSource(model), **SETTINGS[name])) for name in names
     }
     totals = {name: torch.zeros(3, dtype=torch.float64) for name in engines}
-    for start in range(0, TOKENS, WINDOW):
+    for start in range(0, tokens, WINDOW):
         window, targets = ids[start : start + WINDOW], ids[start + 1 : start + WINDOW + 1]
         with torch.inference_mode():
             expected = truth(torch.tensor([window])).logits[0].log_softmax(-1)
@@ -90,7 +92,7 @@ def measure(model: str, text: str, names: Iterable[str] = SETTINGS) -> dict[str,
                 (expected.argmax(-1) == found.argmax(-1)).sum(),
             ]
             totals[name] += torch.tensor(sums)
-    means = {name: (total / TOKENS).tolist() for name, total in totals.items()}
+    means = {name: (total / tokens).tolist() for name, total in totals.items()}
     return {name: Quality(kl, math.expm1(loss), same) for name, (kl, loss, same) in means.items()}
 
 

@@ -76,8 +76,9 @@ def quantize(
     """Write a model as a compressed-tensors FP8 checkpoint."""
     from octavo.models.export import export_fp8  # only what handles weights imports torch
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
     with _progress(f"Reading {name}", "Quantising") as progress:
-        export_fp8(ModelSource(name, revision), out.expanduser(), progress)
+        export_fp8(ModelSource(name, revision), out, progress)
     print(f"Wrote {out}")
 
 

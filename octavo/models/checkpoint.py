@@ -1,5 +1,6 @@
 """Turns a checkpoint's tensors into the ops' own weights, a layer at a time."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -72,7 +73,8 @@ class Checkpoint:
         def scale(kind: str) -> float:
             names = (f"{attention}.{pattern.format(kind)}" for pattern in _CACHE_SCALES)
             name = next((name for name in names if name in self._tensors), None)
-            return 1.0 if name is None else float(self._scales(name).max()) or 1.0
+            found = 1.0 if name is None else float(self._tensors.read(name).float().max())
+            return found if 0 < found < math.inf else 1.0  # a failed calibration leaves 0 or NaN
 
         return scale("k"), scale("v")
 

@@ -1,5 +1,6 @@
 """Writes a model as a compressed-tensors FP8 checkpoint, a shard at a time."""
 
+import contextlib
 import json
 import shutil
 import tempfile
@@ -15,6 +16,7 @@ import octavo_kernels
 from octavo import machine
 from octavo.errors import StartupError, one_line
 from octavo.models.config import read_config
+from octavo.models.formats import MODELOPT_FILE
 from octavo.models.source import INDEX, SINGLE, SMALL_FILES, ModelSource, read_json
 from octavo.models.tensors import Progress, Safetensors
 from octavo_kernels.ops import FP8
@@ -30,35 +32,50 @@ def export_fp8(
     progress: Progress | None = None,
     shard_bytes: int = _SHARD_BYTES,
 ) -> None:
-    """`out` appears whole or not at all."""
+    """config.json comes last, and a failure leaves nothing behind."""
     folder = source.folder()
     if stored := read_config(folder).stored:
         raise StartupError(f"model {source.model!r} is quantised already ({stored.name})")
-    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
-        raise StartupError(f"{out} exists already; name a new or an empty folder")
-    files, out = source.weight_files(progress=True), out.resolve()
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as staging:
-            (draft := Path(staging, out.name)).mkdir()
+        with _drafting(out) as draft:
+            tensors = Safetensors(source.weight_files(progress=True), progress)
             for pattern in [*SMALL_FILES, "LICENSE*"]:
                 for path in folder.glob(pattern):
-                    if path.is_file() and path.name != INDEX:
+                    if path.is_file() and path.name not in (INDEX, MODELOPT_FILE):
                         shutil.copyfile(path, draft / path.name)
-            tensors = Safetensors(files, progress)
             names = tensors.close()
             _write_shards(draft, _quantized(tensors, names), shard_bytes)
             _write_config(draft / "config.json", names)
-            draft.replace(out)
     except (OSError, SafetensorError) as error:
         raise StartupError(f"cannot write {out}: {one_line(error)}") from error
+
+
+@contextlib.contextmanager
+def _drafting(out: Path) -> Iterator[Path]:
+    """A folder inside `out`, which may be a mount point or the working directory."""
+    new = not out.exists()
+    if not new and (not out.is_dir() or any(out.iterdir())):
+        raise StartupError(f"{out} exists already; name a new or an empty folder")
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        with tempfile.TemporaryDirectory(prefix="unfinished-", dir=out) as draft:
+            yield Path(draft)
+            for path in sorted(Path(draft).iterdir(), key=lambda path: path.name == "config.json"):
+                path.rename(out / path.name)
+    finally:
+        if new and not any(out.iterdir()):
+            out.rmdir()
 
 
 def _quantized(tensors: Safetensors, names: list[str]) -> Iterator[dict[str, Tensor]]:
     ops = octavo_kernels.create("cpu", machine.usable_cores())
     for name in names:
         tensor, layer = tensors.read(name), name.removesuffix(".weight")
-        if tensor.ndim != 2 or layer.rpartition(".")[2] in (*_KEPT, "embed_tokens"):
+        if tensor.ndim > 2:
+            raise StartupError(
+                f"the checkpoint's {name} stacks its experts, which is not supported"
+            )
+        if tensor.ndim < 2 or layer.rpartition(".")[2] in (*_KEPT, "embed_tokens"):
             yield {name: tensor.clone()}
             continue
         if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):

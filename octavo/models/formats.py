@@ -28,7 +28,11 @@ def read_format(config: Mapping[str, Any], modelopt: Mapping[str, Any]) -> Fp8Fo
         if not modelopt:
             return None
         given = {"quant_method": "modelopt"} | dict(modelopt)
-    method = given.get("quant_method") or given.get("quant_library")
+    method = (
+        given.get("quant_method")
+        or given.get("quant_library")
+        or given.get("producer", {}).get("name")
+    )
     blocks: list[Any]
     if method in ("fp8", "fbgemm_fp8"):
         if given.get("fmt", "e4m3") != "e4m3":
@@ -36,8 +40,12 @@ def read_format(config: Mapping[str, Any], modelopt: Mapping[str, Any]) -> Fp8Fo
         blocks = [given["weight_block_size"]] if given.get("weight_block_size") else []
     elif method in ("compressed-tensors", "compressed_tensors"):
         blocks = _compressed_blocks(given)
+        if not any(group.get("weights") for group in (given.get("config_groups") or {}).values()):
+            return None  # it has only scales for the KV cache
     elif method == "modelopt":
         algorithm = given.get("quantization", given).get("quant_algo")
+        if algorithm is None:
+            return None
         if str(algorithm).upper() not in _MODELOPT_BLOCKS:
             _refuse(f"modelopt {algorithm}")
         blocks = list(_MODELOPT_BLOCKS[algorithm.upper()])

@@ -29,6 +29,8 @@ def free_port():
 class Process:
     """A command whose descendants end with it."""
 
+    patience = 30  # seconds, after Ctrl-C
+
     def __init__(self, *command, env=None, cwd=None):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self.popen = subprocess.Popen(
@@ -74,7 +76,7 @@ class Process:
         if self.popen.poll() is None:
             os.killpg(self.popen.pid, signal.SIGINT)
         with contextlib.suppress(subprocess.TimeoutExpired):
-            return self.popen.wait(30)
+            return self.popen.wait(self.patience)
 
 
 def title(process):

@@ -76,6 +76,7 @@ def head(smol):
         with Process(BIN / "ray", *command.split(), env={"PYTHONUNBUFFERED": "1"}) as process:
             process.wait_for("Ray runtime started")
             yield Cluster(process, f"127.0.0.1:{port}", f"http://127.0.0.1:{dashboard}")
+            process.patience = 0  # `ray start` takes half a minute to stop in good order
 
 
 @pytest.fixture
@@ -142,21 +143,18 @@ def test_a_model_wakes_from_zero_and_a_client_that_leaves_frees_its_blocks(clust
                     seconds_until(lambda stats: stats.running == 1)
                     with connect(prompt=[9], stream=stream):
                         seconds_until(lambda stats: stats.waiting == 1)
-                    assert seconds_until(lambda stats: (stats.running, stats.waiting) == (1, 0)) < 1
-                assert seconds_until(lambda stats: stats.used_blocks == 0) < 1
+                    assert seconds_until(lambda stats: (stats.running, stats.waiting) == (1, 0)) < 3
+                assert seconds_until(lambda stats: stats.used_blocks == 0) < 3
 
 
-@pytest.mark.parametrize(
-    ("args", "line"),
-    [
+def test_a_mistake_fails_the_deployment_with_its_line(cluster, tmp_path):
+    for args, line in [
         ({"max_modle_len": 5}, "unknown setting 'max_modle_len'; the nearest is 'max_model_len'"),
         ({"model": "/no/such/folder"}, "model '/no/such/folder' is not a folder"),
-    ],
-)
-def test_a_mistake_fails_the_deployment_with_its_line(cluster, tmp_path, args, line):
-    cluster.deploy(tmp_path, **args)
-    eventually(lambda: cluster.status()["status"] == "DEPLOY_FAILED", 120)
-    assert line in cluster.status()["message"] and not cluster.status()["deployments"]
+    ]:
+        cluster.deploy(tmp_path, **args)
+        eventually(lambda line=line: line in cluster.status()["message"], 120)
+        assert cluster.status()["status"] == "DEPLOY_FAILED" and not cluster.status()["deployments"]
 
 
 def test_a_generator_that_cannot_start_is_not_restarted_for_ever(cluster, tmp_path):

@@ -1,5 +1,7 @@
 """A request's logits depend on the request alone, bit for bit."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -33,7 +35,9 @@ def model(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module", params=[(k, f) for k in KERNELS for f in FORMATS], ids=str)
+@pytest.fixture(
+    scope="module", params=[*itertools.product(NATIVE, FORMATS), ("reference", "fp8")], ids=str
+)
 def case(request, model):
     """Builds engines of one kind, and checks them against a lone, unchunked, one-thread run."""
     kernels, weights = request.param
@@ -105,7 +109,7 @@ def test_the_real_model_when_threads_lose_their_cores(smol):
     assert torch.equal(logits_of(crowded, *others(5), target)[0], alone)
 
 
-@pytest.mark.parametrize("kernels", NATIVE)
+@pytest.mark.parametrize("kernels", NATIVE[:-1] or NATIVE)  # the portable ones are slow
 def test_over_a_long_context(tmp_path, kernels):
     save_tiny(tmp_path, max_position_embeddings=16384)
     target = request("target", random_ids(9000), 4)

@@ -12,7 +12,7 @@ from benchmarks.gpu_kernels import measure_limits
 from benchmarks.gpu_steps import decode_bytes
 
 SMALL = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "head_dim": 16}
-SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 16}
+SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 8}
 SMALL |= {
     "num_hidden_layers": 1,
     "num_experts": 3,
@@ -22,14 +22,23 @@ SMALL |= {
 PLAN = gpu.Plan(DEVICE, batches=(1, 2), context=2, prompt=4, step_tokens=4, steps=1, cold_bytes=1)
 
 
-@pytest.mark.parametrize("shape", gpu.SHAPES)
-def test_every_row_is_reported(shape, capsys):
-    ops, raw = octavo_kernels.create(DEVICE, 1, NAMES[0]), gpu.SHAPES[shape] | SMALL
+def test_every_row_is_reported(capsys):
+    ops, raw = octavo_kernels.create(DEVICE, 1, NAMES[0]), gpu.SHAPES["Qwen3-30B-A3B"] | SMALL
     limits = measure_limits(ops, 32)
     gpu.report_kernels(ops, raw, PLAN, limits)
+    gpu.report_kernels(ops, gpu.SHAPES["Llama-3.1-8B"] | SMALL, PLAN, limits)
     gpu.report_steps(ops.name, raw, PLAN, limits)
     printed = capsys.readouterr().out
-    for row in ("qkv", "attention", "norm", "rotary", "sample", "decode, batch 2", "prefill"):
+    for row in (
+        "down",
+        "experts",
+        "attention",
+        "norm",
+        "rotary",
+        "sample",
+        "decode, batch 2",
+        "prefill",
+    ):
         assert f"\n| {row}" in printed
 
 

@@ -51,4 +51,4 @@ def test_each_dot_keeps_its_instruction_family_and_loads_ahead(reports, sm):
     dots = [report for report in reports[sm] if report["kernel"] in ("_matmul", "_attend")]
     families = {name.partition(".")[0] for report in dots for name in report["instructions"]}
     assert families == {{80: "mma", 89: "mma", 90: "wgmma", 100: "tcgen05"}[sm]}
-    assert [report for report in dots if report["waiting_loads"] != 0] == []
+    assert [report for report in dots if report["waiting_loads"] != 0 or report["serialized"]] == []

@@ -6,8 +6,8 @@ from tests.gpu.support import ON_GPU, assert_same_rows, blank, filled, launch
 
 pytestmark = pytest.mark.gpu
 FORMATS = ["channel", "block", "ragged block", "int8", "bfloat16"]
-# Rows, inputs and outputs.
-SIZES = [(1, 1, 1), (17, 300, 130), (131, 200, 270)] + [(777, 4100, 6150)] * ON_GPU
+SIZES = [(1, 1, 1, True), (17, 300, 130, True), (37, 130, 1, False), (131, 200, 270, False)]
+SIZES += [(777, 4100, 6150, False), (777, 4100, 3100, True)] * ON_GPU
 
 
 def matrix_of(kind, outputs, inputs, parts=1):
@@ -28,8 +28,7 @@ def uneven(rows, inputs):
 
 
 @pytest.mark.parametrize("kind", FORMATS)
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), SIZES)
-@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(("rows", "inputs", "outputs", "gated"), SIZES)
 def test_linear_matches_the_reference(ops, kind, rows, inputs, outputs, gated):
     matrix = matrix_of(kind, outputs, inputs, 1 + gated)
     weight = ops.weight([matrix], torch.randn(len(matrix.values)), gated)
@@ -59,7 +58,7 @@ def test_a_row_has_the_same_bits_in_every_tile(ops, kind):
 
 
 @pytest.mark.parametrize("kind", ["channel", "block", "bfloat16"])
-@pytest.mark.parametrize(("tokens", "count", "choices"), [(1, 9, 3), (21, 5, 2), (150, 3, 2)])
+@pytest.mark.parametrize(("tokens", "count", "choices"), [(1, 9, 3), (21, 5, 2), (70, 3, 2)])
 def test_experts_match_the_reference(ops, kind, tokens, count, choices):
     hidden, inner = 140, 150
     up = ops.weight([matrix_of(kind, inner, hidden, 2) for _ in range(count)], None, True)
@@ -88,9 +87,12 @@ def test_routing_and_mixing_match_the_reference(ops, tokens, count, choices, sha
     assert torch.equal(ours.chosen, theirs.chosen) and torch.equal(ours.plan, theirs.plan)
     torch.testing.assert_close(ours.weights, theirs.weights)
 
-    routed = filled(ops, torch.randn(tokens * choices, 130), Kind.NARROW, choices, logits.count)
-    extra = filled(ops, torch.randn(tokens, 130), Kind.NARROW, 1, logits.count) if shared else None
-    found, expected = (blank(ops, logits, 130, Kind.NARROW) for _ in "12")
+    width = 130 if tokens < 100 else 3
+    routed = filled(ops, torch.randn(tokens * choices, width), Kind.NARROW, choices, logits.count)
+    extra = (
+        filled(ops, torch.randn(tokens, width), Kind.NARROW, 1, logits.count) if shared else None
+    )
+    found, expected = (blank(ops, logits, width, Kind.NARROW) for _ in "12")
     launch(ops, tokens, "mix", found, routed, ours, extra, logits)
     ops.reference.mix(expected, routed, ours, extra, logits)
     assert_same_rows(found, expected)

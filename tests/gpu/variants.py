@@ -25,10 +25,10 @@ from tests.gpu.test_matmul import FORMATS, matrix_of
 
 # An A100, an L4, an H100 and a B200.
 CARDS = {
-    80: Card(8, 108, 166912),
-    89: Card(8, 58, 101376),
-    90: Card(9, 132, 232448),
-    100: Card(10, 148, 232448),
+    80: Card(8, 108, 166912, 80 << 30),
+    89: Card(8, 58, 101376, 24 << 30),
+    90: Card(9, 132, 232448, 80 << 30),
+    100: Card(10, 148, 232448, 180 << 30),
 }
 HEAD_DIMS = 64, 96, 128, 256
 TOKENS, WIDTH = 2048, 1280
@@ -107,6 +107,11 @@ def report(launch):
         cubin.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
         usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+        code = ""
+        if "wgmma" in compiled.asm["ptx"]:
+            code = subprocess.check_output(
+                [triton.knobs.nvidia.nvdisasm.path, cubin.name], text=True
+            )
     instructions = r"(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync)[\w.:]*"
     return {
         "kernel": compiled.name,
@@ -116,6 +121,8 @@ def report(launch):
         "spilled": int(usage["STACK"]) + int(usage["LOCAL"]),
         "shared": compiled.metadata.shared,
         "instructions": sorted(set(re.findall(instructions, compiled.asm["ptx"]))),
+        # ptxas waits after every wgmma when it finds a sum read that Triton did not wait for.
+        "serialized": 0 < code.count("GMMA.") <= code.count("WARPGROUP.DEPBAR"),
         "waiting_loads": waiting_loads(compiled.asm["ttgir"]),
     }
 

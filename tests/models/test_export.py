@@ -1,5 +1,6 @@
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -46,6 +47,13 @@ def test_the_command_writes_a_real_model_that_transformers_chats_with(smol, tmp_
     assert "Paris" in answer["generated_text"][-1]["content"]
 
 
+def test_the_working_directory_is_filled_and_not_replaced(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    export_fp8(ModelSource(str(tiny)), Path())
+    assert load(".").runtime.checkpoint_format == "compressed-tensors"
+    assert all(path.is_file() for path in Path().iterdir())
+
+
 def test_a_refusal_names_its_cause_and_leaves_nothing_behind(tiny, tmp_path):
     export_fp8(ModelSource(str(tiny)), tmp_path / "done")
     shutil.copytree(tiny, tmp_path / "broken")
@@ -56,6 +64,7 @@ def test_a_refusal_names_its_cause_and_leaves_nothing_behind(tiny, tmp_path):
     for source, out, said in [
         (tiny, "done", "exists already"),
         (tiny, "done/config.json/deeper", "cannot write"),
+        (tiny, "x" * 300, "cannot write"),
         (tmp_path / "done", "new", "quantised already"),
         (tmp_path / "broken", "new", "layers.1.mlp.up_proj"),
     ]:

@@ -197,6 +197,17 @@ def test_the_checkpoints_scales_reach_an_fp8_cache(tmp_path):
     assert error() < 0.12
 
 
+@pytest.mark.parametrize(
+    "described",
+    [
+        {"quant_method": "compressed-tensors", "config_groups": {}, "kv_cache_scheme": {}},
+        {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": None}},
+    ],
+)
+def test_a_checkpoint_with_only_cache_scales_is_quantised_at_load(tiny, described):
+    assert load(tiny, hf_overrides={"quantization_config": described}).runtime == load(tiny).runtime
+
+
 def group(**weights):
     return {"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": weights}}}
 

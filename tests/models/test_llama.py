@@ -42,7 +42,10 @@ ARCHITECTURES = {
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
     "qwen2-yarn": ("qwen2", {"rope_parameters": YARN}),
     "qwen3": ("qwen3", {"head_dim": 40}),
-    "mixtral": ("mixtral", {"num_local_experts": 5, "sliding_window": 21}),
+    "mixtral": (
+        "mixtral",
+        {"num_local_experts": 5, "intermediate_size": 152, "sliding_window": 21},
+    ),
     "qwen2-moe": ("qwen2_moe", EXPERTS | WINDOW | {"shared_expert_intermediate_size": 50}),
     "qwen3-moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True, "head_dim": 20}),
     "qwen3-moe-partly": ("qwen3_moe", EXPERTS | WINDOW | {"decoder_sparse_step": 2}),
@@ -106,7 +109,7 @@ def test_rope_theta_is_read_at_the_top_and_inside_rope_parameters(tmp_path):
 
 @pytest.mark.skipif(not NATIVE, reason="takes an hour on the reference ops")
 def test_the_real_model_stays_near_transformers_on_ordinary_text():
-    results = quality.measure(MODEL, quality.python_manual(), ["none", "fp8"])
+    results = quality.measure(MODEL, quality.python_manual(), ["none", "fp8"], tokens=3000)
     assert results["none"].mean_kl < 0.001
     assert results["fp8"].mean_kl < 0.02
     assert abs(results["fp8"].perplexity_change) < 0.02

@@ -34,7 +34,6 @@ _LANES = tl.constexpr(64)
 _SPAN = tl.constexpr(256)
 _FLOOR = tl.constexpr(-1e30)  # a peak of -infinity would make NaN of a tile that nobody sees
 _FOLD_ITEMS = tl.constexpr(2)
-_MOST_SPREAD_BYTES = 256 << 20
 
 
 @triton.jit
@@ -44,6 +43,23 @@ def _fold(
     top = tl.maximum(peak, new_peak)
     keep, gain = tl.exp2(peak - top), tl.exp2(new_peak - top)
     return top, total * keep + new_total * gain, sums * keep + new_sums * gain
+
+
+@triton.jit
+def _put(
+    parts: Pointer,
+    stats: Pointer,
+    part: Value,
+    live: Value,
+    dim: Value,
+    peak: Value,
+    total: Value,
+    sums: Value,
+    HEAD_DIM: tl.constexpr,
+) -> None:
+    tl.store(parts + part * HEAD_DIM + dim, sums, mask=live & (dim < HEAD_DIM))
+    tl.store(stats + 2 * part, peak, mask=live)
+    tl.store(stats + 2 * part + 1, total, mask=live)
 
 
 @kernel
@@ -114,6 +130,18 @@ def _attend(
             values = tl.load(value + value_dim, mask=value_dim < HEAD_DIM, other=0.0)
 
         scores = tl.dot(queries, tl.trans(to_bfloat16(keys))) * sharpness
+        # A span is closed here, where the dot above has waited for its last one. At the loop's
+        # end, Triton 3.6 to 3.9 let a branch read that dot's result with no wait.
+        if at > start and at // _SPAN * _SPAN == at:
+            if parts is None:
+                folded_peak, folded_total, folded_sums = _fold(
+                    folded_peak, folded_total, folded_sums, peak, total, sums
+                )
+            else:
+                part = (row * spans + at // _SPAN - 1) * kv_heads * sharing + head
+                _put(parts, stats, part, row < end, value_dim, peak, total, sums, HEAD_DIM)
+            peak = tl.full((_LANES, 1), _FLOOR, tl.float32)  # which gives the old sums no weight
+
         age = position - (at + tl.arange(0, KEYS))[None, :]
         scores = tl.where((age >= 0) & (age < window), scores, float("-inf"))
         top = tl.maximum(peak, tl.max(scores, axis=1)[:, None])
@@ -121,31 +149,18 @@ def _attend(
         peak, total = top, total * keep + tl.sum(weights, axis=1)[:, None]
         sums = tl.dot(weights.to(tl.bfloat16), to_bfloat16(values), sums * keep)
 
-        if (at + KEYS) // _SPAN > at // _SPAN or at + KEYS >= stop:
-            if parts is None:
-                folded_peak, folded_total, folded_sums = _fold(
-                    folded_peak, folded_total, folded_sums, peak, total, sums
-                )
-            else:
-                part = (row * spans + at // _SPAN) * kv_heads * sharing + head
-                mask = (row < end) & (value_dim < HEAD_DIM)
-                tl.store(parts + part * HEAD_DIM + value_dim, sums, mask=mask)
-                tl.store(stats + 2 * part, peak, mask=row < end)
-                tl.store(stats + 2 * part + 1, total, mask=row < end)
-            peak = tl.full((_LANES, 1), _FLOOR, tl.float32)
-            total, sums = (
-                tl.zeros((_LANES, 1), tl.float32),
-                tl.zeros((_LANES, DIMS // SLICES), tl.float32),
-            )
-
-    if parts is None:
+    if parts is not None:
+        part = (row * spans + (stop - 1) // _SPAN) * kv_heads * sharing + head
+        _put(parts, stats, part, row < end, value_dim, peak, total, sums, HEAD_DIM)
+    else:
+        _, total, sums = _fold(folded_peak, folded_total, folded_sums, peak, total, sums)
         # The first row start is 0. The compiler cannot know, and so works these out anew instead
         # of holding them in registers through the loop, which would spill.
         lane += tl.load(row_starts)
         row, head = first + lane // sharing, kv_head * sharing + lane % sharing
         mask = (row < end) & (value_dim < HEAD_DIM)
         place = row.to(tl.int64) * out_groups * GROUP + head * HEAD_DIM + value_dim
-        mixed = folded_sums * (value_scale / folded_total)
+        mixed = sums * (value_scale / total)
         tl.store(out + place, mixed.to(tl.bfloat16), mask=mask)
 
 
@@ -199,14 +214,14 @@ def attention(
     ways = min(spans, 4 * bucket.card.multiprocessors // (tiles * kv_heads))
     count = rows * spans * heads
     parts = stats = None
-    if ways > 1 and 4 * count * head_dim <= _MOST_SPREAD_BYTES:
+    if ways > 1 and 4 * count * head_dim <= min(1 << 30, bucket.card.memory_bytes // 64):
         scratch = bucket.scratch(torch.float32, count * (head_dim + 2) + 4)
         parts, stats = scratch, scratch[ceil_div(count * head_dim, 4) * 4 :]
 
     dims = max(16, triton.next_power_of_2(head_dim))
     keys, slices = (64, 1) if dims <= 128 else (32, dims // 128)
     # Hopper leaves the queries in shared memory. Elsewhere four warps mostly lack the registers.
-    roomy = bucket.card.generation == 9 or (dims <= 64 and cache.data.itemsize == 2)
+    roomy = dims <= (128 if bucket.card.generation == 9 else 32 * cache.data.itemsize)
     attend = Launch(
         _attend,
         (tiles, kv_heads * slices, 1 if parts is None else ways),
@@ -233,7 +248,7 @@ def attention(
         SLICES=slices,
         BLOCK_SIZE=block_size,
         KEYS=keys,
-        STAGES=3,
+        STAGES=5,  # the block table takes every other one
         num_warps=4 if roomy else 8,
         **ALL_REGISTERS,
     )

@@ -53,15 +53,19 @@ class Card:
     generation: int  # the compute capability's major number; 9 is Hopper
     multiprocessors: int
     shared_bytes: int  # that one program may use
+    memory_bytes: int
 
     @classmethod
     def of(cls, device: torch.device) -> "Card":
-        if device.type != "cuda":
-            return cls(
-                9, 4, 96 << 10
-            )  # the interpreter, where small inputs should reach every path
+        if device.type != "cuda":  # the interpreter, where small inputs should reach every path
+            return cls(9, 4, 96 << 10, 1 << 34)
         found: Any = torch.cuda.get_device_properties(device)
-        return cls(found.major, found.multi_processor_count, found.shared_memory_per_block_optin)
+        return cls(
+            found.major,
+            found.multi_processor_count,
+            found.shared_memory_per_block_optin,
+            found.total_memory,
+        )
 
 
 @dataclass(frozen=True)

@@ -167,7 +167,9 @@ def _multiply(
     # An expert's share of a step is rarely above twice the mean.
     each = min(bucket.tokens, 2 * rows // owners) if routing else rows
     early, step = bucket.card.generation < 9, ops.GROUP // weight.values.itemsize
-    outputs, tokens, warps, stages = (64, 16, 4, 8) if each <= 16 else (64, 64, 4, 5)
+    # Two small tiles read the weights twice, from L2, which pays while half the card would idle.
+    few = 32 if 2 * owners * width // 64 <= bucket.card.multiprocessors else 16
+    outputs, tokens, warps, stages = (64, 16, 4, 8) if each <= few else (64, 64, 4, 5)
     if each >= 128 and tiles(128) * width // 128 >= 0.9 * bucket.card.multiprocessors:
         outputs, tokens, warps, stages = 128, 128, 8, 4
         # Half of that where the registers lack room: for widened weights before Hopper, and after
