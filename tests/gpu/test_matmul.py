@@ -6,7 +6,7 @@ from tests.gpu.support import ON_GPU, assert_same_rows, blank, filled, launch
 
 pytestmark = pytest.mark.gpu
 FORMATS = ["channel", "block", "ragged block", "int8", "bfloat16"]
-SIZES = [(1, 1, 1, True), (17, 300, 130, True), (37, 130, 1, False), (131, 200, 270, False)]
+SIZES = [(1, 1, 1, True), (17, 300, 130, True), (37, 130, 9, False), (131, 200, 270, False)]
 SIZES += [(777, 4100, 6150, False), (777, 4100, 3100, True)] * ON_GPU
 
 

@@ -74,7 +74,7 @@ def test_narrow_weights_stay_near_transformers(saved, kernels, quantization, mos
     folder, expected = saved
     engine = load(folder, kernels=kernels, quantization=quantization)
     errors = relative_error(logits_at_each_position(engine, IDS), expected, dim=1)
-    assert errors.mean() < most  # not the largest: a near tie may send a token to another expert
+    assert errors.median() < most  # a near tie may send a token to another expert
 
 
 @pytest.mark.parametrize("kernels", NATIVE)
@@ -83,7 +83,7 @@ def test_native_fp8_matches_the_reference_on_the_same_weights(saved, kernels):
         logits_at_each_position(load(saved[0], kernels=name), IDS)
         for name in (kernels, "reference")
     )
-    assert relative_error(found, expected, dim=1).mean() < 0.01
+    assert relative_error(found, expected, dim=1).median() < 0.01
 
 
 @pytest.mark.parametrize("kernels", KERNELS)

@@ -219,7 +219,7 @@ def attention(
         parts, stats = scratch, scratch[ceil_div(count * head_dim, 4) * 4 :]
 
     dims = max(16, triton.next_power_of_2(head_dim))
-    keys, slices = (64, 1) if dims <= 128 else (32, dims // 128)
+    keys, slices = 64 if dims <= 128 and bucket.card.generation >= 9 else 32, max(1, dims // 128)
     # Hopper leaves the queries in shared memory. Elsewhere four warps mostly lack the registers.
     roomy = dims <= (128 if bucket.card.generation == 9 else 32 * cache.data.itemsize)
     attend = Launch(
