@@ -112,6 +112,7 @@ def report(launch):
             code = subprocess.check_output(
                 [triton.knobs.nvidia.nvdisasm.path, cubin.name], text=True
             )
+    waits = code.count("WARPGROUP.DEPBAR")
     instructions = r"(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync)[\w.:]*"
     return {
         "kernel": compiled.name,
@@ -122,7 +123,8 @@ def report(launch):
         "shared": compiled.metadata.shared,
         "instructions": sorted(set(re.findall(instructions, compiled.asm["ptx"]))),
         # ptxas waits after every wgmma when it finds a sum read that Triton did not wait for.
-        "serialized": 0 < code.count("GMMA.") <= code.count("WARPGROUP.DEPBAR"),
+        "serialized": waits >= code.count("GMMA.")
+        and waits > compiled.asm["ptx"].count("wgmma.wait_group"),
         "waiting_loads": waiting_loads(compiled.asm["ttgir"]),
     }
 

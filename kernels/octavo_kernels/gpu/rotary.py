@@ -7,7 +7,15 @@ import triton.language as tl
 from torch import Tensor
 
 from octavo_kernels.gpu.blocks import GROUP, narrow
-from octavo_kernels.gpu.launch import Bucket, Launch, Pointer, Value, groups_of, kernel
+from octavo_kernels.gpu.launch import (
+    ALL_REGISTERS,
+    Bucket,
+    Launch,
+    Pointer,
+    Value,
+    groups_of,
+    kernel,
+)
 from octavo_kernels.ops import Batch, Rows, ceil_div
 from octavo_kernels.reference import Cache
 
@@ -139,5 +147,6 @@ def rotary(
         *cache.scales,
         HALF=head_dim // 2,
         LANES=triton.next_power_of_2(head_dim // 2),
+        **ALL_REGISTERS,
     )
     return [launch]
