@@ -23,7 +23,7 @@ class Fp8Format:
 
 def read_format(config: Mapping[str, Any], modelopt: Mapping[str, Any]) -> Fp8Format | None:
     """From config.json, or from the file that ModelOpt writes beside it."""
-    given = config.get("quantization_config") or config.get("compression_config")
+    given: Any = config.get("quantization_config") or config.get("compression_config")
     if not given:
         if not modelopt:
             return None
