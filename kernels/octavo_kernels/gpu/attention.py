@@ -221,7 +221,7 @@ def attention(
     dims = max(16, triton.next_power_of_2(head_dim))
     keys, slices = 64 if dims <= 128 and bucket.card.generation >= 9 else 32, max(1, dims // 128)
     # Hopper leaves the queries in shared memory. Elsewhere four warps mostly lack the registers.
-    roomy = dims <= (128 if bucket.card.generation == 9 else 32 * cache.data.itemsize)
+    roomy = dims <= {8: 32 * cache.data.itemsize, 9: 128}.get(bucket.card.generation, 32)
     attend = Launch(
         _attend,
         (tiles, kv_heads * slices, 1 if parts is None else ways),
