@@ -110,7 +110,7 @@ def report(launch):
         code = ""
         if "wgmma" in compiled.asm["ptx"]:
             code = subprocess.check_output(
-                [triton.knobs.nvidia.nvdisasm.path, cubin.name], text=True
+                [triton.knobs.nvidia.nvdisasm.path, "--print-code", cubin.name], text=True
             )
     waits = code.count("WARPGROUP.DEPBAR")
     instructions = r"(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync)[\w.:]*"
