@@ -32,6 +32,12 @@ def pytest_ignore_collect(collection_path, config):
     return True if config.option.markexpr == "gpu" and others else None
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that the short ones keep every worker busy to the end."""
+    longest = {"test_serve_config", "test_compile", "test_octavo_serve", "test_install"}
+    items.sort(key=lambda item: item.path.stem not in longest)
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A folder with a small random Llama."""
