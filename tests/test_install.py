@@ -26,7 +26,8 @@ def install(folder, source, env=None):
 
 def serves(folder):
     port = free_port()
-    with Process(folder / "venv/bin/octavo", "serve", "--port", port, cwd=folder) as server:
+    flags = "--port", port, "--warmup-batches", 1
+    with Process(folder / "venv/bin/octavo", "serve", *flags, cwd=folder) as server:
         server.wait_for("octavo is ready")
         check_chats_and_streams(f"http://127.0.0.1:{port}")
         return server.output

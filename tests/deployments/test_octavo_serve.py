@@ -1,6 +1,7 @@
 """`octavo serve`, as its users and their clients meet it."""
 
 import ipaddress
+import json
 import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -40,7 +41,7 @@ def server(smol, tmp_path_factory):
         "--port",
         port,
         "--max-model-len",
-        4096,
+        2048,
         "--max-queued-tokens",
         1000,
         "--max-num-seqs",
@@ -79,7 +80,7 @@ def test_health_and_models_say_what_runs(server):
     expected = {"device": "cpu", "backend": "native", "kernels": KERNELS[0], "quantization": "fp8"}
     assert runtime.items() >= expected.items() and 134e6 < runtime["weight_bytes"] < 136e6
     (model,) = fetch(f"{server.url}/v1/models")[1]["data"]
-    assert (model["id"], model["max_model_len"], model["quantization"]) == (MODEL, 4096, "fp8")
+    assert (model["id"], model["max_model_len"], model["quantization"]) == (MODEL, 2048, "fp8")
 
 
 def test_answers_fit_the_official_schemas_and_count_their_tokens(server, client, tokenizer):
@@ -146,8 +147,8 @@ def test_a_seeded_request_gives_the_same_text_among_fifteen_others(client):
 
 
 def test_max_tokens_is_clamped_to_the_context(client):
-    answer = client.completions.create(**STORY | {"prompt": [9] * 4090}, max_tokens=10**9)
-    assert (answer.usage.total_tokens, answer.choices[0].finish_reason) == (4096, "length")
+    answer = client.completions.create(**STORY | {"prompt": [9] * 2042}, max_tokens=10**9)
+    assert (answer.usage.total_tokens, answer.choices[0].finish_reason) == (2048, "length")
 
 
 def test_bad_requests_get_openais_errors_and_a_stream_beside_them_does_not_notice(server, client):
@@ -169,7 +170,7 @@ def test_bad_requests_get_openais_errors_and_a_stream_beside_them_does_not_notic
         found, content, _ = fetch(f"{server.url}/v1/{path}", body)
         assert (found, content["error"]["param"]) == (status, param)
         assert content["detail"] == content["error"]["message"]
-    with pytest.raises(openai.BadRequestError, match=r"4096 tokens.* 5000 ") as caught:
+    with pytest.raises(openai.BadRequestError, match=r"2048 tokens.* 5000 ") as caught:
         client.completions.create(model="any", prompt=" word" * 5000, stream=True)
     assert caught.value.code == "context_length_exceeded"
     text = "".join(chunk.choices[0].text for chunk in stream)
@@ -190,7 +191,10 @@ def test_three_hundred_at_once_get_an_answer_or_a_clean_429(server):
         if status == 429:
             assert content["error"]["code"] == "queue_full" and int(headers["Retry-After"]) > 0
         else:
-            assert "choices" in content and "error" not in content
+            events = [content]
+            if isinstance(content, str):
+                events = [json.loads(event[6:]) for event in content.split("\n\n")[:-2]]
+            assert events[-1]["choices"][0]["finish_reason"] in ("length", "stop")
 
 
 def test_only_the_generator_holds_torch_and_only_replicas_listen_beyond_loopback(server):

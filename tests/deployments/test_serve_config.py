@@ -30,8 +30,8 @@ URL = "http://127.0.0.1:8000"
 
 
 class Cluster:
-    def __init__(self, head, address, dashboard):
-        self.head, self.address, self.dashboard = head, address, dashboard
+    def __init__(self, process, address, dashboard):
+        self.process, self.address, self.dashboard = process, address, dashboard
 
     def serve(self, *arguments):
         command = [BIN / "serve", *arguments, "--address", self.dashboard]
@@ -81,6 +81,7 @@ def head(smol):
 
 @pytest.fixture
 def cluster(head):
+    """The same, but Serve is shut down afterwards. Without it, the next test deploys on top."""
     yield head
     head.serve("shutdown", "--yes")
     eventually(lambda: health(URL) is None, 60)
@@ -114,6 +115,27 @@ def test_serve_run_runs_the_shipped_file(cluster):
         check_chats_and_streams(URL)
 
 
+def test_a_mistake_fails_the_deployment_with_its_line(head, tmp_path):
+    for args, line in [
+        ({"max_modle_len": 5}, "unknown setting 'max_modle_len'; the nearest is 'max_model_len'"),
+        ({"model": "/no/such/folder"}, "model '/no/such/folder' is not a folder"),
+    ]:
+        head.deploy(tmp_path, **args)
+        eventually(lambda line=line: line in head.status()["message"], 120)
+        assert head.status()["status"] == "DEPLOY_FAILED" and not head.status()["deployments"]
+
+
+def test_a_generator_that_cannot_start_is_not_restarted_for_ever(cluster, tmp_path):
+    cluster.deploy(tmp_path, num_blocks=10**9)
+    eventually(lambda: health(URL) == (503, "failed"), 180)
+    generator = cluster.status()["deployments"]["Generator"]
+    assert generator["status"] == "DEPLOY_FAILED" and "num_blocks" in generator["message"]
+    status, answer, _ = fetch(f"{URL}/v1/completions", {"prompt": "Hello"})
+    assert status == 503, answer
+    time.sleep(5)
+    assert not cluster.status()["deployments"]["Generator"]["replicas"]
+
+
 def connect(**body):
     content = json.dumps({"max_tokens": 4000, "ignore_eos": True} | body).encode()
     connection = socket.create_connection(("127.0.0.1", 8000))
@@ -122,15 +144,15 @@ def connect(**body):
     return connection
 
 
-def test_a_model_wakes_from_zero_and_a_client_that_leaves_frees_its_blocks(cluster, tmp_path):
+def test_a_model_wakes_from_zero_and_a_client_that_leaves_frees_its_blocks(head, tmp_path):
     changes = {"max-num-seqs": "1", "max_num_batched_tokens": 64, "disable_prefix_caching": "no"}
-    cluster.deploy(tmp_path, device="cpu", min_replicas=0, **changes)
+    head.deploy(tmp_path, device="cpu", min_replicas=0, **changes)
     eventually(lambda: health(URL) == (200, "ok"), 180)
     time.sleep(2)
-    assert health(URL) == (200, "ok") and not cluster.head.replicas("Generator")
+    assert health(URL) == (200, "ok") and not head.process.replicas("Generator")
     check_chats_and_streams(URL)
 
-    with cluster.watching() as read:
+    with head.watching() as read:
 
         def seconds_until(condition):
             start = time.monotonic()
@@ -145,27 +167,6 @@ def test_a_model_wakes_from_zero_and_a_client_that_leaves_frees_its_blocks(clust
                         seconds_until(lambda stats: stats.waiting == 1)
                     assert seconds_until(lambda stats: (stats.running, stats.waiting) == (1, 0)) < 3
                 assert seconds_until(lambda stats: stats.used_blocks == 0) < 3
-
-
-def test_a_mistake_fails_the_deployment_with_its_line(cluster, tmp_path):
-    for args, line in [
-        ({"max_modle_len": 5}, "unknown setting 'max_modle_len'; the nearest is 'max_model_len'"),
-        ({"model": "/no/such/folder"}, "model '/no/such/folder' is not a folder"),
-    ]:
-        cluster.deploy(tmp_path, **args)
-        eventually(lambda line=line: line in cluster.status()["message"], 120)
-        assert cluster.status()["status"] == "DEPLOY_FAILED" and not cluster.status()["deployments"]
-
-
-def test_a_generator_that_cannot_start_is_not_restarted_for_ever(cluster, tmp_path):
-    cluster.deploy(tmp_path, num_blocks=10**9)
-    eventually(lambda: health(URL) == (503, "failed"), 180)
-    generator = cluster.status()["deployments"]["Generator"]
-    assert generator["status"] == "DEPLOY_FAILED" and "num_blocks" in generator["message"]
-    status, answer, _ = fetch(f"{URL}/v1/completions", {"prompt": "Hello"})
-    assert status == 503, answer
-    time.sleep(5)
-    assert not cluster.status()["deployments"]["Generator"]["replicas"]
 
 
 def test_the_file_starts_serve_as_octavo_serve_does(head):
