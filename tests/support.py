@@ -100,8 +100,9 @@ def relative_error(found, expected, dim=None):
 
 
 def eventually(condition, seconds=10):
-    deadline = time.monotonic() + seconds
+    start = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(0.02)
+        waited = time.monotonic() - start
+        assert waited < seconds, f"still false after {seconds} s"
+        time.sleep(min(0.02 + waited / 10, 0.5))  # each question takes CPU time from a server
     return value
