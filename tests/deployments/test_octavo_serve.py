@@ -58,6 +58,12 @@ def client(server):
     return client_of(server.url)
 
 
+def events_of(stream):
+    *events, done, _ = stream.split("\n\n")
+    assert done == "data: [DONE]"
+    return [json.loads(event.removeprefix("data: ")) for event in events]
+
+
 def test_the_official_client_chats_and_streams(server):
     assert "Loading weights" in server.output
     assert f"octavo is ready at {server.url}/v1 with {MODEL}" in server.output
@@ -96,9 +102,9 @@ def test_answers_fit_the_official_schemas_and_count_their_tokens(server, client,
 
     options = {"include_usage": True, "continuous_usage_stats": True}
     streamed = body | {"stream": True, "stream_options": options}
-    *events, done, _ = fetch(f"{server.url}/v1/chat/completions", streamed)[1].split("\n\n")
-    *chunks, last = (ChatCompletionChunk.model_validate_json(event[6:]) for event in events)
-    assert done == "data: [DONE]" and chunks[0].choices[0].delta.role == "assistant"
+    events = events_of(fetch(f"{server.url}/v1/chat/completions", streamed)[1])
+    *chunks, last = map(ChatCompletionChunk.model_validate, events)
+    assert chunks[0].choices[0].delta.role == "assistant"
     assert [c.choices[0].finish_reason for c in chunks] == [None] * (len(chunks) - 1) + ["stop"]
     assert 0 < chunks[0].usage.completion_tokens < last.usage.completion_tokens
     assert last.choices == [] and last.usage.total_tokens == whole.usage.total_tokens
@@ -191,9 +197,8 @@ def test_three_hundred_at_once_get_an_answer_or_a_clean_429(server):
         if status == 429:
             assert content["error"]["code"] == "queue_full" and int(headers["Retry-After"]) > 0
         else:
-            events = [content]
-            if isinstance(content, str):
-                events = [json.loads(event[6:]) for event in content.split("\n\n")[:-2]]
+            events = events_of(content) if isinstance(content, str) else [content]
+            assert all("choices" in event and "error" not in event for event in events)
             assert events[-1]["choices"][0]["finish_reason"] in ("length", "stop")
 
 
