@@ -12,7 +12,7 @@ from deployments.detokenizer import Detokenizer
 from deployments.generator import Generator
 from deployments.ingress import Ingress
 from deployments.tokenizer import Tokenizer
-from octavo.api.asgi import LARGEST_BODY
+from octavo.api.guards import LARGEST_BODY
 from octavo.errors import StartupError
 from octavo.served import ServedModel, resolve
 from octavo.settings import Settings, read_settings

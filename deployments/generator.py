@@ -6,18 +6,19 @@ import functools
 import gc
 import logging
 import os
-import sys
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any, NoReturn, cast
 
 from ray import serve
 
+from octavo import fingerprint, machine
 from octavo.engine.carriers import Carriers
 from octavo.engine.config import EngineConfig
 from octavo.engine.messages import Output, Receipt, Request, Runtime, Stats
 from octavo.errors import RequestError
 from octavo.settings import Settings
+from octavo.text.vocabulary import GrammarVocabulary
 
 logger = logging.getLogger("ray.serve")
 
@@ -27,21 +28,30 @@ class Generator:
         self, config: EngineConfig, settings: Settings, progress_file: Path | None
     ) -> None:
         # Here, because whatever builds the graph imports this module and has no use for torch.
-        from octavo.engine.loader import load_engine, warm_up
+        from octavo.engine.grammar import Grammars
+        from octavo.engine.loader import arithmetic, load_engine, warm_up
         from octavo.engine.loop import EngineLoop
 
         progress = functools.partial(_report, progress_file) if progress_file else None
         engine = load_engine(config, progress)
+        weights = fingerprint.of_files(config.source.weight_files())
         warm_up(engine, settings.warmup_batches)
-        # Neither a full collection nor a wait for the GIL should outlast a step.
-        gc.freeze()
-        sys.setswitchinterval(0.0005)
+        vocabulary = functools.partial(GrammarVocabulary, config.source.folder())
+        self._grammars = Grammars(vocabulary, engine.runner.logits.width)
+        if engine.runtime.device == "cuda":  # its memory is free there, and a pause is many steps
+            self._grammars.prepare()
+        gc.freeze()  # a full collection should not outlast a step
+        machine.prepare_threads()
 
         self._runtime = engine.runtime
         self._batch_wait = settings.batch_wait_ms / 1e3
         self._admit = cast(Any, self.admit)  # its type lacks the setters
         self._admit.set_max_batch_size(settings.max_batch_size)
-        self._carriers = Carriers(self._enqueue, lambda ids: self._loop.abort(ids))
+        self._carriers = Carriers(
+            self._enqueue,
+            lambda ids: self._loop.abort(ids),
+            fingerprint.digest(weights, arithmetic(config, engine.runtime)),
+        )
         event_loop = asyncio.get_running_loop()
         self._loop: EngineLoop = EngineLoop(
             engine,
@@ -54,13 +64,13 @@ class Generator:
         )
 
     @serve.batch
-    async def admit(self, requests: list[Request]) -> list[RequestError | None]:
-        return self._loop.submit(requests)
+    async def admit(self, calls: list[list[Request]]) -> list[RequestError | None]:
+        return self._loop.submit(calls)
 
     async def generate(
-        self, ingress: str, request: Request
+        self, ingress: str, requests: list[Request]
     ) -> AsyncIterator[Receipt | list[Output]]:
-        async with contextlib.aclosing(self._carriers.generate(ingress, request)) as messages:
+        async with contextlib.aclosing(self._carriers.generate(ingress, requests)) as messages:
             async for message in messages:
                 yield message
 
@@ -78,9 +88,13 @@ class Generator:
         if fault := self._loop.fault():
             _exit(fault)
 
-    async def _enqueue(self, request: Request) -> RequestError | None:
+    async def _enqueue(self, requests: list[Request]) -> RequestError | None:
+        try:
+            requests = await self._grammars.attach(requests)
+        except RequestError as error:
+            return error
         self._admit.set_batch_wait_timeout_s(0 if self._loop.idle else self._batch_wait)
-        refusal: RequestError | None = await self._admit(request)
+        refusal: RequestError | None = await self._admit(requests)
         return refusal
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from ray import serve
 from ray.serve.exceptions import DeploymentUnavailableError
 
-from octavo.api.app import Health
+from octavo.api.status import Health
 from octavo.engine.messages import Runtime
 
 _FRESH_SECONDS = 0.5
@@ -55,4 +55,4 @@ class HealthProbe:
         if not reports:
             return Health("loading", self._runtime)
         self._runtime = reports[0][0]
-        return Health("ok", self._runtime, sum(stats.cuda_allocated_bytes for _, stats in reports))
+        return Health("ok", self._runtime, tuple(reports))

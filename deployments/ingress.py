@@ -1,23 +1,30 @@
 """HTTP in and out, and the handles to the other three deployments."""
 
+import asyncio
+import contextvars
+import inspect
 import uuid
 from collections.abc import AsyncGenerator
 from typing import Any
 
 import grpc
-from fastapi import FastAPI
 from ray import serve
 from ray.exceptions import RayActorError
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from deployments.health import HealthProbe
+from octavo import machine
 from octavo.api.app import create_app
 from octavo.api.pipeline import Pipeline
 from octavo.engine.messages import Output, Receipt, Request
 from octavo.errors import RequestError
+from octavo.keys import read_keys
 from octavo.served import ServedModel
 from octavo.settings import Settings
 from octavo.text.decoder import Decoded, DecodeJob
-from octavo.text.encoder import Encoded, Prompt
+from octavo.text.prompts import Encoded, EncodeJob
+
+_MOST_UNSENT = 16  # messages of one response
 
 
 class Handles:
@@ -27,15 +34,22 @@ class Handles:
             handle.options(_by_reference=False) for handle in (tokenizer, generator, detokenizer)
         )
         self._generate = self._generator.options(method_name="generate", stream=True)
+        self._detokenize = self._tokenizer.options(method_name="detokenize")
         self._id = uuid.uuid4().hex
         self.probe = HealthProbe(serve.get_replica_context().app_name, self._generator)
 
-    async def encode(self, prompt: Prompt) -> Encoded | RequestError:
-        encoded: Encoded | RequestError = await _call_stateless(self._tokenizer, prompt)
+    async def encode(self, jobs: list[EncodeJob]) -> list[Encoded] | RequestError:
+        encoded: list[Encoded] | RequestError = await _call_stateless(self._tokenizer, jobs)
         return encoded
 
-    async def generate(self, request: Request) -> AsyncGenerator[Receipt | list[Output], None]:
-        messages = self._generate.remote(self._id, request)
+    async def detokenize(self, ids: list[int]) -> str | RequestError:
+        text: str | RequestError = await _call_stateless(self._detokenize, ids)
+        return text
+
+    async def generate(
+        self, requests: list[Request]
+    ) -> AsyncGenerator[Receipt | list[Output], None]:
+        messages = self._generate.remote(self._id, requests)
         try:
             async for message in messages:
                 yield message
@@ -72,7 +86,47 @@ class Ingress:
         detokenizer: Any,
     ) -> None:
         handles = Handles(tokenizer, generator, detokenizer)
-        self._app = create_app(Pipeline(handles, model, settings), model, settings, handles.probe)
+        machine.prepare_threads()
+        self._pipeline, keys = Pipeline(handles, model, settings), read_keys(settings.api_key_file)
+        self._peers: Any = None
+        self._app = create_app(
+            self._pipeline, model, settings, handles.probe, self._cancel_anywhere, keys
+        )
 
-    def __serve_build_asgi_app__(self) -> FastAPI:
-        return self._app
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return _BackPressure(self._app)
+
+    async def cancel(self, name: str) -> bool:
+        return self._pipeline.cancel(name)
+
+    async def _cancel_anywhere(self, name: str) -> bool:
+        async def ask_all() -> list[Any]:
+            if self._peers is None:
+                own = serve.get_replica_context()
+                self._peers = serve.get_deployment_handle(own.deployment, own.app_name)
+            answers = self._peers.broadcast("cancel", name)
+            return list(await answers.results_async(timeout_s=5, return_exceptions=True))
+
+        here = self._pipeline.cancel(name)  # no broadcast reaches a replica that is draining
+        return True in await asyncio.create_task(ask_all(), context=contextvars.Context()) or here
+
+
+class _BackPressure:
+    """Makes `send` wait for a slow client, so that its answer gathers as text and not as events.
+
+    Serve's own `send` only appends to a queue, which gRPC's flow control stops from draining.
+    """
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        queue = inspect.isfunction(send) and inspect.getclosurevars(send).nonlocals
+        unsent = getattr(queue and queue.get("result_queue"), "_message_queue", ())
+
+        async def patient_send(message: Message) -> None:
+            await send(message)
+            while len(unsent) > _MOST_UNSENT:
+                await asyncio.sleep(0.05)
+
+        await self._app(scope, receive, patient_send)

@@ -1,10 +1,11 @@
 """Prompts to token ids."""
 
-import asyncio
-
+from octavo import machine
 from octavo.errors import RequestError
 from octavo.served import ServedModel
-from octavo.text.encoder import Encoded, Encoder, Prompt
+from octavo.text.encoder import Encoder
+from octavo.text.lanes import Lanes
+from octavo.text.prompts import Encoded, EncodeJob
 from octavo.text.vocabulary import keep_torch_out, load_tokenizer
 
 
@@ -12,11 +13,13 @@ class Tokenizer:
     def __init__(self, model: ServedModel) -> None:
         keep_torch_out()
         tokenizer = load_tokenizer(model.source.folder())
-        self._encode = Encoder(tokenizer, model.context_length, model.chat_template)
-        self._encode.warm_up()
+        encoder = Encoder(tokenizer, model.context_length, model.chat_template)
+        encoder.warm_up()
+        machine.prepare_threads()
+        self._lanes = Lanes(encoder)
 
-    async def __call__(self, prompt: Prompt) -> Encoded | RequestError:
-        try:
-            return await asyncio.to_thread(self._encode, prompt)
-        except RequestError as error:
-            return error
+    async def __call__(self, jobs: list[EncodeJob]) -> list[Encoded] | RequestError:
+        return await self._lanes.encode(jobs)
+
+    async def detokenize(self, ids: list[int]) -> str | RequestError:
+        return await self._lanes.detokenize(ids)

@@ -1,5 +1,6 @@
 """The `octavo` command."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -21,11 +22,16 @@ from deployments import embedded
 from octavo.engine.config import KERNELS_NEED
 from octavo.errors import StartupError
 from octavo.flags import takes_settings
+from octavo.keys import VARIABLE, read_keys
 from octavo.models.source import ModelSource
 from octavo.served import resolve
 from octavo.settings import read_settings
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+Url = Annotated[str, typer.Option(help="Where the server is.")]
+ClientKey = Annotated[str | None, typer.Option(envvar=VARIABLE, help="The server's API key.")]
+_LOCAL = "http://127.0.0.1:8000"
 
 
 @app.callback(invoke_without_command=True)
@@ -46,6 +52,9 @@ def serve(
     ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option(help=f"The key that clients must send, if not {VARIABLE}.")
+    ] = None,
     **flags: Any,
 ) -> None:
     """Serve a model to OpenAI clients, on a Ray of its own."""
@@ -53,7 +62,13 @@ def serve(
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if name and flags["model"] not in (None, name):
         raise StartupError(f"two models are given: {name!r} and --model {flags['model']!r}")
+    if api_key is not None:
+        _restart_without_key(api_key, flags["api_key_file"])
+    if flags["api_key_file"]:
+        flags["api_key_file"] = str(Path(flags["api_key_file"]).expanduser().absolute())
     settings = read_settings(flags | {"model": name or flags["model"]})
+    if not read_keys(settings.api_key_file) and host not in ("127.0.0.1", "::1", "localhost"):
+        _warn(f"whoever reaches {host} can use this server; --api-key would stop that")
     _check_port(host, port)
     model = resolve(settings)
     model.source.weight_files(progress=True)
@@ -82,6 +97,55 @@ def quantize(
     print(f"Wrote {out}")
 
 
+@app.command()
+def chat(
+    prompt: Annotated[str | None, typer.Argument(help="Ask only this, and leave.")] = None,
+    url: Url = _LOCAL,
+    api_key: ClientKey = None,
+    model: Annotated[str | None, typer.Option(help="By default the server's first.")] = None,
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="0 is greedy.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="For each answer.")] = None,
+) -> None:
+    """Talk to a running server."""
+    from octavo.clients.chat import converse  # aiohttp would slow the other commands' start
+    from octavo.clients.server import Server
+
+    options = {"model": model, "temperature": temperature, "max_tokens": max_tokens}
+    converse(Server(url, api_key), options, system, prompt)
+
+
+@app.command()
+def batch(
+    source: Annotated[Path, typer.Argument(metavar="IN", help="In OpenAI's batch format.")],
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="If it exists, the run goes on.")],
+    url: Url = _LOCAL,
+    api_key: ClientKey = None,
+    concurrency: Annotated[int, typer.Option(min=1, max=4096, help="Requests at once.")] = 32,
+) -> None:
+    """Run a file of requests against a running server, at low priority."""
+    from octavo.clients.batch import run_batch
+    from octavo.clients.server import Server
+
+    with _progress(f"Reading {source}", "Running", "requests") as progress:
+        run = run_batch(Server(url, api_key), source, out, concurrency, progress)
+        answered, failed = asyncio.run(run)
+    print(f"{out} has {answered} answers and {failed} errors")
+
+
+def _restart_without_key(key: str, file: str | None) -> None:
+    """Ray records its driver's command line, in its logs and for its dashboard."""
+    if file or not key.strip():
+        raise StartupError("give --api-key or --api-key-file" if file else "--api-key is empty")
+    kept, arguments = [], iter(sys.orig_argv[1:])
+    for argument in arguments:
+        if argument == "--api-key":
+            next(arguments)
+        elif not argument.startswith("--api-key="):
+            kept.append(argument)
+    os.execve(sys.executable, [sys.executable, *kept], os.environ | {VARIABLE: key})
+
+
 def _check_port(host: str, port: int) -> None:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -92,7 +156,9 @@ def _check_port(host: str, port: int) -> None:
 
 
 @contextlib.contextmanager
-def _progress(before: str, during: str) -> Iterator[Callable[[int, int], None]]:
+def _progress(
+    before: str, during: str, unit: str = "tensors"
+) -> Iterator[Callable[[int, int], None]]:
     """A bar on a terminal, and a line at each quarter in a log."""
     console = Console(stderr=True)
     if console.is_terminal:
@@ -107,7 +173,7 @@ def _progress(before: str, during: str) -> Iterator[Callable[[int, int], None]]:
     def log(done: int, total: int) -> None:
         if (quarter := 4 * done // total) not in quarters:
             quarters.add(quarter)
-            print(f"{during}: {done} of {total} tensors", file=sys.stderr)
+            print(f"{during}: {done} of {total} {unit}", file=sys.stderr)
 
     print(before, file=sys.stderr)
     yield log

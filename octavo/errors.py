@@ -23,5 +23,5 @@ class RequestError(Exception):
         return self.message
 
 
-def one_line(error: BaseException) -> str:
+def one_line(error: BaseException | str) -> str:
     return " ".join(str(error).split()) or type(error).__name__

@@ -5,6 +5,7 @@ import importlib.util
 import math
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -78,3 +79,11 @@ def _words(path: Path) -> list[str]:
         return path.read_text().split()
     except OSError:
         return []
+
+
+def prepare_threads() -> None:
+    """For a replica, whose threads share the GIL with an event loop that carries streams."""
+    sys.setswitchinterval(0.0005)
+    # llguidance recurses once for each link of a chain of rules or $refs, and a grammar of the
+    # largest size would overflow the usual stack. Only the pages in use take memory.
+    threading.stack_size(512 << 20)

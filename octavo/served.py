@@ -5,9 +5,11 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+import octavo
+from octavo import fingerprint
 from octavo.errors import StartupError
 from octavo.models.config import read_config, token_ids
-from octavo.models.source import ModelSource, read_json
+from octavo.models.source import TOKENIZER_FILES, ModelSource, read_json
 from octavo.settings import GenerationDefaults, Settings
 from octavo.text.template import read_template
 
@@ -20,6 +22,7 @@ class ServedModel:
     eos_token_ids: frozenset[int]
     defaults: GenerationDefaults
     chat_template: str | None  # None for the model's own
+    fingerprint: str  # of what decides an answer outside the generators
 
 
 def resolve(settings: Settings) -> ServedModel:
@@ -41,11 +44,17 @@ def resolve(settings: Settings) -> ServedModel:
     except ValidationError as error:
         problem = error.errors()[0]
         raise StartupError(f"{path} has a bad {problem['loc'][0]}: {problem['msg']}") from None
+    context_length = settings.engine_config().context_length(config)
+    ends = frozenset(config.eos_token_ids + token_ids(generation.get("eos_token_id")))
+    limit = min(settings.max_tokens_limit or context_length, context_length)
+    files = (file for pattern in TOKENIZER_FILES for file in folder.glob(pattern) if file.is_file())
+    text_side = fingerprint.of_files(files), template, checked.model_dump(), sorted(ends)
     return ServedModel(
         name=settings.served_model_name or settings.model,
         source=source,
-        context_length=settings.engine_config().context_length(config),
-        eos_token_ids=frozenset(config.eos_token_ids + token_ids(generation.get("eos_token_id"))),
+        context_length=context_length,
+        eos_token_ids=ends,
         defaults=checked,
         chat_template=template,
+        fingerprint=fingerprint.digest(octavo.__version__, text_side, context_length, limit),
     )

@@ -34,6 +34,15 @@ def _numbers(value: object) -> object:
     return [] if value is False else [value] if isinstance(value, int) else value
 
 
+def _origins(value: object) -> object:
+    """A list, or one as JSON or with commas. A browser sends no slash at the end."""
+    if isinstance(value, str):
+        value = json.loads(value) if value.startswith("[") else value.replace(",", " ").split()
+    if isinstance(value, list | tuple):
+        return [origin.rstrip("/") if isinstance(origin, str) else origin for origin in value]
+    return [] if value is False else value
+
+
 def _not_bool(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("a number is needed")
@@ -57,6 +66,10 @@ class GenerationDefaults(BaseModel):
     temperature: float = Field(default=1.0, ge=0)
     top_p: float = Field(default=1.0, ge=0, le=1)
     top_k: int = Field(default=0, ge=-1)
+    min_p: float = Field(default=0.0, ge=0, le=1)
+    repetition_penalty: float = Field(default=1.0, ge=0.01, le=100)
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
     max_new_tokens: Count | None = None
 
 
@@ -87,7 +100,8 @@ class Settings(BaseModel):
     override_generation_config: Annotated[GenerationDefaults, BeforeValidator(_json)] | None = (
         Field(
             default=None,
-            description="JSON defaults for `temperature`, `top_p`, `top_k` and `max_new_tokens`.",
+            description="JSON defaults for `temperature`, `top_p`, `top_k`, `min_p`, "
+            "the three penalties and `max_new_tokens`.",
         )
     )
     max_tokens_limit: Count | None = Field(
@@ -95,6 +109,19 @@ class Settings(BaseModel):
     )
     seed: int | None = Field(
         default=None, description="Seeds the draws for requests that bring no seed."
+    )
+    enable_auto_tool_choice: bool = Field(
+        default=True, description="vLLM's switch for what is always on here."
+    )
+
+    api_key_file: str | None = Field(
+        default=None,
+        min_length=1,
+        description="A file of API keys, one a line, on every node that runs an ingress.",
+    )
+    public_metrics: bool = Field(default=False, description="`/metrics` needs no API key.")
+    allowed_origins: Annotated[tuple[str, ...], BeforeValidator(_origins)] = Field(
+        default=(), description="The web origins that may call the API, or `*`. By default none."
     )
 
     device: Annotated[Literal["auto", "cpu", "cuda"], _words(gpu="cuda", **{"cuda:0": "cuda"})] = (
@@ -177,6 +204,8 @@ class Settings(BaseModel):
             raise ValueError(f"min_replicas ({self.min_replicas}) is above max_replicas")
         if not self.enable_chunked_prefill:
             raise ValueError("enable_chunked_prefill cannot be off; raise max_num_batched_tokens")
+        if not self.enable_auto_tool_choice:
+            raise ValueError("enable_auto_tool_choice cannot be off; send tool_choice none")
         return self
 
     @property
@@ -223,5 +252,7 @@ def read_settings(given: Mapping[str, Any], environ: Mapping[str, str] = os.envi
 def _unknown(key: str, name: str) -> str:
     if name in ("host", "port"):
         return f"{name} belongs under http_options, not under args"
+    if name == "api_key":
+        return "Ray logs args, so api_key cannot be there: use api_key_file or OCTAVO_API_KEY"
     nearest = difflib.get_close_matches(name.lower(), Settings.model_fields, n=1, cutoff=0)[0]
     return f"unknown setting {key!r}; the nearest is {nearest!r}"

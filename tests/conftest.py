@@ -35,6 +35,7 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_collection_modifyitems(items):
     """The longest files start first, so that the short ones keep every worker busy to the end."""
     longest = {"test_serve_config", "test_compile", "test_octavo_serve", "test_install"}
+    longest |= {"test_clients", "test_fuzz"}
     items.sort(key=lambda item: item.path.stem not in longest)
 
 
@@ -58,6 +59,17 @@ def tokenizer(smol):
 
 
 @pytest.fixture(scope="session")
+def wide(smol, tmp_path_factory):
+    """A small random Llama with the real tokeniser, and the tokens that mark calls and thoughts."""
+    folder, tokenizer = tmp_path_factory.mktemp("wide"), AutoTokenizer.from_pretrained(smol)
+    tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>"])
+    tokenizer.add_tokens(["[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    save_tiny(folder, vocab_size=len(tokenizer) + 4, hidden_size=24, tie_word_embeddings=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def sentencepiece(tmp_path_factory):
     """The folder of a tokeniser of Llama 2's kind: ▁ for a space, byte fallback, and a BOS."""
     trained = Tokenizer(models.BPE())
@@ -74,3 +86,12 @@ def sentencepiece(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sentencepiece")
     tokenizer.save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def rig(wide):
+    """The routes over `wide`, unquantised, with the official clients."""
+    from tests.api.rig import serving
+
+    with serving(wide, quantization="none", dtype="float32") as running:
+        yield running

@@ -32,6 +32,10 @@ def read(text, **environ):
         ("warmup_batches: 2,4", "warmup_batches", (2, 4)),
         ("warmup_batches: 2", "warmup_batches", (2,)),
         ("warmup_batches: no", "warmup_batches", ()),
+        ("allowed_origins: http://a/, http://b", "allowed_origins", ("http://a", "http://b")),
+        ("""allowed_origins: '["*"]'""", "allowed_origins", ("*",)),
+        ("allowed_origins: [http://a]", "allowed_origins", ("http://a",)),
+        ("enable-auto-tool-choice: yes", "enable_auto_tool_choice", True),
         ("revision: 1234567", "revision", "1234567"),
         ("hf_overrides: {rope_theta: 5}", "hf_overrides", {"rope_theta": 5}),
         ("""hf_overrides: '{"rope_theta": 5}'""", "hf_overrides", {"rope_theta": 5}),
@@ -46,6 +50,7 @@ def test_a_config_is_read_as_meant(text, name, value):
     [
         ("max_modle_len: 5", "'max_modle_len'.*nearest is 'max_model_len'"),
         ("port: 9000", "http_options"),
+        ("api_key: secret", "^(?!.*secret).*api_key_file"),
         ("max_model_len: lots", "max_model_len is 'lots'"),
         ("threads: yes", "threads"),
         ("block_size: 8", "multiple of 16"),

@@ -1,21 +1,19 @@
 """HTTP plumbing that no dialect has a say in."""
 
 import asyncio
-from collections.abc import Callable
+import time
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
 
-from starlette.responses import JSONResponse, Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
-from octavo.api.openai_responses import error_body
-from octavo.errors import RequestError
-
-LARGEST_BODY = 16 << 20
-
-
-def error_response(error: RequestError) -> Response:
-    headers = {"Retry-After": "1"} if error.status in (429, 503) else None
-    return JSONResponse(error_body(error), error.status, headers)
+_KEEP_ALIVE_SECONDS = 5
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
 
 
 class ScopedResponse(Response):
@@ -30,33 +28,31 @@ class ScopedResponse(Response):
             await response(scope, receive, send)
 
 
-class CancelOnDisconnect:
-    """Reads the body, then cancels the route if the client leaves. Serve sometimes fails to."""
+class EventStream(Response):
+    """Each item is one write of whole events. Comments fill a silence, or proxies would hang up."""
 
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+    def __init__(self, events: AsyncIterator[str]) -> None:
+        super().__init__()
+        self._events, self._written_at = events, time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self._app(scope, receive, send)
-        body, more = bytearray(), True
-        while more:
-            message = await receive()
-            if message["type"] == "http.disconnect":
-                return None
-            body += message.get("body", b"")
-            more = message.get("more_body", False)
-            if len(body) > LARGEST_BODY:
-                error = RequestError(f"The body is over {LARGEST_BODY >> 20} MiB.", status=413)
-                return await error_response(error)(scope, receive, send)
-
-        replay: asyncio.Queue[Message] = asyncio.Queue()
-        replay.put_nowait({"type": "http.request", "body": bytes(body)})
-        route = asyncio.ensure_future(self._app(scope, replay.get, send))
-        departure = asyncio.ensure_future(receive())
+        await send({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]})
+        pulse = asyncio.create_task(self._keep_alive(send))
         try:
-            await asyncio.wait([route, departure], return_when=asyncio.FIRST_COMPLETED)
+            async for text in self._events:
+                if text:
+                    await self._write(send, text)
         finally:
-            departure.cancel()
-            route.cancel()
-        return route.result() if route.done() else None
+            pulse.cancel()
+        await send({"type": "http.response.body"})
+
+    async def _keep_alive(self, send: Send) -> None:
+        while True:
+            if (wait := self._written_at + _KEEP_ALIVE_SECONDS - time.monotonic()) > 0:
+                await asyncio.sleep(wait)
+            else:
+                await self._write(send, ": keep-alive\n\n")
+
+    async def _write(self, send: Send, text: str) -> None:
+        self._written_at = time.monotonic()
+        await send({"type": "http.response.body", "body": text.encode(), "more_body": True})

@@ -1,75 +1,164 @@
 """The one request that every dialect translates into, and the one stream that comes back."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from dataclasses import dataclass
-from typing import NamedTuple
+import time
+import uuid
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
-from octavo.engine.messages import FinishReason
 from octavo.errors import RequestError
-from octavo.text.encoder import Prompt
+from octavo.text.parser import Kind, Piece
+from octavo.text.prompts import Prompt, Shape
+
+Finish = Literal["stop", "length", "abort", "tool_calls"]
+MOST_UNREAD = 2_000_000  # tokens and log-probabilities
 
 
 @dataclass(frozen=True)
 class GenerationRequest:
-    """None takes the server's default."""
+    """One prompt, and how to answer it `n` times. None takes the server's default."""
 
     prompt: Prompt
-    stream: bool = False
+    n: int = 1
     max_tokens: int | None = None
     default_max_tokens: int | None = None  # the dialect's, if the server has none
+    min_tokens: int = 0
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
     stops: tuple[str, ...] = ()
+    stop_token_ids: frozenset[int] = frozenset()
     ignore_eos: bool = False
+    keep_stop: bool = False  # whether the text ends with the stop string that ended it
+    skip_special_tokens: bool = True
+    add_special_tokens: bool | None = None
+    shape: Shape | None = None
+    parsed: bool = True  # whether a conversation's answer is split into its kinds of piece
+    alternatives: int | None = None  # beside each token's log-probability; None asks for neither
+    echo: bool = False
+    priority: int = 0  # lower runs first
+    label: str | None = None  # the client's own name for it, which need not be unique
 
 
 class Usage(NamedTuple):
     prompt_tokens: int
-    completion_tokens: int
-    cached_tokens: int
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
 
 
-class Delta(NamedTuple):
-    text: str
-    usage: Usage  # so far
-    finish_reason: FinishReason | None = None
+class TokenScore(NamedTuple):
+    token: bytes
+    offset: int  # in the text, before any parsing
+    logprob: float | None  # None for a prompt's first token
+    alternatives: list[tuple[bytes, float]]
+    ends: bool = False  # whether it is an end-of-text token, which the text lacks
+
+
+@dataclass
+class Delta:
+    """What one choice has gained."""
+
+    index: int
+    usage: Usage  # its own, so far
+    pieces: list[Piece] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    scores: list[TokenScore] = field(default_factory=list)
+    finish_reason: Finish | None = None
+    stop: str | int | None = None  # the string or token that ended it
+
+    def text(self, kind: Kind = "text") -> str:
+        return "".join(piece.text for piece in self.pieces if piece.kind == kind)
+
+    def extend(self, later: "Delta") -> None:
+        self.pieces += later.pieces
+        self.tokens += later.tokens
+        self.scores += later.scores
+        self.usage, self.finish_reason, self.stop = later.usage, later.finish_reason, later.stop
 
 
 class Generation:
-    """An answer as it grows. Text that its reader is too slow for gathers into one delta."""
+    """All the choices of one HTTP request. What its reader is too slow for gathers into deltas."""
 
-    def __init__(self, request_id: str) -> None:
-        self.id = request_id
-        self._unread: Delta | None = None
-        self._error: RequestError | None = None
+    def __init__(self, requests: list[GenerationRequest], model: str, streamed: bool) -> None:
+        self.id, self.started = uuid.uuid4().hex, time.time()
+        self.requests, self.model, self.streamed = requests, model, streamed
+        self.fingerprint: str | None = None  # known before the first delta
+        self.error: RequestError | None = None
+        self._firsts = [sibling == 0 for request in requests for sibling in range(request.n)]
+        self._unfinished = len(self._firsts)
+        self._usages = [Usage(0)] * len(self._firsts)
+        self._unread: dict[int, Delta] = {}
+        self._weight = 0
         self._changed = asyncio.Event()
 
-    def write(self, delta: Delta) -> None:
-        self._unread = (
-            delta._replace(text=self._unread.text + delta.text) if self._unread else delta
+    @property
+    def finished(self) -> bool:
+        return not self._unfinished
+
+    @property
+    def usage(self) -> Usage:
+        """So far. A prompt counts once, however many choices it has."""
+        prompts = [usage for usage, first in zip(self._usages, self._firsts, strict=True) if first]
+        return Usage(
+            sum(usage.prompt_tokens for usage in prompts),
+            sum(usage.completion_tokens for usage in self._usages),
+            sum(usage.cached_tokens for usage in prompts),
+            sum(usage.reasoning_tokens for usage in self._usages),
         )
-        self._changed.set()
+
+    def start(self, usages: list[Usage]) -> None:
+        self._usages = usages
+
+    def hold(self, count: int) -> None:
+        """Counts tokens and log-probabilities that are kept until the reader takes them."""
+        self._weight += count
+        if self._weight > MOST_UNREAD:
+            advice = "Read it faster" if self.streamed else "Stream it"
+            raise RequestError(
+                f"The answer has over {MOST_UNREAD:,} unsent tokens and log-probabilities. "
+                f"{advice}, or ask for less.",
+                code="answer_too_large",
+            )
+
+    def write(self, delta: Delta) -> None:
+        if (unread := self._unread.setdefault(delta.index, delta)) is not delta:
+            unread.extend(delta)
+        self._usages[delta.index] = delta.usage
+        self._unfinished -= delta.finish_reason is not None
+        if self.streamed or self.finished:
+            self._changed.set()
 
     def fail(self, error: RequestError) -> None:
-        self._error = error
+        self.error = self.error or error
         self._changed.set()
 
-    async def __aiter__(self) -> AsyncIterator[Delta]:
+    async def __aiter__(self) -> AsyncIterator[list[Delta]]:
+        """Each item has all that is new, and is the last if `finished` holds as it comes."""
         while True:
-            if delta := self._unread:
-                self._unread = None
-                yield delta
-                if delta.finish_reason:
-                    return
-            elif self._error:
-                raise self._error
+            if self._unread:
+                deltas, self._unread, self._weight = list(self._unread.values()), {}, 0
+                yield deltas
+            elif self.finished:
+                return
+            elif self.error:
+                raise self.error
             else:
                 self._changed.clear()
                 await self._changed.wait()
 
-    async def whole(self) -> Delta:
-        deltas = [delta async for delta in self]
-        return deltas[-1]._replace(text="".join(delta.text for delta in deltas))
+    async def whole(self) -> list[Delta]:
+        """One delta for each choice, in order."""
+        while not self.finished:
+            if self.error:
+                raise self.error
+            self._changed.clear()
+            await self._changed.wait()
+        return [self._unread[index] for index in sorted(self._unread)]

@@ -7,38 +7,35 @@ import asyncio
 import contextlib
 import contextvars
 import logging
-import random
 import time
-import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Coroutine
 from dataclasses import dataclass, field, replace
 from typing import Protocol, TypeVar
 
-from octavo.api.generation import Delta, Generation, GenerationRequest, Usage
-from octavo.engine.messages import (
-    MOST_WAITING,
-    FinishReason,
-    Output,
-    Receipt,
-    Request,
-    SamplingParams,
-)
+from octavo import fingerprint
+from octavo.api.choice import Choice
+from octavo.api.generation import Generation, GenerationRequest
+from octavo.api.sampling import SamplingRules
+from octavo.engine.messages import MOST_WAITING, Output, Receipt, Request
 from octavo.errors import RequestError
 from octavo.served import ServedModel
 from octavo.settings import Settings
-from octavo.text.decoder import Decoded, DecodeJob, DecodeState
-from octavo.text.encoder import Encoded, Prompt, field_of
+from octavo.text.decoder import Decoded, DecodeJob
+from octavo.text.prompts import Encoded, EncodeJob, field_of
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _PATIENCE_SECONDS = 0.5
+_SILENCE_SECONDS = 5  # after which a stream begins though no generator has taken it
 
 
 class Stages(Protocol):
-    async def encode(self, prompt: Prompt) -> Encoded | RequestError: ...
+    async def encode(self, jobs: list[EncodeJob]) -> list[Encoded] | RequestError: ...
 
-    def generate(self, request: Request) -> AsyncGenerator[Receipt | list[Output], None]:
+    async def detokenize(self, ids: list[int]) -> str | RequestError: ...
+
+    def generate(self, requests: list[Request]) -> AsyncGenerator[Receipt | list[Output], None]:
         """A receipt, and then, if this call is the carrier, the output of many requests."""
 
     async def abort(self, ids: list[str]) -> None: ...
@@ -51,27 +48,29 @@ class Stages(Protocol):
 
 @dataclass(eq=False)
 class _Flight:
-    """A request from its submission until its last text is written."""
+    """An HTTP request from its submission until its last text is written."""
 
     generation: Generation
-    request: GenerationRequest
-    usage: Usage
-    accepted: asyncio.Future[RequestError | None]
+    accepted: asyncio.Future[None]
+    choices: dict[str, Choice] = field(default_factory=dict)  # the unfinished, by the engine's id
+    labels: dict[str, str] = field(default_factory=dict)  # the client's names for them
+    call: str = ""  # named after its first request
     carrier: str | None = None
-    tokens: list[int] = field(default_factory=list)  # not yet decoded
-    state: DecodeState = field(default_factory=DecodeState)
-    finish_reason: FinishReason | None = None  # the engine's
+    dropped: list[str] = field(default_factory=list)  # before the receipt, too early to abort
+
+    @property
+    def generating(self) -> bool:
+        return any(choice.finish_reason is None for choice in self.choices.values())
 
 
 class Pipeline:
     def __init__(self, stages: Stages, model: ServedModel, settings: Settings) -> None:
         self._stages, self._model = stages, model
-        self._max_tokens_limit = settings.max_tokens_limit or model.context_length
-        self._seeds = random.Random(settings.seed)
-        self._flights: dict[str, _Flight] = {}
-        self._calls: set[str] = set()  # the requests whose call to a generator is open
-        self._unrouted: set[str] = set()  # those of them that have no receipt yet
-        self._undecoded: set[_Flight] = set()
+        self._sampling = SamplingRules(model, settings)
+        self._flights: dict[str, _Flight] = {}  # by the engine's id of each unfinished choice
+        self._calls: set[str] = set()  # to generators, still open
+        self._unrouted: dict[str, int] = {}  # those with no receipt yet, and their requests
+        self._undecoded: set[str] = set()
         self._decoding = False
         self._unwanted: set[str] = set()
         self._aborting = False
@@ -79,49 +78,81 @@ class Pipeline:
         self.served = 0
 
     @contextlib.asynccontextmanager
-    async def open(self, request: GenerationRequest) -> AsyncIterator[Generation]:
-        """Refuses before it yields. Leaving early aborts the generation."""
+    async def open(
+        self, requests: list[GenerationRequest], streamed: bool
+    ) -> AsyncIterator[Generation]:
+        """Refuses before it yields, unless a stream waits long. Leaving aborts the generation."""
+        jobs = [EncodeJob(r.prompt, r.shape, r.echo, r.add_special_tokens) for r in requests]
+        flight = self._take_off(requests, await self.encode(jobs), streamed)
+        watch = asyncio.create_task(self._watch(flight))
         try:
-            encoded = await self._unless_failed(self._stages.encode(request.prompt))
+            await asyncio.wait([watch], timeout=_SILENCE_SECONDS if streamed else None)
+            if flight.generation.error:
+                raise flight.generation.error
+            yield flight.generation
+        finally:
+            watch.cancel()
+            self._land(flight, *flight.choices)
+
+    async def encode(self, jobs: list[EncodeJob]) -> list[Encoded]:
+        return await self._ask_tokenizer(self._stages.encode(jobs))
+
+    async def detokenize(self, ids: list[int]) -> str:
+        return await self._ask_tokenizer(self._stages.detokenize(ids))
+
+    def cancel(self, name: str) -> bool:
+        """Ends the choices that go by this id or label. Their readers get the reason `abort`."""
+        named = [
+            (key, flight)
+            for key, flight in self._flights.items()
+            if name in (key, flight.labels.get(key)) or name.endswith(flight.generation.id)
+            if flight.choices[key].finish_reason is None
+        ]
+        for key, flight in named:
+            cached = flight.choices[key].usage.cached_tokens
+            self._receive(Output(key, [], cached, "abort"), flight.generation.fingerprint)
+            self._stop(flight, key)
+        return bool(named)
+
+    async def _ask_tokenizer(self, work: Awaitable[T | RequestError]) -> T:
+        try:
+            answer = await self._unless_failed(work)
         except RequestError:
             raise
         except Exception as error:
             raise _lost("tokenizer", error) from error
-        if isinstance(encoded, RequestError):
-            raise encoded
-        if len(self._unrouted) >= MOST_WAITING:
+        if isinstance(answer, RequestError):
+            raise answer
+        return answer
+
+    def _take_off(
+        self, requests: list[GenerationRequest], prompts: list[Encoded], streamed: bool
+    ) -> _Flight:
+        if sum(self._unrouted.values()) + sum(request.n for request in requests) > MOST_WAITING:
             message = "Too many requests are waiting for a generator. Try again shortly."
             raise RequestError(message, code="queue_full", status=429)
-        generation = Generation(uuid.uuid4().hex)
-        self._unrouted.add(generation.id)
-        request = replace(request, stops=request.stops + encoded.stops)
-        accepted = asyncio.get_running_loop().create_future()
-        flight = _Flight(generation, request, Usage(len(encoded.ids), 0, 0), accepted)
-        self._flights[generation.id] = flight
-        self._detach(
-            self._call(Request(generation.id, encoded.ids, self._sampling(request, encoded)))
-        )
-        try:
-            if refusal := await self._unless_failed(accepted):
-                raise replace(refusal, param=refusal.param and field_of(request.prompt))
-            yield generation
-        finally:
-            self._land(flight)
+        generation = Generation(requests, self._model.name, streamed)
+        flight = _Flight(generation, asyncio.get_running_loop().create_future())
+        call: list[Request] = []
+        for request, encoded in zip(requests, prompts, strict=True):
+            generation.hold(request.n * len(encoded.ids) if encoded.echo else 0)
+            for sampling in self._sampling(request, encoded):
+                key = f"{generation.id}-{len(call)}"
+                flight.choices[key] = Choice(len(call), request, encoded)
+                flight.labels |= {key: request.label} if request.label else {}
+                call.append(Request(key, encoded.ids, sampling, request.priority, encoded.grammar))
+        generation.start([choice.usage for choice in flight.choices.values()])
+        flight.call = call[0].id
+        self._flights |= dict.fromkeys(flight.choices, flight)
+        self._unrouted[flight.call] = len(call)
+        self._detach(self._call(flight, call))
+        return flight
 
-    def _sampling(self, request: GenerationRequest, encoded: Encoded) -> SamplingParams:
-        defaults, limit = self._model.defaults, self._max_tokens_limit
-        asked = request.max_tokens or defaults.max_new_tokens or request.default_max_tokens
-        eos = self._model.eos_token_ids | encoded.eos_token_ids
-        return SamplingParams(
-            max_tokens=min(asked or limit, limit),
-            temperature=defaults.temperature
-            if request.temperature is None
-            else request.temperature,
-            top_p=defaults.top_p if request.top_p is None else request.top_p,
-            top_k=max(0, defaults.top_k if request.top_k is None else request.top_k),
-            seed=self._seeds.getrandbits(64) if request.seed is None else request.seed,
-            stop_token_ids=frozenset() if request.ignore_eos else eos,
-        )
+    async def _watch(self, flight: _Flight) -> None:
+        try:
+            await self._unless_failed(flight.accepted)
+        except RequestError as error:
+            self._fail(flight, error)
 
     async def _unless_failed(self, work: Awaitable[T]) -> T:
         task = asyncio.ensure_future(work)
@@ -140,116 +171,116 @@ class Pipeline:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def _call(self, request: Request) -> None:
-        self._calls.add(request.id)
+    async def _call(self, opener: _Flight, requests: list[Request]) -> None:
+        self._calls.add(call := opener.call)
         cause: BaseException | None = None
         try:
-            await self._carry(request)
+            await self._carry(opener, requests)
         except (Exception, asyncio.CancelledError) as error:  # Serve relays cancellations too
             cause = error
-        self._calls.remove(request.id)
-        self._unrouted.discard(request.id)
-        for key, flight in list(self._flights.items()):
-            if (flight.carrier or key) == request.id and not flight.finish_reason:
+        self._calls.remove(call)
+        self._unrouted.pop(call, None)
+        for flight in set(self._flights.values()):
+            if (flight.carrier or flight.call) == call and flight.generating:
                 self._fail(flight, _lost("generator", cause))
 
-    async def _carry(self, request: Request) -> None:
+    async def _carry(self, opener: _Flight, requests: list[Request]) -> None:
         unwanted_since: float | None = None
-        async with contextlib.aclosing(self._stages.generate(request)) as messages:
+        combined: str | None = None
+        async with contextlib.aclosing(self._stages.generate(requests)) as messages:
             async for message in messages:
                 if isinstance(message, Receipt):
-                    self._accept(request.id, message)
+                    combined = fingerprint.public(self._model.fingerprint, message.fingerprint)
+                    self._accept(opener, message)
                     continue
                 for output in message:
-                    self._receive(output)
+                    self._receive(output, combined)
                 # No abort reaches a replica that is draining. Closing its carrier does.
-                if any(flight.carrier in (request.id, None) for flight in self._flights.values()):
+                if any(f.carrier in (opener.call, None) for f in self._flights.values()):
                     unwanted_since = None
                 elif unwanted_since is None:
                     unwanted_since = time.monotonic()
                 elif time.monotonic() - unwanted_since > _PATIENCE_SECONDS:
                     return
 
-    def _accept(self, key: str, receipt: Receipt) -> None:
-        self._unrouted.discard(key)
-        flight = self._flights.get(key)
-        if flight is None:
-            if not receipt.refusal:
-                self._abort(key)
-        elif receipt.refusal:
-            self._fail(flight, receipt.refusal)
-        elif receipt.carrier not in self._calls and not flight.finish_reason:
+    def _accept(self, flight: _Flight, receipt: Receipt) -> None:
+        del self._unrouted[flight.call]
+        if receipt.refusal:
+            self._fail(flight, _named(receipt.refusal, flight.generation.requests[0]))
+        elif receipt.carrier not in self._calls and flight.generating:
             self._fail(flight, _lost("generator", None))
         else:
             flight.carrier = receipt.carrier
-            _settle(flight, None)
+            _settle(flight)
+            self._abort(*flight.dropped)
 
-    def _receive(self, output: Output) -> None:
+    def _receive(self, output: Output, combined_fingerprint: str | None) -> None:
         flight = self._flights.get(output.id)
-        if flight is None:
+        if flight is None or flight.choices[output.id].finish_reason:
             if not output.finish_reason:
                 self._abort(output.id)  # again: the first may have come too early, or been lost
             return
-        _settle(flight, None)  # tokens may overtake their receipt
-        flight.finish_reason = output.finish_reason
-        if output.error:
-            self._fail(flight, RequestError(f"Generation failed: {output.error}", status=500))
+        _settle(flight)  # tokens may overtake their receipt
+        generation, choice = flight.generation, flight.choices[output.id]
+        generation.fingerprint = combined_fingerprint
+        try:
+            generation.hold(choice.receive(output))
+            if output.error:
+                raise RequestError(f"Generation failed: {output.error}", status=output.status)
+        except RequestError as error:
+            self._fail(flight, error)
             return
-        flight.tokens += output.tokens
-        flight.usage = flight.usage._replace(cached_tokens=output.cached_tokens)
-        if output.finish_reason or flight.request.stream or flight.request.stops:
-            self._undecoded.add(flight)
+        if output.finish_reason or generation.streamed or choice.stops:
+            self._undecoded.add(output.id)
             if not self._decoding:
                 self._decoding = True
                 self._detach(self._decode())
 
     async def _decode(self) -> None:
         """One call is in flight, for all streams. What arrives meanwhile makes up the next."""
-        while flights := [f for f in self._undecoded if f.generation.id in self._flights]:
+        while keys := self._undecoded & self._flights.keys():
             self._undecoded.clear()
-            reasons = [flight.finish_reason for flight in flights]
-            jobs = [_take_job(flight) for flight in flights]
+            jobs = [self._flights[key].choices[key].take_job() for key in keys]
             try:
                 answers = await self._unless_failed(self._stages.decode(jobs))
             except (Exception, asyncio.CancelledError) as error:
-                for flight in flights:
+                for flight in {self._flights[key] for key in keys if key in self._flights}:
                     self._fail(flight, _lost("detokenizer", error))
                 continue
-            for flight, reason, job, decoded in zip(flights, reasons, jobs, answers, strict=True):
-                self._write(flight, reason, job, decoded)
+            for key, decoded in zip(keys, answers, strict=True):
+                if key in self._flights:
+                    self._write(self._flights[key], key, decoded)
         self._undecoded.clear()
         self._decoding = False
 
-    def _write(
-        self, flight: _Flight, reason: FinishReason | None, job: DecodeJob, decoded: Decoded
-    ) -> None:
-        count = len(job.tokens) + (reason == "stop")
-        if decoded.stopped_after is not None:
-            count, reason = decoded.stopped_after, "stop"
-        flight.state = decoded.state
-        flight.usage = flight.usage._replace(
-            completion_tokens=flight.usage.completion_tokens + count
-        )
-        if decoded.text or reason:
-            flight.generation.write(Delta(decoded.text, flight.usage, reason))
-        if reason:
-            self.served += 1
-            self._land(flight)
+    def _write(self, flight: _Flight, key: str, decoded: Decoded) -> None:
+        if delta := flight.choices[key].write(decoded):
+            flight.generation.write(delta)
+            if delta.finish_reason:
+                self.served += flight.generation.finished
+                self._land(flight, key)
 
     def _fail(self, flight: _Flight, error: RequestError) -> None:
-        _settle(flight, error)
+        _settle(flight)
         flight.generation.fail(error)
-        self._land(flight)
+        self._land(flight, *flight.choices)
 
-    def _land(self, flight: _Flight) -> None:
-        """Forgets a request, and stops the engine if that is still at it."""
-        key = flight.generation.id
-        if self._flights.pop(key, None) and flight.carrier and not flight.finish_reason:
+    def _land(self, flight: _Flight, *keys: str) -> None:
+        """Forgets choices, and stops the engine if that is still at them."""
+        for key in keys:
+            del self._flights[key]
+            if not flight.choices.pop(key).finish_reason:
+                self._stop(flight, key)
+
+    def _stop(self, flight: _Flight, key: str) -> None:
+        if flight.carrier:
             self._abort(key)
+        else:
+            flight.dropped.append(key)
 
-    def _abort(self, key: str) -> None:
-        self._unwanted.add(key)
-        if not self._aborting:
+    def _abort(self, *keys: str) -> None:
+        self._unwanted.update(keys)
+        if keys and not self._aborting:
             self._aborting = True
             self._detach(self._send_aborts())
 
@@ -263,16 +294,19 @@ class Pipeline:
         self._aborting = False
 
 
-def _take_job(flight: _Flight) -> DecodeJob:
-    tokens, flight.tokens = flight.tokens, []
-    if flight.finish_reason == "stop":
-        tokens.pop()  # an end-of-text token counts, but is no part of the text
-    return DecodeJob(tokens, flight.state, flight.request.stops, flight.finish_reason is not None)
-
-
-def _settle(flight: _Flight, refusal: RequestError | None) -> None:
+def _settle(flight: _Flight) -> None:
     if not flight.accepted.done():
-        flight.accepted.set_result(refusal)
+        flight.accepted.set_result(None)
+
+
+def _named(refusal: RequestError, request: GenerationRequest) -> RequestError:
+    """The engine does not know which field of the body it objects to."""
+    if refusal.code == "invalid_grammar":
+        name = request.shape.field if request.shape else "tools"
+        return replace(refusal, message=f"{name}: {refusal.message}", param=name)
+    return (
+        replace(refusal, param=field_of(request.prompt)) if refusal.param == "prompt" else refusal
+    )
 
 
 def _lost(stage: str, cause: BaseException | None) -> RequestError:

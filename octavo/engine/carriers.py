@@ -14,7 +14,7 @@ from octavo.errors import RequestError
 
 @dataclass
 class _Carrier:
-    id: str  # of the request whose call it is
+    id: str  # of the first request in its call
     requests: set[str] = field(default_factory=set)
     outputs: list[Output] = field(default_factory=list)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
@@ -25,27 +25,29 @@ class Carriers:
 
     def __init__(
         self,
-        admit: Callable[[Request], Awaitable[RequestError | None]],
+        admit: Callable[[list[Request]], Awaitable[RequestError | None]],
         abort: Callable[[Iterable[str]], None],
+        fingerprint: str,
     ) -> None:
-        self._admit, self._abort = admit, abort
+        self._admit, self._abort, self._fingerprint = admit, abort, fingerprint
         self._of_ingress: dict[str, _Carrier] = {}
         self._of_request: dict[str, _Carrier] = {}
 
     async def generate(
-        self, ingress: str, request: Request
+        self, ingress: str, requests: list[Request]
     ) -> AsyncGenerator[Receipt | list[Output], None]:
-        carrier = self._of_ingress.setdefault(ingress, _Carrier(request.id))
-        carrier.requests.add(request.id)
-        self._of_request[request.id] = carrier
+        ids = [request.id for request in requests]
+        carrier = self._of_ingress.setdefault(ingress, _Carrier(ids[0]))
+        carrier.requests.update(ids)
+        self._of_request.update(dict.fromkeys(ids, carrier))
         admitted = False
         try:
-            refusal = await self._admit(request)
+            refusal = await self._admit(requests)
             admitted = refusal is None
             if refusal:
-                self._drop(request.id)
-            yield Receipt(carrier.id, refusal)
-            while carrier.id == request.id and (carrier.requests or carrier.outputs):
+                self._drop(*ids)
+            yield Receipt(carrier.id, self._fingerprint, refusal)
+            while carrier.id == ids[0] and (carrier.requests or carrier.outputs):
                 await carrier.changed.wait()
                 carrier.changed.clear()
                 outputs, carrier.outputs = carrier.outputs, []
@@ -53,12 +55,11 @@ class Carriers:
                     yield outputs
         finally:
             if not admitted:
-                self._drop(request.id)
-            if carrier.id == request.id:
+                self._drop(*ids)
+            if carrier.id == ids[0]:
                 del self._of_ingress[ingress]
                 self._abort(list(carrier.requests))
-                for orphan in list(carrier.requests):
-                    self._drop(orphan)
+                self._drop(*carrier.requests)
 
     def deliver(self, outputs: list[Output]) -> None:
         for output in outputs:
@@ -70,7 +71,8 @@ class Carriers:
             elif not output.finish_reason:
                 self._abort([output.id])  # its carrier broke while it was being admitted
 
-    def _drop(self, request_id: str) -> None:
-        if carrier := self._of_request.pop(request_id, None):
-            carrier.requests.remove(request_id)
-            carrier.changed.set()
+    def _drop(self, *ids: str) -> None:
+        for request_id in ids:
+            if carrier := self._of_request.pop(request_id, None):
+                carrier.requests.remove(request_id)
+                carrier.changed.set()

@@ -3,16 +3,19 @@
 A launched step's tokens stand in their sequences as -1 - row until they are collected. The ops can
 read such an id from the sampler's last output, so with `overlap` the next step is scheduled and
 launched while the device still works on this one. A sequence that stops has then wasted one row.
+Penalties and grammars need the last token, so they wait for it between `forward` and `sample`.
 """
 
 import logging
 from collections.abc import Callable
 from typing import NamedTuple
 
-from octavo.engine.messages import FinishReason, Output, Request, Runtime
+from octavo.engine.messages import FinishReason, Output, Request, Runtime, Score
 from octavo.engine.runner import Runner
 from octavo.engine.scheduler import Chunk, Scheduler
+from octavo.engine.scores import Scoring
 from octavo.engine.sequence import Sequence
+from octavo.engine.shaping import Shaper
 from octavo.errors import RequestError, one_line
 
 logger = logging.getLogger(__name__)
@@ -21,6 +24,7 @@ logger = logging.getLogger(__name__)
 class _Flight(NamedTuple):
     chunks: list[Chunk]
     tokens: Callable[[], list[int]]  # waits for one for each chunk that samples
+    scoring: Scoring
 
 
 class Engine:
@@ -40,6 +44,7 @@ class Engine:
         self._longest = min(context_length, runtime.num_blocks * runtime.block_size + 1)
         self._sequences: dict[str, Sequence] = {}
         self._overlap = overlap
+        self._shaper = Shaper(runner.logits)
         self._flight: _Flight | None = None
 
     @property
@@ -51,11 +56,18 @@ class Engine:
         prompt, vocabulary = request.prompt, self.runner.logits.width
         if not prompt:
             raise RequestError("the prompt has no tokens", "prompt")
-        if min(prompt) < 0 or max(prompt) >= vocabulary:
-            raise RequestError(f"the prompt has a token id outside 0 to {vocabulary - 1}", "prompt")
+        for field, ids in [
+            ("prompt", prompt),
+            ("logit_bias", request.sampling.logit_bias),
+            ("stop_token_ids", request.sampling.stop_token_ids),
+        ]:
+            if ids and (min(ids) < 0 or max(ids) >= vocabulary):
+                raise RequestError(f"{field} has a token id outside 0 to {vocabulary - 1}", field)
+        if len(request.sampling.stop_token_ids) == vocabulary and request.sampling.min_tokens:
+            raise RequestError("min_tokens cannot be met, since every token stops", "min_tokens")
         if len(prompt) >= self._longest:
             raise RequestError(
-                f"This server's maximum context length is {self._longest} tokens, given its KV "
+                f"This model's maximum context length is {self._longest} tokens, given the KV "
                 f"cache, but the prompt has {len(prompt)} and the answer needs at least one more.",
                 "prompt",
                 "context_length_exceeded",
@@ -75,12 +87,16 @@ class Engine:
         return self._run(chunks, self._overlap) if chunks else self._collect()
 
     def _run(self, chunks: list[Chunk], overlap: bool) -> list[Output]:
+        outputs: list[Output] = []
+        sampled = [chunk.sequence for chunk in chunks if chunk.samples]
         try:
             self.runner.forward(chunks)
-            tokens = self.runner.sample([chunk.sequence for chunk in chunks if chunk.samples])
+            if any(sequence.matcher or sequence.penalties for sequence in sampled):
+                outputs += self._collect()
+            flight = self._draw(chunks, sampled)
         except Exception as error:
             self.runner.wait()
-            outputs = self._collect()
+            outputs += self._collect()
             for chunk in filter(self._wanted, chunks):
                 # Redoing a chunk changes nothing, so running each alone finds the culprit.
                 if len(chunks) > 1:
@@ -89,9 +105,17 @@ class Engine:
                 logger.exception("request %s failed", chunk.sequence.id)
                 outputs.append(self._finish(chunk.sequence, [], "error", one_line(error)))
             return outputs
-        outputs = self._collect()
-        self._take_off(_Flight(chunks, tokens))
+        outputs += self._collect()
+        self._take_off(flight)
         return outputs if overlap else outputs + self._collect()
+
+    def _draw(self, chunks: list[Chunk], sampled: list[Sequence]) -> _Flight:
+        self._shaper.apply(sampled)
+        scoring = Scoring(self.runner.logits, chunks)
+        self._shaper.apply_min_p(sampled)
+        tokens = self.runner.sample(sampled)
+        scoring.pick(self.runner.drawn)
+        return _Flight(chunks, tokens, scoring)
 
     def _take_off(self, flight: _Flight) -> None:
         """The device runs steps in order, so later ones may already share or reuse the blocks."""
@@ -110,17 +134,36 @@ class Engine:
         if flight is None:
             return []
         sampled = zip((c for c in flight.chunks if c.samples), flight.tokens(), strict=True)
-        return [self._settle(c.sequence, token) for c, token in sampled if self._wanted(c)]
+        scores = flight.scoring.collect()
+        return [
+            self._settle(chunk.sequence, token, scores.get(chunk.sequence))
+            for chunk, token in sampled
+            if self._wanted(chunk)
+        ]
 
-    def _settle(self, sequence: Sequence, token: int) -> Output:
+    def _settle(self, sequence: Sequence, token: int, score: Score | None) -> Output:
+        sampling, matcher = sequence.sampling, sequence.matcher
+        if matcher and matcher.error:
+            return self._finish(sequence, [], "error", matcher.error)._replace(status=400)
         if token < 0:
             return self._finish(sequence, [], "error", "the model's logits are not finite")
         sequence.tokens[-1] = token
-        if token in sequence.sampling.stop_token_ids:
-            return self._finish(sequence, [token], "stop")
-        if self._full(sequence):
-            return self._finish(sequence, [token], "length")
-        return Output(sequence.id, [token], sequence.cached)
+        if not sampling.max_tokens:
+            output = self._finish(sequence, [], "length")
+        elif token in sampling.stop_token_ids:
+            output = self._finish(sequence, [token], "stop")
+        elif self._full(sequence):
+            output = self._finish(sequence, [token], "length")
+        else:
+            output = Output(sequence.id, [token], sequence.cached)
+            if matcher:
+                matcher.advance(token)
+            if sequence.penalties:
+                sequence.penalties.count(token)
+        if score is None:
+            return output
+        prompt_scores, sequence.prompt_scores = tuple(sequence.prompt_scores), []
+        return output._replace(scores=(score,) * len(output.tokens), prompt_scores=prompt_scores)
 
     def _wanted(self, chunk: Chunk) -> bool:
         return self._sequences.get(chunk.sequence.id) is chunk.sequence

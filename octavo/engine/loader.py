@@ -1,7 +1,9 @@
 """Builds an engine: picks the kernels, loads the model, and sizes the KV pool to what is left."""
 
 import contextlib
+import importlib.metadata
 import logging
+import platform
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -9,6 +11,7 @@ from typing import Any
 
 import torch
 
+import octavo
 import octavo_kernels
 from octavo import machine
 from octavo.engine import capacity
@@ -95,6 +98,7 @@ def build_engine(config: EngineConfig, model_config: ModelConfig, tensors: Tenso
         threads=threads,
         block_size=config.block_size,
         num_blocks=blocks,
+        dtype=str(dtype).removeprefix("torch."),
         checkpoint_format=model_config.stored.name if model_config.stored else None,
         cuda_graphs=getattr(ops, "graphs", False),
         failed_kernels=dict(getattr(ops, "failures", {})),
@@ -102,6 +106,16 @@ def build_engine(config: EngineConfig, model_config: ModelConfig, tensors: Tenso
     # On a CPU, preparing a step early would only take a core from the kernels.
     overlap = config.device == "cuda" if config.overlap is None else config.overlap
     return Engine(runner, Scheduler(limits, BlockPool(blocks)), runtime, context_length, overlap)
+
+
+def arithmetic(config: EngineConfig, runtime: Runtime) -> tuple[object, ...]:
+    """All that decides the logits, besides the weights."""
+    chosen = runtime.kernels, runtime.quantization, runtime.dtype, runtime.kv_cache_dtype
+    card = torch.cuda.get_device_name() if runtime.device == "cuda" else platform.machine()
+    triton = importlib.metadata.version("triton") if chosen[0] in octavo_kernels.TRITON else None
+    versions = octavo.__version__, torch.__version__, triton
+    model = read_config(config.source.folder(), config.hf_overrides)
+    return model, chosen, sorted(runtime.failed_kernels), card, versions
 
 
 def warm_up(engine: Engine, batch_sizes: Iterable[int]) -> None:

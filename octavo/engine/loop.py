@@ -48,11 +48,12 @@ class EngineLoop:
     def idle(self) -> bool:
         return not (self._engine.busy or self._inbox_requests)
 
-    def submit(self, requests: list[Request]) -> list[RequestError | None]:
-        """Queues those that it can, and says why not for the rest."""
+    def submit(self, calls: list[list[Request]]) -> list[RequestError | None]:
+        """Queues all of each call's requests, or says why none."""
         with self._lock:
-            refusals = [self._reserve(request) for request in requests]
-        self._inbox.put([r for r, refusal in zip(requests, refusals, strict=True) if not refusal])
+            refusals = [self._reserve(requests) for requests in calls]
+        taken = (requests for requests, refusal in zip(calls, refusals, strict=True) if not refusal)
+        self._inbox.put([request for requests in taken for request in requests])
         self._admissions += 1
         return refusals
 
@@ -84,20 +85,24 @@ class EngineLoop:
             cuda_allocated_bytes=torch.cuda.memory_allocated(),
         )
 
-    def _reserve(self, request: Request) -> RequestError | None:
+    def _reserve(self, requests: list[Request]) -> RequestError | None:
+        # The choices of one prompt share its list, and differ only in their seeds.
+        distinct = {id(request.prompt): request for request in requests}.values()
         try:
-            self._engine.check(request)
+            for request in distinct:
+                self._engine.check(request)
         except RequestError as error:
             return error
         scheduler = self._engine.scheduler
         queued = scheduler.waiting_tokens + self._inbox_tokens
-        crowded = len(scheduler.waiting) + self._inbox_requests >= MOST_WAITING
-        if crowded or (queued and queued + len(request.prompt) > self._most_queued):
+        crowded = len(scheduler.waiting) + self._inbox_requests + len(requests) > MOST_WAITING
+        asked = sum(len(request.prompt) for request in distinct)
+        if crowded or (queued and queued + asked > self._most_queued):
             message = f"The server is busy, with {queued} prompt tokens waiting. Try again shortly."
             return RequestError(message, code="queue_full", status=429)
-        self._inbox_requests += 1
-        self._inbox_tokens += len(request.prompt)
-        self._admitted += 1
+        self._inbox_requests += len(requests)
+        self._inbox_tokens += sum(len(request.prompt) for request in requests)
+        self._admitted += len(requests)
         return None
 
     def _run(self) -> None:
@@ -135,6 +140,8 @@ class EngineLoop:
         for output in outputs:
             if earlier := self._held.get(output.id):
                 output.tokens[:0] = earlier.tokens
+                if earlier.scores:
+                    output = output._replace(scores=earlier.scores + output.scores)
             self._held[output.id] = output
             if output.finish_reason or output.id in self._unanswered:
                 self._unanswered.discard(output.id)

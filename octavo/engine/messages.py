@@ -1,22 +1,37 @@
 """What goes into the engine and what comes out."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from octavo.errors import RequestError
 
+if TYPE_CHECKING:
+    from octavo.engine.grammar import Matcher
+
 FinishReason = Literal["stop", "length", "abort", "error"]
 MOST_WAITING = 2048  # requests in one queue, however short
+MOST_ALTERNATIVES = 20  # beside a token's own log-probability
+IMPOSSIBLE = -9999.0  # the log-probability of a masked token, since JSON has no infinity
+GREEDY_BELOW = 1e-5
 
 
 @dataclass(frozen=True, slots=True)
 class SamplingParams:
-    max_tokens: int
+    max_tokens: int  # 0 only computes the prompt
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
     seed: int = 0
     stop_token_ids: frozenset[int] = frozenset()
+    min_tokens: int = 0  # before a stop token may come
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # over the prompt and the answer
+    presence_penalty: float = 0.0  # these two over the answer
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    alternatives: int | None = None  # in each token's score; None asks for no scores
+    scores_prompt: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +39,14 @@ class Request:
     id: str
     prompt: list[int]
     sampling: SamplingParams
+    priority: int = 0  # lower runs first
+    grammar: str | None = None  # in llguidance's form
+    matcher: "Matcher | None" = None  # the generator compiles it from `grammar`
+
+
+class Score(NamedTuple):
+    logprob: float
+    alternatives: list[tuple[int, float]]  # the likeliest ids, with their log-probabilities
 
 
 class Output(NamedTuple):
@@ -34,6 +57,9 @@ class Output(NamedTuple):
     cached_tokens: int = 0
     finish_reason: FinishReason | None = None
     error: str | None = None
+    status: int = 500  # of the error
+    scores: tuple[Score, ...] = ()  # one for each token
+    prompt_scores: tuple[Score, ...] = ()  # from the prompt's second token on, in the first output
 
 
 @dataclass(frozen=True)
@@ -49,6 +75,7 @@ class Runtime:
     threads: int
     block_size: int
     num_blocks: int
+    dtype: str  # of what is not quantised
     checkpoint_format: str | None = None  # of one that was stored quantised
     cuda_graphs: bool = False
     failed_kernels: dict[str, str] = field(default_factory=dict)  # the reference runs these ops
@@ -67,7 +94,8 @@ class Stats:
 
 @dataclass(frozen=True)
 class Receipt:
-    """A generator's answer to a request: whose call carries its output, or why it has none."""
+    """A generator's answer to a call's requests: which call carries their output, or why none."""
 
     carrier: str
+    fingerprint: str
     refusal: RequestError | None = None

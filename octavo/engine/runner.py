@@ -37,10 +37,11 @@ class Runner:
         batch = Batch(**{name: staged[name] for name in names}, longest=context_length)
         self.logits = ops.rows(sequences, model.config.vocab_size, staged["sampled"])
         self.sample = Sampler(ops, self.logits)
+        self.drawn = self.sample.drawn
         inputs = Inputs(
             rows=staged["rows"],
             ids=staged["ids"],
-            drawn=self.sample.drawn,
+            drawn=self.drawn,
             batch=batch,
             sampled=staged["sampled"],
             sampled_rows=staged["sampled_rows"],
@@ -48,11 +49,12 @@ class Runner:
         self._forward = ops.record(Forward(model, inputs, caches, self.logits), rows)
 
     def forward(self, chunks: list[Chunk]) -> None:
-        """Leaves one row of `logits` for each chunk that samples."""
+        """Leaves a row of `logits` for each chunk that samples, then those that score prompts."""
         host = self._staging.open()
         ids, positions, slots, tables = (host[n] for n in ("ids", "positions", "slots", "tables"))
         size, row, table, sampled = self._block_size, 0, 0, 0
-        for index, (sequence, count, samples) in enumerate(chunks):
+        scoring: list[int] = []
+        for index, (sequence, count, samples, scores) in enumerate(chunks):
             blocks, first, end = sequence.blocks, sequence.computed, row + count
             ids[row:end] = sequence.tokens[first : first + count]
             for at, position in enumerate(range(first, first + count), row):
@@ -61,10 +63,15 @@ class Runner:
             host["table_starts"][index] = table
             tables[table : table + len(blocks)] = blocks
             table += len(blocks)
+            if scores:
+                scoring += range(row + scores.start - first, row + scores.stop - first)
             host["row_starts"][index + 1] = row = end
             if samples:
                 host["sampled_rows"][sampled] = end - 1
                 sampled += 1
+        for at in scoring:
+            host["sampled_rows"][sampled] = at
+            sampled += 1
         host["rows"][0], host["sequences"][0], host["sampled"][0] = row, len(chunks), sampled
         self._staging.send(unused_bytes=tables[table:].nbytes)
         self._forward(row)

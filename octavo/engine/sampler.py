@@ -1,16 +1,17 @@
 """Turns each sequence's logits into its next token."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from octavo.engine.messages import GREEDY_BELOW
 from octavo.engine.sequence import Sequence
 from octavo.engine.transfer import Staging, fetch
 from octavo_kernels.ops import Ops, Rows, Sampling
 
 _MASK = 2**64 - 1
-_GREEDY_BELOW = 1e-5
 
 
 def draw_key(seed: int, position: int) -> int:
@@ -29,6 +30,7 @@ class Sampler:
         rows = len(logits.data)
         self._staging = staged = Staging(
             ops.device,
+            count=("i", 1),
             temperature=("f", rows),
             top_p=("f", rows),
             top_k=("i", rows),
@@ -36,16 +38,18 @@ class Sampler:
         )
         sampling = Sampling(staged["temperature"], staged["top_p"], staged["top_k"], staged["keys"])
         self.drawn = drawn = torch.zeros(rows, dtype=torch.int32, device=ops.device)
-        self._run = ops.record(lambda: ops.sample(drawn, logits, sampling), rows)
+        drawing = replace(logits, count=staged["count"])  # later rows only score prompts
+        self._run = ops.record(lambda: ops.sample(drawn, drawing, sampling), rows)
         self._vocabulary = logits.width
 
     def __call__(self, sequences: list[Sequence]) -> Callable[[], list[int]]:
         """The result waits for one id for each row of logits, or -1 where they are not finite."""
         host = self._staging.open()
+        host["count"][0] = len(sequences)
         for row, sequence in enumerate(sequences):
             params = sequence.sampling
             host["temperature"][row] = (
-                0 if params.temperature < _GREEDY_BELOW else params.temperature
+                0 if params.temperature < GREEDY_BELOW else params.temperature
             )
             host["top_p"][row] = params.top_p
             host["top_k"][row] = min(params.top_k, self._vocabulary)

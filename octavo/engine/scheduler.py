@@ -1,11 +1,15 @@
-"""Chooses each step's work: first come, first served, within a token budget and the KV pool."""
+"""Chooses each step's work: by priority, then arrival, within a token budget and the KV pool."""
 
-from collections import deque
+import bisect
+import math
+import operator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from octavo.engine.block_pool import BlockPool
 from octavo.engine.sequence import Sequence
+
+_RANK = operator.attrgetter("rank")
 
 
 class Chunk(NamedTuple):
@@ -14,12 +18,13 @@ class Chunk(NamedTuple):
     sequence: Sequence
     length: int
     samples: bool
+    scores: range = range(0)  # the positions among them whose logits score the prompt
 
 
 @dataclass(frozen=True)
 class Limits:
     block_size: int
-    max_sequences: int
+    max_sequences: int  # and so the rows of logits
     max_tokens: int  # in one step
     # The context at which a token's attention costs as much as the rest of it. Prompt chunks
     # shrink beyond it, so that a long prompt does not stall the other streams.
@@ -30,13 +35,13 @@ class Limits:
 class Scheduler:
     def __init__(self, limits: Limits, pool: BlockPool) -> None:
         self.limits, self.pool = limits, pool
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # oldest first
+        self.waiting: list[Sequence] = []  # both in order of rank
+        self.running: list[Sequence] = []
         self.waiting_tokens = 0
         self.preemptions = 0
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        bisect.insort(self.waiting, sequence, key=_RANK)
         self.waiting_tokens += len(sequence.tokens)
 
     def remove(self, sequence: Sequence) -> None:
@@ -55,23 +60,38 @@ class Scheduler:
 
         chunks = [Chunk(s, 1, True) for s in self.running if s.computed + 1 == len(s.tokens)]
         budget = self.limits.max_tokens - len(chunks)
+        rows = self.limits.max_sequences - len(chunks)
+        prompts = [s for s in self.running if s.computed + 1 < len(s.tokens)]
         in_flight: set[bytes] = set()  # the hashes of the blocks that are being computed
 
         def advance(sequence: Sequence) -> None:
-            nonlocal budget
+            nonlocal budget, rows
             cost = max(1.0, sequence.computed / self.limits.costly_context)
             left = len(sequence.tokens) - sequence.computed
             count = min(left, max(1, int(budget / cost)))
-            chunks.append(Chunk(sequence, count, count == left))
+            scores = range(0)
+            if sequence.scored < sequence.prompt_length - 1:
+                count = min(count, sequence.scored - sequence.computed + rows)
+                end = min(sequence.computed + count, sequence.prompt_length - 1)
+                scores = range(sequence.scored, end)
+            chunks.append(Chunk(sequence, count, count == left, scores))
+            rows -= len(scores) + (count == left)
             budget -= round(count * cost)
             in_flight.update(self._hash(sequence, i) for i in self._filled(sequence, count))
 
-        for sequence in self.running:
-            if budget > 0 and sequence.computed + 1 < len(sequence.tokens):
+        def admit_before(priority: float) -> None:
+            # A step that preempted admits nobody, or the newcomer would be next.
+            while budget > 0 and rows and self.waiting and self.preemptions == preemptions:
+                newcomer = self.waiting[0]
+                if newcomer.rank[0] >= priority or not self._admit(newcomer, in_flight):
+                    return
+                advance(newcomer)
+
+        for sequence in prompts:
+            admit_before(sequence.rank[0])
+            if budget > 0 and rows:
                 advance(sequence)
-        # A step that preempted admits nobody, or the newcomer would be next.
-        while budget > 0 and self.preemptions == preemptions and self._admit(in_flight):
-            advance(self.running[-1])
+        admit_before(math.inf)
         return chunks
 
     def complete(self, chunk: Chunk) -> None:
@@ -80,28 +100,27 @@ class Scheduler:
         for index in self._filled(sequence, chunk.length):
             self.pool.publish(sequence.blocks[index], self._hash(sequence, index))
         sequence.computed += chunk.length
+        sequence.scored += len(chunk.scores)
 
     def _make_room(self, sequence: Sequence) -> None:
-        """Gives a sequence a block for its newest token, at the youngest sequence's expense."""
+        """Gives a sequence a block for its newest token, at the last-ranked one's expense."""
         while len(sequence.blocks) * self.limits.block_size < len(sequence.tokens):
             if self.pool.available:
                 sequence.blocks.append(self.pool.allocate())
                 continue
             victim = self.running[-1]
             self.remove(victim)
-            self.waiting.appendleft(victim)
-            self.waiting_tokens += len(victim.tokens)
+            self.add(victim)
             self.preemptions += 1
             if victim is sequence:
                 return
 
-    def _admit(self, in_flight: set[bytes]) -> bool:
-        if not self.waiting or len(self.running) >= self.limits.max_sequences:
+    def _admit(self, sequence: Sequence, in_flight: set[bytes]) -> bool:
+        if len(self.running) >= self.limits.max_sequences:
             return False
-        sequence, size = self.waiting[0], self.limits.block_size
+        size = self.limits.block_size
         hits: list[int] = []
-        # The last token is always computed, since its logits are wanted.
-        for index in range((len(sequence.tokens) - 1) // size if self.limits.prefix_caching else 0):
+        for index in range(sequence.reusable // size if self.limits.prefix_caching else 0):
             block_hash = self._hash(sequence, index)
             if (block := self.pool.find(block_hash)) is None:
                 if block_hash in in_flight:
@@ -113,7 +132,7 @@ class Scheduler:
         if needed + self.pool.count_idle(hits) + headroom > self.pool.available:
             return False
         self.remove(sequence)
-        self.running.append(sequence)
+        bisect.insort(self.running, sequence, key=_RANK)
         self.pool.share(hits)
         sequence.blocks.extend([*hits, *(self.pool.allocate() for _ in range(needed))])
         sequence.computed = len(hits) * size

@@ -1,9 +1,13 @@
 """A request inside the engine."""
 
 import hashlib
+import itertools
 from array import array
 
-from octavo.engine.messages import Request
+from octavo.engine.messages import Request, Score
+from octavo.engine.penalties import Penalties
+
+_arrivals = itertools.count()
 
 
 class Sequence:
@@ -15,8 +19,13 @@ class Sequence:
         "cached",
         "computed",
         "id",
+        "matcher",
+        "penalties",
         "prompt_length",
+        "prompt_scores",
+        "rank",
         "sampling",
+        "scored",
         "tokens",
     )
 
@@ -29,10 +38,21 @@ class Sequence:
         self.cached = 0  # prompt tokens that the prefix cache supplied
         self.blocks = array("i")
         self._hashes: list[bytes] = []
+        self.rank = request.priority, next(_arrivals)  # lower runs first
+        self.matcher = request.matcher
+        self.penalties = Penalties.of(request)
+        # The positions whose logits have scored the prompt token after them.
+        self.scored = 0 if request.sampling.scores_prompt else self.prompt_length - 1
+        self.prompt_scores: list[Score] = []
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    @property
+    def reusable(self) -> int:
+        """How many tokens may come from the prefix cache, since their logits are not wanted."""
+        return self.scored if self.scored < self.prompt_length - 1 else len(self.tokens) - 1
 
     def block_hash(self, index: int, block_size: int) -> bytes:
         """Names a full block by all tokens up to its end. A collision would leak another's text."""

@@ -57,14 +57,19 @@ class Staging:
         return {name: memory[place].cast(code) for name, (code, place) in self._places.items()}
 
 
-def fetch(tensor: Tensor) -> Callable[[], list[int]]:
+def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """For what few steps need, and so has no place in a `Staging`."""
+    return torch.as_tensor(values, dtype=dtype).to(device, non_blocking=True)
+
+
+def fetch(tensor: Tensor) -> Callable[[], list[Any]]:
     """What the tensor holds once the work queued so far is done. Calling the result waits."""
     if tensor.device.type != "cuda":
         return tensor.tolist().copy
     host, copied = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
     copied.record()
 
-    def wait() -> list[int]:
+    def wait() -> list[Any]:
         copied.synchronize()
         return host.tolist()
 

@@ -11,11 +11,7 @@ from octavo.models.formats import MODELOPT_FILE
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
-SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
-    MODELOPT_FILE,
-    INDEX,
+TOKENIZER_FILES = [
     "tokenizer*",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -23,6 +19,7 @@ SMALL_FILES = [
     "merges.txt",
     "chat_template.*",
 ]
+SMALL_FILES = ["config.json", "generation_config.json", MODELOPT_FILE, INDEX, *TOKENIZER_FILES]
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,14 @@
 """Token ids to text, a few at a time, ending at stop strings. A stream's state travels with it."""
 
 import codecs
-from collections.abc import Mapping
-from typing import NamedTuple
+import typing
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+from octavo.text.vocabulary import Shown, TokenBytes
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
 
 
 class DecodeState(NamedTuple):
@@ -15,39 +21,73 @@ class DecodeJob(NamedTuple):
     state: DecodeState
     stops: tuple[str, ...]  # none of them empty
     final: bool
+    unstoppable: int = 0  # no stop string begins in so many of the first tokens
+    shown: Shown = "none"
+    spelled: Collection[int] | None = None  # ids whose bytes are wanted, along with `offsets`
 
 
 class Decoded(NamedTuple):
     text: str
     state: DecodeState
     stopped_after: int | None = None  # how many of the tokens it took to complete a stop string
+    stop: str | None = None
+    offsets: list[int] | None = None  # where each token begins, from the start of `text`
+    spellings: dict[int, bytes] | None = None
+
+
+class Decoder:
+    def __init__(self, tokenizer: "Tokenizer") -> None:
+        self._bytes = {shown: TokenBytes(tokenizer, shown) for shown in typing.get_args(Shown)}
+
+    def __call__(self, job: DecodeJob) -> Decoded:
+        decoded = decode(self._bytes[job.shown], job)
+        if job.spelled is None:
+            return decoded._replace(offsets=None)
+        return decoded._replace(spellings={t: self._bytes["all"][t] for t in job.spelled})
 
 
 def decode(token_bytes: Mapping[int, bytes], job: DecodeJob) -> Decoded:
     """However a stream's tokens are cut into jobs, the texts join to the same."""
     partial, text = job.state
-    longest = max(map(len, job.stops), default=0)
+    offsets: list[int] = []
+    longest, floor = max(map(len, job.stops), default=0), 0
+
+    def stopped(text: str, known: int, count: int) -> Decoded | None:
+        """The first `known` characters hold no whole stop string."""
+        cut = find_first(text, job.stops, max(floor, known - longest))
+        if cut is None:
+            return None
+        stop = min((stop for stop in job.stops if text.startswith(stop, cut)), key=len)
+        return Decoded(text[:cut], DecodeState(), count, stop, offsets)
+
     for count, token in enumerate(job.tokens, 1):
+        offsets.append(len(text))
         partial += token_bytes[token]
         piece, used = codecs.utf_8_decode(partial, "replace", False)
-        start, text, partial = max(0, len(text) - longest), text + piece, partial[used:]
-        if (cut := _find_stop(text, job.stops, start)) is not None:
-            return Decoded(text[:cut], DecodeState(), count)
+        text += piece
+        partial = partial[used:]
+        if count <= job.unstoppable:
+            floor = len(text)
+        elif longest and (found := stopped(text, offsets[-1], count)):
+            return found
     if job.final:
-        text += partial.decode(errors="replace")
-        cut = _find_stop(text, job.stops, max(0, len(text) - longest - len(partial)))
-        return Decoded(text[:cut], DecodeState(), None if cut is None else len(job.tokens))
-    cut = min((_find_opening(text, stop) for stop in job.stops), default=len(text))
-    return Decoded(text[:cut], DecodeState(partial, text[cut:]))
+        whole = text + partial.decode(errors="replace")
+        found = stopped(whole, len(text), len(job.tokens))
+        return found or Decoded(whole, DecodeState(), offsets=offsets)
+    cut = floor + find_opening(text[floor:], job.stops)
+    return Decoded(text[:cut], DecodeState(partial, text[cut:]), offsets=offsets)
 
 
-def _find_stop(text: str, stops: tuple[str, ...], start: int) -> int | None:
-    return min((at for stop in stops if (at := text.find(stop, start)) >= 0), default=None)
+def find_first(text: str, marks: tuple[str, ...], start: int = 0) -> int | None:
+    return min((at for mark in marks if (at := text.find(mark, start)) >= 0), default=None)
 
 
-def _find_opening(text: str, stop: str) -> int:
-    """Where the longest ending of `text` that begins `stop` starts."""
-    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return len(text) if at < 0 else at
+def find_opening(text: str, marks: tuple[str, ...]) -> int:
+    """Where the longest ending of `text` that begins a mark starts."""
+    first = len(text)
+    for mark in marks:
+        at = text.find(mark[0], max(0, len(text) - len(mark) + 1), first)
+        while at >= 0 and not mark.startswith(text[at:]):
+            at = text.find(mark[0], at + 1, first)
+        first = first if at < 0 else at
+    return first

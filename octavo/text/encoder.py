@@ -4,35 +4,22 @@ import contextlib
 import functools
 import re
 import secrets
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from tokenizers import AddedToken, Tokenizer
 
-from octavo.errors import RequestError, one_line
+from octavo.errors import RequestError
+from octavo.text.chat import Chat
+from octavo.text.decoder import DecodeJob, DecodeState, decode
+from octavo.text.grammar import write_grammar
+from octavo.text.parser import Syntax, Thought
+from octavo.text.prompts import Conversation, Echo, Encoded, EncodeJob, field_of
 from octavo.text.template import CHATML, CHATML_END
+from octavo.text.vocabulary import TokenBytes
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
-
-
-@dataclass(frozen=True)
-class Conversation:
-    messages: list[dict[str, str]]
-
-
-Prompt = str | list[int] | Conversation
-
-
-@dataclass(frozen=True)
-class Encoded:
-    ids: list[int]
-    eos_token_ids: frozenset[int]
-    stops: tuple[str, ...] = ()
-
-
-def field_of(prompt: Prompt) -> str:
-    return "messages" if isinstance(prompt, Conversation) else "prompt"
 
 
 class Encoder:
@@ -40,9 +27,11 @@ class Encoder:
         self, tokenizer: "TokenizersBackend", context_length: int, chat_template: str | None = None
     ) -> None:
         self._tokenizer, self._context_length = tokenizer, context_length
-        self._template = chat_template
+        self._template, self._chat = chat_template, Chat(tokenizer, chat_template)
         self._backend: Tokenizer = tokenizer.backend_tokenizer
-        self._longest_token = max(map(len, self._backend.get_vocab()))
+        self._bytes = TokenBytes(self._backend, "all")
+        vocabulary = self._backend.get_vocab()
+        self._longest_token, self._size = max(map(len, vocabulary)), max(vocabulary.values()) + 1
         added = self._backend.get_added_tokens_decoder()
         self._specials = {token: added[token] for token in added if added[token].special}
         self._special_ids = {special.content: token for token, special in self._specials.items()}
@@ -50,13 +39,18 @@ class Encoder:
         self._special = re.compile("|".join(map(re.escape, names)) or "(?!)")
         self._secret = secrets.token_hex(12)
 
-    def __call__(self, prompt: Prompt) -> Encoded:
+    def __call__(self, job: EncodeJob) -> Encoded:
+        prompt = job.prompt
+        thought: Thought = "none"
         if isinstance(prompt, Conversation):
-            ids = self._encode_conversation(prompt.messages)
+            ids, thought = self._encode_conversation(prompt, job)
         elif isinstance(prompt, str):
-            ids = self._encode(self._backend, prompt, "prompt", add_special_tokens=True)
+            ids = self._encode(self._backend, prompt, job)
         else:
             ids = prompt
+        if not job.answered:
+            pieces = [str(self._backend.id_to_token(t)) for t in ids] if job.pieces else None
+            return Encoded(ids, pieces=pieces)
         if not ids:
             raise RequestError(f"{field_of(prompt)} yields no token", field_of(prompt))
         if len(ids) >= self._context_length:
@@ -64,31 +58,82 @@ class Encoder:
         # A model that was not trained on ChatML has no end-of-text token for its turns.
         chatml = self._template == CHATML and isinstance(prompt, Conversation)
         ends = self._tokenizer.eos_token_id, self._special_ids.get(CHATML_END) if chatml else None
-        stops = (CHATML_END,) if chatml and CHATML_END not in self._special_ids else ()
-        return Encoded(ids, frozenset(token for token in ends if token is not None), stops)
+        return Encoded(
+            ids,
+            frozenset(token for token in ends if token is not None),
+            (CHATML_END,) if chatml and CHATML_END not in self._special_ids else (),
+            *self._constrain(job, thought),
+            self._echo(job, ids) if job.echo else None,
+        )
+
+    def text_of(self, ids: list[int]) -> str:
+        self._check_ids(ids, "tokens")
+        text: str = self._backend.decode_batch([ids], skip_special_tokens=False)[0]
+        return text
 
     def warm_up(self) -> None:
         """Compiles the chat template, if there is one."""
         with contextlib.suppress(RequestError):
-            self(Conversation([{"role": "user", "content": "Hello"}]))
+            self(EncodeJob(Conversation([{"role": "user", "content": "Hello"}])))
 
-    def _encode_conversation(self, messages: list[dict[str, str]]) -> list[int]:
-        """Only the template writes special tokens. Typed into a message, they are ordinary text.
+    def _constrain(self, job: EncodeJob, thought: Thought) -> tuple[str | None, Syntax | None]:
+        chat = job.prompt if isinstance(job.prompt, Conversation) else None
+        tools = chat.tools if chat else None
+        if not (job.shape or tools):
+            return None, Syntax(thought) if chat else None
+        if thought == "optional" and not self._chat.thinks:
+            thought = "none"
+        grammar, syntax = write_grammar(job.shape, tools, self._chat.calls, thought)
+        return grammar, syntax if chat else None
+
+    def _echo(self, job: EncodeJob, ids: list[int]) -> Echo:
+        prompt = job.prompt
+        if isinstance(prompt, Conversation) and prompt.ending == "continued":
+            return Echo(prompt.messages[-1]["content"])
+        if isinstance(prompt, str):
+            (encoding,) = self._backend.encode_batch([prompt], add_special_tokens=_adds(job))
+            return Echo(prompt, [start for start, _ in encoding.offsets])
+        self._check_ids(ids, field_of(prompt))
+        decoded = decode(self._bytes, DecodeJob(ids, DecodeState(), (), True))
+        return Echo(decoded.text, decoded.offsets)
+
+    def _check_ids(self, ids: list[int], field: str) -> None:
+        if ids and (min(ids) < 0 or max(ids) >= self._size):
+            raise RequestError(f"{field} has a token id outside 0 to {self._size - 1}", field)
+
+    def _encode_conversation(
+        self, conversation: Conversation, job: EncodeJob
+    ) -> tuple[list[int], Thought]:
+        """Only the template writes special tokens. Typed by a client, they are ordinary text.
 
         Typed ones hide behind a secret while the template runs. The template's own then get
         secret names, and the typed ones return for a tokeniser that knows only the secret names.
         """
-        hidden = [{key: self._rename(text, "typed") for key, text in m.items()} for m in messages]
-        text = self._render(hidden)
-        if hidden == messages:
-            return self._encode(self._backend, text, "messages")
+        tools = conversation.tools
+        hidden = replace(
+            conversation,
+            messages=self._hide(conversation.messages),
+            tools=tools and replace(tools, specs=self._hide(tools.specs)),
+            variables=self._hide(conversation.variables),
+        )
+        text = self._chat.render(hidden)
+        thought = self._chat.thought(conversation, text)
+        if hidden == conversation:
+            return self._encode(self._backend, text, job), thought
         text = re.sub(
             self._alias("typed", r"(\d+)"),
             lambda match: self._specials[int(match[1])].content,
             self._rename(text, "real"),
         )
         literal, real_ids = self._literal
-        return [real_ids.get(token, token) for token in self._encode(literal, text, "messages")]
+        return [real_ids.get(token, token) for token in self._encode(literal, text, job)], thought
+
+    def _hide(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._rename(value, "typed")
+        if isinstance(value, dict):
+            return {self._hide(key): self._hide(each) for key, each in value.items()}
+        return list(map(self._hide, value)) if isinstance(value, list) else value
 
     def _alias(self, kind: str, token: int | str) -> str:
         return f"{kind}{self._secret}x{token}x"
@@ -112,33 +157,13 @@ class Encoder:
         literal.add_tokens(list(aliases.values()))
         return literal, {literal.token_to_id(a.content): token for token, a in aliases.items()}
 
-    def _render(self, messages: list[dict[str, str]]) -> str:
-        if not (self._template or self._tokenizer.chat_template):
-            raise RequestError(
-                "This model has no chat template. Start the server with --chat-template, "
-                "or use /v1/completions.",
-                "messages",
-            )
-        try:
-            text = self._tokenizer.apply_chat_template(
-                messages, chat_template=self._template, add_generation_prompt=True, tokenize=False
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise RequestError(
-                f"the chat template refused these messages: {one_line(error)}", "messages"
-            ) from error
-        return str(text)
-
-    def _encode(
-        self, tokenizer: Tokenizer, text: str, field: str, add_special_tokens: bool = False
-    ) -> list[int]:
+    def _encode(self, tokenizer: Tokenizer, text: str, job: EncodeJob) -> list[int]:
         # Tokenising megabytes only to refuse them would take seconds and gigabytes.
-        if (least := len(text) // self._longest_token) >= self._context_length:
-            raise self._too_long(f"at least {least}", field)
+        if job.answered and (least := len(text) // self._longest_token) >= self._context_length:
+            raise self._too_long(f"at least {least}", field_of(job.prompt))
         # Only the batch form releases the GIL.
-        ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[
-            0
-        ].ids
+        (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=_adds(job))
+        ids: list[int] = encoding.ids
         return ids
 
     def _too_long(self, count: str, field: str) -> RequestError:
@@ -148,3 +173,9 @@ class Encoder:
             field,
             "context_length_exceeded",
         )
+
+
+def _adds(job: EncodeJob) -> bool:
+    """A template writes its own special tokens."""
+    asked = job.add_special_tokens
+    return isinstance(job.prompt, str) if asked is None else asked

@@ -5,13 +5,16 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from octavo.errors import StartupError, one_line
+from octavo.text.call_formats import MARKERS
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
     from transformers import TokenizersBackend
+
+Shown = Literal["none", "markers", "all"]  # of the special tokens
 
 
 def keep_torch_out() -> None:
@@ -46,16 +49,18 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 class TokenBytes(dict[int, bytes]):
-    """What each id adds to the text before it. Special and unknown ids add nothing."""
+    """What each id adds to the text before it. Hidden and unknown ids add nothing."""
 
-    def __init__(self, tokenizer: "Tokenizer") -> None:
+    def __init__(self, tokenizer: "Tokenizer", shown: Shown = "none") -> None:
         self._tokenizer = tokenizer
         decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {}
         steps = {step.get("type") for step in decoder.get("decoders", [decoder])}
         self._alphabet = _byte_level_alphabet() if "ByteLevel" in steps else None
         self._byte_fallback = "ByteFallback" in steps
-        added = tokenizer.get_added_tokens_decoder()
-        self.update({token: b"" for token in added if added[token].special})
+        for token, added in tokenizer.get_added_tokens_decoder().items():
+            if added.special:
+                visible = shown == "all" or (shown == "markers" and added.content in MARKERS)
+                self[token] = added.content.encode() if visible else b""
 
     def __missing__(self, token: int) -> bytes:
         self[token] = found = self._find(token)
@@ -76,3 +81,32 @@ class TokenBytes(dict[int, bytes]):
         # Decoded alone, a piece would lose its leading space.
         text: str = self._tokenizer.decoder.decode(["a", piece])
         return text.removeprefix("a").encode()
+
+
+class GrammarVocabulary(TokenBytes):
+    """The tokens as a grammar sees them, and how it should spell the text that it forces."""
+
+    def __init__(self, folder: Path) -> None:
+        from tokenizers import Tokenizer
+
+        if (file := folder / "tokenizer.json").is_file():  # spares importing transformers
+            tokenizer = Tokenizer.from_file(str(file))
+            tokenizer.no_truncation()
+            tokenizer.no_padding()
+        else:
+            tokenizer = load_tokenizer(folder).backend_tokenizer
+        super().__init__(tokenizer, "markers")
+        size = tokenizer.get_vocab_size()
+        self._of_byte = {self[token][0]: token for token in range(size) if len(self[token]) == 1}
+
+    def encode(self, text: bytes) -> list[int]:
+        # At the start of a text, SentencePiece would add a space.
+        for lead in ("", "\n"):
+            words = lead + text.decode(errors="replace")
+            ids: list[int] = self._tokenizer.encode(words, add_special_tokens=False).ids
+            while ids and sum(len(self[token]) for token in ids) > len(text):
+                del ids[0]
+            if b"".join(self[token] for token in ids) == text:
+                return ids
+        # The text names a special token, or the tokeniser normalises it.
+        return [self._of_byte[byte] for byte in text if byte in self._of_byte]

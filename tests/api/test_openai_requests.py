@@ -5,14 +5,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from octavo.api.body import parse
-from octavo.api.openai_requests import ChatBody, CompletionBody
+from octavo.api.dialects.openai_request import ChatBody, CompletionBody
 from octavo.errors import RequestError
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
 def chat(**fields):
-    return parse(ChatBody, json.dumps({"messages": HELLO} | fields).encode()).translate()
+    return parse(ChatBody, json.dumps({"messages": HELLO} | fields).encode()).translate()[0]
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def test_every_spelling_of_content_is_accepted(content, text):
 
 
 def test_fields_that_ask_for_nothing_are_accepted_and_unknown_ones_logged_once(caplog):
-    neutral = {"n": 1, "logprobs": False, "presence_penalty": 0.0, "tools": [], "top_p": None}
+    neutral = {"n": 1, "logprobs": False, "best_of": 1, "tools": [], "top_p": None}
     assert chat(**neutral, **{"new\nfield": 1}) == chat(**{"new\nfield": 1}) == chat()
     assert caplog.messages == [r"ignoring the unknown request field 'new\nfield'"]
 
@@ -56,9 +56,24 @@ def test_fields_that_ask_for_nothing_are_accepted_and_unknown_ones_logged_once(c
         ({"messages": ["Hello"]}, "messages[0]"),
         ({"messages": [{"role": "king"}]}, "messages[0].role"),
         ({"messages": [{"role": "user", "content": 5}]}, "messages[0].content"),
-        ({"n": 2}, "n"),
-        ({"logprobs": 0}, "logprobs"),
-        ({"tools": [{"type": "function"}]}, "tools"),
+        ({"messages": HELLO * 65537}, "messages"),
+        ({"n": 129}, "n"),
+        ({"best_of": 2}, "best_of"),
+        ({"top_logprobs": 21}, "top_logprobs"),
+        ({"logit_bias": {"5": 101}}, "logit_bias.5"),
+        ({"min_tokens": 9, "max_tokens": 8}, "min_tokens"),
+        ({"stop": ["a"] * 257}, "stop"),
+        ({"stop": "a" * 4097}, "stop[0]"),
+        ({"tools": [{"type": "function"}]}, "tools[0].function"),
+        ({"tools": [{"function": {"name": 'a"'}}]}, "tools[0].function.name"),
+        ({"tools": [{"function": {"name": "a"}}] * 2}, "tools"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tool_choice": {"type": "function", "function": {"name": "a"}}}, "tool_choice"),
+        ({"response_format": {"type": "json_schema"}}, "response_format"),
+        ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice"),
+        ({"guided_json": {"title": "a" * 2**20}}, "guided_json"),
+        ({"guided_json": {"maximum": float("inf")}}, "guided_json"),
+        ({"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message"),
     ],
 )
 def test_a_wrong_field_is_named(fields, param):
@@ -68,13 +83,31 @@ def test_a_wrong_field_is_named(fields, param):
     assert param in caught.value.message
 
 
+@pytest.mark.parametrize(
+    ("text", "arguments"), [("", {}), ('{"a": 1, "b": "c', {"a": 1, "b": "c"}), ("[", {})]
+)
+def test_a_past_call_with_broken_arguments_is_accepted(text, arguments):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": text}}
+    (message,) = chat(messages=[{"role": "assistant", "tool_calls": [call]}]).prompt.messages
+    assert message["tool_calls"] == [call | {"function": {"name": "f", "arguments": arguments}}]
+
+
 def test_an_image_is_refused_as_one():
     with pytest.raises(RequestError, match="image_url"):
         chat(messages=[{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}])
 
 
 @pytest.mark.parametrize(
-    "body", [b"", b"{", b"[]", b"\xff", b'{"prompt": "\\ud800"}', b"[" * 10**5]
+    "body",
+    [
+        b"",
+        b"{",
+        b"[]",
+        b"\xff",
+        b'{"prompt": "\\ud800"}',
+        b"[" * 10**5,
+        b'{"a":' * 300 + b"}" * 300,
+    ],
 )
 def test_malformed_json_is_a_400(body):
     with pytest.raises(RequestError, match="JSON"):
@@ -96,7 +129,7 @@ values = st.recursive(
 @given(st.sampled_from([ChatBody, CompletionBody]), st.dictionaries(keys, values, max_size=3))
 def test_any_json_is_translated_or_refused_by_name(schema, fields):
     try:
-        request = parse(
+        request, *_ = parse(
             schema, json.dumps({"messages": HELLO, "prompt": "a"} | fields).encode()
         ).translate()
     except RequestError as error:

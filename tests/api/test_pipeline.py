@@ -1,6 +1,7 @@
 """The ingress's logic with the real encoder, engine and decoder, joined without Ray."""
 
 import asyncio
+import collections
 import dataclasses
 import time
 
@@ -8,63 +9,13 @@ import pytest
 
 from octavo.api.generation import GenerationRequest
 from octavo.api.pipeline import Pipeline
-from octavo.engine.carriers import Carriers
-from octavo.engine.loop import EngineLoop
 from octavo.errors import RequestError
 from octavo.served import resolve
 from octavo.settings import Settings
-from octavo.text.decoder import decode
-from octavo.text.encoder import Encoder
-from octavo.text.vocabulary import TokenBytes
-from tests.support import load
+from tests.api.rig import Stages
 
-ENDLESS = GenerationRequest([40, 41], stream=True, ignore_eos=True, seed=1)
-
-
-class Stages:
-    def __init__(self, folder, tokenizer):
-        self.encoder, self.bytes = Encoder(tokenizer, 2048), TokenBytes(tokenizer.backend_tokenizer)
-        self.engine, self.carriers = (
-            load(folder),
-            Carriers(self.admit, lambda ids: self.loop.abort(ids)),
-        )
-        call = asyncio.get_running_loop().call_soon_threadsafe
-        self.loop = EngineLoop(self.engine, lambda o: call(self.carriers.deliver, o), print, 0)
-        self.aborts_to_lose, self.broken, self.decodes, self.calls = 0, False, 0, 0
-        self.given_up, self.started = False, asyncio.Event()
-        self.started.set()
-
-    async def admit(self, request):
-        await self.started.wait()
-        await asyncio.sleep(0.01)
-        return self.loop.submit([request])[0]
-
-    async def encode(self, prompt):
-        return self.encoder(prompt)
-
-    async def generate(self, request):
-        self.calls += 1
-        messages = self.carriers.generate("ingress", request)
-        try:
-            async for message in messages:
-                if self.broken:
-                    raise ConnectionError
-                yield message
-        finally:
-            self.calls -= 1
-            await messages.aclose()
-
-    async def abort(self, ids):
-        self.aborts_to_lose -= 1
-        if self.aborts_to_lose < 0:
-            self.loop.abort(ids)
-
-    async def decode(self, jobs):
-        self.decodes += 1
-        return [decode(self.bytes, job) for job in jobs]
-
-    async def failed(self):
-        return self.given_up
+ENDLESS = [GenerationRequest([40, 41], ignore_eos=True, seed=1)]
+Answer = collections.namedtuple("Answer", "text usage finish_reason")
 
 
 @pytest.fixture
@@ -100,9 +51,10 @@ async def settled(stages):
     assert stages.loop.stats().used_blocks == 0
 
 
-async def answer(pipeline, **changes):
-    async with pipeline.open(dataclasses.replace(ENDLESS, **changes)) as generation:
-        return await generation.whole()
+async def answer(pipeline, stream=True, **changes):
+    async with pipeline.open([dataclasses.replace(ENDLESS[0], **changes)], stream) as generation:
+        (whole,) = await generation.whole()
+        return Answer(whole.text(), whole.usage, whole.finish_reason)
 
 
 async def test_many_requests_share_a_carrier_and_get_their_own_answers(pipeline):
@@ -120,7 +72,7 @@ async def test_an_unstreamed_answer_is_the_same_and_costs_one_decode(pipeline, s
 
 async def test_an_end_token_counts_but_adds_no_text(pipeline):
     everything = frozenset(range(301))
-    assert await answer(pipeline(everything), ignore_eos=False) == ("", (2, 1, 0), "stop")
+    assert await answer(pipeline(everything), ignore_eos=False) == ("", (2, 1, 0, 0), "stop")
     assert (await answer(pipeline(everything), max_tokens=3)).finish_reason == "length"
 
 
@@ -135,7 +87,7 @@ async def test_the_servers_seed_and_limit_apply(pipeline):
 async def test_leaving_stops_the_engine_even_when_aborts_are_lost(pipeline, stages, lost):
     stages.aborts_to_lose, steps, step = lost, [], stages.engine.step
     stages.engine.step = lambda: steps.append(1) or step()
-    async with pipeline().open(ENDLESS) as generation:
+    async with pipeline().open(ENDLESS, True) as generation:
         await anext(aiter(generation))
     await settled(stages)
     assert len(steps) < 2000
@@ -159,7 +111,7 @@ async def test_a_refused_opener_still_carries_the_others(pipeline):
 
 async def test_a_broken_carrier_fails_all_on_it_and_the_next_request_works(pipeline, stages):
     shared = pipeline()
-    async with shared.open(ENDLESS) as first, shared.open(ENDLESS) as second:
+    async with shared.open(ENDLESS, True) as first, shared.open(ENDLESS, True) as second:
         stages.broken = True
         for generation in (first, second):
             with pytest.raises(RequestError, match="generator"):
@@ -180,7 +132,7 @@ async def test_a_failed_decode_ends_its_streams_and_not_later_ones(pipeline, sta
 async def test_a_generator_that_no_abort_reaches_has_its_carrier_closed(pipeline, stages):
     stages.aborts_to_lose, step = 10**9, stages.engine.step
     stages.engine.step = lambda: time.sleep(0.02) or step()  # 40 s for the whole answer
-    async with pipeline().open(ENDLESS) as generation:
+    async with pipeline().open(ENDLESS, True) as generation:
         await anext(aiter(generation))
     await settled(stages)
 
@@ -198,3 +150,41 @@ async def test_without_a_generator_requests_queue_up_to_a_bound_and_fail_with_it
     errors = await asyncio.gather(*waiting, return_exceptions=True)
     assert [error.code for error in errors[:3]] == ["start_failed"] * 3
     stages.started.set()
+
+
+@pytest.mark.parametrize("started", [True, False])
+async def test_a_cancelled_stream_ends_with_abort_even_before_a_generator_has_it(
+    pipeline, stages, monkeypatch, started
+):
+    monkeypatch.setattr("octavo.api.pipeline._SILENCE_SECONDS", 0.2)
+    if not started:
+        stages.started.clear()
+    step, shared = stages.engine.step, pipeline()
+    stages.engine.step = lambda: time.sleep(0.02) or step()
+    async with shared.open([dataclasses.replace(ENDLESS[0], n=2)], True) as generation:
+        assert not shared.cancel("another") and shared.cancel(f"cmpl-{generation.id}")
+        assert [choice.finish_reason for choice in await generation.whole()] == ["abort"] * 2
+    assert not shared.cancel(generation.id)
+    stages.started.set()
+
+
+async def test_an_answer_that_nobody_reads_is_bounded(pipeline, monkeypatch):
+    monkeypatch.setattr("octavo.api.generation.MOST_UNREAD", 1000)
+    with pytest.raises(RequestError, match="1,000 unsent"):
+        await answer(pipeline(), alternatives=20)
+    scored = [dataclasses.replace(ENDLESS[0], alternatives=1, max_tokens=1500)]
+    async with pipeline().open(scored, True) as generation:
+        assert sum([len(delta.scores) async for (delta,) in generation]) == 1500
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_choices_are_distinct_and_repeatable_and_share_their_prompt(pipeline, stages, seed):
+    asked = dataclasses.replace(ENDLESS[0], prompt=[7] * 65, n=4, seed=seed, max_tokens=12)
+    async with pipeline().open([asked], False) as generation:
+        choices = await generation.whole()
+    assert [choice.usage.cached_tokens for choice in choices] == [0, 64, 64, 64]
+    assert generation.usage == (65, 48, 0, 0) and len({c.text() for c in choices}) == 4
+    async with pipeline().open([asked], True) as generation:
+        assert [c.tokens for c in await generation.whole()] == [c.tokens for c in choices]
+    alone = await answer(pipeline(), prompt=asked.prompt, seed=seed, max_tokens=12)
+    assert alone.text == choices[0].text()

@@ -86,11 +86,12 @@ def title(process):
         return ""
 
 
-def fetch(url, body=None):
+def fetch(url, body=None, headers=None, method=None):
     """The status, the JSON (or else the text) and the headers. Like `curl -d`, it claims a form."""
     data = json.dumps(body).encode() if isinstance(body, dict) else body
+    request = urllib.request.Request(url, data, headers or {}, method=method)
     try:
-        response = urllib.request.urlopen(url, data, timeout=200)
+        response = urllib.request.urlopen(request, timeout=200)
     except urllib.error.HTTPError as error:
         response = error
     with response:
@@ -98,6 +99,12 @@ def fetch(url, body=None):
     if response.headers.get_content_type() == "application/json":
         content = json.loads(content)
     return response.status, content, response.headers
+
+
+def events_of(stream):
+    *events, done, _ = stream.split("\n\n")
+    assert done == "data: [DONE]"
+    return [json.loads(event.removeprefix("data: ")) for event in events]
 
 
 def health(url):
@@ -118,8 +125,8 @@ def read_stats(address):
     return serve.get_deployment_handle("Generator", "octavo").describe.remote().result()[1]
 
 
-def client_of(url):
-    return openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, timeout=200)
+def client_of(url, key="unused"):
+    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=200)
 
 
 def check_chats_and_streams(url):

@@ -1,7 +1,6 @@
 """`octavo serve`, as its users and their clients meet it."""
 
 import ipaddress
-import json
 import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +17,7 @@ from tests.deployments.live import (
     Process,
     check_chats_and_streams,
     client_of,
+    events_of,
     fetch,
     free_port,
     health,
@@ -56,12 +56,6 @@ def server(smol, tmp_path_factory):
 @pytest.fixture
 def client(server):
     return client_of(server.url)
-
-
-def events_of(stream):
-    *events, done, _ = stream.split("\n\n")
-    assert done == "data: [DONE]"
-    return [json.loads(event.removeprefix("data: ")) for event in events]
 
 
 def test_the_official_client_chats_and_streams(server):
@@ -166,7 +160,7 @@ def test_bad_requests_get_openais_errors_and_a_stream_beside_them_does_not_notic
         ("completions", {"prompt": ""}, 400, "prompt"),
         ("completions", {"prompt": [49152]}, 400, "prompt"),
         ("completions", {"prompt": "a", "max_tokens": "many"}, 400, "max_tokens"),
-        ("completions", {"prompt": "a", "n": 2}, 400, "n"),
+        ("completions", {"prompt": "a", "n": 200}, 400, "n"),
         ("completions", {"prompt": "word " * 2_000_000}, 400, "prompt"),
         ("completions", {"prompt": "word " * 3_400_000}, 413, None),
         ("chat/completions", {"messages": "Hello"}, 400, "messages"),

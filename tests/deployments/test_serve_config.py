@@ -9,7 +9,6 @@ import socket
 import subprocess
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from urllib.request import Request
 
 import pytest
 import yaml
@@ -59,9 +58,7 @@ class Cluster:
 
 
 def fetch_with_token(url):
-    return fetch(Request(url, headers={"Authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"}))[
-        1
-    ]
+    return fetch(url, headers={"Authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"})[1]
 
 
 @pytest.fixture(scope="module")

@@ -35,7 +35,7 @@ def rig(tiny):
 
 def test_first_and_last_tokens_go_at_once_and_the_rest_wait_for_the_interval(rig, tiny):
     paced, sent = rig(interval=3600), request("a", [1, 2], 30)
-    paced.loop.submit([sent])
+    paced.loop.submit([[sent]])
     eventually(paced.finished)
     tokens = run(load(tiny), sent)["a"].tokens
     assert [output.tokens for (output,) in paced.deliveries] == [tokens[:1], tokens[1:]]
@@ -44,17 +44,28 @@ def test_first_and_last_tokens_go_at_once_and_the_rest_wait_for_the_interval(rig
 def test_a_full_queue_refuses_with_429_and_harms_nobody_admitted(rig):
     full = rig(max_queued_tokens=100)
     full.gate.clear()
-    refusals = full.loop.submit([request(str(i), random_ids(40, i)) for i in range(4)])
+    refusals = full.loop.submit([[request(str(i), random_ids(40, i))] for i in range(4)])
     assert [refusal and refusal.status for refusal in refusals] == [None, None, 429, 429]
     full.gate.set()
     eventually(lambda: sorted(full.finished()) == ["0", "1"])
-    assert full.loop.submit([request("larger than the queue", random_ids(500))]) == [None]
+    assert full.loop.submit([[request("larger than the queue", random_ids(500))]]) == [None]
+
+
+def test_a_calls_requests_enter_together_or_not_at_all_and_a_shared_prompt_counts_once(rig):
+    full, prompt = rig(max_queued_tokens=100), random_ids(40)
+    full.gate.clear()
+    siblings = [request(f"s{i}", prompt, seed=i) for i in range(5)]
+    calls = [[request("first", [1])], [request("a", [2]), request("b", [999])], siblings]
+    assert [refusal and refusal.status for refusal in full.loop.submit(calls)] == [None, 400, None]
+    full.gate.set()
+    eventually(lambda: full.loop.idle and len(full.finished()) == 6)
+    assert "a" not in full.finished()
 
 
 def test_tiny_requests_cannot_queue_without_bound(rig):
     full = rig()
     full.gate.clear()
-    refusals = full.loop.submit([request(str(i), [1], 1) for i in range(MOST_WAITING + 3)])
+    refusals = full.loop.submit([[request(str(i), [1], 1)] for i in range(MOST_WAITING + 3)])
     assert sum(refusal is not None for refusal in refusals) == 3
 
 
@@ -63,13 +74,13 @@ def test_a_stalled_step_is_a_fault_and_idleness_is_not(rig):
     threading.Event().wait(0.1)
     assert stuck.loop.fault() is None
     stuck.gate.clear()
-    stuck.loop.submit([request("a", [1])])
+    stuck.loop.submit([[request("a", [1])]])
     assert "in one step" in eventually(stuck.loop.fault)
 
 
 def test_the_threads_death_is_announced(rig):
     doomed = rig()
     doomed.engine.scheduler.schedule = None
-    doomed.loop.submit([request("a", [1])])
+    doomed.loop.submit([[request("a", [1])]])
     assert doomed.died.wait(10)
     assert "ended" in eventually(doomed.loop.fault)

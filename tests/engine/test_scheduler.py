@@ -1,3 +1,4 @@
+import dataclasses
 from array import array
 
 from hypothesis import given, settings
@@ -17,10 +18,12 @@ class Bench:
     def __init__(self, blocks, max_tokens=64, max_sequences=8, costly_context=10**6, caching=True):
         limits = Limits(SIZE, min(max_sequences, max_tokens), max_tokens, costly_context, caching)
         self.scheduler = Scheduler(limits, BlockPool(blocks))
-        self.slots, self.computed = {}, 0
+        self.slots, self.computed, self.unscored = {}, 0, {}
 
-    def add(self, prompt, max_tokens=1):
-        sequence = Sequence(request(str(id(prompt)), prompt, max_tokens))
+    def add(self, prompt, max_tokens=1, priority=0, scored=False):
+        asked = request(str(id(prompt)), prompt, max_tokens, scores_prompt=scored)
+        sequence = Sequence(dataclasses.replace(asked, priority=priority))
+        self.unscored[sequence] = list(range(len(prompt) - 1)) * scored
         self.scheduler.add(sequence)
         return sequence
 
@@ -28,6 +31,7 @@ class Bench:
         scheduler, chunks = self.scheduler, self.scheduler.schedule()
         assert 0 < sum(chunk.length for chunk in chunks) <= scheduler.limits.max_tokens
         assert len(chunks) <= scheduler.limits.max_sequences
+        assert sum(c.samples + len(c.scores) for c in chunks) <= scheduler.limits.max_sequences
         for chunk in chunks:
             sequence = chunk.sequence
             for position in range(sequence.computed + chunk.length):
@@ -36,8 +40,12 @@ class Bench:
                     self.slots[slot] = sequence.tokens[: position + 1]
                     self.computed += 1
                 assert self.slots[slot] == sequence.tokens[: position + 1]
+            for position in chunk.scores:
+                assert position == self.unscored[sequence].pop(0)
+                assert 0 <= position - sequence.computed < chunk.length
             scheduler.complete(chunk)
             if chunk.samples:
+                assert not self.unscored[sequence]
                 sequence.tokens += array("i", [sum(sequence.tokens) % 2])
                 if sequence.generated == sequence.sampling.max_tokens:
                     scheduler.remove(sequence)
@@ -51,7 +59,8 @@ class Bench:
             self.step()
 
 
-arrivals = st.tuples(st.lists(st.integers(0, 1), min_size=1, max_size=24), st.integers(1, 16))
+prompts = st.lists(st.integers(0, 1), min_size=1, max_size=24)
+arrivals = st.tuples(prompts, st.integers(1, 16), st.integers(0, 2), st.booleans())
 
 
 @settings(max_examples=300)
@@ -116,3 +125,22 @@ def test_the_youngest_is_preempted():
     while not bench.scheduler.preemptions:
         bench.step()
     assert (bench.scheduler.running, list(bench.scheduler.waiting)) == ([elder], [younger])
+
+
+def test_a_lower_priority_number_overtakes_the_queue_and_a_prompt_under_way():
+    bench = Bench(100, max_tokens=8)
+    slow, late = bench.add([1] * 40, priority=5), bench.add([2] * 4, priority=5)
+    bench.step()
+    urgent = bench.add([3] * 8, priority=-1)
+    assert [chunk.sequence for chunk in bench.step()] == [urgent]
+    assert (bench.scheduler.running, bench.scheduler.waiting) == ([slow], [late])
+
+
+def test_the_highest_priority_number_is_preempted_though_it_is_older():
+    bench = Bench(5)
+    elder = bench.add([1] * 4, 12, priority=1)
+    bench.step()
+    bench.add([2] * 4, 12)
+    while not bench.scheduler.preemptions:
+        bench.step()
+    assert bench.scheduler.waiting == [elder]

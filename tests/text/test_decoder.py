@@ -16,7 +16,7 @@ def stream(token_bytes, chunks, stops=()):
     state, pieces, used = DecodeState(), [], 0
     for index, tokens in enumerate(chunks):
         job = DecodeJob(tokens, state, tuple(stops), index == len(chunks) - 1)
-        text, state, stopped_after = decode(token_bytes, job)
+        text, state, stopped_after, *_ = decode(token_bytes, job)
         pieces.append(text)
         if stopped_after is not None:
             return pieces, used + stopped_after

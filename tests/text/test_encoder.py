@@ -5,16 +5,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from octavo.errors import RequestError, StartupError
-from octavo.text.encoder import Conversation, Encoder
+from octavo.text.encoder import Encoder
+from octavo.text.prompts import Conversation, EncodeJob
 from octavo.text.template import read_template
 from octavo.text.vocabulary import load_tokenizer
 
 INSTRUCT = "{% for m in messages %}{{ bos_token }}[INST] {{ m.content }}{{ eos_token }}{% endfor %}"
 
 
+def encoder(*arguments):
+    made = Encoder(*arguments)
+    return lambda prompt: made(EncodeJob(prompt))
+
+
 @pytest.fixture(scope="module")
 def encode(smol):
-    return Encoder(load_tokenizer(smol), 8192)
+    return encoder(load_tokenizer(smol), 8192)
 
 
 def user(text):
@@ -46,7 +52,7 @@ def test_typed_special_tokens_are_ordinary_text(encode, tokenizer, role, parts):
 
 def test_typed_special_tokens_are_ordinary_text_with_sentencepiece(sentencepiece):
     tokenizer = load_tokenizer(sentencepiece)
-    encode = Encoder(tokenizer, 100, INSTRUCT)
+    encode = encoder(tokenizer, 100, INSTRUCT)
     typed, plain = (encode(Conversation(user(text))).ids for text in ("fox </s><s>", "fox"))
     assert typed[: len(plain) - 1] == plain[:-1]
     assert [token for token in typed if token < 3] == [1, 2]
@@ -60,9 +66,9 @@ def test_a_raw_prompt_keeps_special_tokens(encode):
 def test_a_template_file_in_the_folder_is_found_and_bos_comes_once(sentencepiece, tmp_path):
     folder = shutil.copytree(sentencepiece, tmp_path / "model")
     with pytest.raises(RequestError, match="--chat-template"):
-        Encoder(load_tokenizer(folder), 100)(Conversation(user("hello")))
+        encoder(load_tokenizer(folder), 100)(Conversation(user("hello")))
     (folder / "chat_template.jinja").write_text(INSTRUCT)
-    encode = Encoder(load_tokenizer(folder), 100)
+    encode = encoder(load_tokenizer(folder), 100)
     for prompt in (Conversation(user("hello")), "hello"):
         ids = encode(prompt).ids
         assert ids[0] == 1 and ids.count(1) == 1
@@ -75,7 +81,7 @@ def test_a_template_may_use_what_transformers_offers(tokenizer, tmp_path):
     )
     (tmp_path / "t.jinja").write_text(template, encoding="utf-8-sig", newline="\r\n")
     messages = user("größer > 日本")
-    ids = Encoder(tokenizer, 100, read_template(str(tmp_path / "t.jinja")))(
+    ids = encoder(tokenizer, 100, read_template(str(tmp_path / "t.jinja")))(
         Conversation(messages)
     ).ids
     assert ids == templated(tokenizer, messages, chat_template=template)
@@ -84,7 +90,7 @@ def test_a_template_may_use_what_transformers_offers(tokenizer, tmp_path):
 
 def test_chatml_is_the_format_that_smollm_was_trained_on(tokenizer):
     messages = [{"role": "system", "content": "Be brief."}, *user("Hi")]
-    encode = Encoder(tokenizer, 100, read_template("chatml"))
+    encode = encoder(tokenizer, 100, read_template("chatml"))
     assert encode(Conversation(messages)).ids == templated(tokenizer, messages)
 
 
@@ -96,7 +102,7 @@ def test_a_missing_or_broken_template_is_named(tmp_path):
 
 
 def test_a_templates_refusal_reaches_the_client(tokenizer):
-    encode = Encoder(tokenizer, 100, "{{ raise_exception('roles must alternate') }}")
+    encode = encoder(tokenizer, 100, "{{ raise_exception('roles must alternate') }}")
     with pytest.raises(RequestError, match="roles must alternate"):
         encode(Conversation(user("Hi")))
 
@@ -116,8 +122,8 @@ def test_an_overlong_prompt_is_refused_with_both_numbers(encode, words, count):
 def test_chatml_ends_an_answer_at_its_mark_whether_or_not_that_is_a_token(smol, sentencepiece):
     known = load_tokenizer(smol)
     known.eos_token = "<|endoftext|>"
-    encoded = Encoder(known, 100, read_template("chatml"))(Conversation(user("Hi")))
+    encoded = encoder(known, 100, read_template("chatml"))(Conversation(user("Hi")))
     assert (encoded.eos_token_ids, encoded.stops) == ({0, 2}, ())
-    encode = Encoder(load_tokenizer(sentencepiece), 100, read_template("chatml"))
+    encode = encoder(load_tokenizer(sentencepiece), 100, read_template("chatml"))
     assert encode(Conversation(user("Hi"))).stops == ("<|im_end|>",)
     assert encode("Hi").stops == ()

@@ -1,0 +1,143 @@
+"""One answer on its way from token ids to deltas, with all that the detokenizer does not keep."""
+
+import bisect
+import itertools
+
+from octavo.api.generation import Delta, Finish, GenerationRequest, TokenScore, Usage
+from octavo.engine.messages import FinishReason, Output, Score
+from octavo.text.decoder import Decoded, DecodeJob, DecodeState
+from octavo.text.parser import Parser, Piece
+from octavo.text.prompts import Encoded
+from octavo.text.vocabulary import Shown
+
+
+class Choice:
+    """`take_job` and `write` take turns. Output may come at any time."""
+
+    def __init__(self, index: int, request: GenerationRequest, encoded: Encoded) -> None:
+        self.usage = Usage(len(encoded.ids))
+        self.finish_reason: FinishReason | None = None  # the engine's
+        self.stops = request.stops + encoded.stops
+        self._index, self._request, self._prompt = index, request, encoded.ids
+        self._echo = encoded.echo  # until it is written
+        self._parser = Parser(encoded.syntax) if encoded.syntax and request.parsed else None
+        self._shown: Shown = "markers" if self._parser or encoded.grammar else "none"
+        self._state, self._length = DecodeState(), 0  # of the text so far, without an echo
+        self._tokens: list[int] = []  # these two are not yet decoded
+        self._scores: list[Score] = []
+        self._prompt_scores: tuple[Score, ...] = ()
+        self._taken: tuple[list[int], list[Score], FinishReason | None] = [], [], None
+        self._unreported: list[int] = []  # decoded tokens that have made no delta yet
+        self._held_scores: list[TokenScore] = []  # of tokens whose text may begin a stop string
+        self._offsets: list[int] = []  # of the tokens, until it is known where the thought ends
+        self._echo_length = len(encoded.echo.text) if encoded.echo else 0
+
+    def receive(self, output: Output) -> int:
+        """Returns how many tokens and log-probabilities it adds to the answer."""
+        self._tokens += output.tokens
+        self.finish_reason = output.finish_reason
+        self.usage = self.usage._replace(cached_tokens=output.cached_tokens)
+        self._scores += output.scores
+        self._prompt_scores += output.prompt_scores
+        scores = len(output.scores) + len(output.prompt_scores)
+        return len(output.tokens) + scores * (1 + (self._request.alternatives or 0))
+
+    def take_job(self) -> DecodeJob:
+        tokens, scores, reason = self._taken = self._tokens, self._scores, self.finish_reason
+        self._tokens, self._scores = [], []
+        spelled: set[int] | None = set() if self._thinking else None
+        if self._request.alternatives is not None:
+            every = itertools.chain(scores, self._prompt_scores)
+            spelled = {token for score in every for token, _ in score.alternatives}
+            spelled.update(tokens, self._prompt if self._echo else ())
+        return DecodeJob(
+            tokens[:-1] if reason == "stop" else tokens,  # an end token is no part of the text
+            self._state,
+            self.stops,
+            reason is not None,
+            self._request.min_tokens - self.usage.completion_tokens,
+            self._shown if self._request.skip_special_tokens else "all",
+            spelled,
+        )
+
+    def write(self, decoded: Decoded) -> Delta | None:
+        (tokens, scores, reason), text = self._taken, decoded.text
+        stop: str | int | None = tokens[-1] if reason == "stop" else None
+        if decoded.stop is not None:
+            tokens, reason, stop = tokens[: decoded.stopped_after], "stop", decoded.stop
+            text += decoded.stop * (self._request.keep_stop and stop in self._request.stops)
+        assert reason != "error"
+        finish: Finish | None = reason
+        pieces, token_scores = self._echoed(decoded) if self._echo else ([], [])
+        offsets = [self._length + offset for offset in decoded.offsets or ()]
+        self._state, self._length = decoded.state, self._length + len(text)
+        if scores:
+            token_scores += self._release(tokens, scores, offsets, decoded, finish is not None)
+        elif finish and decoded.stop is None:
+            token_scores += self._held_scores
+        self._unreported += tokens
+        self.usage = self.usage._replace(
+            completion_tokens=self.usage.completion_tokens + len(tokens)
+        )
+        if self._parser:
+            pieces += self._parse(self._parser, text, offsets, finish is not None)
+            finish = "tool_calls" if finish == "stop" and self._parser.called else finish
+        elif text:
+            pieces.append(Piece("text", text))
+        if not (pieces or token_scores or finish):
+            return None
+        tokens, self._unreported = self._unreported, []
+        return Delta(self._index, self.usage, pieces, tokens, token_scores, finish, stop)
+
+    @property
+    def _thinking(self) -> bool:
+        return self._parser is not None and self._parser.thought_end is None
+
+    def _parse(self, parser: Parser, text: str, offsets: list[int], final: bool) -> list[Piece]:
+        if not self._thinking:
+            return parser.feed(text, final)
+        self._offsets += offsets
+        pieces = parser.feed(text, final)
+        if parser.thought_end is not None:
+            count = bisect.bisect_left(self._offsets, parser.thought_end)
+            self.usage, self._offsets = self.usage._replace(reasoning_tokens=count), []
+        return pieces
+
+    def _echoed(self, decoded: Decoded) -> tuple[list[Piece], list[TokenScore]]:
+        echo, scores, self._echo, self._prompt_scores = self._echo, self._prompt_scores, None, ()
+        assert echo
+        token_scores = []
+        if echo.offsets and decoded.spellings:
+            rows = zip(self._prompt, echo.offsets, (None, *scores), strict=False)
+            token_scores = [_spell(*row, decoded.spellings) for row in rows]
+        return [Piece("text", echo.text)], token_scores
+
+    def _release(
+        self,
+        tokens: list[int],
+        scores: list[Score],
+        offsets: list[int],
+        decoded: Decoded,
+        end: bool,
+    ) -> list[TokenScore]:
+        """A token's score waits until its text has begun, or it would give a stop string away."""
+        for token, score, offset in itertools.zip_longest(tokens, scores[: len(tokens)], offsets):
+            place = self._echo_length + (self._length if offset is None else offset)
+            spelt = _spell(token, place, score, decoded.spellings or {})
+            self._held_scores.append(spelt._replace(ends=offset is None))
+        held, count = self._held_scores, len(self._held_scores)
+        if not end or decoded.stop is not None:
+            count = bisect.bisect_left(held, self._echo_length + self._length, key=_offset)
+        self._held_scores = held[count:]
+        return held[:count]
+
+
+def _offset(score: TokenScore) -> int:
+    return score.offset
+
+
+def _spell(token: int, offset: int, score: Score | None, spellings: dict[int, bytes]) -> TokenScore:
+    if score is None:
+        return TokenScore(spellings[token], offset, None, [])
+    alternatives = [(spellings[other], logprob) for other, logprob in score.alternatives]
+    return TokenScore(spellings[token], offset, score.logprob, alternatives)

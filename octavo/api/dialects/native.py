@@ -1,0 +1,103 @@
+"""The small routes: /chat, /chat/stream, and /generate with a `prompt`."""
+
+import re
+import time
+
+from octavo.api.dialects.events import DONE, data
+from octavo.api.dialects.fields import (
+    Asking,
+    Count,
+    Messages,
+    Sampling,
+    Share,
+    Temperature,
+    TopK,
+)
+from octavo.api.dialects.openai_answer import error_body
+from octavo.api.dialects.openai_request import Message
+from octavo.api.generation import Delta, Generation, GenerationRequest
+from octavo.errors import RequestError
+from octavo.text.prompts import Conversation, Json
+
+
+class PlainChatBody(Asking, Sampling):
+    ignored = frozenset({"model"})
+
+    messages: Messages[Message]
+    max_new_tokens: Count = 512
+    temperature: Temperature = 1.0
+
+    def translate(self) -> list[GenerationRequest]:
+        conversation = Conversation([message.translate() for message in self.messages])
+        return [self.request(conversation, max_tokens=self.max_new_tokens, parsed=False)]
+
+
+class StreamedChatBody(PlainChatBody):
+    @property
+    def streamed(self) -> bool:
+        return True
+
+
+class PlainChatWriter:
+    def __init__(self, body: PlainChatBody, generation: Generation) -> None:
+        self._generation = generation
+
+    def whole(self, choices: list[Delta]) -> Json:
+        usage, seconds = self._generation.usage, time.time() - self._generation.started
+        return {
+            "id": self._generation.id,
+            "content": choices[0].text(),
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "latency_ms": round(1e3 * seconds, 1),
+            "tokens_per_second": round(usage.completion_tokens / seconds, 1),
+        }
+
+    def event(self, delta: Delta) -> str:
+        # In two events, the model's own "[DONE]" cannot pass for the stream's end.
+        texts = filter(None, re.split(r"(?<=\[DO)(?=NE\])", delta.text()))
+        lines = (re.sub(r"\r\n?|\n", "\ndata: ", text) for text in texts)
+        return "".join(f"data: {each}\n\n" for each in lines)
+
+    def end(self) -> str:
+        return DONE
+
+    def error(self, error: RequestError) -> str:
+        return f"event: error\n{data(error_body(error))}"
+
+
+class PromptBody(Asking, Sampling):
+    ignored = frozenset({"model"})
+
+    prompt: str
+    max_tokens: Count = 64
+    temperature: Temperature = 1.0
+    top_p: Share = 1.0
+    top_k: TopK = -1
+    stream: bool = True
+
+    def translate(self) -> list[GenerationRequest]:
+        return [self.request(self.prompt, max_tokens=self.max_tokens)]
+
+
+class PromptWriter:
+    def __init__(self, body: PromptBody, generation: Generation) -> None:
+        self._id = generation.id
+
+    def whole(self, choices: list[Delta]) -> Json:
+        (choice,) = choices
+        return {
+            "request_id": self._id,
+            "text": choice.text(),
+            "finish_reason": choice.finish_reason,
+        }
+
+    def event(self, delta: Delta) -> str:
+        return data(self.whole([delta]) | {"finished": delta.finish_reason is not None})
+
+    def end(self) -> str:
+        return DONE
+
+    def error(self, error: RequestError) -> str:
+        return data(error_body(error))

@@ -1,0 +1,167 @@
+"""OpenAI's chat and text completions, and its errors."""
+
+from octavo.api.dialects.events import DONE, Block, Blocks, data
+from octavo.api.dialects.openai_request import Completion
+from octavo.api.generation import Delta, Generation, TokenScore, Usage
+from octavo.errors import RequestError
+from octavo.text.prompts import Json
+
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+
+
+def error_body(error: RequestError) -> Json:
+    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    return {
+        "error": {
+            "message": error.message,
+            "type": _ERROR_TYPES.get(error.status, kind),
+            "param": error.param,
+            "code": error.code,
+        },
+        "detail": error.message,
+    }
+
+
+def chat_logprobs(scores: list[TokenScore]) -> list[Json]:
+    def entry(token: bytes, logprob: float) -> Json:
+        return {"token": _printable(token), "logprob": logprob, "bytes": list(token)}
+
+    return [
+        entry(token, logprob) | {"top_logprobs": [entry(*other) for other in alternatives]}
+        for token, _, logprob, alternatives, ends in scores
+        if logprob is not None and not ends
+    ]
+
+
+class CompletionWriter:
+    _prefix, _whole, _chunk = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, body: Completion, generation: Generation) -> None:
+        self._options, self._generation = body.stream_options, generation
+        self._scored = generation.requests[0].alternatives is not None
+
+    def whole(self, choices: list[Delta]) -> Json:
+        entries = [self._choice(choice, self._content(choice)) for choice in choices]
+        return self._envelope(self._whole, entries) | {"usage": _usage(self._generation.usage)}
+
+    def event(self, delta: Delta) -> str:
+        return self._send(self._choice(delta, self._content(delta)))
+
+    def end(self) -> str:
+        if not self._options.include_usage:
+            return DONE
+        usage = {"usage": _usage(self._generation.usage)}
+        return data(self._envelope(self._chunk, []) | usage) + DONE
+
+    def error(self, error: RequestError) -> str:
+        return data(error_body(error))
+
+    def _content(self, delta: Delta) -> Json:
+        return {"text": delta.text()}
+
+    def _logprobs(self, scores: list[TokenScore]) -> Json:
+        # An end token has its entry: harnesses ask for one token, and then drop the last entry.
+        return {
+            "tokens": [_printable(score.token) for score in scores],
+            "token_logprobs": [score.logprob for score in scores],
+            "top_logprobs": [
+                None
+                if logprob is None
+                else {_printable(t): value for t, value in [*alternatives, (token, logprob)]}
+                for token, _, logprob, alternatives, _ in scores
+            ],
+            "text_offset": [score.offset for score in scores],
+        }
+
+    def _choice(self, delta: Delta, content: Json) -> Json:
+        return {
+            "index": delta.index,
+            **content,
+            "logprobs": self._logprobs(delta.scores) if self._scored else None,
+            "finish_reason": delta.finish_reason,
+        }
+
+    def _send(self, choice: Json) -> str:
+        chunk, options = self._envelope(self._chunk, [choice]), self._options
+        if options.continuous_usage_stats:
+            chunk["usage"] = _usage(self._generation.usage)
+        elif options.include_usage:
+            chunk["usage"] = None
+        return data(chunk)
+
+    def _envelope(self, kind: str, choices: list[Json]) -> Json:
+        generation = self._generation
+        return {
+            "id": f"{self._prefix}-{generation.id}",
+            "object": kind,
+            "created": int(generation.started),
+            "model": generation.model,
+            "system_fingerprint": generation.fingerprint,
+            "choices": choices,
+        }
+
+
+class ChatWriter(CompletionWriter):
+    _prefix, _whole, _chunk = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, body: Completion, generation: Generation) -> None:
+        super().__init__(body, generation)
+        self._blocks: dict[int, Blocks] = {}
+
+    def event(self, delta: Delta) -> str:
+        content: Json = {}
+        if delta.index not in self._blocks:
+            self._blocks[delta.index], content = Blocks(), {"role": "assistant", "content": ""}
+        blocks = self._blocks[delta.index]
+        calls: dict[int, Json] = {}
+        for change, block, text in blocks.add(delta):
+            if block.kind != "call" and change == "grow":
+                key = "content" if block.kind == "text" else "reasoning_content"
+                content[key] = content.get(key, "") + text
+            elif block.kind == "call" and change != "close":
+                index = sum(earlier.kind == "call" for earlier in blocks.all[: block.index])
+                call = _call(block) if change == "open" else {"function": {}}
+                calls.setdefault(index, {"index": index} | call)["function"]["arguments"] = text
+        if calls:
+            content["tool_calls"] = list(calls.values())
+        # As from OpenAI, the finish reason comes in a chunk with nothing else.
+        written = ""
+        if content or delta.scores:
+            written = self._send(self._choice(delta, {"delta": content}) | {"finish_reason": None})
+        if delta.finish_reason:
+            written += self._send(self._choice(delta, {"delta": {}}) | {"logprobs": None})
+        return written
+
+    def _content(self, delta: Delta) -> Json:
+        message: Json = {"role": "assistant", "content": delta.text()}
+        if reasoning := delta.text("reasoning"):
+            message["reasoning_content"] = reasoning
+        if calls := [_call(block) for block in Blocks.of(delta) if block.kind == "call"]:
+            message |= {"content": message["content"] or None, "tool_calls": calls}
+        return {"message": message}
+
+    def _logprobs(self, scores: list[TokenScore]) -> Json:
+        return {"content": chat_logprobs(scores)}
+
+
+def _call(block: Block) -> Json:
+    function = {"name": block.name, "arguments": block.text}
+    return {"id": f"call_{block.id}", "type": "function", "function": function}
+
+
+def _printable(token: bytes) -> str:
+    """OpenAI's spelling of a token that is part of a character."""
+    try:
+        return token.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token)
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+    }

@@ -1,0 +1,105 @@
+"""What a request passes before any route sees it."""
+
+import asyncio
+import hmac
+from collections.abc import Collection
+
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from octavo.api.dialects import anthropic_answer, openai_answer
+from octavo.errors import RequestError
+
+LARGEST_BODY = 16 << 20
+_SMALL_BODY = 64 << 10  # is let in however much the others hold
+_MOST_HELD = 32 * LARGEST_BODY
+_MOST_DISCARDED = 4 * LARGEST_BODY
+
+
+def error_response(scope: Scope, error: RequestError) -> Response:
+    dialect = anthropic_answer if _path(scope).startswith("/v1/messages") else openai_answer
+    headers = {"Retry-After": "1"} if error.status in (429, 503) else {}
+    headers |= {"WWW-Authenticate": "Bearer"} if error.status == 401 else {}
+    return JSONResponse(dialect.error_body(error), error.status, headers)
+
+
+class RequireKey:
+    """Takes the key as OpenAI's clients send it, or as Anthropic's do."""
+
+    def __init__(self, app: ASGIApp, keys: Collection[str], open_paths: Collection[str]) -> None:
+        self._app, self._open_paths = app, open_paths
+        self._keys = [key.encode() for key in keys]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or _path(scope) in self._open_paths or self._has_key(scope):
+            return await self._app(scope, receive, send)
+        message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+        error = RequestError(message, code="invalid_api_key", status=401)
+        return await error_response(scope, error)(scope, receive, send)
+
+    def _has_key(self, scope: Scope) -> bool:
+        headers = Headers(scope=scope)
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        offered = headers.get("x-api-key", ""), token.strip() * (scheme.lower() == "bearer")
+        return any(hmac.compare_digest(o.encode(), key) for o in offered for key in self._keys)
+
+
+class ReadBody:
+    """Reads a bounded body, then cancels the route if the client leaves. Serve may fail to."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._held = 0  # bytes, in the bodies of all requests that are not over
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers, parts, size, more = Headers(scope=scope), [], 0, True
+        declared = headers.get("content-length", "")
+        try:
+            error = self._refusal(int(declared)) if declared.isdecimal() else None
+            while more and not error:
+                message = await receive()
+                if message["type"] == "http.disconnect":
+                    return None
+                parts.append(message.get("body", b""))
+                size, more = size + len(parts[-1]), message.get("more_body", False)
+                self._held += len(parts[-1])
+                error = self._refusal(size)
+            if not error:
+                parts = [b"".join(parts)]
+                return await self._run(scope, parts[0], receive, send)
+        finally:
+            self._held -= size
+        parts.clear()
+        # Closing on a client that is still sending would lose it the answer.
+        while more and size < _MOST_DISCARDED and headers.get("connection") == "close":
+            message = await receive()
+            size, more = size + len(message.get("body", b"")), message.get("more_body", False)
+        return await error_response(scope, error)(scope, receive, send)
+
+    def _refusal(self, size: int) -> RequestError | None:
+        if size > LARGEST_BODY:
+            return RequestError(f"The body is over {LARGEST_BODY >> 20} MiB.", status=413)
+        if size > _SMALL_BODY and self._held > _MOST_HELD:
+            message = "Too many large requests are under way. Try again shortly."
+            return RequestError(message, code="queue_full", status=429)
+        return None
+
+    async def _run(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+        replay: asyncio.Queue[Message] = asyncio.Queue()
+        replay.put_nowait({"type": "http.request", "body": body})
+        route = asyncio.ensure_future(self._app(scope, replay.get, send))
+        departure = asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait([route, departure], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            departure.cancel()
+            route.cancel()
+        return route.result() if route.done() else None
+
+
+def _path(scope: Scope) -> str:
+    """Less the application's route prefix."""
+    return str(scope["path"]).removeprefix(scope.get("root_path", ""))

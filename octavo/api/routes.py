@@ -1,0 +1,134 @@
+"""The routes that take a body. Each dialect only translates; this is the one loop behind them."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, TypeVar
+
+from fastapi import FastAPI, Request
+from pydantic.json_schema import models_json_schema
+from starlette.responses import JSONResponse, Response
+
+from octavo.api.asgi import EventStream, ScopedResponse
+from octavo.api.body import Schema, read_json, validate
+from octavo.api.dialects import anthropic_answer, native, openai_answer, responses_answer, sglang
+from octavo.api.dialects.anthropic_request import CountBody, MessagesBody
+from octavo.api.dialects.events import Writer
+from octavo.api.dialects.fields import Asking
+from octavo.api.dialects.openai_request import ChatBody, CompletionBody
+from octavo.api.dialects.responses_request import ResponsesBody
+from octavo.api.dialects.tokenize import DetokenizeBody, TokenizeBody
+from octavo.api.generation import Generation
+from octavo.api.pipeline import Pipeline
+from octavo.errors import RequestError
+from octavo.served import ServedModel
+
+T = TypeVar("T")
+Endpoint = Callable[[Request], Awaitable[Response]]
+_SLOW_TO_READ = 32 << 10  # bytes
+_COMPONENT = "#/components/schemas/{model}"
+
+# Each body has its writer. Where a path takes two, the first that `fits` is meant.
+_GENERATING: dict[str, dict[type[Asking], Callable[[Any, Generation], Writer]]] = {
+    "/v1/chat/completions": {ChatBody: openai_answer.ChatWriter},
+    "/v1/completions": {CompletionBody: openai_answer.CompletionWriter},
+    "/v1/responses": {ResponsesBody: responses_answer.ResponsesWriter},
+    "/v1/messages": {MessagesBody: anthropic_answer.MessagesWriter},
+    "/chat": {native.PlainChatBody: native.PlainChatWriter},
+    "/chat/stream": {native.StreamedChatBody: native.PlainChatWriter},
+    "/generate": {sglang.SglangBody: sglang.SglangWriter, native.PromptBody: native.PromptWriter},
+}
+
+
+def add(
+    app: FastAPI,
+    pipeline: Pipeline,
+    model: ServedModel,
+    cancel_anywhere: Callable[[str], Awaitable[bool]],
+) -> None:
+    described: list[type[Schema]] = []
+
+    def post(path: str, *schemas: type[Schema]) -> Callable[[Endpoint], Endpoint]:
+        """FastAPI would read a body by its Content-Type, so it only gets to describe it."""
+        described.extend(schemas)
+        choices = [{"$ref": _COMPONENT.format(model=schema.__name__)} for schema in schemas]
+        content = {"application/json": {"schema": {"anyOf": choices}}}
+        extra = {"requestBody": {"required": True, "content": content}}
+        return app.post(path, name=path, openapi_extra=extra)
+
+    def generating(writers: dict[type[Asking], Callable[[Any, Generation], Writer]]) -> Endpoint:
+        def translate(value: dict[str, Any]) -> tuple[Asking, Any]:
+            body = validate(next(schema for schema in writers if schema.fits(value)), value)
+            return body, body.translate()
+
+        async def endpoint(request: Request) -> Response:
+            body, requests = await _read(request, translate)
+
+            @contextlib.asynccontextmanager
+            async def respond() -> AsyncIterator[Response]:
+                async with pipeline.open(requests, body.streamed) as generation:
+                    writer = writers[type(body)](body, generation)
+                    if body.streamed:
+                        yield EventStream(_events(writer, generation))
+                    else:
+                        yield JSONResponse(writer.whole(await generation.whole()))
+
+            return ScopedResponse(respond)
+
+        return endpoint
+
+    for path, writers in _GENERATING.items():
+        post(path, *writers)(generating(writers))
+
+    @post("/v1/messages/count_tokens", CountBody)
+    async def count_tokens(request: Request) -> Response:
+        job = await _read(request, lambda value: validate(CountBody, value).job())
+        (encoded,) = await pipeline.encode([job])
+        return JSONResponse({"input_tokens": len(encoded.ids)})
+
+    @post("/tokenize", TokenizeBody)
+    async def tokenize(request: Request) -> Response:
+        job = await _read(request, lambda value: validate(TokenizeBody, value).job())
+        (encoded,) = await pipeline.encode([job])
+        sizes = {"count": len(encoded.ids), "max_model_len": model.context_length}
+        return JSONResponse(sizes | {"tokens": encoded.ids, "token_strs": encoded.pieces})
+
+    @post("/detokenize", DetokenizeBody)
+    async def detokenize(request: Request) -> Response:
+        body = await _read(request, functools.partial(validate, DetokenizeBody))
+        return JSONResponse({"prompt": await pipeline.detokenize(body.tokens)})
+
+    @app.post("/abort/{request_id:path}")
+    async def abort(request_id: str) -> Response:
+        return JSONResponse({"aborted": await cancel_anywhere(request_id)})
+
+    describe = app.openapi
+
+    @functools.cache
+    def openapi() -> dict[str, Any]:
+        _, schemas = models_json_schema(
+            [(schema, "validation") for schema in described], ref_template=_COMPONENT
+        )
+        document = describe()
+        document.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+        return document
+
+    app.openapi = openapi  # type: ignore[method-assign]
+
+
+async def _read(request: Request, translate: Callable[[dict[str, Any]], T]) -> T:
+    body = await request.body()
+    if len(body) < _SLOW_TO_READ:
+        return translate(read_json(body))
+    return await asyncio.to_thread(lambda: translate(read_json(body)))
+
+
+async def _events(writer: Writer, generation: Generation) -> AsyncIterator[str]:
+    """Every write costs a Ray message, so all that is ready goes into one."""
+    try:
+        async for deltas in generation:
+            text = "".join(map(writer.event, deltas))
+            yield text + writer.end() if generation.finished else text
+    except RequestError as error:
+        yield writer.error(error)

@@ -1,0 +1,39 @@
+"""Runs the encoder on threads. Large texts take turns on one, since each needs much memory."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from octavo.errors import RequestError
+from octavo.text.encoder import Encoder
+from octavo.text.prompts import Conversation, Encoded, EncodeJob
+
+T = TypeVar("T")
+_LARGE = 256 << 10  # characters or ids
+
+
+class Lanes:
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder = encoder
+        self._small, self._large = ThreadPoolExecutor(4), ThreadPoolExecutor(1)
+
+    async def encode(self, jobs: list[EncodeJob]) -> list[Encoded] | RequestError:
+        return await self._run(sum(map(_size, jobs)), lambda: list(map(self._encoder, jobs)))
+
+    async def detokenize(self, ids: list[int]) -> str | RequestError:
+        return await self._run(len(ids), lambda: self._encoder.text_of(ids))
+
+    async def _run(self, size: int, work: Callable[[], T]) -> T | RequestError:
+        lane = self._large if size > _LARGE else self._small
+        try:
+            return await asyncio.get_running_loop().run_in_executor(lane, work)
+        except RequestError as error:
+            return error
+
+
+def _size(job: EncodeJob) -> int:
+    if not isinstance(job.prompt, Conversation):
+        return len(job.prompt)
+    # Besides its text, a message may hold calls and reasoning.
+    return sum(len(m["content"]) + 32 if len(m) == 2 else len(str(m)) for m in job.prompt.messages)

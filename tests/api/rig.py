@@ -1,0 +1,142 @@
+"""The real stages and the real routes, joined in one process without Ray."""
+
+import asyncio
+import contextlib
+import socket
+import threading
+import types
+
+import anthropic
+import uvicorn
+
+from octavo.api.app import create_app
+from octavo.api.pipeline import Pipeline
+from octavo.api.status import Health
+from octavo.engine.carriers import Carriers
+from octavo.engine.grammar import Grammars
+from octavo.engine.loop import EngineLoop
+from octavo.errors import RequestError
+from octavo.served import resolve
+from octavo.settings import Settings
+from octavo.text.decoder import Decoder
+from octavo.text.encoder import Encoder
+from octavo.text.lanes import Lanes
+from octavo.text.vocabulary import GrammarVocabulary, load_tokenizer
+from tests.deployments.live import client_of
+from tests.support import eventually, load
+
+
+class Stages:
+    def __init__(self, folder, tokenizer, context=2048, **engine):
+        self.tokenizer, self.context = tokenizer, context
+        self.use_template(None)
+        self.decoder = Decoder(tokenizer.backend_tokenizer)
+        self.engine = load(folder, **engine)
+        self.grammars = Grammars(lambda: GrammarVocabulary(folder), self.engine.runner.logits.width)
+        self.carriers = Carriers(self.admit, lambda ids: self.loop.abort(ids), "fingerprint")
+        call = asyncio.get_running_loop().call_soon_threadsafe
+        self.loop = EngineLoop(self.engine, lambda o: call(self.carriers.deliver, o), print, 0)
+        self.aborts_to_lose, self.broken, self.decodes, self.calls = 0, False, 0, 0
+        self.given_up, self.started, self.admitted = False, asyncio.Event(), []
+        self.started.set()
+
+    def use_template(self, template):
+        self.lanes = Lanes(Encoder(self.tokenizer, self.context, template))
+
+    @contextlib.contextmanager
+    def saying(self, text):
+        """The model all but insists on this text and then its end. A grammar can still stop it."""
+        runner, ids = self.engine.runner, self.tokenizer.encode(text) + [2] * 99
+        forward = runner.forward
+
+        def biased(chunks):
+            forward(chunks)
+            for row, sequence in enumerate(chunk.sequence for chunk in chunks if chunk.samples):
+                runner.logits.data[row, ids[min(sequence.generated, len(ids) - 1)]] += 1000
+
+        runner.forward = biased
+        try:
+            yield
+        finally:
+            runner.forward = forward
+
+    @property
+    def last_prompt(self):
+        return self.tokenizer.decode(self.admitted[-1].prompt)
+
+    async def admit(self, requests):
+        await self.started.wait()
+        await asyncio.sleep(0.01)
+        try:
+            requests = await self.grammars.attach(requests)
+        except RequestError as error:
+            return error
+        self.admitted = requests
+        return self.loop.submit([requests])[0]
+
+    async def encode(self, jobs):
+        return await self.lanes.encode(jobs)
+
+    async def detokenize(self, ids):
+        return await self.lanes.detokenize(ids)
+
+    async def generate(self, requests):
+        self.calls += 1
+        messages = self.carriers.generate("ingress", requests)
+        try:
+            async for message in messages:
+                if self.broken:
+                    raise ConnectionError
+                yield message
+        finally:
+            self.calls -= 1
+            await messages.aclose()
+
+    async def abort(self, ids):
+        self.aborts_to_lose -= 1
+        if self.aborts_to_lose < 0:
+            self.loop.abort(ids)
+
+    async def decode(self, jobs):
+        self.decodes += 1
+        return list(map(self.decoder, jobs))
+
+    async def failed(self):
+        return self.given_up
+
+
+@contextlib.contextmanager
+def serving(folder, keys=(), **given):
+    settings = Settings(model=str(folder), served_model_name="org/wide", **given)
+    listener = socket.create_server(("127.0.0.1", 0))
+    rig = types.SimpleNamespace(url=f"http://127.0.0.1:{listener.getsockname()[1]}", server=None)
+    rig.openai = client_of(rig.url)
+    rig.anthropic = anthropic.Anthropic(base_url=rig.url, api_key="-", max_retries=0, timeout=200)
+
+    async def main():
+        model = resolve(settings)
+        engine = settings.model_dump(include={"quantization", "dtype", "max_model_len"})
+        rig.stages = stages = Stages(folder, load_tokenizer(folder), model.context_length, **engine)
+        pipeline = Pipeline(stages, model, settings)
+
+        async def probe():
+            runtime = stages.engine.runtime
+            return Health("ok", runtime, ((runtime, stages.loop.stats()),))
+
+        async def cancel(name):
+            return pipeline.cancel(name)
+
+        app = create_app(pipeline, model, settings, probe, cancel, keys)
+        rig.server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False))
+        await rig.server.serve([listener])
+        stages.loop.stop()
+
+    thread = threading.Thread(target=asyncio.run, args=[main()], daemon=True)
+    thread.start()
+    eventually(lambda: (rig.server and rig.server.started) or not thread.is_alive(), 120)
+    try:
+        yield rig
+        eventually(lambda: rig.stages.loop.idle and not rig.stages.loop.stats().used_blocks)
+    finally:
+        rig.server.should_exit = True
+        thread.join(30)

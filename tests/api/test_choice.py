@@ -1,0 +1,90 @@
+"""From ids to deltas, through the real decoder and parser."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from octavo.api.choice import Choice
+from octavo.api.generation import GenerationRequest
+from octavo.engine.messages import Output, Score
+from octavo.text.decoder import Decoder
+from octavo.text.parser import Syntax
+from octavo.text.prompts import Encoded
+from octavo.text.vocabulary import load_tokenizer
+
+# A space, a, b, a character in three parts, U+FFFD, a special token, <think> and </think>.
+AWKWARD = [216, 81, 82, 10813, 116, 243, 24211, 1, 49154, 49155]
+
+
+@pytest.fixture(scope="module")
+def tokenizer(wide):
+    return load_tokenizer(wide)
+
+
+@pytest.fixture(scope="module")
+def answer(tokenizer):
+    decoder = Decoder(tokenizer.backend_tokenizer)
+
+    def answer(chunks, reason="length", syntax=None, **fields):
+        choice, whole = (
+            Choice(0, GenerationRequest([1], **fields), Encoded([1], syntax=syntax)),
+            None,
+        )
+        for index, tokens in enumerate(chunks, 1):
+            scores = tuple(Score(-token, []) for token in tokens if "alternatives" in fields)
+            choice.receive(
+                Output("", tokens, 0, reason if index == len(chunks) else None, scores=scores)
+            )
+            if delta := choice.write(decoder(choice.take_job())):
+                whole = whole.extend(delta) or whole if whole else delta
+                if delta.finish_reason:
+                    return whole
+
+    return answer
+
+
+@settings(max_examples=600)
+@given(data=st.data(), reason=st.sampled_from(["length", "stop"]), thinks=st.booleans())
+def test_for_any_ids_chunking_and_stops_the_stream_equals_the_whole(
+    answer, tokenizer, data, reason, thinks
+):
+    any_id = st.sampled_from(AWKWARD) | st.integers(0, 49170)
+    chunks = data.draw(st.lists(st.lists(any_id, min_size=1, max_size=4), min_size=1, max_size=8))
+    ids = [token for chunk in chunks for token in chunk]
+    text = tokenizer.decode(ids[: len(ids) - (reason == "stop")], skip_special_tokens=True)
+    inside = st.builds(lambda at, size: text[at : at + size], st.integers(0, 30), st.integers(1, 6))
+    stops = data.draw(st.lists(inside | inside.map(lambda s: s + "?") | st.text(max_size=2)))
+    fields = {"stops": tuple(filter(None, stops)), "syntax": Syntax("optional") if thinks else None}
+    optional = {
+        "min_tokens": st.integers(0, 6),
+        "keep_stop": st.booleans(),
+        "alternatives": st.just(0),
+    }
+    fields |= data.draw(st.fixed_dictionaries({}, optional=optional))
+
+    streamed, whole = answer(chunks, reason, **fields), answer([ids], reason, **fields)
+    for kind in ("text", "reasoning"):
+        assert streamed.text(kind) == whole.text(kind)
+    assert vars(streamed) | {"pieces": None} == vars(whole) | {"pieces": None}
+    if not thinks:
+        assert text.startswith(whole.text())
+        if not (fields.get("min_tokens") or fields.get("keep_stop")):
+            assert not any(stop in whole.text() for stop in fields["stops"])
+            assert whole.text() == text or text[len(whole.text()) :].startswith(whole.stop)
+
+
+def test_a_stop_string_waits_for_min_tokens(answer, tokenizer):
+    ids = [[token] for token in tokenizer.encode("a, b, c, d")]
+    texts = [answer(ids, stops=(",",), min_tokens=least).text() for least in (0, 2, 4)]
+    assert texts == ["a", "a, b", "a, b, c"]
+
+
+def test_no_score_gives_a_stop_string_away(answer, tokenizer):
+    ids = [[token] for token in tokenizer.encode("one two three four")]
+    whole = answer(ids, stops=(" two thr",), alternatives=0)
+    assert [(score.token, score.offset) for score in whole.scores] == [(b"one", 0)]
+
+
+def test_reasoning_tokens_end_with_the_thoughts_mark(answer, tokenizer):
+    ids = tokenizer.encode("<think>one two</think> three")
+    assert answer([ids], syntax=Syntax("optional")).usage[1::2] == (5, 4)
