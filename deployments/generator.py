@@ -12,7 +12,7 @@ from typing import Any, NoReturn, cast
 
 from ray import serve
 
-from octavo import fingerprint, machine
+from octavo import machine
 from octavo.engine.carriers import Carriers
 from octavo.engine.config import EngineConfig
 from octavo.engine.messages import Output, Receipt, Request, Runtime, Stats
@@ -29,12 +29,11 @@ class Generator:
     ) -> None:
         # Here, because whatever builds the graph imports this module and has no use for torch.
         from octavo.engine.grammar import Grammars
-        from octavo.engine.loader import arithmetic, load_engine, warm_up
+        from octavo.engine.loader import fingerprint_of, load_engine, warm_up
         from octavo.engine.loop import EngineLoop
 
         progress = functools.partial(_report, progress_file) if progress_file else None
         engine = load_engine(config, progress)
-        weights = fingerprint.of_files(config.source.weight_files())
         warm_up(engine, settings.warmup_batches)
         vocabulary = functools.partial(GrammarVocabulary, config.source.folder())
         self._grammars = Grammars(vocabulary, engine.runner.logits.width)
@@ -50,7 +49,7 @@ class Generator:
         self._carriers = Carriers(
             self._enqueue,
             lambda ids: self._loop.abort(ids),
-            fingerprint.digest(weights, arithmetic(config, engine.runtime)),
+            fingerprint_of(config, engine.runtime),
         )
         event_loop = asyncio.get_running_loop()
         self._loop: EngineLoop = EngineLoop(

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextvars
-import inspect
 import uuid
 from collections.abc import AsyncGenerator
 from typing import Any
@@ -10,8 +9,9 @@ from typing import Any
 import grpc
 from ray import serve
 from ray.exceptions import RayActorError
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp
 
+from deployments.back_pressure import BackPressure
 from deployments.health import HealthProbe
 from octavo import machine
 from octavo.api.app import create_app
@@ -23,8 +23,6 @@ from octavo.served import ServedModel
 from octavo.settings import Settings
 from octavo.text.decoder import Decoded, DecodeJob
 from octavo.text.prompts import Encoded, EncodeJob
-
-_MOST_UNSENT = 16  # messages of one response
 
 
 class Handles:
@@ -94,7 +92,7 @@ class Ingress:
         )
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        return _BackPressure(self._app)
+        return BackPressure(self._app)
 
     async def cancel(self, name: str) -> bool:
         return self._pipeline.cancel(name)
@@ -109,24 +107,3 @@ class Ingress:
 
         here = self._pipeline.cancel(name)  # no broadcast reaches a replica that is draining
         return True in await asyncio.create_task(ask_all(), context=contextvars.Context()) or here
-
-
-class _BackPressure:
-    """Makes `send` wait for a slow client, so that its answer gathers as text and not as events.
-
-    Serve's own `send` only appends to a queue, which gRPC's flow control stops from draining.
-    """
-
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        queue = inspect.isfunction(send) and inspect.getclosurevars(send).nonlocals
-        unsent = getattr(queue and queue.get("result_queue"), "_message_queue", ())
-
-        async def patient_send(message: Message) -> None:
-            await send(message)
-            while len(unsent) > _MOST_UNSENT:
-                await asyncio.sleep(0.05)
-
-        await self._app(scope, receive, patient_send)

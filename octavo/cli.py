@@ -134,7 +134,7 @@ def batch(
 
 
 def _restart_without_key(key: str, file: str | None) -> None:
-    """Ray records its driver's command line, in its logs and for its dashboard."""
+    """Ray records its driver's command line for its dashboard, and `ps` shows it to anyone."""
     if file or not key.strip():
         raise StartupError("give --api-key or --api-key-file" if file else "--api-key is empty")
     kept, arguments = [], iter(sys.orig_argv[1:])

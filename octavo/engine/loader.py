@@ -108,14 +108,19 @@ def build_engine(config: EngineConfig, model_config: ModelConfig, tensors: Tenso
     return Engine(runner, Scheduler(limits, BlockPool(blocks)), runtime, context_length, overlap)
 
 
-def arithmetic(config: EngineConfig, runtime: Runtime) -> tuple[object, ...]:
-    """All that decides the logits, besides the weights."""
+def fingerprint_of(config: EngineConfig, runtime: Runtime) -> str:
+    """Of all that decides the logits."""
+    from octavo import fingerprint  # the GPU tests run without xxhash
+
+    weights = fingerprint.of_files(config.source.weight_files())
     chosen = runtime.kernels, runtime.quantization, runtime.dtype, runtime.kv_cache_dtype
     card = torch.cuda.get_device_name() if runtime.device == "cuda" else platform.machine()
     triton = importlib.metadata.version("triton") if chosen[0] in octavo_kernels.TRITON else None
     versions = octavo.__version__, torch.__version__, triton
     model = read_config(config.source.folder(), config.hf_overrides)
-    return model, chosen, sorted(runtime.failed_kernels), card, versions
+    return fingerprint.digest(
+        weights, model, chosen, sorted(runtime.failed_kernels), card, versions
+    )
 
 
 def warm_up(engine: Engine, batch_sizes: Iterable[int]) -> None:

@@ -38,7 +38,8 @@ def answer(tokenizer):
             if delta := choice.write(decoder(choice.take_job())):
                 whole = whole.extend(delta) or whole if whole else delta
                 if delta.finish_reason:
-                    return whole
+                    break
+        return whole
 
     return answer
 

@@ -170,10 +170,11 @@ async def test_a_cancelled_stream_ends_with_abort_even_before_a_generator_has_it
 
 async def test_an_answer_that_nobody_reads_is_bounded(pipeline, monkeypatch):
     monkeypatch.setattr("octavo.api.generation.MOST_UNREAD", 1000)
+    shared = pipeline()
     with pytest.raises(RequestError, match="1,000 unsent"):
-        await answer(pipeline(), alternatives=20)
+        await answer(shared, alternatives=20)
     scored = [dataclasses.replace(ENDLESS[0], alternatives=1, max_tokens=1500)]
-    async with pipeline().open(scored, True) as generation:
+    async with shared.open(scored, True) as generation:
         assert sum([len(delta.scores) async for (delta,) in generation]) == 1500
 
 

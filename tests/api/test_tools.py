@@ -65,11 +65,12 @@ def test_parallel_calls_make_the_round_trip_streamed_or_not(rig, family):
 @every_family
 def test_a_forced_call_fits_its_schema_whatever_the_model_wants(rig, family):
     asked = {"model": "any", "messages": QUESTION, "tools": TOOLS, "n": 4, "seed": 0}
+    asked |= {"reasoning_effort": "none"}
     for choice in rig.openai.chat.completions.create(**asked, tool_choice=WEATHER_ONLY).choices:
         ((name, arguments),) = calls_of(choice)
         assert (name, choice.finish_reason) == ("weather", "tool_calls")
         jsonschema.validate(arguments, WEATHER_SCHEMA)
-    required = {"tool_choice": "required", "parallel_tool_calls": False}
+    required = {"tool_choice": "required", "parallel_tool_calls": False, "reasoning_effort": "none"}
     assert len(calls_of(chat(rig, "I would rather not.", **required))) == 1
     assert calls_of(chat(rig, family.said, **required)) == CALLS[:1]
 

@@ -76,7 +76,7 @@ def test_every_token_of_a_cached_prompt_is_scored_as_transformers_does(model, ke
     scores = [*outputs[0].prompt_scores, *(score for o in outputs for score in o.scores)]
     assert len(ids) == 64 + most and outputs[-1].finish_reason == "length"
     for token, score, row in zip(ids[1:], scores, forward(ids).log_softmax(1)[:-1], strict=True):
-        assert score.logprob == pytest.approx(row[token], abs=1e-3)
+        assert score.logprob == pytest.approx(float(row[token]), abs=1e-3)
         assert [other for other, _ in score.alternatives] == row.topk(3).indices.tolist()
 
 

@@ -106,12 +106,17 @@ class ChatWriter(CompletionWriter):
 
     def __init__(self, body: Completion, generation: Generation) -> None:
         super().__init__(body, generation)
-        self._blocks: dict[int, Blocks] = {}
+        self._blocks: list[Blocks] = []  # of the choices that have begun
 
     def event(self, delta: Delta) -> str:
         content: Json = {}
-        if delta.index not in self._blocks:
-            self._blocks[delta.index], content = Blocks(), {"role": "assistant", "content": ""}
+        written = ""
+        # The official client's helper needs the choices to begin in order.
+        for index in range(len(self._blocks), delta.index + 1):
+            self._blocks.append(Blocks())
+            content = {"role": "assistant", "content": ""}
+            if index < delta.index:
+                written += self._send(self._choice(Delta(index, delta.usage), {"delta": content}))
         blocks = self._blocks[delta.index]
         calls: dict[int, Json] = {}
         for change, block, text in blocks.add(delta):
@@ -125,9 +130,8 @@ class ChatWriter(CompletionWriter):
         if calls:
             content["tool_calls"] = list(calls.values())
         # As from OpenAI, the finish reason comes in a chunk with nothing else.
-        written = ""
         if content or delta.scores:
-            written = self._send(self._choice(delta, {"delta": content}) | {"finish_reason": None})
+            written += self._send(self._choice(delta, {"delta": content}) | {"finish_reason": None})
         if delta.finish_reason:
             written += self._send(self._choice(delta, {"delta": {}}) | {"logprobs": None})
         return written
