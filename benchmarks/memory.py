@@ -10,9 +10,7 @@ import subprocess
 import sys
 import urllib.request
 
-import psutil
-
-from benchmarks.servers import OCTAVO, serving
+from benchmarks.servers import OCTAVO, replica, serving
 from deployments.embedded import RAY_DEFAULTS
 from octavo.settings import Settings
 
@@ -49,9 +47,7 @@ def main() -> None:
     with serving([*OCTAVO, model]) as (url, pid):
         with urllib.request.urlopen(f"{url}/health") as response:
             weights = json.load(response)["runtime"]["weight_bytes"]
-        processes = psutil.Process(pid).children(recursive=True)
-        (generator,) = (p for p in processes if "".join(p.cmdline()).endswith(":Generator"))
-        loaded = generator.memory_info().rss
+        loaded = replica(pid, "Generator").memory_info().rss
     for name, size in [("imports", imports), ("after load", loaded), ("weights", weights)]:
         print(f"{name:<12}{size / 2**20:8.1f} MiB")
     print(f"(after load - imports) / weights = {(loaded - imports) / weights:.2f}")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -9,12 +10,16 @@ import socket
 import subprocess
 import sysconfig
 import tempfile
+import threading
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import aiohttp
+import psutil
 
 from benchmarks.workloads import TEMPERATURE, TOP_P, Job, Load, Result, Trace, summarise
 
@@ -22,8 +27,48 @@ OCTAVO = [str(Path(sysconfig.get_path("scripts"), "octavo")), "serve"]
 _START_SECONDS = 900
 
 
-def measure_url(url: str, model: str, loads: list[Load]) -> list[Result]:
-    return [summarise(asyncio.run(_drive(url, model, load))) for load in loads]
+def measure_url(url: str, model: str, loads: list[Load], **fields: Any) -> list[Result]:
+    """`fields` go into every body."""
+    return [summarise(asyncio.run(_drive(url, fields | {"model": model}, load))) for load in loads]
+
+
+def post(url: str, body: dict[str, Any]) -> Any:
+    with urllib.request.urlopen(url, json.dumps(body).encode()) as response:
+        return json.load(response)
+
+
+def replica(pid: int, deployment: str) -> psutil.Process:
+    """Of the server with that process id."""
+    processes = psutil.Process(pid).children(recursive=True)
+    (found,) = (p for p in processes if "".join(p.cmdline()).endswith(f":{deployment}"))
+    return found
+
+
+@contextlib.contextmanager
+def stream_beside(url: str) -> Iterator[Callable[[], float]]:
+    """Keeps a stream going. Gives its longest gap since the last call, in milliseconds."""
+    body = {"prompt": "Once", "max_tokens": 10**6, "ignore_eos": True, "stream": True}
+    arrivals: list[float] = []
+    leaving = threading.Event()
+
+    def read() -> None:
+        with urllib.request.urlopen(f"{url}/v1/completions", json.dumps(body).encode()) as lines:
+            for _ in itertools.takewhile(lambda _: not leaving.is_set(), lines):
+                arrivals.append(time.perf_counter())
+
+    def longest_gap() -> float:
+        time.sleep(0.5)
+        times, arrivals[:-1] = [*arrivals, time.perf_counter()], []
+        return 1e3 * max((b - a for a, b in itertools.pairwise(times)), default=0)
+
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(read)
+        try:
+            longest_gap()
+            yield longest_gap
+        finally:
+            leaving.set()
+        reading.result()
 
 
 def measure_command(command: list[str], model: str, loads: list[Load]) -> list[Result]:
@@ -65,7 +110,7 @@ def _healthy(url: str) -> bool:
         return False
 
 
-async def _drive(url: str, model: str, load: Load) -> list[Trace]:
+async def _drive(url: str, fields: dict[str, Any], load: Load) -> list[Trace]:
     jobs = iter(load.jobs)
     # Some servers close an idle connection just as it is reused.
     connector = aiohttp.TCPConnector(force_close=True, limit=0)
@@ -73,15 +118,16 @@ async def _drive(url: str, model: str, load: Load) -> list[Trace]:
     async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
 
         async def stream() -> list[Trace]:
-            return [await _complete(session, url, model, job) for job in jobs]
+            return [await _complete(session, url, fields, job) for job in jobs]
 
         streams = await asyncio.gather(*(stream() for _ in range(load.streams)))
     return [trace for traces in streams for trace in traces]
 
 
-async def _complete(session: aiohttp.ClientSession, url: str, model: str, job: Job) -> Trace:
-    body = {
-        "model": model,
+async def _complete(
+    session: aiohttp.ClientSession, url: str, fields: dict[str, Any], job: Job
+) -> Trace:
+    body = fields | {
         "prompt": job.text,
         "max_tokens": job.max_tokens,
         "temperature": TEMPERATURE,

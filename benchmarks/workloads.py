@@ -53,16 +53,21 @@ class Prompts:
         self._words = sorted(p[1:] for p in pieces if re.fullmatch("[Ġ▁][a-z]{3,}", p))
 
     def draw(self, workload: Workload, rng: random.Random) -> Load:
-        def words(count: int) -> str:
-            return "".join(f" {word}" for word in rng.choices(self._words, k=count))
+        shared = self._text(workload.shared, rng)
+        lengths = [rng.randint(*workload.prompt) for _ in range(workload.requests)]
+        texts = [shared + self._text(length, rng) for length in lengths]
+        return Load(workload.streams, [self._job(t, rng.randint(*workload.output)) for t in texts])
 
-        shared = words(workload.shared)
-        texts = [shared + words(rng.randint(*workload.prompt)) for _ in range(workload.requests)]
-        jobs = [
-            Job(text, self._tokenizer.encode(text).ids, rng.randint(*workload.output))
-            for text in texts
-        ]
-        return Load(workload.streams, jobs)
+    def redraw(self, load: Load, rng: random.Random) -> Load:
+        """The same lengths, in other words."""
+        jobs = [self._job(self._text(len(job.ids), rng), job.max_tokens) for job in load.jobs]
+        return Load(load.streams, jobs)
+
+    def _text(self, count: int, rng: random.Random) -> str:
+        return "".join(f" {word}" for word in rng.choices(self._words, k=count))
+
+    def _job(self, text: str, max_tokens: int) -> Job:
+        return Job(text, self._tokenizer.encode(text).ids, max_tokens)
 
 
 @dataclass
