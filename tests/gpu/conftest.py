@@ -11,9 +11,19 @@ from tests.gpu.support import DEVICE, NAMES, ON_GPU
 def triton():
     pytest.importorskip("triton")
     if not ON_GPU:
-        from tests.gpu.interpreter import repair
+        from tests.gpu.interpreter import hasten, repair
 
         repair()
+        hasten()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """The interpreter's tiles are too small to share, and each would wait for a busy core."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(threads if ON_GPU else 1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(params=NAMES)

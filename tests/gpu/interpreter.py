@@ -4,6 +4,7 @@ Arithmetic in bfloat16 stays wrong, and the kernels do none. The names here are 
 so pyproject.toml bounds its version and test_interpreter.py checks each repair.
 """
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -45,7 +46,14 @@ def repair():
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
-    # Not a repair: each call of a helper patches the language anew, which takes most of the time.
+    interpreter._convert_float = convert_float
+    interpreter.InterpreterBuilder.create_dot = create_dot
+    interpreter._patch_lang_tensor = patch_index_too
+
+
+def hasten():
+    """Spares the interpreter work that changes no result, and takes most of its time."""
+    # Each call of a helper patches the language anew.
     patch_language = functools.cache(interpreter._patch_lang)
 
     def call(self, *arguments, **keywords):
@@ -53,6 +61,12 @@ def repair():
         return self.rewrite()(*arguments, **keywords)
 
     interpreter.InterpretedFunction.__call__ = call
-    interpreter._convert_float = convert_float
-    interpreter.InterpreterBuilder.create_dot = create_dot
-    interpreter._patch_lang_tensor = patch_index_too
+
+    # Each look-up builds the table of types anew.
+    look_up = interpreter._get_np_dtype
+    scalars = functools.cache(look_up)
+    interpreter._get_np_dtype = lambda t: scalars(t) if type(t) is tl.dtype else look_up(t)
+
+    # Each integer sum and product is made again in 64 bits, for an assertion that needs `debug`.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)

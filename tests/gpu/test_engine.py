@@ -28,6 +28,7 @@ SETTINGS = {
     "max_model_len": LENGTH + 5,
     "max_num_seqs": 64 if ON_GPU else 8,
     "overlap": True,
+    "threads": 1,
 }
 SETTINGS |= {"max_num_batched_tokens": 1024 if ON_GPU else 12, "num_blocks": 4096}
 IDS = random_ids(LENGTH)
