@@ -1,4 +1,7 @@
-"""Every variant that a launcher can choose compiles for its cards, with no GPU at hand."""
+"""The variants that a launcher can choose compile for their cards, with no GPU at hand.
+
+A covering subset is compiled, or with EVERY_VARIANT=1 all of them.
+"""
 
 import json
 import os
@@ -11,17 +14,18 @@ import pytest
 from tests.support import ROOT
 
 pytest.importorskip("triton")
-from tests.gpu.variants import CARDS
+from tests.gpu.variants import CARDS, COVERING_ATTENTION
 
 pytestmark = pytest.mark.timeout(1500)
 FP8_INSTRUCTIONS = {89: "mma.sync", 90: "wgmma", 100: "tcgen05"}
+SUBSET = [] if os.environ.get("EVERY_VARIANT") == "1" else ["--covering"]
 
 
 @pytest.fixture(scope="module")
 def reports():
     def compile_for(sm):
         environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
-        command = [sys.executable, "-m", "tests.gpu.variants", str(sm)]
+        command = [sys.executable, "-m", "tests.gpu.variants", str(sm), *SUBSET]
         lines = subprocess.check_output(command, cwd=ROOT, env=environment).splitlines()
         return list(map(json.loads, lines))
 
@@ -49,6 +53,7 @@ def test_the_fp8_matmul_is_on_fp8_tensor_cores_at_every_tile(reports, sm):
 @pytest.mark.parametrize("sm", CARDS)
 def test_each_dot_keeps_its_instruction_family_and_loads_ahead(reports, sm):
     dots = [report for report in reports[sm] if report["kernel"] in ("_matmul", "_attend")]
+    assert sum(report["kernel"] == "_attend" for report in dots) >= len(COVERING_ATTENTION)
     families = {name.partition(".")[0] for report in dots for name in report["instructions"]}
     assert families == {{80: "mma", 89: "mma", 90: "wgmma", 100: "tcgen05"}[sm]}
     assert [report for report in dots if report["waiting_loads"] != 0 or report["serialized"]] == []

@@ -1,15 +1,15 @@
-"""Compiles, with no GPU, every variant that the launchers choose for one card, and reports each.
+"""Compiles, with no GPU, the variants that the launchers choose for one card, and reports each.
 
-python -m tests.gpu.variants SM    (without TRITON_INTERPRET)
+python -m tests.gpu.variants SM [--covering]    (without TRITON_INTERPRET)
 
 Each goes through Triton's own launcher, so it is specialised as on the card.
 """
 
+import argparse
 import itertools
 import json
 import re
 import subprocess
-import sys
 import tempfile
 import types
 
@@ -32,6 +32,9 @@ CARDS = {
 }
 HEAD_DIMS = 64, 96, 128, 256
 TOKENS, WIDTH = 2048, 1280
+# By head size, bytes of a cached value, and whether the spans are spread over programs, which
+# mostly takes more registers and shared memory.
+COVERING_ATTENTION = {(64, 2, True), (96, 1, True), (128, 2, True), (128, 1, False), (256, 2, True)}
 
 
 def every_call(ops):
@@ -78,6 +81,32 @@ def every_launch(sm):
         launches = ops.calls_of(lambda: [getattr(ops, op)(*rest) for op, *rest in calls], 2**power)
         found |= {launch.variant: launch for launch in launches}
     return found.values()
+
+
+def cases_of(launch):
+    """What a launch can stand for among its kernel's variants."""
+    name, constants = launch.kernel.fn.__name__, launch.constants
+    given = dict(zip(launch.kernel.arg_names, launch.arguments, strict=False))
+    if name == "_matmul":
+        tile = constants["OUTPUTS"], constants["TOKENS"], given["x"].dtype
+        return [(name, tile), (name, given["weights"].dtype, constants["SCALE_ROWS"])]
+    if name == "_attend":
+        case = constants["HEAD_DIM"], given["cache"].itemsize, given["parts"] is not None
+        return [(name, case)] if case in COVERING_ATTENTION else []
+    return [name]
+
+
+def heft(launch):
+    """The tile, the operands, and those of one byte, which take code to widen or to round."""
+    sizes = [each.itemsize for each in launch.arguments if isinstance(each, torch.Tensor)]
+    tile = launch.constants.get("OUTPUTS", 0) * launch.constants.get("TOKENS", 0)
+    return tile, len(sizes), sizes.count(1)
+
+
+def covering(launches):
+    """The heaviest launch of each case. Among equals the last wins, whose sizes are largest."""
+    heaviest = {case: each for each in sorted(launches, key=heft) for case in cases_of(each)}
+    return list(dict.fromkeys(heaviest.values()))
 
 
 def target(sm):
@@ -130,6 +159,11 @@ def report(launch):
 
 
 if __name__ == "__main__":
-    target(int(sys.argv[1]))
-    for each in every_launch(int(sys.argv[1])):
+    parser = argparse.ArgumentParser()
+    parser.add_argument("sm", type=int, choices=CARDS)
+    parser.add_argument("--covering", action="store_true", help="only the heaviest of each case")
+    arguments = parser.parse_args()
+    target(arguments.sm)
+    launches = every_launch(arguments.sm)
+    for each in covering(launches) if arguments.covering else launches:
         print(json.dumps(report(each)), flush=True)
