@@ -25,7 +25,7 @@ function(add_kernels name)
   set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
   # A compiler left to fuse multiplies and adds may round one row differently in two block sizes.
   target_compile_options(${name} PRIVATE
-    -O3 -ffp-contract=off -fno-math-errno -fno-strict-aliasing -DOCTAVO_ISA=${name} ${ARGN})
+    -ffp-contract=off -fno-math-errno -fno-strict-aliasing -DOCTAVO_ISA=${name} ${ARGN})
   target_link_libraries(_native PRIVATE ${name})
 endfunction()
 

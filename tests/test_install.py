@@ -7,8 +7,23 @@ import venv
 
 import pytest
 
-from tests.deployments.live import Process, check_chats_and_streams, free_port
-from tests.support import KERNELS, ROOT
+from tests.deployments.live import QUESTION, Process, client_of, free_port
+from tests.support import KERNELS, ROOT, save_tiny
+
+TOKENS = 12
+
+
+@pytest.fixture(scope="module")
+def chat(tokenizer, tmp_path_factory):
+    """The folder of a small random chat model, and the answer that transformers gets from it."""
+    folder = tmp_path_factory.mktemp("chat")
+    model = save_tiny(folder, vocab_size=len(tokenizer))
+    tokenizer.save_pretrained(folder)
+    prompt = tokenizer.apply_chat_template(
+        QUESTION, add_generation_prompt=True, return_tensors="pt"
+    )
+    (ids,) = model.generate(**prompt, max_new_tokens=TOKENS, do_sample=False)
+    return folder, tokenizer.decode(ids[prompt.input_ids.shape[1] :])
 
 
 def install(folder, source, env=None):
@@ -24,25 +39,29 @@ def install(folder, source, env=None):
     assert all(path.startswith(str(packages)) for path in paths)
 
 
-def serves(folder):
+def serves(folder, model, answer):
     port = free_port()
-    flags = "--port", port, "--warmup-batches", 1
-    with Process(folder / "venv/bin/octavo", "serve", *flags, cwd=folder) as server:
+    flags = "--port", port, "--warmup-batches", 1, "--quantization", "none"
+    with Process(folder / "venv/bin/octavo", "serve", model, *flags, cwd=folder) as server:
         server.wait_for("octavo is ready")
-        check_chats_and_streams(f"http://127.0.0.1:{port}")
+        create = client_of(f"http://127.0.0.1:{port}").chat.completions.create
+        asked = {"model": str(model), "messages": QUESTION, "temperature": 0, "max_tokens": TOKENS}
+        assert create(**asked).choices[0].message.content == answer
+        chunks = create(**asked, stream=True)
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == answer
         return server.output
 
 
-def test_a_wheel_built_from_the_source_archive_serves(smol, tmp_path):
-    subprocess.run(
-        [sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, ROOT], check=True
-    )
+def test_a_wheel_built_from_the_source_archive_serves(chat, tmp_path):
+    """Optimising takes most of a build, and every other test runs the optimised kernels."""
+    options = "--no-isolation", "--config-setting=cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0 -DNDEBUG"
+    subprocess.run([sys.executable, "-m", "build", *options, "-o", tmp_path, ROOT], check=True)
     (wheel,) = tmp_path.glob("*.whl")
     install(tmp_path, wheel)
-    assert f"{KERNELS[0]} kernels" in serves(tmp_path)
+    assert f"{KERNELS[0]} kernels" in serves(tmp_path, *chat)
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
-def test_a_git_url_installs_with_no_compiler_and_says_so(smol, tmp_path):
+def test_a_git_url_installs_with_no_compiler_and_says_so(chat, tmp_path):
     install(tmp_path, f"git+{ROOT.as_uri()}", {"CXX": "/bin/false", "CC": "/bin/false"})
-    assert "slow reference ops" in serves(tmp_path)
+    assert "slow reference ops" in serves(tmp_path, *chat)
