@@ -2,7 +2,7 @@
 proxy_location: HeadOnly
 
 http_options:
-  host: 127.0.0.1  # 0.0.0.0 opens the API, which has no key, to the network
+  host: 127.0.0.1  # 0.0.0.0 opens the API to the network: set api_key_file under args
   port: 8000
 
 logging_config:

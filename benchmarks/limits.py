@@ -6,7 +6,6 @@ python -m benchmarks.limits [--model MODEL]
 import argparse
 import json
 import random
-import socket
 import statistics
 import tempfile
 import time
@@ -64,7 +63,7 @@ def report_tokenize(model: str) -> None:
 
 def report_stalled_reader(model: str) -> None:
     """A small random model fills the buffers fast, and more so as each event repeats the text."""
-    sampling = {"n": 16, "max_new_tokens": 8000, "ignore_eos": True}
+    sampling = {"n": 16, "max_new_tokens": 4000, "ignore_eos": True}
     body = json.dumps({"text": "a", "sampling_params": sampling, "stream": True}).encode()
     with tempfile.TemporaryDirectory() as folder:
         tokenizer = transformers.AutoTokenizer.from_pretrained(ModelSource(model).folder())
@@ -80,15 +79,13 @@ def report_stalled_reader(model: str) -> None:
             front.append(replica(pid, "Ingress"))
             resting = sum(process.memory_info().rss for process in front) / 2**20
             list(map(_peak_mib, front))
-            with socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2]))) as client:
-                head = f"POST /generate HTTP/1.0\r\nContent-Length: {len(body)}\r\n\r\n"
-                client.sendall(head.encode() + body)
+            with urllib.request.urlopen(f"{url}/generate", body) as response:
                 while not _requests_served(url):
                     time.sleep(1)
                 growth = sum(map(_peak_mib, front)) - resting
-                stream = client.makefile("rb").read()
+                stream = response.read()
     whole = stream.count(b'"type":"length"') == 16 and stream.endswith(b"[DONE]\n\n")
-    print(f"128,000 tokens unread: the proxy and the ingress grew by {growth:.0f} MiB")
+    print(f"64,000 tokens unread: the proxy and the ingress grew by {growth:.0f} MiB")
     print(f"read at last, the stream has {len(stream) / 2**20:.0f} MiB, and is whole: {whole}")
 
 

@@ -1,40 +1,59 @@
-"""Keeps a client that has stopped reading from filling the ingress with events."""
+"""Hands a response to Serve's proxy no faster than the client reads it."""
 
 import asyncio
 import functools
 import logging
-from collections.abc import Sized
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-_MOST_UNSENT = 16  # messages of one response
+_MOST_MESSAGES, _MOST_BYTES = 16, 1 << 20  # that wait for the proxy, of one response
 
 
 class BackPressure:
-    """Makes `send` wait for a slow client, so that its answer gathers as text and not as events.
+    """Makes `send` wait for the client, so that a slow one's answer gathers as text, not as events.
 
-    Serve's own `send` only appends to a queue, which gRPC's flow control stops from draining.
+    Serve's own `send` only appends to a queue, which gRPC's flow control stops from draining. All
+    that is in the queue then leaves as one message, and the proxy refuses one of over 4 MiB.
     """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        unsent = _queue_behind(send) if scope["type"] == "http" else ()
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        unsent, turn = _queue_behind(send), asyncio.Lock()
 
         async def patient_send(message: Message) -> None:
-            await send(message)
-            while len(unsent) > _MOST_UNSENT:
-                await asyncio.sleep(0.05)
+            async with turn:
+                for part in _parts(message):
+                    wait = 0.001
+                    while _is_full(unsent):
+                        await asyncio.sleep(wait := min(2 * wait, 0.1))
+                    await send(part)
 
-        await self._app(scope, receive, patient_send)
+        return await self._app(scope, receive, patient_send)
 
 
-def _queue_behind(send: Any) -> Sized:
+def _parts(message: Message) -> Iterator[Message]:
+    body, start = message.get("body", b""), 0
+    while len(body) - start > _MOST_BYTES:
+        yield {**message, "body": body[start : start + _MOST_BYTES], "more_body": True}
+        start += _MOST_BYTES
+    yield {**message, "body": body[start:]} if start else message
+
+
+def _is_full(unsent: Collection[Message]) -> bool:
+    size = sum(len(message.get("body", b"")) for message in unsent)
+    return len(unsent) >= _MOST_MESSAGES or size >= _MOST_BYTES
+
+
+def _queue_behind(send: Any) -> Collection[Message]:
     try:
         cell = send.__closure__[send.__code__.co_freevars.index("result_queue")]
-        queue: Sized = cell.cell_contents._message_queue
+        queue: Collection[Message] = cell.cell_contents._message_queue
     except (AttributeError, ValueError):
         _warn_of_no_back_pressure()
         return ()

@@ -36,9 +36,9 @@ class Generator:
         engine = load_engine(config, progress)
         warm_up(engine, settings.warmup_batches)
         vocabulary = functools.partial(GrammarVocabulary, config.source.folder())
-        self._grammars = Grammars(vocabulary, engine.runner.logits.width)
+        grammars = Grammars(vocabulary, engine.runner.logits.width)
         if engine.runtime.device == "cuda":  # its memory is free there, and a pause is many steps
-            self._grammars.prepare()
+            grammars.prepare()
         gc.freeze()  # a full collection should not outlast a step
         machine.prepare_threads()
 
@@ -47,6 +47,7 @@ class Generator:
         self._admit = cast(Any, self.admit)  # its type lacks the setters
         self._admit.set_max_batch_size(settings.max_batch_size)
         self._carriers = Carriers(
+            grammars.attach,
             self._enqueue,
             lambda ids: self._loop.abort(ids),
             fingerprint_of(config, engine.runtime),
@@ -88,10 +89,6 @@ class Generator:
             _exit(fault)
 
     async def _enqueue(self, requests: list[Request]) -> RequestError | None:
-        try:
-            requests = await self._grammars.attach(requests)
-        except RequestError as error:
-            return error
         self._admit.set_batch_wait_timeout_s(0 if self._loop.idle else self._batch_wait)
         refusal: RequestError | None = await self._admit(requests)
         return refusal

@@ -25,11 +25,13 @@ class Carriers:
 
     def __init__(
         self,
+        prepare: Callable[[list[Request]], Awaitable[list[Request]]],
         admit: Callable[[list[Request]], Awaitable[RequestError | None]],
         abort: Callable[[Iterable[str]], None],
         fingerprint: str,
     ) -> None:
-        self._admit, self._abort, self._fingerprint = admit, abort, fingerprint
+        self._prepare, self._admit, self._abort = prepare, admit, abort
+        self._fingerprint = fingerprint
         self._of_ingress: dict[str, _Carrier] = {}
         self._of_request: dict[str, _Carrier] = {}
 
@@ -37,6 +39,11 @@ class Carriers:
         self, ingress: str, requests: list[Request]
     ) -> AsyncGenerator[Receipt | list[Output], None]:
         ids = [request.id for request in requests]
+        try:
+            requests = await self._prepare(requests)  # as a carrier, it would hold up the others
+        except RequestError as error:
+            yield Receipt(ids[0], self._fingerprint, error)
+            return
         carrier = self._of_ingress.setdefault(ingress, _Carrier(ids[0]))
         carrier.requests.update(ids)
         self._of_request.update(dict.fromkeys(ids, carrier))

@@ -21,6 +21,8 @@ from octavo.text.vocabulary import TokenBytes
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
 
+_LONGEST_TEXT = 8 << 20  # tokenising takes over 100 bytes for each
+
 
 class Encoder:
     def __init__(
@@ -161,6 +163,9 @@ class Encoder:
         # Tokenising megabytes only to refuse them would take seconds and gigabytes.
         if job.answered and (least := len(text) // self._longest_token) >= self._context_length:
             raise self._too_long(f"at least {least}", field_of(job.prompt))
+        if len(text) > _LONGEST_TEXT:
+            field = field_of(job.prompt)
+            raise RequestError(f"{field} has over {_LONGEST_TEXT:,} characters", field, status=413)
         # Only the batch form releases the GIL.
         (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=_adds(job))
         ids: list[int] = encoding.ids

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from octavo.errors import RequestError
 from octavo.text.encoder import Encoder
-from octavo.text.prompts import Conversation, Encoded, EncodeJob
+from octavo.text.prompts import Conversation, Encoded, EncodeJob, Prompt
 
 T = TypeVar("T")
 _LARGE = 256 << 10  # characters or ids
@@ -19,7 +19,8 @@ class Lanes:
         self._small, self._large = ThreadPoolExecutor(4), ThreadPoolExecutor(1)
 
     async def encode(self, jobs: list[EncodeJob]) -> list[Encoded] | RequestError:
-        return await self._run(sum(map(_size, jobs)), lambda: list(map(self._encoder, jobs)))
+        size = len(str(jobs[0].shape)) + sum(_size(job.prompt) for job in jobs)
+        return await self._run(size, lambda: list(map(self._encoder, jobs)))
 
     async def detokenize(self, ids: list[int]) -> str | RequestError:
         return await self._run(len(ids), lambda: self._encoder.text_of(ids))
@@ -32,8 +33,9 @@ class Lanes:
             return error
 
 
-def _size(job: EncodeJob) -> int:
-    if not isinstance(job.prompt, Conversation):
-        return len(job.prompt)
+def _size(prompt: Prompt) -> int:
+    if not isinstance(prompt, Conversation):
+        return len(prompt)
     # Besides its text, a message may hold calls and reasoning.
-    return sum(len(m["content"]) + 32 if len(m) == 2 else len(str(m)) for m in job.prompt.messages)
+    messages = (len(m["content"]) + 32 if len(m) == 2 else len(str(m)) for m in prompt.messages)
+    return sum(messages) + len(str(prompt.tools))

@@ -8,6 +8,7 @@ from octavo.text.prompts import Json
 
 # With free white space, a model can write nothing else until max_tokens.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_LARGEST_INTEGER = 9_200_000_000_000_000_000  # about that of 64 bits
 _HOLD_ONE = "items", "additionalProperties", "additionalItems"
 _HOLD_LISTS = "anyOf", "oneOf", "allOf", "prefixItems", "items"
 _HOLD_NAMED = "properties", "patternProperties", "$defs", "definitions"
@@ -15,18 +16,12 @@ _NEED_MORE_KEYS = {"additionalProperties", "patternProperties", "minProperties"}
 
 
 def prepared(schema: Json, lenient: bool) -> Json:
-    """Objects get only the keys that they list, unless the schema says that they may have more."""
+    """Narrowed where a model could run on. What fits the result fits the original."""
     schema = copy.deepcopy(schema)
     if not any(map(_combines, _nodes(schema))):
         for node in _nodes(schema):
-            listed, required = node.get("properties"), node.get("required", [])
-            if (
-                isinstance(listed, dict)
-                and isinstance(required, list)
-                and not _NEED_MORE_KEYS & node.keys()
-                and all(isinstance(key, str) and key in listed for key in required)
-            ):
-                node["additionalProperties"] = False
+            _close_object(node)
+            _bound_integer(node)
     return schema | {"x-guidance": _LAYOUT | {"lenient": lenient}}
 
 
@@ -44,6 +39,25 @@ def resolved(node: Any, root: Json) -> Any:
         if isinstance(root.get(holder), dict):
             return root[holder].get(name, node)
     return node
+
+
+def _close_object(node: Json) -> None:
+    listed, required = node.get("properties"), node.get("required", [])
+    if (
+        isinstance(listed, dict)
+        and isinstance(required, list)
+        and not _NEED_MORE_KEYS & node.keys()
+        and all(isinstance(key, str) and key in listed for key in required)
+    ):
+        node["additionalProperties"] = False
+
+
+def _bound_integer(node: Json) -> None:
+    numbers = [abs(value) for value in node.values() if isinstance(value, int | float)]
+    plain = node.get("type") in ("integer", ["integer", "null"]) and "enum" not in node
+    if plain and all(number < _LARGEST_INTEGER / 2 for number in numbers):
+        node.setdefault("minimum", -_LARGEST_INTEGER)
+        node.setdefault("maximum", _LARGEST_INTEGER)
 
 
 def _combines(node: Json) -> bool:

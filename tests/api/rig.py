@@ -15,7 +15,6 @@ from octavo.api.status import Health
 from octavo.engine.carriers import Carriers
 from octavo.engine.grammar import Grammars
 from octavo.engine.loop import EngineLoop
-from octavo.errors import RequestError
 from octavo.served import resolve
 from octavo.settings import Settings
 from octavo.text.decoder import Decoder
@@ -33,7 +32,9 @@ class Stages:
         self.decoder = Decoder(tokenizer.backend_tokenizer)
         self.engine = load(folder, **engine)
         self.grammars = Grammars(lambda: GrammarVocabulary(folder), self.engine.runner.logits.width)
-        self.carriers = Carriers(self.admit, lambda ids: self.loop.abort(ids), "fingerprint")
+        self.carriers = Carriers(
+            self.grammars.attach, self.admit, lambda ids: self.loop.abort(ids), "fingerprint"
+        )
         call = asyncio.get_running_loop().call_soon_threadsafe
         self.loop = EngineLoop(self.engine, lambda o: call(self.carriers.deliver, o), print, 0)
         self.aborts_to_lose, self.broken, self.decodes, self.calls = 0, False, 0, 0
@@ -67,10 +68,6 @@ class Stages:
     async def admit(self, requests):
         await self.started.wait()
         await asyncio.sleep(0.01)
-        try:
-            requests = await self.grammars.attach(requests)
-        except RequestError as error:
-            return error
         self.admitted = requests
         return self.loop.submit([requests])[0]
 

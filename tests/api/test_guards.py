@@ -120,8 +120,6 @@ def test_a_silent_stream_gets_comments_that_the_clients_pass_over(rig, monkeypat
     asked = {"model": "", "messages": QUESTION, "max_tokens": 1, "stream": True}
     extra = {"guided_choice": ["a"]}
     assert fetch(f"{rig.url}/v1/chat/completions", asked | extra)[1].startswith(": keep-alive\n\n")
-    assert (
-        next(rig.openai.chat.completions.create(**asked, extra_body=extra)).choices[0].delta.content
-        == "a"
-    )
+    chunks = rig.openai.chat.completions.create(**asked, extra_body=extra)
+    assert [chunk.choices[0].delta.content for chunk in chunks] == ["", "a", None]
     assert [event.type for event in rig.anthropic.messages.create(**asked)][-1] == "message_stop"

@@ -89,5 +89,6 @@ def test_tokenize_gives_the_ids_that_a_request_would_get_past_the_context_too(ri
     talk = {"messages": QUESTION, "tools": TOOLS}
     rig.openai.chat.completions.create(model="any", max_tokens=1, **talk)
     assert fetch(f"{rig.url}/tokenize", talk)[1]["tokens"] == rig.stages.admitted[0].prompt
+    assert fetch(f"{rig.url}/tokenize", {"prompt": "a" * (9 << 20)})[0] == 413
     for path, body in [("tokenize", {}), ("detokenize", {"tokens": [-1]})]:
         assert fetch(f"{rig.url}/{path}", body)[0] == 400

@@ -32,7 +32,8 @@ def test_every_spelling_of_content_is_accepted(content, text):
     assert chat(messages=[message]).prompt.messages == [{"role": "system", "content": text}]
 
 
-def test_fields_that_ask_for_nothing_are_accepted_and_unknown_ones_logged_once(caplog):
+def test_fields_that_ask_for_nothing_are_accepted_and_unknown_ones_logged_once(caplog, monkeypatch):
+    monkeypatch.setattr("octavo.api.body._logged", set())
     neutral = {"n": 1, "logprobs": False, "best_of": 1, "tools": [], "top_p": None}
     assert chat(**neutral, **{"new\nfield": 1}) == chat(**{"new\nfield": 1}) == chat()
     assert caplog.messages == [r"ignoring the unknown request field 'new\nfield'"]

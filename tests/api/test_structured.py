@@ -36,6 +36,14 @@ def test_every_answer_that_ends_validates(rig, name):
         jsonschema.validate(json.loads(text), SCHEMAS[name])
 
 
+@pytest.mark.parametrize("more", [{}, {"multipleOf": 6, "exclusiveMinimum": 0}, {"maximum": -5}])
+def test_an_integer_cannot_run_on(rig, more):
+    schema, endless = {"type": "integer"} | more, {2: -100}
+    for choice in choices(rig, guided_json=schema, logit_bias=endless):
+        jsonschema.validate(number := json.loads(choice.message.content), schema)
+        assert choice.finish_reason == "stop" and abs(number) < 2**63
+
+
 def test_json_cannot_run_on_in_white_space(rig):
     spaces = dict.fromkeys([rig.stages.tokenizer.encode(space)[0] for space in " \n\t"], 100)
     for choice in choices(rig, guided_json='{"const": {"a": [1, 2]}}', logit_bias=spaces):
@@ -88,10 +96,12 @@ def test_a_grammar_that_fails_midway_fails_alone_and_as_the_clients_mistake(rig)
 def test_others_are_answered_while_a_grammar_compiles(rig, monkeypatch):
     gate, entered, matched = threading.Event(), threading.Event(), Grammars.matched
 
+    in_time = []
+
     def slowly(self, request):
         if "slow" in request.grammar:
             entered.set()
-            gate.wait(60)
+            in_time.append(gate.wait(20))
         return matched(self, request)
 
     monkeypatch.setattr(Grammars, "matched", slowly)
@@ -99,9 +109,9 @@ def test_others_are_answered_while_a_grammar_compiles(rig, monkeypatch):
     slow.start()
     eventually(entered.is_set)
     assert choices(rig, 1, guided_regex="quick")[0].message.content == "quick"
-    assert slow.is_alive()
     gate.set()
     slow.join()
+    assert in_time == [True]
 
 
 @pytest.mark.parametrize("text", ["fox says", " the fox", '{"a": "日本"}', "</s>"])

@@ -163,6 +163,12 @@ def test_a_stream_outlasts_a_huge_conversation_and_a_deep_grammar_and_then_is_ab
     assert fetch(f"{server.url}/abort/{name}", b"", BEARER)[1] == {"aborted": False}
 
 
+def test_an_answer_larger_than_one_of_serves_messages_comes_whole(server, tokenizer):
+    longest = max(tokenizer.get_vocab().items(), key=lambda item: len(item[0]))[1]
+    text = fetch(f"{server.url}/detokenize", {"tokens": [longest] * 200_000}, BEARER)[1]["prompt"]
+    assert text == tokenizer.decode([longest]) * 200_000 and len(text) > 9 << 20
+
+
 def test_neither_the_key_nor_a_prompt_is_in_a_log_or_a_command_line(server):
     messages = [{"role": "user", "content": CANARY}]
     for extra, status in [({}, 200), ({"guided_regex": f"({CANARY}"}, 400), ({"n": CANARY}, 400)]:

@@ -111,12 +111,11 @@ class ChatWriter(CompletionWriter):
     def event(self, delta: Delta) -> str:
         content: Json = {}
         written = ""
-        # The official client's helper needs the choices to begin in order.
+        # The official client's helper needs the choices to begin in order, each with a bare role.
         for index in range(len(self._blocks), delta.index + 1):
             self._blocks.append(Blocks())
-            content = {"role": "assistant", "content": ""}
-            if index < delta.index:
-                written += self._send(self._choice(Delta(index, delta.usage), {"delta": content}))
+            role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
+            written += self._send(self._choice(Delta(index, delta.usage), {}) | role)
         blocks = self._blocks[delta.index]
         calls: dict[int, Json] = {}
         for change, block, text in blocks.add(delta):

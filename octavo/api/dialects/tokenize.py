@@ -1,6 +1,8 @@
 """/tokenize and /detokenize, in vLLM's shapes."""
 
-from typing import ClassVar
+from typing import Annotated, ClassVar
+
+from pydantic import Field
 
 from octavo.api.body import Schema, refusal
 from octavo.api.dialects.fields import Messages, TokenIds
@@ -31,4 +33,4 @@ class TokenizeBody(Talk):
 
 class DetokenizeBody(Schema):
     model: str | None = None
-    tokens: TokenIds
+    tokens: Annotated[TokenIds, Field(max_length=1 << 20)]
