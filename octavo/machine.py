@@ -84,6 +84,6 @@ def _words(path: Path) -> list[str]:
 def prepare_threads() -> None:
     """For a replica, whose threads share the GIL with an event loop that carries streams."""
     sys.setswitchinterval(0.0005)
-    # llguidance recurses once for each link of a chain of rules or $refs, and a grammar of the
-    # largest size would overflow the usual stack. Only the pages in use take memory.
-    threading.stack_size(512 << 20)
+    # llguidance recurses once for each link of a chain of rules or $refs, and a platform's
+    # stack for threads may be smaller than the one that the grammar was tried out on.
+    threading.stack_size(256 << 20)

@@ -21,7 +21,8 @@ class Choice:
         self._index, self._request, self._prompt = index, request, encoded.ids
         self._echo = encoded.echo  # until it is written
         self._parser = Parser(encoded.syntax) if encoded.syntax and request.parsed else None
-        self._shown: Shown = "markers" if self._parser or encoded.grammar else "none"
+        free: Shown = "thoughts" if self._parser else "none"
+        self._shown: Shown = "markers" if encoded.grammar else free
         self._state, self._length = DecodeState(), 0  # of the text so far, without an echo
         self._tokens: list[int] = []  # these two are not yet decoded
         self._scores: list[Score] = []

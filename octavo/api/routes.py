@@ -6,6 +6,7 @@ import functools
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar
 
+import pydantic_core
 from fastapi import FastAPI, Request
 from pydantic.json_schema import models_json_schema
 from starlette.responses import JSONResponse, Response
@@ -19,7 +20,7 @@ from octavo.api.dialects.fields import Asking
 from octavo.api.dialects.openai_request import ChatBody, CompletionBody
 from octavo.api.dialects.responses_request import ResponsesBody
 from octavo.api.dialects.tokenize import DetokenizeBody, TokenizeBody
-from octavo.api.generation import Generation
+from octavo.api.generation import Delta, Generation
 from octavo.api.pipeline import Pipeline
 from octavo.errors import RequestError
 from octavo.served import ServedModel
@@ -72,7 +73,7 @@ def add(
                     if body.streamed:
                         yield EventStream(_events(writer, generation))
                     else:
-                        yield JSONResponse(writer.whole(await generation.whole()))
+                        yield await _whole(writer, await generation.whole())
 
             return ScopedResponse(respond)
 
@@ -122,6 +123,13 @@ async def _read(request: Request, translate: Callable[[dict[str, Any]], T]) -> T
     if len(body) < _SLOW_TO_READ:
         return translate(read_json(body))
     return await asyncio.to_thread(lambda: translate(read_json(body)))
+
+
+async def _whole(writer: Writer, choices: list[Delta]) -> Response:
+    def render() -> Response:
+        return Response(pydantic_core.to_json(writer.whole(choices)), media_type="application/json")
+
+    return await asyncio.to_thread(render) if choices[0].scores else render()
 
 
 async def _events(writer: Writer, generation: Generation) -> AsyncIterator[str]:

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -15,6 +16,8 @@ from octavo.errors import RequestError, one_line
 
 _COMPILERS = 4  # so that one slow grammar does not hold up the next
 _REMEMBERED = 32
+# All streams wait for each mask, so a grammar gets this much CPU time a token, and some to spare.
+_MASK_SECONDS, _SPARE_SECONDS = 0.02, 0.5
 _LIMITS = LLParserLimits(verbose_errors=False)
 
 
@@ -29,11 +32,16 @@ class Matcher:
     """One answer's place in its grammar."""
 
     def __init__(self, inner: LLMatcher) -> None:
-        self._inner = inner
+        self._inner, self._credit = inner, _SPARE_SECONDS
 
     def allowed(self) -> bytes:
         """A bit for each token that may come next. Past the vocabulary they mean nothing."""
-        return self._inner.compute_bitmask()
+        start = time.thread_time()
+        mask = self._inner.compute_bitmask()
+        self._credit = min(self._credit + _MASK_SECONDS, _SPARE_SECONDS) - (
+            time.thread_time() - start
+        )
+        return mask
 
     def advance(self, token: int) -> None:
         self._inner.consume_token(token)
@@ -44,9 +52,12 @@ class Matcher:
 
     @property
     def error(self) -> str | None:
+        if self._credit < 0:
+            return "the grammar is too slow to follow; an ambiguous one is the usual cause"
         if not self._inner.is_error():
             return None
-        return f"the grammar cannot be followed: {one_line(self._inner.get_error())[:500]}"
+        cause = one_line(self._inner.get_error().partition("<backtrace")[0])
+        return f"the grammar cannot be followed: {cause[:500]}"
 
 
 class Grammars:

@@ -12,7 +12,7 @@ from tokenizers import AddedToken, Tokenizer
 from octavo.errors import RequestError
 from octavo.text.chat import Chat
 from octavo.text.decoder import DecodeJob, DecodeState, decode
-from octavo.text.grammar import write_grammar
+from octavo.text.grammar import GrammarJob
 from octavo.text.parser import Syntax, Thought
 from octavo.text.prompts import Conversation, Echo, Encoded, EncodeJob, field_of
 from octavo.text.template import CHATML, CHATML_END
@@ -42,6 +42,7 @@ class Encoder:
         self._secret = secrets.token_hex(12)
 
     def __call__(self, job: EncodeJob) -> Encoded:
+        """All but the grammar."""
         prompt = job.prompt
         thought: Thought = "none"
         if isinstance(prompt, Conversation):
@@ -64,8 +65,8 @@ class Encoder:
             ids,
             frozenset(token for token in ends if token is not None),
             (CHATML_END,) if chatml and CHATML_END not in self._special_ids else (),
-            *self._constrain(job, thought),
-            self._echo(job, ids) if job.echo else None,
+            syntax=Syntax(thought) if isinstance(prompt, Conversation) else None,
+            echo=self._echo(job, ids) if job.echo else None,
         )
 
     def text_of(self, ids: list[int]) -> str:
@@ -78,15 +79,14 @@ class Encoder:
         with contextlib.suppress(RequestError):
             self(EncodeJob(Conversation([{"role": "user", "content": "Hello"}])))
 
-    def _constrain(self, job: EncodeJob, thought: Thought) -> tuple[str | None, Syntax | None]:
-        chat = job.prompt if isinstance(job.prompt, Conversation) else None
-        tools = chat.tools if chat else None
-        if not (job.shape or tools):
-            return None, Syntax(thought) if chat else None
+    def grammar_job(self, job: EncodeJob, encoded: Encoded) -> GrammarJob | None:
+        tools = job.prompt.tools if isinstance(job.prompt, Conversation) else None
+        if not (job.answered and (job.shape or tools)):
+            return None
+        thought = encoded.syntax.thought if encoded.syntax else "none"
         if thought == "optional" and not self._chat.thinks:
             thought = "none"
-        grammar, syntax = write_grammar(job.shape, tools, self._chat.calls, thought)
-        return grammar, syntax if chat else None
+        return GrammarJob(job.shape, tools, self._chat.calls, thought)
 
     def _echo(self, job: EncodeJob, ids: list[int]) -> Echo:
         prompt = job.prompt

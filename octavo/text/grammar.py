@@ -1,15 +1,14 @@
 """Writes the llguidance grammar of an answer: a thought, then its shape or its tool calls."""
 
-import functools
 import json
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
-from llguidance import LLMatcher, regex_to_lark
+from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from octavo.errors import RequestError, one_line
-from octavo.text import schemas
+from octavo.text import bare_values, schemas
 from octavo.text.call_formats import (
     END_PARAMETER,
     END_THINK,
@@ -22,13 +21,36 @@ from octavo.text.parser import Spelling, Syntax, Thought
 from octavo.text.prompts import Json, Shape, Tools
 
 _NO_PARAMETERS = {"type": "object", "properties": {}}
+# What the XML format cannot hold a call's parameters to, as a whole.
+_BEYOND_XML = {"anyOf", "oneOf", "allOf", "$ref", "const", "enum", "patternProperties"}
+_BEYOND_XML |= {"minProperties", "maxProperties"}
+_LIMITS = LLParserLimits(verbose_errors=False)
 
 
-def write_grammar(
+class GrammarJob(NamedTuple):
+    shape: Shape | None
+    tools: Tools | None
+    calls: CallFormat
+    thought: Thought
+
+    @property
+    def field(self) -> str:
+        return self.shape.field if self.shape else "tools"
+
+
+def write_grammar(job: GrammarJob) -> tuple[str, Syntax]:
+    """Also compiles it, which may take any time."""
+    grammars, syntax = _assemble(*job)
+    if fault := _fault(*grammars):
+        raise RequestError(f"{job.field}: {fault}", job.field, "invalid_grammar")
+    return json.dumps({"grammars": grammars}), syntax
+
+
+def _assemble(
     shape: Shape | None, tools: Tools | None, calls: CallFormat, thought: Thought
-) -> tuple[str, Syntax]:
+) -> tuple[list[Json], Syntax]:
     if not tools and thought == "none" and shape:
-        return json.dumps({"grammars": [_shaped(shape)]}), Syntax()
+        return [_shaped(shape)], Syntax()
     if tools and shape and not tools.required:
         # Text of a given shape may hold a trigger, or begin as Llama's untagged call does.
         tagged = tuple(trigger for trigger in calls.triggers if trigger.startswith(PYTHON_TAG))
@@ -36,9 +58,7 @@ def write_grammar(
     writer = _Writer(calls)
     writer.start(shape, tools, thought)
     grammars = [{"lark_grammar": "\n".join(writer.rules)}, *writer.parts]
-    return json.dumps({"grammars": grammars}), Syntax(
-        thought, calls if tools else None, writer.spellings
-    )
+    return grammars, Syntax(thought, calls if tools else None, writer.spellings)
 
 
 class _Writer:
@@ -91,56 +111,49 @@ class _Writer:
 
     def _arguments(self, function: Json, tools: Tools) -> str:
         name, lenient = function["name"], not function.get("strict")
+        promised = tools.required or not lenient
         schema = (function.get("parameters") or _NO_PARAMETERS) | {"type": "object"}
-        if fault := _fault(json.dumps(schemas.prepared(schema, lenient))):
-            # Tool servers write look-aheads, and nobody has asked that these be enforced.
-            if lenient and not tools.required:
-                schema = schemas.without_patterns(schema)
-                fault = _fault(json.dumps(schemas.prepared(schema, lenient)))
-            if fault:
-                message = f"tools: the parameters of {name} cannot be used: {fault}"
-                raise RequestError(message, "tools", "invalid_grammar")
+        if schema.get("properties") == {} and not schema.get("required"):
+            schema = {"additionalProperties": False} | schema
+        fault = _fault(_json(schema, lenient))
+        if fault and not promised:  # tool servers write look-aheads
+            schema = schemas.without_patterns(schema)
+            fault = _fault(_json(schema, lenient))
+        whole = schemas.resolved(schema, schema)
+        if self._format.xml and promised and (keys := sorted(whole.keys() & _BEYOND_XML)):
+            fault = fault or f"this model's format of calls cannot follow {keys[0]} at the top"
+        if fault:
+            message = f"tools: the parameters of {name} cannot be used: {fault}"
+            raise RequestError(message, "tools", "invalid_grammar")
         if self._format.xml:
-            return self._xml(name, schema, lenient)
-        return self._part({"json_schema": schemas.prepared(schema, lenient)})
+            return self._xml(name, whole, schema, lenient)
+        return self._part(_json(schema, lenient))
 
-    def _xml(self, tool: str, root: Json, lenient: bool) -> str:
-        schema, opening = schemas.resolved(root, root), _literal(PARAMETER)
-        if not isinstance(schema, dict) or "properties" not in schema:
-            return rf'({opening} /[^<>\n]{{1,64}}/ ">\n" {self._text({})} "\n")*'
-        definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
-        required, parameters = schema.get("required", []), []
-        for key, node in (dict.fromkeys(required, True) | schema["properties"]).items():
+    def _xml(self, tool: str, schema: Json, root: Json, lenient: bool) -> str:
+        required, others = schema.get("required", []), schema.get("additionalProperties", True)
+        listed = schema.get("properties", {})
+        if not (listed or required) and others in (True, {}, {"type": "string"}):
+            return rf'({_literal(PARAMETER)} /[^<>\n]{{1,64}}/ ">\n" {self._text({})} "\n")*'
+        parameters = []
+        for key, node in (listed | {key: others for key in required if key not in listed}).items():
             if node is False or ">\n" in key:
                 continue
-            spelling, string = _spelling({"type": "string"} if node is True else node, root)
+            node = {"type": "string"} if node is True else node
+            spelling, string = bare_values.spelling_of(node, root)
             self.spellings[tool, key] = spelling
             if spelling == "json":
-                part = {"json_schema": schemas.prepared(node | definitions, lenient)}
-                value = f"{self._part(part)} {_literal(END_PARAMETER)}"
+                part = self._part(_json(schemas.standalone(node, root), lenient))
+                value = f"{part} {_literal(END_PARAMETER)}"
             else:
                 value = self._text(string, nullable=spelling == "nullable")
             head = _literal(f"{PARAMETER}{key}>\n")
-            parameters.append((key, rf'({head} {value} "\n"){"" if key in required else "?"}'))
-        order = {key: place for place, key in enumerate(schema["properties"])}
-        return " ".join(rule for _, rule in sorted(parameters, key=lambda p: order.get(p[0], -1)))
+            parameters.append(rf'({head} {value} "\n"){"" if key in required else "?"}')
+        return " ".join(parameters)
 
     def _text(self, string: Json, nullable: bool = False) -> str:
         """A bare string and the tag that ends it."""
-        name, end = f"value{len(self.rules)}", _literal(END_PARAMETER)
-        conditions = []
-        if values := [string["const"]] if "const" in string else string.get("enum"):
-            conditions.append(" | ".join(json.dumps(v) for v in values if isinstance(v, str)))
-        if pattern := string.get("pattern"):
-            inner = regex_to_lark(pattern.removeprefix("^").removesuffix("$"), "dw")
-            before, after = "ANY" * (pattern[0] != "^"), "ANY" * (pattern[-1] != "$")
-            conditions.append(f"{before} /(?:{inner})/ {after}")
-        if string.keys() & {"minLength", "maxLength"}:
-            conditions.append(
-                f"/(?s:.{{{string.get('minLength', 0)},{string.get('maxLength', '')}}})/"
-            )
-        body = "ANY"
-        if conditions:
+        name, end, body = f"value{len(self.rules)}", _literal(END_PARAMETER), "ANY"
+        if conditions := bare_values.conditions_on(string):
             body = " & ".join(f"({each})" for each in [*conditions, f"~(ANY {end} ANY)"])
         self.rules.append(f"{name.upper()}: {body}" + ' | "null"' * nullable)
         self.rules.append(f"{name}[lazy]: {name.upper()} {end}")
@@ -151,30 +164,14 @@ class _Writer:
         return f"@part{len(self.parts) - 1}"
 
 
-def _spelling(node: Json, root: Json) -> tuple[Spelling, Json]:
-    """With the schema of the string, if the value is one."""
-    branches = [schemas.resolved(branch, root) for branch in node.get("anyOf", [node])]
-    kinds = [_kinds(branch) for branch in branches]
-    strings = [branch for branch, own in zip(branches, kinds, strict=True) if "string" in own]
-    every = set().union(*kinds)
-    if len(strings) != 1 or every - {"string", "null"}:
-        return "json", {}
-    return "nullable" if "null" in every else "text", strings[0]
-
-
-def _kinds(node: Any) -> set[str]:
-    if not isinstance(node, dict):
-        return {"other"}
-    if values := [node["const"]] if "const" in node else node.get("enum"):
-        return {{str: "string", type(None): "null"}.get(type(v), "other") for v in values}
-    kind = node.get("type", "other")
-    return set(kind) if isinstance(kind, list) else {kind}
+def _json(schema: Json, lenient: bool) -> Json:
+    return {"json_schema": schemas.prepared(schema, lenient)}
 
 
 def _shaped(shape: Shape) -> Json:
     match shape.kind:
         case "json":
-            return {"json_schema": schemas.prepared(shape.source, shape.lenient)}
+            return _json(shape.source, shape.lenient)
         case "regex":
             return {"lark_grammar": f"start: /(?:{regex_to_lark(shape.source, 'dw')})/"}
         case "choice":
@@ -187,10 +184,9 @@ def _shaped(shape: Shape) -> Json:
         raise RequestError(message, shape.field, "invalid_grammar") from error
 
 
-@functools.lru_cache(128)
-def _fault(schema: str) -> str:
-    fault = LLMatcher.validate_grammar(f'{{"grammars": [{{"json_schema": {schema}}}]}}')
-    return fault and one_line(fault)[:500]
+def _fault(*grammars: Json) -> str:
+    fault = LLMatcher.validate_grammar(json.dumps({"grammars": grammars}), limits=_LIMITS)
+    return fault and one_line(fault.partition("<backtrace")[0])[:500]
 
 
 def _literal(text: str) -> str:

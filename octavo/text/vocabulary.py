@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from octavo.errors import StartupError, one_line
-from octavo.text.call_formats import MARKERS
+from octavo.text.call_formats import END_THINK, MARKERS, THINK
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
     from transformers import TokenizersBackend
 
-Shown = Literal["none", "markers", "all"]  # of the special tokens
+Shown = Literal["none", "thoughts", "markers", "all"]  # of the special tokens
+_SHOWN = {"none": (), "thoughts": (THINK, END_THINK), "markers": MARKERS}
 
 
 def keep_torch_out() -> None:
@@ -59,7 +60,7 @@ class TokenBytes(dict[int, bytes]):
         self._byte_fallback = "ByteFallback" in steps
         for token, added in tokenizer.get_added_tokens_decoder().items():
             if added.special:
-                visible = shown == "all" or (shown == "markers" and added.content in MARKERS)
+                visible = shown == "all" or added.content in _SHOWN[shown]
                 self[token] = added.content.encode() if visible else b""
 
     def __missing__(self, token: int) -> bytes:

@@ -67,7 +67,7 @@ FAMILIES = {
 WEATHER_SCHEMA = {
     "type": "object",
     "properties": {
-        "city": {"type": "string", "minLength": 1, "maxLength": 12},
+        "city": {"type": "string", "minLength": 1, "maxLength": 12.0},
         "days": {"type": "integer", "minimum": 1, "maximum": 9},
         "tags": {"type": "array", "items": {"type": "string", "pattern": "^[a-c]$"}, "maxItems": 2},
         "unit": {"anyOf": [{"$ref": "#/$defs/unit"}, {"type": "null"}]},

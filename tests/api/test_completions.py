@@ -87,14 +87,14 @@ def test_a_masked_token_is_minus_9999(rig):
     ("extra", "text", "reason"),
     [
         ({}, "one two three", "stop"),
-        ({"skip_special_tokens": False}, "one<|im_start|> two three", "stop"),
+        ({"skip_special_tokens": False}, "one<|im_start|>[ARGS] two three", "stop"),
         ({"stop_token_ids": [827]}, "one", "stop"),
         ({"stop": "wo", "include_stop_str_in_output": True}, "one two", "stop"),
         ({"max_completion_tokens": 1, "max_tokens": 50}, "one", "length"),
     ],
 )
 def test_the_further_fields_end_and_spell_an_answer(rig, extra, text, reason):
-    with rig.stages.saying("one<|im_start|> two three"):
+    with rig.stages.saying("one<|im_start|>[ARGS] two three"):
         answer = rig.openai.chat.completions.create(model="", messages=QUESTION, extra_body=extra)
     assert (answer.choices[0].message.content, answer.choices[0].finish_reason) == (text, reason)
 

@@ -102,7 +102,9 @@ def test_large_bodies_cannot_pile_up_and_small_ones_still_pass(rig, monkeypatch)
     def status(size):
         return fetch(f"{rig.url}/tokenize", {"prompt": "a", "model": "a" * size})[0]
 
-    with begun(rig.url, "Content-Length: 450000", b" " * 449_000):
+    with contextlib.ExitStack() as stack:
+        for _ in range(8):
+            stack.enter_context(begun(rig.url, "Content-Length: 60001", b" " * 60_000))
         eventually(lambda: status(100_000) == 429)
         assert status(60_000) == 200
     eventually(lambda: status(100_000) == 200)

@@ -62,6 +62,8 @@ def test_fields_that_ask_for_nothing_are_accepted_and_unknown_ones_logged_once(c
         ({"best_of": 2}, "best_of"),
         ({"top_logprobs": 21}, "top_logprobs"),
         ({"logit_bias": {"5": 101}}, "logit_bias.5"),
+        ({"logit_bias": dict.fromkeys(range(3000), 1), "n": 100}, "logit_bias"),
+        ({"stop_token_ids": [1] * 1025}, "stop_token_ids"),
         ({"min_tokens": 9, "max_tokens": 8}, "min_tokens"),
         ({"stop": ["a"] * 257}, "stop"),
         ({"stop": "a" * 4097}, "stop[0]"),

@@ -36,7 +36,9 @@ def test_every_answer_that_ends_validates(rig, name):
         jsonschema.validate(json.loads(text), SCHEMAS[name])
 
 
-@pytest.mark.parametrize("more", [{}, {"multipleOf": 6, "exclusiveMinimum": 0}, {"maximum": -5}])
+@pytest.mark.parametrize(
+    "more", [{}, {"multipleOf": 6, "exclusiveMinimum": 0}, {"maximum": -5}, {"minimum": -1e308}]
+)
 def test_an_integer_cannot_run_on(rig, more):
     schema, endless = {"type": "integer"} | more, {2: -100}
     for choice in choices(rig, guided_json=schema, logit_bias=endless):
@@ -91,6 +93,16 @@ def test_a_grammar_that_fails_midway_fails_alone_and_as_the_clients_mistake(rig)
     with pytest.raises(openai.BadRequestError, match="grammar"):
         choices(rig, guided_regex="[ab]\x04")  # no token spells that byte
     assert choices(rig, 1, guided_regex="a")[0].message.content == "a"
+
+
+def test_a_grammar_that_takes_too_long_to_compile_or_to_follow_is_given_up(rig, monkeypatch):
+    monkeypatch.setattr("octavo.text.grammar_workers.CPU_SECONDS", 0.3)
+    chain = "".join(f'r{i} ::= "a" r{i + 1}\n' for i in range(5000))
+    with pytest.raises(openai.BadRequestError, match="too complex to compile"):
+        choices(rig, guided_grammar=f'root ::= r0\n{chain}r5000 ::= "b"')
+    monkeypatch.setattr("octavo.engine.grammar._SPARE_SECONDS", 0.05)
+    with pytest.raises(openai.BadRequestError, match="too slow to follow"):
+        choices(rig, 1, guided_grammar="start: x\nx: x x | /(.|\\n)/", ignore_eos=True)
 
 
 def test_others_are_answered_while_a_grammar_compiles(rig, monkeypatch):

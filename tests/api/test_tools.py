@@ -163,3 +163,31 @@ def test_a_pattern_that_cannot_be_enforced_is_refused_only_where_that_was_asked(
     assert calls_of(chat(rig, said, tools=tools)) == [("f", {"a": "b"})]
     with pytest.raises(openai.BadRequestError, match=r"parameters of f.*look-around"):
         chat(rig, said, tools=tools, tool_choice="required")
+
+
+STRING = {"type": "string", "maxLength": 3}
+
+
+@pytest.mark.parametrize("family", ["qwen3 coder"], indirect=True)
+@pytest.mark.parametrize(
+    "parameter",
+    [
+        {"anyOf": [{"type": "string"}, {"type": "null"}], "maxLength": 2},
+        {"$ref": "#/properties/other", "enum": ["u"]},
+        {"$ref": "#/properties/other", "maxLength": 1},
+        {"type": "string", "enum": ["u", None]},
+        {"type": "array", "items": {"$ref": "#/properties/other"}, "minItems": 1, "maxItems": 1},
+        STRING | {"pattern": r"^\d\$"},
+        STRING | {"pattern": "^a$|b"},
+    ],
+)
+def test_a_bare_xml_value_fits_its_schema_however_that_is_written(rig, family, parameter):
+    schema = {"properties": {"a": parameter, "other": STRING}, "required": ["a"]}
+    asked = {"model": "any", "messages": QUESTION, "n": 6, "seed": 0, "reasoning_effort": "none"}
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": schema}}]
+    create = rig.openai.chat.completions.create
+    for choice in create(**asked, tools=tools, tool_choice=WEATHER_ONLY).choices:
+        jsonschema.validate(calls_of(choice)[0][1], schema)
+    schema["anyOf"] = [{"required": ["other"]}]
+    with pytest.raises(openai.BadRequestError, match="anyOf"):
+        create(**asked, tools=tools, tool_choice=WEATHER_ONLY)

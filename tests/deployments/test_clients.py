@@ -155,7 +155,8 @@ def test_a_stream_outlasts_a_huge_conversation_and_a_deep_grammar_and_then_is_ab
     deep = {"prompt": CANARY, "guided_json": {"$ref": "#/$defs/0", "$defs": links}}
     with ThreadPoolExecutor() as pool:
         ids = pool.submit(fetch, f"{server.url}/tokenize", {"messages": talk}, BEARER)
-        assert fetch(f"{server.url}/v1/completions", deep, BEARER)[1]["choices"][0]["text"] == "7"
+        status, answer, _ = fetch(f"{server.url}/v1/completions", deep, BEARER)
+        assert (status, answer["error"]["code"]) == (400, "invalid_grammar")  # it overflows a stack
     expected = tokenizer.apply_chat_template(talk, add_generation_prompt=True).input_ids
     assert ids.result()[1]["tokens"] == expected
     assert fetch(f"{server.url}/abort/{name}", b"", BEARER)[1] == {"aborted": True}

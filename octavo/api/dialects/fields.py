@@ -17,7 +17,7 @@ T = TypeVar("T")
 MOST_N, MOST_CHOICES = 128, 1024
 MOST_STOPS, LONGEST_STOP = 256, 4096
 MOST_MESSAGES, MOST_TOOLS = 65536, 1024
-MOST_IDS = 65536  # in logit_bias or stop_token_ids
+MOST_BIASES, MOST_STOP_IDS = 1 << 18, 1024  # the first over all choices
 LARGEST_SCHEMA = 1 << 20  # characters
 _TOOL_NAME = r"^[A-Za-z0-9_.:/-]{1,128}$"
 _TEXT_PARTS = "text", "input_text", "output_text"
@@ -131,10 +131,10 @@ class Sampling(Schema):
     repetition_penalty: Repetition | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    logit_bias: Annotated[dict[int, Bias], Field(max_length=MOST_IDS)] = {}
+    logit_bias: Annotated[dict[int, Bias], Field(max_length=MOST_BIASES)] = {}
     seed: Seed | None = None
     stop: Stops = ()
-    stop_token_ids: Annotated[TokenIds, Field(max_length=MOST_IDS)] = []
+    stop_token_ids: Annotated[TokenIds, Field(max_length=MOST_STOP_IDS)] = []
     ignore_eos: bool = False
     skip_special_tokens: bool = True
 
@@ -148,6 +148,8 @@ class Sampling(Schema):
 def within_limit(requests: list[GenerationRequest]) -> list[GenerationRequest]:
     if sum(request.n for request in requests) > MOST_CHOICES:
         raise refusal("n", f"prompts times n may be {MOST_CHOICES} at most")
+    if sum(request.n * len(request.logit_bias) for request in requests) > MOST_BIASES:
+        raise refusal("logit_bias", f"its entries times the choices may be {MOST_BIASES} at most")
     return requests
 
 

@@ -24,6 +24,7 @@ from octavo.api.dialects.fields import (
     ToolName,
 )
 from octavo.api.generation import GenerationRequest
+from octavo.errors import RequestError
 from octavo.text.prompts import Conversation, Json, Prompt, Shape, Tools
 
 BOOKKEEPING = frozenset(
@@ -86,7 +87,6 @@ class Completion(Asking, Sampling):
     # What chat and text completions have in common.
     ignored = BOOKKEEPING | {"parallel_tool_calls", "prediction", "guided_decoding_backend"}
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
-        "best_of": (1,),
         "use_beam_search": (False,),
         "suffix": ("",),
         "prompt_logprobs": (),
@@ -108,6 +108,7 @@ class Completion(Asking, Sampling):
 
     model: str | None = None
     n: Siblings = 1
+    best_of: Siblings = 1
     max_tokens: Amount | None = None
     min_tokens: Amount = 0
     logprobs: Annotated[Alternatives | None, BeforeValidator(_switch, bool | Alternatives)] = None
@@ -130,6 +131,10 @@ class Completion(Asking, Sampling):
     ) -> list[GenerationRequest]:
         if most is not None and self.min_tokens > most:
             raise refusal("min_tokens", f"it is above max_tokens ({most})")
+        if self.best_of > self.n:
+            raise RequestError(
+                "best_of above n is not supported", "best_of", "unsupported_parameter"
+            )
         options = {
             "n": self.n,
             "max_tokens": most,
@@ -196,14 +201,15 @@ class Message(Schema):
     name: str | None = None
     tool_call_id: str | None = None
     tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
+    reasoning_content: Any = None
+    reasoning: Any = None
 
     def translate(self) -> Json:
+        thoughts = self.reasoning_content, self.reasoning  # some clients put objects here
         optional = {
             "name": self.name,
             "tool_call_id": self.tool_call_id,
-            "reasoning_content": self.reasoning_content or self.reasoning,
+            "reasoning_content": next((t for t in thoughts if t and isinstance(t, str)), None),
             "tool_calls": [call.translate() for call in self.tool_calls or ()],
         }
         role = "system" if self.role == "developer" else self.role

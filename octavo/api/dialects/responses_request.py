@@ -1,8 +1,8 @@
 """OpenAI's /v1/responses, which is stateless here: the client sends the whole history."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from octavo.api.body import Schema
 from octavo.api.dialects import fields
@@ -84,6 +84,13 @@ InputItem = Annotated[
 
 class FunctionTool(Function):
     type: Literal["function"]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_functions(cls, tool: Any) -> Any:
+        if isinstance(tool, dict) and (kind := tool.get("type")) not in ("function", None):
+            raise ValueError(f"a tool of type {str(kind)[:32]!r} is not supported, only functions")
+        return tool
 
 
 class TextOptions(Schema):
