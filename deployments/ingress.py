@@ -24,6 +24,8 @@ from octavo.settings import Settings
 from octavo.text.decoder import Decoded, DecodeJob
 from octavo.text.prompts import Encoded, EncodeJob
 
+_RETRY_PAUSES = 0, 0.5, 2  # seconds
+
 
 class Handles:
     def __init__(self, tokenizer: Any, generator: Any, detokenizer: Any) -> None:
@@ -51,7 +53,7 @@ class Handles:
         try:
             async for message in messages:
                 yield message
-        except GeneratorExit:
+        except (GeneratorExit, asyncio.CancelledError):
             messages.cancel()
             raise
 
@@ -68,10 +70,12 @@ class Handles:
 
 async def _call_stateless(handle: Any, argument: object) -> Any:
     """Serve does not retry a call whose replica dies after taking it."""
-    try:
-        return await handle.remote(argument)
-    except (RayActorError, grpc.RpcError):
-        return await handle.remote(argument)
+    for pause in _RETRY_PAUSES:
+        try:
+            return await handle.remote(argument)
+        except (RayActorError, grpc.RpcError):
+            await asyncio.sleep(pause)
+    return await handle.remote(argument)
 
 
 class Ingress:

@@ -17,6 +17,7 @@ class Choice:
     def __init__(self, index: int, request: GenerationRequest, encoded: Encoded) -> None:
         self.usage = Usage(len(encoded.ids))
         self.finish_reason: FinishReason | None = None  # the engine's
+        self.answered: list[int] = []  # every token that an engine has given
         self.stops = request.stops + encoded.stops
         self._index, self._request, self._prompt = index, request, encoded.ids
         self._echo = encoded.echo  # until it is written
@@ -35,9 +36,11 @@ class Choice:
 
     def receive(self, output: Output) -> int:
         """Returns how many tokens and log-probabilities it adds to the answer."""
+        if not self.answered:  # a later generator's cache is not the client's affair
+            self.usage = self.usage._replace(cached_tokens=output.cached_tokens)
+        self.answered += output.tokens
         self._tokens += output.tokens
         self.finish_reason = output.finish_reason
-        self.usage = self.usage._replace(cached_tokens=output.cached_tokens)
         self._scores += output.scores
         self._prompt_scores += output.prompt_scores
         scores = len(output.scores) + len(output.prompt_scores)

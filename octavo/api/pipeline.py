@@ -9,14 +9,15 @@ import contextvars
 import logging
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Coroutine
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Protocol, TypeVar
 
 from octavo import fingerprint
 from octavo.api.choice import Choice
+from octavo.api.flight import Flight, key_of
 from octavo.api.generation import Generation, GenerationRequest
 from octavo.api.sampling import SamplingRules
-from octavo.engine.messages import MOST_WAITING, Output, Receipt, Request
+from octavo.engine.messages import MOST_WAITING, PULSE_SECONDS, Output, Receipt, Request
 from octavo.errors import RequestError
 from octavo.served import ServedModel
 from octavo.settings import Settings
@@ -28,6 +29,8 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 _PATIENCE_SECONDS = 0.5
 _SILENCE_SECONDS = 5  # after which a stream begins though no generator has taken it
+_LOST_SECONDS = 10 * PULSE_SECONDS  # of silence on a carrier, as when its node is cut off
+_RETRY_SECONDS, _UNPLACED_SECONDS = 1.0, 300  # while generators turn a resumed request down
 
 
 class Stages(Protocol):
@@ -46,30 +49,14 @@ class Stages(Protocol):
         """Whether a stage has given up starting, so that calls to it would wait for ever."""
 
 
-@dataclass(eq=False)
-class _Flight:
-    """An HTTP request from its submission until its last text is written."""
-
-    generation: Generation
-    accepted: asyncio.Future[None]
-    choices: dict[str, Choice] = field(default_factory=dict)  # the unfinished, by the engine's id
-    labels: dict[str, str] = field(default_factory=dict)  # the client's names for them
-    call: str = ""  # named after its first request
-    carrier: str | None = None
-    dropped: list[str] = field(default_factory=list)  # before the receipt, too early to abort
-
-    @property
-    def generating(self) -> bool:
-        return any(choice.finish_reason is None for choice in self.choices.values())
-
-
 class Pipeline:
     def __init__(self, stages: Stages, model: ServedModel, settings: Settings) -> None:
         self._stages, self._model = stages, model
         self._sampling = SamplingRules(model, settings)
-        self._flights: dict[str, _Flight] = {}  # by the engine's id of each unfinished choice
+        self._flights: dict[str, Flight] = {}  # by the key of each unfinished choice
         self._calls: set[str] = set()  # to generators, still open
         self._unrouted: dict[str, int] = {}  # those with no receipt yet, and their requests
+        self._quarantine = asyncio.Lock()  # suspects resume one at a time
         self._undecoded: set[str] = set()
         self._decoding = False
         self._unwanted: set[str] = set()
@@ -84,7 +71,7 @@ class Pipeline:
         """Refuses before it yields, unless a stream waits long. Leaving aborts the generation."""
         jobs = [EncodeJob(r.prompt, r.shape, r.echo, r.add_special_tokens) for r in requests]
         flight = self._take_off(requests, await self.encode(jobs), streamed)
-        watch = asyncio.create_task(self._watch(flight))
+        watch = asyncio.create_task(self._await(flight, flight.accepted))
         try:
             await asyncio.wait([watch], timeout=_SILENCE_SECONDS if streamed else None)
             if flight.generation.error:
@@ -109,9 +96,10 @@ class Pipeline:
             if flight.choices[key].finish_reason is None
         ]
         for key, flight in named:
-            cached = flight.choices[key].usage.cached_tokens
-            self._receive(Output(key, [], cached, "abort"), flight.generation.fingerprint)
+            flight.choices[key].receive(Output(key, [], finish_reason="abort"))
+            self._queue_decode(key)
             self._stop(flight, key)
+            flight.accepted.set()
         return bool(named)
 
     async def _ask_tokenizer(self, work: Awaitable[T | RequestError]) -> T:
@@ -127,30 +115,47 @@ class Pipeline:
 
     def _take_off(
         self, requests: list[GenerationRequest], prompts: list[Encoded], streamed: bool
-    ) -> _Flight:
+    ) -> Flight:
         if sum(self._unrouted.values()) + sum(request.n for request in requests) > MOST_WAITING:
             message = "Too many requests are waiting for a generator. Try again shortly."
             raise RequestError(message, code="queue_full", status=429)
         generation = Generation(requests, self._model.name, streamed)
-        flight = _Flight(generation, asyncio.get_running_loop().create_future())
-        call: list[Request] = []
+        flight = Flight(generation)
         for request, encoded in zip(requests, prompts, strict=True):
             generation.hold(request.n * len(encoded.ids) if encoded.echo else 0)
             for sampling in self._sampling(request, encoded):
-                key = f"{generation.id}-{len(call)}"
-                flight.choices[key] = Choice(len(call), request, encoded)
-                flight.labels |= {key: request.label} if request.label else {}
-                call.append(Request(key, encoded.ids, sampling, request.priority, encoded.grammar))
+                index = len(flight.choices)
+                key = f"{generation.id}-{index}"
+                work = Request(key, encoded.ids, sampling, request.priority, encoded.grammar)
+                flight.add(Choice(index, request, encoded), work, request.label)
         generation.start([choice.usage for choice in flight.choices.values()])
-        flight.call = call[0].id
         self._flights |= dict.fromkeys(flight.choices, flight)
-        self._unrouted[flight.call] = len(call)
-        self._detach(self._call(flight, call))
+        self._submit(flight)
         return flight
 
-    async def _watch(self, flight: _Flight) -> None:
+    def _submit(self, flight: Flight) -> None:
+        requests = flight.begin_attempt()
+        self._unrouted[requests[0].id] = len(requests)
+        self._detach(self._call(flight, requests))
+
+    def _lose(self, flight: Flight, cause: BaseException | None) -> None:
+        if flight.note_loss():
+            logger.warning("resuming a request that lost its generator: %r", cause)
+            flight.end_attempt()
+            self._detach(self._resume(flight))
+        else:
+            self._fail(flight, _lost("generator", cause))
+
+    async def _resume(self, flight: Flight, pause: float = 0) -> None:
+        await asyncio.sleep(pause)
+        async with self._quarantine if flight.suspect else contextlib.nullcontext():
+            if flight.generating:
+                self._submit(flight)
+                await self._await(flight, flight.heard)
+
+    async def _await(self, flight: Flight, event: asyncio.Event) -> None:
         try:
-            await self._unless_failed(flight.accepted)
+            await self._unless_failed(event.wait())
         except RequestError as error:
             self._fail(flight, error)
 
@@ -171,8 +176,8 @@ class Pipeline:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def _call(self, opener: _Flight, requests: list[Request]) -> None:
-        self._calls.add(call := opener.call)
+    async def _call(self, opener: Flight, requests: list[Request]) -> None:
+        self._calls.add(call := requests[0].id)
         cause: BaseException | None = None
         try:
             await self._carry(opener, requests)
@@ -180,49 +185,63 @@ class Pipeline:
             cause = error
         self._calls.remove(call)
         self._unrouted.pop(call, None)
-        for flight in set(self._flights.values()):
+        for flight in dict.fromkeys(self._flights.values()):
             if (flight.carrier or flight.call) == call and flight.generating:
-                self._fail(flight, _lost("generator", cause))
+                self._lose(flight, cause)
 
-    async def _carry(self, opener: _Flight, requests: list[Request]) -> None:
+    async def _carry(self, opener: Flight, requests: list[Request]) -> None:
+        call, maker, clock = requests[0].id, "", asyncio.get_running_loop().time
         unwanted_since: float | None = None
-        combined: str | None = None
-        async with contextlib.aclosing(self._stages.generate(requests)) as messages:
+        messages = self._stages.generate(requests)
+        async with contextlib.aclosing(messages), asyncio.timeout(None) as silence:
             async for message in messages:
+                silence.reschedule(clock() + _LOST_SECONDS)
                 if isinstance(message, Receipt):
-                    combined = fingerprint.public(self._model.fingerprint, message.fingerprint)
+                    del self._unrouted[call]
+                    maker = message.fingerprint
                     self._accept(opener, message)
                     continue
                 for output in message:
-                    self._receive(output, combined)
+                    self._receive(output, maker)
                 # No abort reaches a replica that is draining. Closing its carrier does.
-                if any(f.carrier in (opener.call, None) for f in self._flights.values()):
+                if any(f.call and f.carrier in (call, None) for f in self._flights.values()):
                     unwanted_since = None
                 elif unwanted_since is None:
-                    unwanted_since = time.monotonic()
-                elif time.monotonic() - unwanted_since > _PATIENCE_SECONDS:
+                    unwanted_since = clock()
+                elif clock() - unwanted_since > _PATIENCE_SECONDS:
                     return
 
-    def _accept(self, flight: _Flight, receipt: Receipt) -> None:
-        del self._unrouted[flight.call]
+    def _accept(self, flight: Flight, receipt: Receipt) -> None:
         if receipt.refusal:
-            self._fail(flight, _named(receipt.refusal, flight.generation.requests[0]))
+            self._turned_down(flight, receipt.refusal)
         elif receipt.carrier not in self._calls and flight.generating:
-            self._fail(flight, _lost("generator", None))
+            self._lose(flight, None)
         else:
             flight.carrier = receipt.carrier
-            _settle(flight)
+            flight.accepted.set()
             self._abort(*flight.dropped)
 
-    def _receive(self, output: Output, combined_fingerprint: str | None) -> None:
-        flight = self._flights.get(output.id)
-        if flight is None or flight.choices[output.id].finish_reason:
+    def _turned_down(self, flight: Flight, refusal: RequestError) -> None:
+        """What was once admitted waits for room, or for a generator of its fingerprint."""
+        flight.unplaced_since = flight.unplaced_since or time.monotonic()
+        patient = time.monotonic() - flight.unplaced_since < _UNPLACED_SECONDS
+        if flight.attempt and refusal.status in (429, 503) and patient:
+            flight.end_attempt()
+            self._detach(self._resume(flight, _RETRY_SECONDS))
+        else:
+            self._fail(flight, _named(refusal, flight.generation.requests[0]))
+
+    def _receive(self, output: Output, maker: str) -> None:
+        flight = self._flights.get(key := key_of(output.id))
+        if not flight or flight.engine_id(key) != output.id or flight.choices[key].finish_reason:
             if not output.finish_reason:
                 self._abort(output.id)  # again: the first may have come too early, or been lost
             return
-        _settle(flight)  # tokens may overtake their receipt
-        generation, choice = flight.generation, flight.choices[output.id]
-        generation.fingerprint = combined_fingerprint
+        flight.note_output()
+        generation, choice = flight.generation, flight.choices[key]
+        if flight.fingerprint is None:
+            flight.fingerprint = maker
+            generation.fingerprint = fingerprint.public(self._model.fingerprint, maker)
         try:
             generation.hold(choice.receive(output))
             if output.error:
@@ -231,10 +250,13 @@ class Pipeline:
             self._fail(flight, error)
             return
         if output.finish_reason or generation.streamed or choice.stops:
-            self._undecoded.add(output.id)
-            if not self._decoding:
-                self._decoding = True
-                self._detach(self._decode())
+            self._queue_decode(key)
+
+    def _queue_decode(self, key: str) -> None:
+        self._undecoded.add(key)
+        if not self._decoding:
+            self._decoding = True
+            self._detach(self._decode())
 
     async def _decode(self) -> None:
         """One call is in flight, for all streams. What arrives meanwhile makes up the next."""
@@ -253,30 +275,32 @@ class Pipeline:
         self._undecoded.clear()
         self._decoding = False
 
-    def _write(self, flight: _Flight, key: str, decoded: Decoded) -> None:
+    def _write(self, flight: Flight, key: str, decoded: Decoded) -> None:
         if delta := flight.choices[key].write(decoded):
             flight.generation.write(delta)
             if delta.finish_reason:
                 self.served += flight.generation.finished
                 self._land(flight, key)
 
-    def _fail(self, flight: _Flight, error: RequestError) -> None:
-        _settle(flight)
+    def _fail(self, flight: Flight, error: RequestError) -> None:
+        flight.accepted.set()
         flight.generation.fail(error)
         self._land(flight, *flight.choices)
 
-    def _land(self, flight: _Flight, *keys: str) -> None:
+    def _land(self, flight: Flight, *keys: str) -> None:
         """Forgets choices, and stops the engine if that is still at them."""
         for key in keys:
             del self._flights[key]
             if not flight.choices.pop(key).finish_reason:
                 self._stop(flight, key)
+        if not flight.choices:
+            flight.heard.set()
 
-    def _stop(self, flight: _Flight, key: str) -> None:
+    def _stop(self, flight: Flight, key: str) -> None:
         if flight.carrier:
-            self._abort(key)
+            self._abort(flight.engine_id(key))
         else:
-            flight.dropped.append(key)
+            flight.dropped.append(flight.engine_id(key))
 
     def _abort(self, *keys: str) -> None:
         self._unwanted.update(keys)
@@ -292,11 +316,6 @@ class Pipeline:
             except (Exception, asyncio.CancelledError) as error:
                 logger.warning("an abort did not reach the generators: %r", error)
         self._aborting = False
-
-
-def _settle(flight: _Flight) -> None:
-    if not flight.accepted.done():
-        flight.accepted.set_result(None)
 
 
 def _named(refusal: RequestError, request: GenerationRequest) -> RequestError:

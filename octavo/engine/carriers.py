@@ -5,10 +5,11 @@ calls only get a receipt. So no replica needs addressing, and an idle one holds 
 """
 
 import asyncio
+import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 
-from octavo.engine.messages import Output, Receipt, Request
+from octavo.engine.messages import PULSE_SECONDS, Output, Receipt, Request
 from octavo.errors import RequestError
 
 
@@ -40,6 +41,9 @@ class Carriers:
     ) -> AsyncGenerator[Receipt | list[Output], None]:
         ids = [request.id for request in requests]
         try:
+            if requests[0].fingerprint not in (None, self._fingerprint):
+                message = "No generator that would go on with the same answer is left."
+                raise RequestError(message, code="replica_lost", status=503)
             requests = await self._prepare(requests)  # as a carrier, it would hold up the others
         except RequestError as error:
             yield Receipt(ids[0], self._fingerprint, error)
@@ -55,10 +59,12 @@ class Carriers:
                 self._drop(*ids)
             yield Receipt(carrier.id, self._fingerprint, refusal)
             while carrier.id == ids[0] and (carrier.requests or carrier.outputs):
-                await carrier.changed.wait()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(PULSE_SECONDS):
+                        await carrier.changed.wait()
                 carrier.changed.clear()
                 outputs, carrier.outputs = carrier.outputs, []
-                if outputs:
+                if outputs or carrier.requests:
                     yield outputs
         finally:
             if not admitted:

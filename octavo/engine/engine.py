@@ -65,6 +65,9 @@ class Engine:
                 raise RequestError(f"{field} has a token id outside 0 to {vocabulary - 1}", field)
         if len(request.sampling.stop_token_ids) == vocabulary and request.sampling.min_tokens:
             raise RequestError("min_tokens cannot be met, since every token stops", "min_tokens")
+        if request.answered and len(prompt) + len(request.answered) >= self._longest:
+            message = "No generator with room to go on with this answer is left."
+            raise RequestError(message, code="replica_lost", status=503)
         if len(prompt) >= self._longest:
             raise RequestError(
                 f"This model's maximum context length is {self._longest} tokens, given the KV "

@@ -89,7 +89,9 @@ class Grammars:
             raise RequestError("a grammar needs an end-of-text token, and this model has none")
         compiled, lock = self._compile(request.grammar)
         with lock:
-            return replace(request, matcher=Matcher(compiled.deep_copy()))
+            own = compiled.deep_copy()
+        own.consume_tokens(list(request.answered))
+        return replace(request, matcher=Matcher(own))
 
     def _compile_anew(self, grammar: str) -> tuple[LLMatcher, threading.Lock]:
         compiled = LLMatcher(self.prepare(), grammar, log_level=0, limits=_LIMITS)

@@ -86,8 +86,9 @@ class EngineLoop:
         )
 
     def _reserve(self, requests: list[Request]) -> RequestError | None:
-        # The choices of one prompt share its list, and differ only in their seeds.
-        distinct = {id(request.prompt): request for request in requests}.values()
+        # The choices of one prompt share its list, and differ only in their seeds and answers.
+        by_length = sorted(requests, key=lambda request: len(request.answered))
+        distinct = {id(request.prompt): request for request in by_length}.values()
         try:
             for request in distinct:
                 self._engine.check(request)

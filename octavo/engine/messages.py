@@ -14,6 +14,7 @@ MOST_WAITING = 2048  # requests in one queue, however short
 MOST_ALTERNATIVES = 20  # beside a token's own log-probability
 IMPOSSIBLE = -9999.0  # the log-probability of a masked token, since JSON has no infinity
 GREEDY_BELOW = 1e-5
+PULSE_SECONDS = 2.0  # a carrier with nothing to say sends an empty list this often
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +43,8 @@ class Request:
     priority: int = 0  # lower runs first
     grammar: str | None = None  # in llguidance's form
     matcher: "Matcher | None" = None  # the generator compiles it from `grammar`
+    answered: tuple[int, ...] = ()  # by a generator that was lost
+    fingerprint: str | None = None  # that generator's, without which the answer would differ
 
 
 class Score(NamedTuple):

@@ -14,7 +14,12 @@ class Penalties:
         neutral = asked.repetition_penalty == 1 and not (
             asked.presence_penalty or asked.frequency_penalty or asked.logit_bias
         )
-        return None if neutral else cls(asked, request.prompt)
+        if neutral:
+            return None
+        penalties = cls(asked, request.prompt)
+        for token in request.answered:
+            penalties.count(token)
+        return penalties
 
     def __init__(self, sampling: SamplingParams, prompt: list[int]) -> None:
         self._sampling = sampling

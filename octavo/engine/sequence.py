@@ -32,13 +32,14 @@ class Sequence:
     def __init__(self, request: Request) -> None:
         self.id = request.id
         self.sampling = request.sampling
-        self.tokens = array("i", request.prompt)
+        self.tokens = array("i", [*request.prompt, *request.answered])
         self.prompt_length = len(request.prompt)
         self.computed = 0  # tokens whose keys and values are in `blocks`
         self.cached = 0  # prompt tokens that the prefix cache supplied
         self.blocks = array("i")
         self._hashes: list[bytes] = []
-        self.rank = request.priority, next(_arrivals)  # lower runs first
+        # Lower runs first. A stream that has begun elsewhere goes before those that have not.
+        self.rank = request.priority, not request.answered, next(_arrivals)
         self.matcher = request.matcher
         self.penalties = Penalties.of(request)
         # The positions whose logits have scored the prompt token after them.

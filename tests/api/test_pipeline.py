@@ -109,7 +109,7 @@ async def test_a_refused_opener_still_carries_the_others(pipeline):
     assert (refused.status, refused.param, served.usage.completion_tokens) == (400, "prompt", 9)
 
 
-async def test_a_broken_carrier_fails_all_on_it_and_the_next_request_works(pipeline, stages):
+async def test_if_every_carrier_breaks_its_requests_fail_and_the_next_one_works(pipeline, stages):
     shared = pipeline()
     async with shared.open(ENDLESS, True) as first, shared.open(ENDLESS, True) as second:
         stages.broken = True

@@ -77,16 +77,16 @@ def test_killed_and_run_again_it_leaves_each_id_once(rig, files, monkeypatch):
     assert counts == {f"r{index}": 1 for index in range(100)}
 
 
-def test_a_busy_or_lost_generator_is_tried_again(rig, files, monkeypatch):
+def test_a_request_that_the_server_loses_is_tried_again(rig, files, monkeypatch):
     files[0].write_text(line("a"))
     generate, calls = rig.stages.generate, []
 
-    def lose_the_first(requests):
+    def lose_it_until_the_server_gives_up(requests):
         calls.append(requests)
-        return generate(requests) if len(calls) > 1 else None
+        return generate(requests) if len(calls) > 4 else None
 
-    monkeypatch.setattr(rig.stages, "generate", lose_the_first)
-    assert run(rig.url, *files) == (1, 0) and len(calls) == 2
+    monkeypatch.setattr(rig.stages, "generate", lose_it_until_the_server_gives_up)
+    assert run(rig.url, *files) == (1, 0) and len(calls) == 5
 
 
 def test_a_mistake_is_named_and_touches_no_file(rig, files):

@@ -1,9 +1,11 @@
 """`octavo serve`, as its users and their clients meet it."""
 
 import ipaddress
+import re
 import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import openai
 import psutil
@@ -207,16 +209,19 @@ def test_only_the_generator_holds_torch_and_only_replicas_listen_beyond_loopback
         assert beyond <= ("ServeReplica" in title(process))  # Serve's own, behind Ray's token
 
 
-def test_a_dead_generator_ends_its_streams_with_an_error_and_is_replaced(server, client):
-    stream = client.completions.create(**STORY, max_tokens=4000, stream=True)
-    next(stream)
-    (generator,) = server.replicas("Generator")
-    generator.kill()
-    with pytest.raises(openai.APIError, match="generator"):
-        list(stream)
+def test_a_stream_outlives_its_generator_and_detokenizer_with_the_same_text(server, client):
+    asked = STORY | {"seed": 4, "max_tokens": 300, "presence_penalty": 0.5}
+    stream = client.completions.create(**asked, stream=True)
+    chunks = [next(stream), next(stream)]
+    for replica in server.replicas("Generator") + server.replicas("Detokenizer"):
+        replica.kill()
     eventually(lambda: health(server.url) == (503, "loading"), 30)
-    eventually(lambda: health(server.url) == (200, "ok"), 120)
-    check_chats_and_streams(server.url)
+    chunks += stream
+    whole = client.completions.create(**asked)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == whole.choices[0].text
+    assert {chunk.system_fingerprint for chunk in chunks} == {whole.system_fingerprint}
+    logs = Path(re.search("Logs are in (.*)", server.output)[1]).glob("worker*.err")
+    assert any("resuming a request" in log.read_text() for log in logs)
 
 
 def test_ctrl_c_leaves_no_process_behind(server):
