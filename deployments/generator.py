@@ -12,6 +12,7 @@ from typing import Any, NoReturn, cast
 
 from ray import serve
 
+from deployments.logs import join_serves_log
 from octavo import machine
 from octavo.engine.carriers import Carriers
 from octavo.engine.config import EngineConfig
@@ -32,6 +33,7 @@ class Generator:
         from octavo.engine.loader import fingerprint_of, load_engine, warm_up
         from octavo.engine.loop import EngineLoop
 
+        join_serves_log()
         progress = functools.partial(_report, progress_file) if progress_file else None
         engine = load_engine(config, progress)
         warm_up(engine, settings.warmup_batches)

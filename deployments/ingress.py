@@ -13,6 +13,7 @@ from starlette.types import ASGIApp
 
 from deployments.back_pressure import BackPressure
 from deployments.health import HealthProbe
+from deployments.logs import join_serves_log
 from octavo import machine
 from octavo.api.app import create_app
 from octavo.api.pipeline import Pipeline
@@ -87,6 +88,7 @@ class Ingress:
         generator: Any,
         detokenizer: Any,
     ) -> None:
+        join_serves_log()
         handles = Handles(tokenizer, generator, detokenizer)
         machine.prepare_threads()
         self._pipeline, keys = Pipeline(handles, model, settings), read_keys(settings.api_key_file)

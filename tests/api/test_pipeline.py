@@ -95,8 +95,11 @@ async def test_leaving_stops_the_engine_even_when_aborts_are_lost(pipeline, stag
 
 async def test_leaving_before_the_receipt_aborts_on_its_arrival(pipeline, stages):
     task = asyncio.create_task(answer(pipeline()))
-    await asyncio.sleep(0.002)
+    stages.started.clear()
+    while not stages.calls:
+        await asyncio.sleep(0.001)
     task.cancel()
+    stages.started.set()
     await settled(stages)
     assert stages.aborts_to_lose < 0
 

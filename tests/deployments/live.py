@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -58,6 +59,12 @@ class Process:
     def output(self):
         return Path(self._log.name).read_text()
 
+    @property
+    def logs(self):
+        """Every file that Ray has written for `octavo serve`."""
+        session = Path(re.search("Logs are in (.*)", self.output)[1]).parent
+        return "".join(f.read_text(errors="replace") for f in session.rglob("*") if f.is_file())
+
     def wait_for(self, text):
         eventually(lambda: text in self.output or self.popen.poll() is not None, 240)
         assert text in self.output
@@ -104,7 +111,7 @@ def fetch(url, body=None, headers=None, method=None):
 def events_of(stream):
     *events, done, _ = stream.split("\n\n")
     assert done == "data: [DONE]"
-    return [json.loads(event.removeprefix("data: ")) for event in events]
+    return [json.loads(event.removeprefix("data: ")) for event in events if event[0] != ":"]
 
 
 def health(url):

@@ -5,7 +5,6 @@ import os
 import re
 import secrets
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Literal
 
 import anthropic
@@ -173,16 +172,18 @@ def test_an_answer_larger_than_one_of_serves_messages_comes_whole(server, tokeni
 def test_neither_the_key_nor_a_prompt_is_in_a_log_or_a_command_line(server):
     messages = [{"role": "user", "content": CANARY}]
     for extra, status in [({}, 200), ({"guided_regex": f"({CANARY}"}, 400), ({"n": CANARY}, 400)]:
-        body = {"messages": messages, "max_tokens": 1} | extra
+        body = {"messages": messages, "max_tokens": 1, "colour": CANARY} | extra
         assert fetch(f"{server.url}/v1/chat/completions", body, BEARER)[0] == status
     assert [fetch(f"{server.url}/{path}")[0] for path in ("", "metrics", "health")] == [
         401,
         401,
         200,
     ]
-    session = Path(re.search("Logs are in (.*)", server.output)[1]).parent
-    texts = [file.read_text(errors="replace") for file in session.rglob("*") if file.is_file()]
-    texts += [server.output, *(" ".join(process.cmdline()) for process in server.family())]
-    assert all(any(known in text for text in texts) for known in ("--max-model-len", "Ingress"))
+    texts = [
+        server.logs,
+        server.output,
+        *(" ".join(process.cmdline()) for process in server.family()),
+    ]
+    assert texts[0].count("request field 'colour'") == 1 and "--max-model-len" in texts[2]
     for secret in (KEY, CANARY, "hides a slow client"):
         assert not any(secret in text for text in texts)

@@ -1,11 +1,9 @@
 """`octavo serve`, as its users and their clients meet it."""
 
 import ipaddress
-import re
 import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import openai
 import psutil
@@ -220,8 +218,7 @@ def test_a_stream_outlives_its_generator_and_detokenizer_with_the_same_text(serv
     whole = client.completions.create(**asked)
     assert "".join(chunk.choices[0].text for chunk in chunks) == whole.choices[0].text
     assert {chunk.system_fingerprint for chunk in chunks} == {whole.system_fingerprint}
-    logs = Path(re.search("Logs are in (.*)", server.output)[1]).glob("worker*.err")
-    assert any("resuming a request" in log.read_text() for log in logs)
+    assert "resuming a request" in server.logs
 
 
 def test_ctrl_c_leaves_no_process_behind(server):
