@@ -141,8 +141,10 @@ class Pipeline:
     def _lose(self, flight: Flight, cause: BaseException | None) -> None:
         if flight.note_loss():
             logger.warning("resuming a request that lost its generator: %r", cause)
+            # The generator may be alive, and may not yet know that its carrier is gone.
+            self._abort(*map(flight.engine_id, flight.choices))
             flight.end_attempt()
-            self._detach(self._resume(flight))
+            self._detach(self._resume(flight, _PATIENCE_SECONDS * flight.suspect))
         else:
             self._fail(flight, _lost("generator", cause))
 

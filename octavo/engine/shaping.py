@@ -23,6 +23,7 @@ class Shaper:
 
     def __init__(self, logits: Rows) -> None:
         self._logits, self._device = logits, logits.data.device
+        self._by_row = self._device.type == "cpu"
         bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
         self._spread = np.where(bits, 0, -np.inf).astype(np.float32)  # a mask's byte as 8 addends
         self._spread_on_device = upload(self._spread, self._device)
@@ -83,7 +84,7 @@ class Shaper:
 
     def _rule_out(self, masks: dict[int, Mask]) -> None:
         live, width = self._live(), self._logits.width
-        if self._device.type == "cpu":  # a row at a time stays in the cache
+        if self._by_row:  # a row at a time stays in the cache
             rows = live.numpy()
             for row, mask in masks.items():
                 rows[row] += self._spread.take(mask, axis=0).ravel()[:width]

@@ -50,9 +50,12 @@ def test_penalties_biases_and_min_p_give_the_logits_of_transformers(model, overl
         torch.testing.assert_close(row, expected, atol=1e-3, rtol=0)
 
 
-def test_a_stop_token_waits_for_min_tokens(tiny):
+@pytest.mark.parametrize("by_row", [True, False], ids=["as on a CPU", "as on a GPU"])
+def test_a_stop_token_waits_for_min_tokens(tiny, by_row):
+    engine = load(tiny)
+    engine._shaper._by_row = by_row
     ending = {"stop_token_ids": frozenset([9]), "logit_bias": {9: 100}}
-    outputs = run(load(tiny), *(request(str(n), [4], min_tokens=n, **ending) for n in (0, 5, 8)))
+    outputs = run(engine, *(request(str(n), [4], min_tokens=n, **ending) for n in (0, 5, 8)))
     endings = [(len(o.tokens), o.tokens.count(9), o.finish_reason) for o in outputs.values()]
     assert endings == [(1, 1, "stop"), (6, 1, "stop"), (8, 0, "length")]
 

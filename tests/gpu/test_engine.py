@@ -72,6 +72,18 @@ def test_logits_and_tokens_agree_with_the_reference(engine, folder):
     assert shortfall.max() < (0.1 if wide else 1) * logits.std()
 
 
+def test_a_step_takes_biases_and_masks_and_scores_its_prompt(engine):
+    ending = {"logit_bias": {9: 100}, "stop_token_ids": frozenset([9]), "min_tokens": 1}
+    engine.add(request("a", IDS[:3], min_p=0.1, alternatives=0, scores_prompt=True, **ending))
+    outputs = []
+    while engine.busy:
+        outputs += engine.step()
+    assert [output.tokens == [9] for output in outputs] == [False, True]
+    expected = logits_at_each_position(engine, IDS[:2]).log_softmax(1)[range(2), IDS[1:3]]
+    found = [score.logprob for score in outputs[0].prompt_scores]
+    assert found == pytest.approx(expected.tolist(), abs=1e-4)
+
+
 def test_logits_are_the_same_alone_in_a_batch_and_prefilled(engine):
     target = request("target", IDS, 3, seed=3, top_p=0.9)
     alone, output = logits_of(engine, target)

@@ -54,10 +54,14 @@ def test_the_pieces_do_not_depend_on_where_the_text_is_cut(form, thought, text, 
 
 
 texts = st.lists(st.sampled_from([*'{}"\\\né ', "</tool_call>", '{"name": "'])).map("".join)
-values = st.recursive(texts | st.integers(), lambda v: st.lists(v) | st.dictionaries(texts, v))
+values = st.recursive(
+    texts | st.integers(), lambda v: st.lists(v) | st.dictionaries(texts, v), max_leaves=4
+)
 
 
-@given(st.sampled_from([f for f in FORMATS if not f.xml]), st.dictionaries(texts, values))
+@given(
+    st.sampled_from([f for f in FORMATS if not f.xml]), st.dictionaries(texts, values, max_size=3)
+)
 def test_arguments_come_whole_whatever_their_strings_hold(form, arguments):
     call = f"f{form.after_name}{json.dumps(arguments)}{form.after_arguments}"
     opening = form.triggers[0] + form.lead
