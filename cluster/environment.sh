@@ -1,0 +1,9 @@
+# Sourced before `ray start`, whose environment every replica on the node inherits. That keeps
+# secrets out of a runtime_env, which Ray logs and shows.
+ulimit -Sn 65536 || true
+secrets=$(dirname "${BASH_SOURCE[0]}")/secrets.env
+if [[ -e $secrets ]]; then
+  set -a
+  source "$secrets" || return
+  set +a
+fi
