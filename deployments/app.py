@@ -1,21 +1,26 @@
 """Builds the graph. serve_config.yaml names `build`."""
 
 import math
+import re
 from pathlib import Path
 from typing import Any
 
 import ray
 from ray import serve
 
+from deployments import directory
 from deployments.autoscaling import by_engine_load
 from deployments.detokenizer import Detokenizer
 from deployments.generator import Generator
 from deployments.ingress import Ingress
+from deployments.pool import PoolLink
+from deployments.router import SeatRouter
 from deployments.tokenizer import Tokenizer
+from octavo import fingerprint
 from octavo.api.guards import LARGEST_BODY
 from octavo.errors import StartupError
 from octavo.served import ServedModel, resolve
-from octavo.settings import Settings, read_settings
+from octavo.settings import Range, Settings, read_settings
 
 # For the controller, from which the proxies and replicas inherit it. serve_config.yaml repeats it.
 CONTROLLER_ENV = {
@@ -32,66 +37,127 @@ _REPLICA_ENV = {
 }
 # Well above what the generators' queues hold, so that overload meets their 429 and not a wait.
 _MOST_CALLS = 8192
-_DRAIN_SECONDS = 300
+# Custom resources. No public call of Ray's lists the node types that are at zero.
+GPU_WORKERS, FRONT = "octavo_gpu_workers", "octavo_front"
 
 
 def build(args: dict[str, Any]) -> serve.Application:
     try:
         settings = read_settings(args)
-        return assemble(settings, resolve(settings))
+        return assemble(settings, [resolve(each) for each in settings.each_model()])
     except StartupError as error:
         raise error.with_traceback(None) from None  # `serve status` shows the whole traceback
 
 
-def assemble(
-    settings: Settings, model: ServedModel, attempts: int = 3, progress_file: Path | None = None
-) -> serve.Application:
+def stage(target: Any, drain_seconds: float, attempts: int, **options: Any) -> Any:
     """A replica that fails to start `attempts` times fails the deployment."""
+    actor = {"num_cpus": 0, "num_gpus": 0, "runtime_env": {"env_vars": _REPLICA_ENV}}
+    return serve.deployment(
+        target,
+        max_ongoing_requests=_MOST_CALLS,
+        max_constructor_retry_count=attempts,
+        graceful_shutdown_timeout_s=drain_seconds,
+        health_check_period_s=5,
+        logging_config={"log_level": "WARNING", "enable_access_log": False},
+        ray_actor_options=actor | options.pop("actor", {}),
+        **options,
+    )
 
-    def stage(target: Any, scaling: dict[str, Any], num_cpus: float = 0, num_gpus: int = 0) -> Any:
-        return serve.deployment(
-            target,
-            autoscaling_config=scaling,
-            max_ongoing_requests=_MOST_CALLS,
-            max_constructor_retry_count=attempts,
-            graceful_shutdown_timeout_s=_DRAIN_SECONDS,
-            health_check_period_s=5,
-            logging_config={"log_level": "WARNING", "enable_access_log": False},
-            ray_actor_options={
-                "num_cpus": num_cpus,
-                "num_gpus": num_gpus,
-                "runtime_env": {"env_vars": _REPLICA_ENV},
-            },
+
+def assemble(
+    settings: Settings,
+    models: list[ServedModel],
+    attempts: int = 3,
+    progress_file: Path | None = None,
+) -> serve.Application:
+    each, resources = settings.each_model(), ray.cluster_resources()
+    drain = max(own.request_timeout_s for own in each)
+    front = {"resources": {FRONT: 1}} if FRONT in resources else {}
+    generators = sum(plan.replicas.most for own in each for plan in own.pools)
+    machines = sum(node["Alive"] and "CPU" in node["Resources"] for node in ray.nodes())
+    sharing = math.ceil(sum(own.most_ranks for own in each) / max(machines, 1))
+
+    def tables(links: list[PoolLink]) -> dict[str, Any]:
+        """The options of a deployment that routes to these pools."""
+        pools = {link.name: link.plan.replicas.most for link in links if link.plan.shares_tables}
+        actor = {"name": directory.NAME, "actor_class": directory.Directory, "init_args": [pools]}
+        return (
+            {"deployment_actors": [actor | {"actor_options": {"num_cpus": 0} | front}]}
+            if pools
+            else {}
         )
 
-    def light(target_requests: int) -> dict[str, Any]:
-        return {
-            "min_replicas": 1,
-            "max_replicas": settings.most_replicas,
-            "target_ongoing_requests": target_requests,
-        }
+    def light(target: Any, replicas: Range, calls: float, **options: Any) -> Any:
+        scaling = _scaling(settings, replicas, calls)
+        options |= {"autoscaling_config": scaling, "max_surge_percent": 100, "actor": front}
+        return stage(target, drain, attempts, **options)
 
-    on_gpu = settings.device == "cuda" or (
-        settings.device == "auto" and ray.cluster_resources().get("GPU", 0) >= 1
-    )
-    machines = sum(node["Alive"] and "CPU" in node["Resources"] for node in ray.nodes())
-    config = settings.engine_config(
-        source=model.source,
-        device=settings.device if on_gpu else "cpu",
-        replicas_per_machine=math.ceil(settings.most_replicas / max(machines, 1)),
-    )
-    generator_scaling = {
-        "min_replicas": settings.min_replicas,
-        "max_replicas": settings.most_replicas,
-        "target_ongoing_requests": min(settings.max_num_seqs, 128 if on_gpu else 16),
-        "policy": {"policy_function": by_engine_load},
-    }
-    generator = stage(Generator, generator_scaling, settings.threads or 1, int(on_gpu))
-    application: serve.Application = stage(serve.ingress()(Ingress), light(256)).bind(
-        model,
+    def pools_of(own: Settings, model: ServedModel) -> list[PoolLink]:
+        on_gpu = own.device == "cuda" or (
+            own.device == "auto" and (resources.get("GPU", 0) >= 1 or GPU_WORKERS in resources)
+        )
+        device = own.device if on_gpu else "cpu"
+        config = own.engine_config(source=model.source, device=device, replicas_per_machine=sharing)
+        fair_requests = min(own.max_num_seqs, 128 if on_gpu else 16)
+        links: list[PoolLink] = []
+        for plan in own.pools:
+            name = plan.role.title() + (f"-{_tag(model.name)}" if settings.models else "")
+            scaling = _scaling(own, plan.replicas, fair_requests)
+            deployment = stage(
+                Generator,
+                own.request_timeout_s,
+                attempts,
+                name=name,
+                autoscaling_config=scaling | {"policy": {"policy_function": by_engine_load}},
+                max_surge_percent=own.max_surge_percent,
+                request_router_config={
+                    "request_router_class": SeatRouter,
+                    "request_router_kwargs": {"pool": name},
+                    "request_routing_stats_period_s": 2 if plan.replicas.most > 1 else 60,
+                },
+                **_placement(own, on_gpu) | tables(links),
+            )
+            prefill = links[0] if links else None
+            arguments = config, own, model.vocabulary, fair_requests, progress_file, prefill
+            links.append(PoolLink(name, plan, deployment.bind(*arguments)))
+        return links
+
+    served = [(model, own, pools_of(own, model)) for own, model in zip(each, models, strict=True)]
+    ingresses = settings.ingress_replicas or Range(1, generators)
+    text = Range(1, max(generators, ingresses.most))
+    routed = tables([pools[-1] for _, _, pools in served])
+    application: serve.Application = light(serve.ingress()(Ingress), ingresses, 256, **routed).bind(
         settings,
-        stage(Tokenizer, light(8)).bind(model),
-        generator.bind(config, settings, progress_file),
-        stage(Detokenizer, light(2)).bind(model),
+        served,
+        light(Tokenizer, text, 8).bind(models),
+        light(Detokenizer, text, 2).bind([model.source for model in models]),
     )
     return application
+
+
+def _scaling(settings: Settings, replicas: Range, target: float) -> dict[str, Any]:
+    window = min(max(settings.upscale_delay_s, 1.5), 30)
+    return {
+        "min_replicas": replicas.least,
+        "max_replicas": replicas.most,
+        "target_ongoing_requests": target,
+        "upscale_delay_s": settings.upscale_delay_s,
+        "downscale_delay_s": settings.downscale_delay_s,
+        "look_back_period_s": window,
+        "metrics_interval_s": window / 3,
+    }
+
+
+def _placement(settings: Settings, on_gpu: bool) -> dict[str, Any]:
+    cpus, ranks = settings.threads or 1, settings.tensor_parallel_size
+    options: dict[str, Any] = {"actor": {"num_cpus": cpus, "num_gpus": int(on_gpu)}}
+    if ranks > 1:
+        bundle = {"CPU": cpus} | ({"GPU": 1} if on_gpu else {})
+        options |= {"placement_group_bundles": [bundle] * ranks, "placement_group_strategy": "PACK"}
+    return options
+
+
+def _tag(name: str) -> str:
+    """For a deployment's name, which also names files."""
+    plain = re.sub(r"[^A-Za-z0-9.]+", "-", name)[-60:]
+    return plain if plain == name else f"{plain.strip('-')}-{fingerprint.digest(name)[:4]}"

@@ -5,9 +5,13 @@ from typing import Any
 
 from ray.serve.config import AutoscalingContext
 
+from octavo.engine.pressure import KINDS
+
 
 def by_engine_load(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
-    reported = (context.aggregated_metrics or {}).get("requests", {})
-    requests = sum(reported.values()) + (context.total_queued_requests or 0)
+    """Enough for whichever kind of pressure asks for most."""
+    reported: Any = context.aggregated_metrics or {}
+    needs = {kind: sum(reported.get(kind, {}).values()) for kind in KINDS}
     config: Any = context.config
-    return math.ceil(requests / config.target_ongoing_requests), {}
+    needs["requests"] += (context.total_queued_requests or 0) / config.target_ongoing_requests
+    return math.ceil(max(needs.values())), {}

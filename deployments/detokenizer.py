@@ -1,14 +1,19 @@
-"""Token ids to text, for many streams in one call."""
+"""Token ids to text, for many streams of one model in one call."""
 
-from octavo.served import ServedModel
+from deployments.loaded import Loaded
+from octavo.models.source import ModelSource
 from octavo.text.decoder import Decoded, DecodeJob, Decoder
 from octavo.text.vocabulary import keep_torch_out, load_tokenizer
 
 
 class Detokenizer:
-    def __init__(self, model: ServedModel) -> None:
+    def __init__(self, sources: list[ModelSource]) -> None:
         keep_torch_out()
-        self._decode = Decoder(load_tokenizer(model.source.folder()).backend_tokenizer)
+        self._decoders = Loaded({source: _load(source) for source in set(sources)})
 
-    async def __call__(self, jobs: list[DecodeJob]) -> list[Decoded]:
-        return list(map(self._decode, jobs))
+    async def __call__(self, source: ModelSource, jobs: list[DecodeJob]) -> list[Decoded]:
+        return list(map(await self._decoders.get(source, lambda: _load(source)), jobs))
+
+
+def _load(source: ModelSource) -> Decoder:
+    return Decoder(load_tokenizer(source.folder()).backend_tokenizer)

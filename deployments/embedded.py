@@ -1,4 +1,4 @@
-"""Runs the graph on a Ray of its own, for `octavo serve`."""
+"""Runs an application on a Ray of its own, for `octavo serve` and `octavo route`."""
 
 import contextlib
 import logging
@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
@@ -18,6 +18,9 @@ from octavo import machine
 from octavo.errors import StartupError
 from octavo.served import ServedModel
 from octavo.settings import Settings
+
+if TYPE_CHECKING:
+    from octavo.api.relay import Workers
 
 # Ray reads these as it is imported. The user's own values win.
 RAY_DEFAULTS = {
@@ -28,18 +31,48 @@ RAY_DEFAULTS = {
 }
 _LONGEST_TEMP = 30  # Ray adds about 70 characters to it, and a socket's path ends at 103
 _APPLICATION = "octavo"
+_SMALL_STORE = 100 << 20
 _PATH_VARIABLES = "HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PATH", "XDG_CACHE_HOME"
 
 
 @contextlib.contextmanager
-def running(
+def serving(
     settings: Settings,
-    model: ServedModel,
+    models: list[ServedModel],
     host: str,
     port: int,
     progress: Callable[[int, int], None],
 ) -> Iterator[Path]:
-    """Yields the folder of logs once every deployment is up. Ctrl-C leaves no process behind."""
+    """Yields the folder of logs once every deployment is up."""
+    each = settings.each_model()
+    moves_blocks = any(len(own.pools) > 1 for own in each)  # through the object store
+    with _own_ray(host, port, None if moves_blocks else _SMALL_STORE) as logs:
+        import ray
+
+        from deployments.app import assemble
+
+        _check_capacity(each, ray.cluster_resources())
+        with tempfile.TemporaryDirectory() as folder:
+            progress_file = Path(folder, "progress")
+            for _ in _starting(assemble(settings, models, 1, progress_file)):
+                with contextlib.suppress(OSError, ValueError):  # not there, or half written
+                    done, total = map(int, progress_file.read_text().split())
+                    progress(done, total)
+        yield logs
+
+
+@contextlib.contextmanager
+def routing(workers: "Workers", host: str, port: int) -> Iterator[Path]:
+    with _own_ray(host, port, _SMALL_STORE) as logs:
+        from deployments.route import assemble
+
+        list(_starting(assemble(workers)))
+        yield logs
+
+
+@contextlib.contextmanager
+def _own_ray(host: str, port: int, object_store_bytes: int | None) -> Iterator[Path]:
+    """Ctrl-C leaves no process behind."""
     for name, value in RAY_DEFAULTS.items():
         os.environ.setdefault(name, value)
     if len(tempfile.gettempdir()) > _LONGEST_TEMP:
@@ -47,7 +80,7 @@ def running(
     import ray
     from ray import serve
 
-    from deployments.app import CONTROLLER_ENV, assemble
+    from deployments.app import CONTROLLER_ENV
 
     # Ray's workers import from the working directory first, where anything may lie.
     for name in _PATH_VARIABLES:
@@ -61,12 +94,11 @@ def running(
             num_cpus=machine.usable_threads(),  # Ray would round a container's half core to 0
             num_gpus=0 if sys.platform == "darwin" else None,
             include_dashboard=False,
-            object_store_memory=100 << 20,
+            object_store_memory=object_store_bytes,
             logging_level=logging.ERROR,
             log_to_driver=False,
         )
         _on_signals(lambda *_: sys.exit(0))  # Ray put in its own
-        _check_capacity(settings, ray.cluster_resources())
         logging.getLogger("ray.serve").disabled = True
         serve.start(
             proxy_location="HeadOnly",
@@ -74,17 +106,6 @@ def running(
             logging_config={"log_level": "WARNING", "enable_access_log": False},
             controller_options={"runtime_env": {"env_vars": CONTROLLER_ENV}},
         )
-        with tempfile.TemporaryDirectory() as folder:
-            progress_file = Path(folder, "progress")
-            graph = assemble(settings, model, attempts=1, progress_file=progress_file)
-            serve.run_many(
-                [serve.RunTarget(graph, _APPLICATION)], wait_for_applications_running=False
-            )
-            while not _is_up():
-                with contextlib.suppress(OSError, ValueError):  # not there, or half written
-                    done, total = map(int, progress_file.read_text().split())
-                    progress(done, total)
-                time.sleep(0.2)
         yield Path(context["session_dir"], "logs")
     finally:
         _on_signals(signal.SIG_IGN)  # a second Ctrl-C must not cut the clean-up short
@@ -103,16 +124,29 @@ def _on_signals(handler: Any) -> None:
             signal.signal(number, handler)
 
 
-def _check_capacity(settings: Settings, resources: dict[str, float]) -> None:
-    replicas, gpus, cpus = settings.most_replicas, resources.get("GPU", 0), resources.get("CPU", 0)
-    if (settings.device == "cuda" or (settings.device == "auto" and gpus)) and replicas > gpus:
-        raise StartupError(
-            f"{replicas} generator(s) need a GPU each, but this machine has {gpus:.0f}"
-        )
-    if replicas * (threads := settings.threads or 1) > cpus:
-        raise StartupError(
-            f"{replicas} generator(s) need {threads} CPU(s) each, but this machine has {cpus:.0f}"
-        )
+def _check_capacity(each: list[Settings], resources: dict[str, float]) -> None:
+    on_gpu = {"cuda", "auto"} if resources.get("GPU") else {"cuda"}
+    needs = {
+        "GPU": sum(own.most_ranks for own in each if own.device in on_gpu),
+        "CPU": sum(own.most_ranks * (own.threads or 1) for own in each),
+    }
+    for kind, needed in needs.items():
+        if needed > (there := resources.get(kind, 0)):
+            replicas = sum(pool.replicas.most for own in each for pool in own.pools)
+            raise StartupError(
+                f"{replicas} generator(s) need {needed} {kind}(s), but this machine has {there:.0f}"
+            )
+
+
+def _starting(application: Any) -> Iterator[None]:
+    from ray import serve
+
+    serve.run_many(
+        [serve.RunTarget(application, _APPLICATION)], wait_for_applications_running=False
+    )
+    while not _is_up():
+        yield
+        time.sleep(0.2)
 
 
 def _is_up() -> bool:

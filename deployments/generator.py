@@ -1,6 +1,10 @@
-"""Token ids in, token ids out: `serve.batch` admits, and the engine batches continuously."""
+"""Token ids in, token ids out: `serve.batch` admits, and the engine batches continuously.
+
+One class serves a single pool, a prefill pool and a decode pool. The last has a link to prefill.
+"""
 
 import asyncio
+import collections
 import contextlib
 import functools
 import gc
@@ -13,10 +17,13 @@ from typing import Any, NoReturn, cast
 from ray import serve
 
 from deployments.logs import join_serves_log
+from deployments.pool import Pool, PoolLink, load_report
+from deployments.ranks import start_gang
 from octavo import machine
 from octavo.engine.carriers import Carriers
 from octavo.engine.config import EngineConfig
 from octavo.engine.messages import Output, Receipt, Request, Runtime, Stats
+from octavo.engine.pressure import Pressure
 from octavo.errors import RequestError
 from octavo.settings import Settings
 from octavo.text.vocabulary import GrammarVocabulary
@@ -25,66 +32,106 @@ logger = logging.getLogger("ray.serve")
 
 
 class Generator:
+    """A method's `seat` is for the caller's router."""
+
     async def __init__(  # type: ignore[misc]
-        self, config: EngineConfig, settings: Settings, progress_file: Path | None
+        self,
+        config: EngineConfig,
+        settings: Settings,
+        vocabulary: str,
+        fair_requests: int,
+        progress_file: Path | None,
+        prefill: PoolLink | None,
     ) -> None:
         # Here, because whatever builds the graph imports this module and has no use for torch.
+        from octavo.engine.errands import Errands
         from octavo.engine.grammar import Grammars
+        from octavo.engine.handover import Handovers
         from octavo.engine.loader import fingerprint_of, load_engine, warm_up
         from octavo.engine.loop import EngineLoop
 
         join_serves_log()
         progress = functools.partial(_report, progress_file) if progress_file else None
-        engine = load_engine(config, progress)
+        ranks = start_gang(config, _exit) if config.tensor_parallel_size > 1 else None
+        engine = load_engine(config, progress, ranks)
         warm_up(engine, settings.warmup_batches)
-        vocabulary = functools.partial(GrammarVocabulary, config.source.folder())
-        grammars = Grammars(vocabulary, engine.runner.logits.width)
+        tokens = functools.partial(GrammarVocabulary, config.source.folder())
+        grammars = Grammars(tokens, engine.runner.logits.width)
         if engine.runtime.device == "cuda":  # its memory is free there, and a pause is many steps
             grammars.prepare()
         gc.freeze()  # a full collection should not outlast a step
         machine.prepare_threads()
 
-        self._runtime = engine.runtime
+        self._runtime, self._vocabulary = engine.runtime, vocabulary
+        self._fingerprint = fingerprint_of(config, engine.runtime)
+        self._layout = f"{self._fingerprint}/{config.block_size}"  # of its KV blocks
+        self._pressure = Pressure(engine.runtime, fair_requests, engine.scheduler.limits.max_tokens)
+        self._prefills: collections.Counter[str] = collections.Counter()  # by caller
         self._batch_wait = settings.batch_wait_ms / 1e3
         self._admit = cast(Any, self.admit)  # its type lacks the setters
         self._admit.set_max_batch_size(settings.max_batch_size)
-        self._carriers = Carriers(
-            grammars.attach,
-            self._enqueue,
-            lambda ids: self._loop.abort(ids),
-            fingerprint_of(config, engine.runtime),
-        )
         event_loop = asyncio.get_running_loop()
-        self._loop: EngineLoop = EngineLoop(
+        self._loop = EngineLoop(
             engine,
-            deliver=lambda outputs: event_loop.call_soon_threadsafe(
-                self._carriers.deliver, outputs
-            ),
+            deliver=lambda outputs: event_loop.call_soon_threadsafe(self._deliver, outputs),
             on_death=lambda: _exit("the engine's thread died"),
             interval=settings.stream_interval_ms / 1e3,
             max_queued_tokens=settings.max_queued_tokens,
         )
+        self._handovers = None
+        if prefill:
+            fetch = functools.partial(Pool(prefill).prefill, self._layout)
+            self._handovers = Handovers(self._loop, engine.scheduler, fetch, self._deliver)
+        self._way_in = way_in = self._handovers or self._loop
+        self._carriers = Carriers(grammars.attach, self._enqueue, way_in.abort, self._fingerprint)
+        self._errands = Errands(self._loop)
 
     @serve.batch
     async def admit(self, calls: list[list[Request]]) -> list[RequestError | None]:
-        return self._loop.submit(calls)
+        return self._way_in.submit(calls)
 
     async def generate(
-        self, ingress: str, requests: list[Request]
+        self, ingress: str, vocabulary: str, requests: list[Request], seat: None = None
     ) -> AsyncIterator[Receipt | list[Output]]:
+        if vocabulary != self._vocabulary:
+            yield Receipt(requests[0].id, self._fingerprint, _of_another_model())
+            return
         async with contextlib.aclosing(self._carriers.generate(ingress, requests)) as messages:
             async for message in messages:
                 yield message
 
-    async def abort(self, ids: list[str]) -> None:
-        self._loop.abort(ids)
+    async def prefill(
+        self, caller: str, layout: str, request: Request, seat: None = None
+    ) -> Output | RequestError:
+        if layout != self._layout:
+            return _of_another_model()
+        self._prefills.update([caller])
+        try:
+            return await self._errands.run(request, self._enqueue)
+        finally:
+            self._prefills -= collections.Counter([caller])
 
-    async def describe(self) -> tuple[Runtime, Stats]:
+    async def abort(self, ids: list[str], seat: None = None) -> None:
+        self._way_in.abort(ids)
+
+    async def probe(self, seat: None = None) -> str | None:
+        return await self._errands.probe()
+
+    async def describe(self, seat: None = None) -> tuple[Runtime, Stats]:
         return self._runtime, self._loop.stats()
 
+    async def record_replica_metadata(self) -> dict[str, str]:
+        return {
+            "vocabulary": self._vocabulary,
+            "fingerprint": self._fingerprint,
+            "layout": self._layout,
+        }
+
+    async def record_routing_stats(self) -> dict[str, Any]:
+        return load_report(self._prefills or self._carriers.loads())
+
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        stats = self._loop.stats()
-        return {"requests": stats.running + stats.waiting}
+        return self._pressure(self._loop.stats(), self._handovers.away() if self._handovers else ())
 
     async def check_health(self) -> None:
         if fault := self._loop.fault():
@@ -94,6 +141,14 @@ class Generator:
         self._admit.set_batch_wait_timeout_s(0 if self._loop.idle else self._batch_wait)
         refusal: RequestError | None = await self._admit(requests)
         return refusal
+
+    def _deliver(self, outputs: list[Output]) -> None:
+        self._carriers.deliver(self._errands.take_own(outputs))
+
+
+def _of_another_model() -> RequestError:
+    message = "The model is being replaced, and no generator for this request is up."
+    return RequestError(message, code="replica_lost", status=503)
 
 
 def _report(file: Path, done: int, total: int) -> None:

@@ -1,58 +1,93 @@
-"""Whether the graph can answer, found without waking a model that is scaled to zero."""
+"""Whether the graph can answer for a model, found without waking one that is scaled to zero."""
 
 import asyncio
 import contextvars
 import time
-from typing import Any
+from collections.abc import Callable, Coroutine
+from typing import Any, Generic, TypeVar
 
 from ray import serve
 from ray.serve.exceptions import DeploymentUnavailableError
 
-from octavo.api.status import Health
-from octavo.engine.messages import Runtime
+from deployments.pool import Pool
+from octavo.api.catalog import Health, ReplicaCheck
+from octavo.engine.messages import Runtime, Stats
 
+T = TypeVar("T")
 _FRESH_SECONDS = 0.5
 _TIMEOUT_SECONDS = 5
+_TEXT_STAGES = "Ingress", "Tokenizer", "Detokenizer"
+
+
+class _Shared(Generic[T]):
+    """However many ask, one look is under way at a time."""
+
+    def __init__(self, look: Callable[[], Coroutine[None, None, T]]) -> None:
+        self._look, self._looked_at = look, 0.0
+        self._task: asyncio.Task[T] | None = None
+
+    async def __call__(self) -> T:
+        stale = time.monotonic() - self._looked_at > _FRESH_SECONDS
+        if self._task is None or (self._task.done() and stale):
+            self._looked_at = time.monotonic()
+            self._task = asyncio.create_task(self._look(), context=contextvars.Context())
+        return await asyncio.shield(self._task)
 
 
 class HealthProbe:
-    """However many ask, one look is under way at a time."""
-
-    def __init__(self, application: str, generator: Any) -> None:
-        self._application, self._generator = application, generator
-        self._look: asyncio.Task[Health] | None = None
-        self._looked_at = 0.0
+    def __init__(self, pools: list[Pool]) -> None:
+        self._application, self._pools = serve.get_replica_context().app_name, pools
         self._runtime: Runtime | None = None
+        self._absent = _Shared(self._find_absent)
+        self._health, self._checks = _Shared(self._find), _Shared(self._check)
 
-    async def __call__(self) -> Health:
-        stale = time.monotonic() - self._looked_at > _FRESH_SECONDS
-        if self._look is None or (self._look.done() and stale):
-            self._looked_at = time.monotonic()
-            self._look = asyncio.create_task(self._find(), context=contextvars.Context())
-        return await asyncio.shield(self._look)
+    async def look(self) -> Health:
+        return await self._health()
+
+    async def generate(self) -> list[ReplicaCheck]:
+        return await self._checks()
+
+    async def failed(self) -> bool:
+        return "DEPLOY_FAILED" in (await self._absent()).values()
+
+    async def _find_absent(self) -> dict[str, str]:
+        """The status of each deployment that the model needs, and that has no running replica."""
+        application = (await asyncio.to_thread(serve.status)).applications.get(self._application)
+        deployments: Any = application.deployments if application else {}
+        return {
+            name: deployments[name].status.value if name in deployments else "DEPLOY_FAILED"
+            for name in [*_TEXT_STAGES, *(pool.name for pool in self._pools)]
+            if name not in deployments or not deployments[name].replica_states.get("RUNNING")
+        }
 
     async def _find(self) -> Health:
-        status = await asyncio.to_thread(serve.status)
-        deployments = status.applications[self._application].deployments
-        absent = {
-            name: deployment.status.value
-            for name, deployment in deployments.items()
-            if not deployment.replica_states.get("RUNNING")  # type: ignore[call-overload]
-        }
+        absent = await self._absent()
         if "DEPLOY_FAILED" in absent.values():
             return Health("failed", self._runtime)
         if set(absent.values()) - {"HEALTHY", "DOWNSCALING"}:
             return Health("loading", self._runtime)
-        if "Generator" in absent:
-            return Health("ok", self._runtime)
-        try:
-            answers = await self._generator.broadcast("describe").results_async(
-                timeout_s=_TIMEOUT_SECONDS, return_exceptions=True
-            )
-        except (DeploymentUnavailableError, TimeoutError):
-            answers = []
-        reports = [answer for answer in answers if not isinstance(answer, BaseException)]
-        if not reports:
+        awake = (pool for pool in self._pools if pool.name not in absent)
+        reports = await asyncio.gather(*map(_describe, awake))
+        if not all(reports):
             return Health("loading", self._runtime)
-        self._runtime = reports[0][0]
-        return Health("ok", self._runtime, tuple(reports))
+        generators = tuple(report for pool in reports for report in pool)
+        self._runtime = generators[-1][0] if generators else self._runtime
+        return Health("ok", self._runtime, generators)
+
+    async def _check(self) -> list[ReplicaCheck]:
+        faults = await asyncio.gather(*(pool.probe() for pool in self._pools))
+        return [
+            ReplicaCheck(pool.role, index, replica, fault)
+            for pool, found in zip(self._pools, faults, strict=True)
+            for index, (replica, fault) in enumerate(found.items())
+        ]
+
+
+async def _describe(pool: Pool) -> list[tuple[Runtime, Stats]]:
+    try:
+        answers = await pool.handle.broadcast("describe").results_async(
+            timeout_s=_TIMEOUT_SECONDS, return_exceptions=True
+        )
+    except (DeploymentUnavailableError, TimeoutError):
+        return []
+    return [answer for answer in answers if not isinstance(answer, BaseException)]

@@ -1,5 +1,6 @@
-"""Prompts to token ids."""
+"""Prompts to token ids, for every model."""
 
+from deployments.loaded import Loaded
 from octavo import machine
 from octavo.errors import RequestError
 from octavo.served import ServedModel
@@ -10,16 +11,25 @@ from octavo.text.vocabulary import keep_torch_out, load_tokenizer
 
 
 class Tokenizer:
-    def __init__(self, model: ServedModel) -> None:
+    def __init__(self, models: list[ServedModel]) -> None:
         keep_torch_out()
-        tokenizer = load_tokenizer(model.source.folder())
-        encoder = Encoder(tokenizer, model.context_length, model.chat_template)
-        encoder.warm_up()
         machine.prepare_threads()
-        self._lanes = Lanes(encoder)
+        self._lanes = Loaded({model.fingerprint: _load(model) for model in models})
 
-    async def __call__(self, jobs: list[EncodeJob]) -> list[Encoded] | RequestError:
-        return await self._lanes.encode(jobs)
+    async def __call__(
+        self, model: ServedModel, jobs: list[EncodeJob]
+    ) -> list[Encoded] | RequestError:
+        return await (await self._of(model)).encode(jobs)
 
-    async def detokenize(self, ids: list[int]) -> str | RequestError:
-        return await self._lanes.detokenize(ids)
+    async def detokenize(self, model: ServedModel, ids: list[int]) -> str | RequestError:
+        return await (await self._of(model)).detokenize(ids)
+
+    async def _of(self, model: ServedModel) -> Lanes:
+        return await self._lanes.get(model.fingerprint, lambda: _load(model))
+
+
+def _load(model: ServedModel) -> Lanes:
+    tokenizer = load_tokenizer(model.source.folder())
+    encoder = Encoder(tokenizer, model.context_length, model.chat_template)
+    encoder.warm_up()
+    return Lanes(encoder)

@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 import time
+import urllib.parse
 import urllib.request
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -31,6 +32,8 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 
 Url = Annotated[str, typer.Option(help="Where the server is.")]
 ClientKey = Annotated[str | None, typer.Option(envvar=VARIABLE, help="The server's API key.")]
+Host = Annotated[str, typer.Option(help="The address to listen on.")]
+Port = Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")]
 _LOCAL = "http://127.0.0.1:8000"
 
 
@@ -50,8 +53,8 @@ def serve(
     name: Annotated[
         str | None, typer.Argument(metavar="MODEL", help="A hub id or a folder.")
     ] = None,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 8000,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
     api_key: Annotated[
         str | None, typer.Option(help=f"The key that clients must send, if not {VARIABLE}.")
     ] = None,
@@ -70,14 +73,51 @@ def serve(
     if not read_keys(settings.api_key_file) and host not in ("127.0.0.1", "::1", "localhost"):
         _warn(f"whoever reaches {host} can use this server; --api-key would stop that")
     _check_port(host, port)
-    model = resolve(settings)
-    model.source.weight_files(progress=True)
+    models = [resolve(each) for each in settings.each_model()]
+    for model in models:
+        model.source.weight_files(progress=True)
 
     with contextlib.ExitStack() as stack:
         with _progress("Starting Ray", "Loading weights") as progress:
-            logs = stack.enter_context(embedded.running(settings, model, host, port, progress))
-        local = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        _announce(model.name, f"http://{f'[{local}]' if ':' in local else local}:{port}", logs)
+            logs = stack.enter_context(embedded.serving(settings, models, host, port, progress))
+        url, report = _reach(host, port, logs)
+        _announce(", ".join(model.name for model in models), url, report["runtime"])
+        while True:
+            time.sleep(3600)
+
+
+@app.command()
+def route(
+    prefill: Annotated[
+        list[str],
+        typer.Option(metavar="URL BOOTSTRAP_PORT", help="A prefill worker. The port may be none."),
+    ],
+    decode: Annotated[list[str], typer.Option(metavar="URL", help="A decode worker.")],
+    ports: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
+    prefill_policy: Annotated[str | None, typer.Option(help="By default round_robin.")] = None,
+    decode_policy: Annotated[str | None, typer.Option(help="By default manual.")] = None,
+    request_timeout_s: Annotated[str | None, typer.Option(help="By default 1800.")] = None,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+) -> None:
+    """Route between prefill and decode workers of SGLang's that already run."""
+    from octavo.api.relay import Workers
+
+    given = {"prefill_policy": prefill_policy, "decode_policy": decode_policy}
+    settings = read_settings(given | {"request_timeout_s": request_timeout_s}, {})
+    if len(ports := ports or []) != len(prefill):
+        raise StartupError("each --prefill takes a URL and a bootstrap port")
+    workers = Workers(
+        dict(zip(map(_worker_url, prefill), map(_bootstrap_port, ports), strict=True)),
+        tuple(dict.fromkeys(map(_worker_url, decode))),
+        settings.prefill_policy,
+        settings.decode_policy,
+        settings.request_timeout_s,
+    )
+    _check_port(host, port)
+    with embedded.routing(workers, host, port) as logs:
+        counts = f"{len(workers.prefill)} prefill and {len(workers.decode)} decode worker(s)"
+        print(f"octavo is ready at {_reach(host, port, logs)[0]}/v1 with {counts}", flush=True)
         while True:
             time.sleep(3600)
 
@@ -146,6 +186,22 @@ def _restart_without_key(key: str, file: str | None) -> None:
     os.execve(sys.executable, [sys.executable, *kept], os.environ | {VARIABLE: key})
 
 
+def _worker_url(url: str) -> str:
+    with contextlib.suppress(ValueError):
+        parts = urllib.parse.urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return url.rstrip("/")
+    raise StartupError(f"{url!r} is not a URL such as http://HOST:PORT")
+
+
+def _bootstrap_port(word: str) -> int | None:
+    if word.lower() == "none":
+        return None
+    if not (word.isdecimal() and 0 < int(word) < 65536):
+        raise StartupError(f"{word!r} is not a bootstrap port")
+    return int(word)
+
+
 def _check_port(host: str, port: int) -> None:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -179,20 +235,26 @@ def _progress(
     yield log
 
 
-def _announce(name: str, url: str, logs: Path) -> None:
+def _reach(host: str, port: int, logs: Path) -> tuple[str, Any]:
     """Asks as a client would, since the proxy learns of the graph a moment after it is up."""
+    local = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    url = f"http://{f'[{local}]' if ':' in local else local}:{port}"
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     deadline = time.monotonic() + 60
     while True:
         try:
             with opener.open(f"{url}/health", timeout=10) as response:
-                runtime = json.load(response)["runtime"]
+                report = json.load(response)
             break
         except OSError as error:
             if time.monotonic() > deadline:
                 raise StartupError(f"{url}/health does not answer ({error}); see {logs}") from error
             time.sleep(0.1)
     print(f"Logs are in {logs}", file=sys.stderr)
+    return url, report
+
+
+def _announce(name: str, url: str, runtime: Any) -> None:
     how = "no generator until the first request"
     if runtime:
         how = "{device}, {kernels} kernels, quantization {quantization}".format(**runtime)

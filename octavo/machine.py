@@ -57,6 +57,13 @@ def free_memory(root: Path = ROOT) -> int:
     return max(free, 0)
 
 
+def interface_of(address: str) -> str | None:
+    for name, entries in (psutil.net_if_addrs() if psutil else {}).items():
+        if any(entry.address == address for entry in entries):
+            return str(name)
+    return None
+
+
 def return_freed_memory() -> None:
     """glibc keeps what loading freed unless it is asked."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):

@@ -9,6 +9,7 @@ import octavo
 from octavo import fingerprint
 from octavo.errors import StartupError
 from octavo.models.config import read_config, token_ids
+from octavo.models.shards import Shard
 from octavo.models.source import TOKENIZER_FILES, ModelSource, read_json
 from octavo.settings import GenerationDefaults, Settings
 from octavo.text.template import read_template
@@ -23,6 +24,7 @@ class ServedModel:
     defaults: GenerationDefaults
     chat_template: str | None  # None for the model's own
     fingerprint: str  # of what decides an answer outside the generators
+    vocabulary: str  # a hash of the tokeniser's files, which give the ids their meaning
 
 
 def resolve(settings: Settings) -> ServedModel:
@@ -30,6 +32,7 @@ def resolve(settings: Settings) -> ServedModel:
     source = settings.source.pinned()
     folder = source.folder()
     config = read_config(folder, settings.hf_overrides)
+    Shard(0, settings.tensor_parallel_size).narrow(config)
     path = Path(folder, "generation_config.json")
     generation = read_json(path) if path.is_file() else {}
     defaults = {
@@ -48,13 +51,15 @@ def resolve(settings: Settings) -> ServedModel:
     ends = frozenset(config.eos_token_ids + token_ids(generation.get("eos_token_id")))
     limit = min(settings.max_tokens_limit or context_length, context_length)
     files = (file for pattern in TOKENIZER_FILES for file in folder.glob(pattern) if file.is_file())
-    text_side = fingerprint.of_files(files), template, checked.model_dump(), sorted(ends)
+    vocabulary = fingerprint.of_files(files)
+    text_side = vocabulary, template, checked.model_dump(), sorted(ends)
     return ServedModel(
-        name=settings.served_model_name or settings.model,
+        name=settings.name,
         source=source,
         context_length=context_length,
         eos_token_ids=ends,
         defaults=checked,
         chat_template=template,
         fingerprint=fingerprint.digest(octavo.__version__, text_side, context_length, limit),
+        vocabulary=vocabulary,
     )

@@ -4,13 +4,14 @@ import difflib
 import json
 import os
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from octavo.engine.config import EngineConfig
 from octavo.errors import StartupError
 from octavo.models.source import DEFAULT_MODEL, ModelSource
+from octavo.routing.policies import REMEMBERING, PolicyName
 
 # Where a setting comes from when neither a flag nor a key gives it.
 VARIABLES = {
@@ -19,7 +20,10 @@ VARIABLES = {
     "dtype": ("TINY_VLLM_DTYPE",),
     "max_model_len": ("MAX_MODEL_LEN",),
     "gpu_memory_utilization": ("GPU_MEMORY_UTILIZATION",),
+    "tensor_parallel_size": ("TENSOR_PARALLEL_SIZE",),
 }
+# These belong to the server, and the rest to each model.
+_SERVER_WIDE = {"models", "api_key_file", "public_metrics", "allowed_origins", "ingress_replicas"}
 # vLLM has users name a checkpoint's format. Here it is read from the checkpoint.
 _STORED_FP8 = dict.fromkeys(["compressed-tensors", "fbgemm_fp8", "modelopt"], "fp8")
 
@@ -54,6 +58,42 @@ def _words(**synonyms: str) -> BeforeValidator:
     return BeforeValidator(lambda value: synonyms.get(word := str(value).lower(), word))
 
 
+class Range(NamedTuple):
+    least: int
+    most: int
+
+
+def _range(value: object) -> Range:
+    if type(value) is int and value >= 60:
+        raise ValueError(f'put it in quotes, since YAML reads 1:4 as 64: "{value}" or "MIN:MAX"')
+    ends = value if isinstance(value, list | tuple) else str(value).split(":")
+    words = [str(end).strip() for end in ends]
+    if not (1 <= len(words) <= 2 and all(word.isdecimal() for word in words)):
+        raise ValueError("a count or MIN:MAX is needed")
+    if int(words[-1]) < max(int(words[0]), 1):
+        raise ValueError("the most must be at least 1, and no less than the fewest")
+    return Range(int(words[0]), int(words[-1]))
+
+
+def _entries(value: object) -> object:
+    if isinstance(value := _json(value), list):
+        return [{"model": entry} if isinstance(entry, str) else entry for entry in value]
+    return value
+
+
+class PoolPlan(NamedTuple):
+    role: Literal["generator", "prefill", "decode"]
+    replicas: Range
+    policy: PolicyName
+
+    @property
+    def shares_tables(self) -> bool:
+        return self.policy in REMEMBERING and self.replicas.most > 1
+
+
+Replicas = Annotated[Range, BeforeValidator(_range)]
+Seconds = Annotated[float, BeforeValidator(_not_bool), Field(ge=0, le=1e7)]
+POLICY = BeforeValidator(lambda value: str(value).lower().replace("-", "_"))
 Count = Annotated[int, BeforeValidator(_not_bool), Field(ge=1)]
 Milliseconds = Annotated[float, Field(ge=0, le=60_000)]
 
@@ -80,6 +120,10 @@ class Settings(BaseModel):
         default=DEFAULT_MODEL,
         min_length=1,
         description="A hub id or a folder.",
+    )
+    models: Annotated[tuple[dict[str, Any], ...], BeforeValidator(_entries)] = Field(
+        default=(),
+        description="Several models in place of `model`: a list, each with any keys of its own.",
     )
     served_model_name: str | None = Field(
         default=None, description="The name that the API reports, if not `model`."
@@ -142,9 +186,12 @@ class Settings(BaseModel):
         description="Of unquantised weights; `auto` is the checkpoint's 16 bits. "
         "`float32` also makes the KV cache float32.",
     )
+    tensor_parallel_size: Count = Field(
+        default=1, description="Ranks that share each generator's weights, with a GPU each."
+    )
     threads: Count | None = Field(
         default=None,
-        description="For each generator. By default its share of the machine's physical cores.",
+        description="For each generator or rank. By default its share of the physical cores.",
     )
     max_model_len: Count | None = Field(
         default=None, description="Prompt and answer together, in tokens. By default the model's."
@@ -197,6 +244,41 @@ class Settings(BaseModel):
     max_replicas: Count | None = Field(
         default=None, description="The most generators. By default `min_replicas`, and at least 1."
     )
+    routing_policy: Annotated[PolicyName, POLICY] = Field(
+        default="cache_aware", description="How a request finds its generator."
+    )
+    prefill_replicas: Replicas | None = Field(
+        default=None,
+        description="A count or `MIN:MAX`. This or the next splits the generators into two pools, "
+        "in place of the three settings above.",
+    )
+    decode_replicas: Replicas | None = Field(
+        default=None, description="A count or `MIN:MAX`. The pool that is not given has 1."
+    )
+    prefill_policy: Annotated[PolicyName, POLICY] = Field(
+        default="round_robin", description="For the prefill pool."
+    )
+    decode_policy: Annotated[PolicyName, POLICY] = Field(
+        default="manual", description="For the decode pool."
+    )
+    ingress_replicas: Replicas | None = Field(
+        default=None, description="A count or `MIN:MAX`. By default from 1 to the most generators."
+    )
+    upscale_delay_s: Seconds = Field(
+        default=30, description="How long more replicas must be needed before they start."
+    )
+    downscale_delay_s: Seconds = Field(
+        default=600, description="How long fewer must be enough before some stop."
+    )
+    max_surge_percent: int = Field(
+        default=0,
+        ge=0,
+        le=100,
+        description="Extra generators that a redeploy starts before it stops old ones.",
+    )
+    request_timeout_s: Annotated[Seconds, Field(gt=0)] = Field(
+        default=1800, description="A request ends with an error after this long."
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -206,11 +288,52 @@ class Settings(BaseModel):
             raise ValueError("enable_chunked_prefill cannot be off; raise max_num_batched_tokens")
         if not self.enable_auto_tool_choice:
             raise ValueError("enable_auto_tool_choice cannot be off; send tool_choice none")
+        if self.ingress_replicas and not self.ingress_replicas.least:
+            raise ValueError("ingress_replicas must be at least 1")
+        if self.models and "model" in self.model_fields_set:
+            raise ValueError("give model or models, not both")
         return self
 
     @property
     def most_replicas(self) -> int:
         return self.max_replicas or max(self.min_replicas, 1)
+
+    @property
+    def pools(self) -> list[PoolPlan]:
+        """Requests go to the last."""
+        if not (self.prefill_replicas or self.decode_replicas):
+            replicas = Range(self.min_replicas, self.most_replicas)
+            return [PoolPlan("generator", replicas, self.routing_policy)]
+        return [
+            PoolPlan("prefill", self.prefill_replicas or Range(1, 1), self.prefill_policy),
+            PoolPlan("decode", self.decode_replicas or Range(1, 1), self.decode_policy),
+        ]
+
+    @property
+    def most_ranks(self) -> int:
+        return self.tensor_parallel_size * sum(pool.replicas.most for pool in self.pools)
+
+    def each_model(self) -> list["Settings"]:
+        """An entry's own keys go over those that all share."""
+        shared = self.model_dump(exclude_unset=True, exclude=_SERVER_WIDE)
+        each: dict[str, Settings] = {}
+        for number, entry in enumerate(self.models, 1):
+            try:
+                own = _named(entry)
+                if misplaced := sorted(own.keys() & _SERVER_WIDE):
+                    raise StartupError(f"{misplaced[0]} is for the whole server, not for one model")
+                if "model" not in own:
+                    raise StartupError("it lacks model")
+                settings = read_settings(shared | own, {})
+                if each.setdefault(settings.name, settings) is not settings:
+                    raise StartupError(f"{settings.name!r} is taken; give it a served_model_name")
+            except StartupError as error:
+                raise StartupError(f"entry {number} of models: {error}") from None
+        return list(each.values()) or [self]
+
+    @property
+    def name(self) -> str:
+        return self.served_model_name or self.model
 
     @property
     def source(self) -> ModelSource:
@@ -224,19 +347,12 @@ class Settings(BaseModel):
 
 
 def read_settings(given: Mapping[str, Any], environ: Mapping[str, str] = os.environ) -> Settings:
-    values: dict[str, Any] = {}
-    for key, value in given.items():
-        name = str(key).lstrip("-").replace("-", "_")
-        if name not in Settings.model_fields:
-            raise StartupError(_unknown(str(key), name))
-        if name in values:
-            raise StartupError(f"setting {name} is given twice")
-        if value is not None:
-            values[name] = value
+    values = _named(given)
     origins = {}
     for name, variables in VARIABLES.items():
         for variable in variables:
-            if name not in values and environ.get(variable):
+            listed = name == "model" and values.get("models")
+            if name not in values and not listed and environ.get(variable):
                 values[name], origins[name] = environ[variable], f" (from {variable})"
     try:
         return Settings(**values)
@@ -247,6 +363,19 @@ def read_settings(given: Mapping[str, Any], environ: Mapping[str, str] = os.envi
             name = ".".join(place) + origins.get(place[0], "")
             message = f"setting {name} is {problem['input']!r}: {message}"
         raise StartupError(message) from None
+
+
+def _named(given: Mapping[str, Any]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in given.items():
+        name = str(key).lstrip("-").replace("-", "_")
+        if name not in Settings.model_fields:
+            raise StartupError(_unknown(str(key), name))
+        if name in values:
+            raise StartupError(f"setting {name} is given twice")
+        if value is not None:
+            values[name] = value
+    return values
 
 
 def _unknown(key: str, name: str) -> str:

@@ -61,15 +61,25 @@ class _Program:
     """Recorded kernel calls, with the tensors whose addresses they hold."""
 
     def __init__(self, machine: _native.Machine) -> None:
-        self._native = _native.Program(machine)
+        self._machine = machine
+        self._native: _native.Program | None = None  # of the kernels since Python's last turn
+        self._calls: list[Callable[[], None]] = []
         self._arguments: list[object] = []
 
     def add(self, kernel: str, *arguments: object) -> None:
+        if self._native is None:
+            self._native = _native.Program(self._machine)
+            self._calls.append(self._native.run)
         self._arguments += arguments
         getattr(self._native, kernel)(*map(_lower, arguments))
 
+    def add_python(self, call: Callable[[], None]) -> None:
+        self._native = None
+        self._calls.append(call)
+
     def run(self) -> None:
-        self._native.run()
+        for call in self._calls:
+            call()
 
 
 class CpuOps:
@@ -213,6 +223,12 @@ class CpuOps:
     def sample(self, out: Tensor, logits: Rows, sampling: Sampling) -> None:
         settings = sampling.temperature, sampling.top_p, sampling.top_k, sampling.keys
         self._call("sample", out, logits, *settings)
+
+    def edit(self, rows: Rows, call: Callable[[Tensor], None]) -> None:
+        if self._recording:
+            self._recording.add_python(lambda: rows.edit(call))
+        else:
+            rows.edit(call)
 
     def _floats(self, count: int) -> Tensor:
         return self._arena.take(4 * count).view(torch.float32)

@@ -44,6 +44,11 @@ class Rows:
     def live(self) -> Tensor:
         return self.data[: int(self.count) * self.repeat, : self.width]
 
+    def edit(self, call: Callable[[Tensor], None], tokens: int | None = None) -> None:
+        """Hands `call` the whole rows of so many tokens, by default the live ones, if any."""
+        if tokens := int(self.count) if tokens is None else tokens:
+            call(self.data[: tokens * self.repeat])
+
 
 @dataclass(frozen=True)
 class Matrix:
@@ -177,6 +182,12 @@ class Ops(Protocol[WeightT, CacheT]):
 
     def sample(self, out: Tensor, logits: Rows, sampling: Sampling) -> None:
         """One id for each row, or -1 where the logits hold NaN or +infinity."""
+
+    def edit(self, rows: Rows, call: Callable[[Tensor], None]) -> None:
+        """Has torch code change the live rows in place. On a GPU it must fit into a CUDA graph.
+
+        It gets whole rows, and perhaps some dead ones: how many depends on the counts alone.
+        """
 
 
 def ceil_div(value: int, divisor: int) -> int:

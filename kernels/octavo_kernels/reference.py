@@ -261,6 +261,9 @@ class ReferenceOps:
                 int(sampling.keys[index]),
             )
 
+    def edit(self, rows: Rows, call: Callable[[Tensor], None]) -> None:
+        rows.edit(call)
+
     def _multiply(self, x: Tensor, weight: Weight, expert: int) -> Tensor:
         parts: list[Tensor] = []
         for values, scales, bias in zip(

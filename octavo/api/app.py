@@ -9,25 +9,22 @@ from starlette.responses import Response
 
 import octavo
 from octavo.api import routes, status
+from octavo.api.catalog import Catalog
 from octavo.api.guards import ReadBody, RequireKey, error_response
-from octavo.api.pipeline import Pipeline
 from octavo.errors import RequestError
-from octavo.served import ServedModel
 from octavo.settings import Settings
 
 
 def create_app(
-    pipeline: Pipeline,
-    model: ServedModel,
+    catalog: Catalog,
     settings: Settings,
-    probe: Callable[[], Awaitable[status.Health]],
     cancel_anywhere: Callable[[str], Awaitable[bool]],
     keys: Collection[str] = (),
 ) -> FastAPI:
     # The documentation pages would load their scripts from another host.
     app = FastAPI(title="octavo", version=octavo.__version__, docs_url=None, redoc_url=None)
-    routes.add(app, pipeline, model, cancel_anywhere)
-    status.add(app, pipeline, model, settings, probe)
+    routes.add(app, catalog, cancel_anywhere)
+    status.add(app, catalog)
 
     app.add_middleware(ReadBody)
     if keys:

@@ -5,9 +5,8 @@ from dataclasses import replace
 
 from octavo.api.choice import Choice
 from octavo.api.generation import Generation
-from octavo.engine.messages import Request
+from octavo.engine.messages import MOST_STRIKES, Request
 
-_MOST_STRIKES = 4  # lost generators in a row, with no token between
 _MOST_LOSSES = 32
 
 
@@ -76,7 +75,7 @@ class Flight:
     def note_loss(self) -> bool:
         """Returns whether it may be tried again."""
         self._strikes, self._losses = self._strikes + 1, self._losses + 1
-        return self._strikes < _MOST_STRIKES and self._losses < _MOST_LOSSES
+        return self._strikes < MOST_STRIKES and self._losses < _MOST_LOSSES
 
 
 def key_of(engine_id: str) -> str:

@@ -17,7 +17,7 @@ from octavo.api.choice import Choice
 from octavo.api.flight import Flight, key_of
 from octavo.api.generation import Generation, GenerationRequest
 from octavo.api.sampling import SamplingRules
-from octavo.engine.messages import MOST_WAITING, PULSE_SECONDS, Output, Receipt, Request
+from octavo.engine.messages import MOST_WAITING, PULSE_SECONDS, Output, Receipt, Request, Route
 from octavo.errors import RequestError
 from octavo.served import ServedModel
 from octavo.settings import Settings
@@ -52,6 +52,7 @@ class Stages(Protocol):
 class Pipeline:
     def __init__(self, stages: Stages, model: ServedModel, settings: Settings) -> None:
         self._stages, self._model = stages, model
+        self._timeout = settings.request_timeout_s
         self._sampling = SamplingRules(model, settings)
         self._flights: dict[str, Flight] = {}  # by the key of each unfinished choice
         self._calls: set[str] = set()  # to generators, still open
@@ -66,11 +67,14 @@ class Pipeline:
 
     @contextlib.asynccontextmanager
     async def open(
-        self, requests: list[GenerationRequest], streamed: bool
+        self, requests: list[GenerationRequest], streamed: bool, route: Route | None = None
     ) -> AsyncIterator[Generation]:
         """Refuses before it yields, unless a stream waits long. Leaving aborts the generation."""
         jobs = [EncodeJob(r.prompt, r.shape, r.echo, r.add_special_tokens) for r in requests]
-        flight = self._take_off(requests, await self.encode(jobs), streamed)
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + self._timeout
+        flight = self._take_off(requests, await self.encode(jobs), streamed, route or Route())
+        alarm = loop.call_at(deadline, lambda: self._fail(flight, self._timed_out()))
         watch = asyncio.create_task(self._await(flight, flight.accepted))
         try:
             await asyncio.wait([watch], timeout=_SILENCE_SECONDS if streamed else None)
@@ -78,6 +82,7 @@ class Pipeline:
                 raise flight.generation.error
             yield flight.generation
         finally:
+            alarm.cancel()
             watch.cancel()
             self._land(flight, *flight.choices)
 
@@ -104,17 +109,28 @@ class Pipeline:
 
     async def _ask_tokenizer(self, work: Awaitable[T | RequestError]) -> T:
         try:
-            answer = await self._unless_failed(work)
+            async with asyncio.timeout(self._timeout):
+                answer = await self._unless_failed(work)
         except RequestError:
             raise
+        except TimeoutError:
+            raise self._timed_out() from None
         except Exception as error:
             raise _lost("tokenizer", error) from error
         if isinstance(answer, RequestError):
             raise answer
         return answer
 
+    def _timed_out(self) -> RequestError:
+        message = f"The request took over {self._timeout:g} s, the server's request_timeout_s."
+        return RequestError(message, code="timeout", status=504)
+
     def _take_off(
-        self, requests: list[GenerationRequest], prompts: list[Encoded], streamed: bool
+        self,
+        requests: list[GenerationRequest],
+        prompts: list[Encoded],
+        streamed: bool,
+        route: Route,
     ) -> Flight:
         if sum(self._unrouted.values()) + sum(request.n for request in requests) > MOST_WAITING:
             message = "Too many requests are waiting for a generator. Try again shortly."
@@ -126,7 +142,9 @@ class Pipeline:
             for sampling in self._sampling(request, encoded):
                 index = len(flight.choices)
                 key = f"{generation.id}-{index}"
-                work = Request(key, encoded.ids, sampling, request.priority, encoded.grammar)
+                work = Request(
+                    key, encoded.ids, sampling, request.priority, encoded.grammar, route=route
+                )
                 flight.add(Choice(index, request, encoded), work, request.label)
         generation.start([choice.usage for choice in flight.choices.values()])
         self._flights |= dict.fromkeys(flight.choices, flight)
@@ -139,10 +157,10 @@ class Pipeline:
         self._detach(self._call(flight, requests))
 
     def _lose(self, flight: Flight, cause: BaseException | None) -> None:
+        # The generator may be alive, and may not yet know that its carrier is gone.
+        self._abort(*map(flight.engine_id, flight.choices))
         if flight.note_loss():
             logger.warning("resuming a request that lost its generator: %r", cause)
-            # The generator may be alive, and may not yet know that its carrier is gone.
-            self._abort(*map(flight.engine_id, flight.choices))
             flight.end_attempt()
             self._detach(self._resume(flight, _PATIENCE_SECONDS * flight.suspect))
         else:
@@ -224,10 +242,10 @@ class Pipeline:
             self._abort(*flight.dropped)
 
     def _turned_down(self, flight: Flight, refusal: RequestError) -> None:
-        """What was once admitted waits for room, or for a generator of its fingerprint."""
+        """A request waits for a generator that suits it, and for room if it was once admitted."""
         flight.unplaced_since = flight.unplaced_since or time.monotonic()
         patient = time.monotonic() - flight.unplaced_since < _UNPLACED_SECONDS
-        if flight.attempt and refusal.status in (429, 503) and patient:
+        if (refusal.status == 503 or (refusal.status == 429 and flight.attempt)) and patient:
             flight.end_attempt()
             self._detach(self._resume(flight, _RETRY_SECONDS))
         else:
@@ -247,7 +265,8 @@ class Pipeline:
         try:
             generation.hold(choice.receive(output))
             if output.error:
-                raise RequestError(f"Generation failed: {output.error}", status=output.status)
+                code = "replica_lost" if output.status == 503 else None
+                raise RequestError(f"Generation failed: {output.error}", None, code, output.status)
         except RequestError as error:
             self._fail(flight, error)
             return

@@ -13,6 +13,7 @@ from starlette.responses import JSONResponse, Response
 
 from octavo.api.asgi import EventStream, ScopedResponse
 from octavo.api.body import Schema, read_json, validate
+from octavo.api.catalog import Catalog, Offer
 from octavo.api.dialects import anthropic_answer, native, openai_answer, responses_answer, sglang
 from octavo.api.dialects.anthropic_request import CountBody, MessagesBody
 from octavo.api.dialects.events import Writer
@@ -21,9 +22,8 @@ from octavo.api.dialects.openai_request import ChatBody, CompletionBody
 from octavo.api.dialects.responses_request import ResponsesBody
 from octavo.api.dialects.tokenize import DetokenizeBody, TokenizeBody
 from octavo.api.generation import Delta, Generation
-from octavo.api.pipeline import Pipeline
 from octavo.errors import RequestError
-from octavo.served import ServedModel
+from octavo.routing.policies import read_route
 
 T = TypeVar("T")
 Endpoint = Callable[[Request], Awaitable[Response]]
@@ -42,12 +42,7 @@ _GENERATING: dict[str, dict[type[Asking], Callable[[Any, Generation], Writer]]] 
 }
 
 
-def add(
-    app: FastAPI,
-    pipeline: Pipeline,
-    model: ServedModel,
-    cancel_anywhere: Callable[[str], Awaitable[bool]],
-) -> None:
+def add(app: FastAPI, catalog: Catalog, cancel_anywhere: Callable[[str], Awaitable[bool]]) -> None:
     described: list[type[Schema]] = []
 
     def post(path: str, *schemas: type[Schema]) -> Callable[[Endpoint], Endpoint]:
@@ -64,11 +59,14 @@ def add(
             return body, body.translate()
 
         async def endpoint(request: Request) -> Response:
-            body, requests = await _read(request, translate)
+            offer, (body, requests) = await _read(request, catalog, translate)
+            requests, route = body.in_legs(
+                requests, read_route(request.headers), len(offer.settings.pools)
+            )
 
             @contextlib.asynccontextmanager
             async def respond() -> AsyncIterator[Response]:
-                async with pipeline.open(requests, body.streamed) as generation:
+                async with offer.pipeline.open(requests, body.streamed, route) as generation:
                     writer = writers[type(body)](body, generation)
                     if body.streamed:
                         yield EventStream(_events(writer, generation))
@@ -84,21 +82,21 @@ def add(
 
     @post("/v1/messages/count_tokens", CountBody)
     async def count_tokens(request: Request) -> Response:
-        job = await _read(request, lambda value: validate(CountBody, value).job())
-        (encoded,) = await pipeline.encode([job])
+        offer, job = await _read(request, catalog, lambda value: validate(CountBody, value).job())
+        (encoded,) = await offer.pipeline.encode([job])
         return JSONResponse({"input_tokens": len(encoded.ids)})
 
     @post("/tokenize", TokenizeBody)
     async def tokenize(request: Request) -> Response:
-        job = await _read(request, lambda value: validate(TokenizeBody, value).job())
-        (encoded,) = await pipeline.encode([job])
-        sizes = {"count": len(encoded.ids), "max_model_len": model.context_length}
+        offer, job = await _read(request, catalog, lambda v: validate(TokenizeBody, v).job())
+        (encoded,) = await offer.pipeline.encode([job])
+        sizes = {"count": len(encoded.ids), "max_model_len": offer.model.context_length}
         return JSONResponse(sizes | {"tokens": encoded.ids, "token_strs": encoded.pieces})
 
     @post("/detokenize", DetokenizeBody)
     async def detokenize(request: Request) -> Response:
-        body = await _read(request, functools.partial(validate, DetokenizeBody))
-        return JSONResponse({"prompt": await pipeline.detokenize(body.tokens)})
+        offer, body = await _read(request, catalog, functools.partial(validate, DetokenizeBody))
+        return JSONResponse({"prompt": await offer.pipeline.detokenize(body.tokens)})
 
     @app.post("/abort/{request_id:path}")
     async def abort(request_id: str) -> Response:
@@ -118,11 +116,16 @@ def add(
     app.openapi = openapi  # type: ignore[method-assign]
 
 
-async def _read(request: Request, translate: Callable[[dict[str, Any]], T]) -> T:
+async def _read(
+    request: Request, catalog: Catalog, translate: Callable[[dict[str, Any]], T]
+) -> tuple[Offer, T]:
     body = await request.body()
-    if len(body) < _SLOW_TO_READ:
-        return translate(read_json(body))
-    return await asyncio.to_thread(lambda: translate(read_json(body)))
+
+    def read() -> tuple[Offer, T]:
+        value = read_json(body)
+        return catalog.find(value.get("model")), translate(value)
+
+    return read() if len(body) < _SLOW_TO_READ else await asyncio.to_thread(read)
 
 
 async def _whole(writer: Writer, choices: list[Delta]) -> Response:

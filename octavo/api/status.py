@@ -1,101 +1,126 @@
 """The routes that say what is served, and how it is doing."""
 
+import asyncio
 import dataclasses
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from typing import Any, Literal
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from starlette.responses import JSONResponse, Response
 
 import octavo
-from octavo.api.pipeline import Pipeline
-from octavo.engine.messages import Runtime, Stats
-from octavo.served import ServedModel
-from octavo.settings import Settings
+from octavo.api.catalog import Catalog, Health, Offer
+
+_GAUGES = {
+    "num_requests_running": "Requests in a batch.",
+    "num_requests_waiting": "Requests in a queue.",
+    "kv_cache_usage_perc": "The share of KV blocks in use, from 0 to 1.",
+}
 
 
-@dataclasses.dataclass(frozen=True)
-class Health:
-    status: Literal["ok", "loading", "failed"]
-    runtime: Runtime | None = None  # None until a generator has run
-    generators: tuple[tuple[Runtime, Stats], ...] = ()
-
-
-def add(
-    app: FastAPI,
-    pipeline: Pipeline,
-    model: ServedModel,
-    settings: Settings,
-    probe: Callable[[], Awaitable[Health]],
-) -> None:
+def add(app: FastAPI, catalog: Catalog) -> None:
     started = time.time()
-    entry = {
-        "id": model.name,
-        "object": "model",
-        "created": int(started),
-        "owned_by": "octavo",
-        "max_model_len": model.context_length,
-        "quantization": settings.quantization,
-        # Anthropic's clients ask at the same path.
-        "type": "model",
-        "display_name": model.name,
-        "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(started)),
-    }
+
+    def entry(offer: Offer) -> dict[str, Any]:
+        return {
+            "id": offer.model.name,
+            "object": "model",
+            "created": int(started),
+            "owned_by": "octavo",
+            "max_model_len": offer.model.context_length,
+            "quantization": offer.settings.quantization,
+            # Anthropic's clients ask at the same path.
+            "type": "model",
+            "display_name": offer.model.name,
+            "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(started)),
+        }
+
+    def asked_for(request: Request) -> list[Offer]:
+        name = request.query_params.get("model")
+        return [catalog.find(name)] if name else catalog.offers
 
     @app.get("/")
     async def root() -> Response:
-        found = (await probe()).status
-        return JSONResponse({"model": model.name, "version": octavo.__version__, "status": found})
+        name, status = catalog.offers[0].model.name, _worst(await _look(catalog.offers))
+        return JSONResponse({"model": name, "version": octavo.__version__, "status": status})
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return JSONResponse({"object": "list", "data": [entry], "has_more": False})
+        entries = list(map(entry, catalog.offers))
+        return JSONResponse({"object": "list", "data": entries, "has_more": False})
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
-        return JSONResponse(entry) if name else await models()
+        return JSONResponse(entry(catalog.find(name))) if name else await models()
 
     @app.get("/health")
-    async def health() -> Response:
-        found = await probe()
-        allocated = sum(stats.cuda_allocated_bytes for _, stats in found.generators)
-        report = {
-            "status": found.status,
-            "model": model.name,
-            "uptime_seconds": round(time.time() - started, 3),
-            "requests_served": pipeline.served,
-            "max_batch_size": settings.max_batch_size,
-            "batch_wait_ms": settings.batch_wait_ms,
-            "cuda_allocated_gib": round(allocated / 2**30, 3),
-            "runtime": found.runtime and dataclasses.asdict(found.runtime),
+    async def health(request: Request) -> Response:
+        found = await _look(offers := asked_for(request))
+        stats = (stats for each in found.values() for _, stats in each.generators)
+        briefs = {
+            name: {"status": it.status, "runtime": it.runtime and dataclasses.asdict(it.runtime)}
+            for name, it in found.items()
         }
-        return JSONResponse(report, 200 if found.status == "ok" else 503)
+        report = {
+            "status": _worst(found),
+            "model": offers[0].model.name,
+            "uptime_seconds": round(time.time() - started, 3),
+            "requests_served": sum(offer.pipeline.served for offer in offers),
+            "max_batch_size": offers[0].settings.max_batch_size,
+            "batch_wait_ms": offers[0].settings.batch_wait_ms,
+            "cuda_allocated_gib": round(sum(s.cuda_allocated_bytes for s in stats) / 2**30, 3),
+            "runtime": briefs[offers[0].model.name]["runtime"],
+        }
+        report |= {"models": briefs} if len(offers) > 1 else {}
+        return JSONResponse(report, 200 if report["status"] == "ok" else 503)
+
+    @app.get("/health_generate")
+    async def health_generate(request: Request) -> Response:
+        offers = asked_for(request)
+        checks = await asyncio.gather(*(offer.probe.generate() for offer in offers))
+        replicas = [
+            {"model": offer.model.name, "pool": pool, "index": index, "id": name, "error": error}
+            for offer, found in zip(offers, checks, strict=True)
+            for pool, index, name, error in found
+        ]
+        failed = [replica["id"] for replica in replicas if replica["error"]]
+        status = "failed" if failed else _worst(await _look(offers))
+        report = {"status": status, "failed": failed, "replicas": replicas}
+        return JSONResponse(report, 200 if status == "ok" else 503)
 
     @app.get("/metrics", response_class=Response)
     async def metrics() -> Response:
-        gauges: Any = _Gauges(await probe(), {"model_name": model.name})
+        gauges: Any = _Gauges(await _look(catalog.offers))
         return Response(generate_latest(gauges), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+async def _look(offers: list[Offer]) -> dict[str, Health]:
+    found = await asyncio.gather(*(offer.probe.look() for offer in offers))
+    return {offer.model.name: health for offer, health in zip(offers, found, strict=True)}
+
+
+def _worst(found: Mapping[str, Health]) -> str:
+    return max((health.status for health in found.values()), key=["ok", "loading", "failed"].index)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Gauges:
-    """Over all generators, under the names that gateways route by."""
+    """Over each model's generators, under the names that gateways route by."""
 
-    health: Health
-    labels: Mapping[str, str]
+    models: Mapping[str, Health]
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        stats = [stats for _, stats in self.health.generators]
-        blocks = sum(runtime.num_blocks for runtime, _ in self.health.generators)
-        used = sum(each.used_blocks for each in stats) / max(blocks, 1)
-        for name, meaning, value in [
-            ("num_requests_running", "Requests in a batch.", sum(s.running for s in stats)),
-            ("num_requests_waiting", "Requests in a queue.", sum(s.waiting for s in stats)),
-            ("kv_cache_usage_perc", "The share of KV blocks in use, from 0 to 1.", used),
-        ]:
-            gauge = GaugeMetricFamily(f"vllm:{name}", meaning, labels=list(self.labels))
-            gauge.add_metric(list(self.labels.values()), value)
-            yield gauge
+        gauges = [
+            GaugeMetricFamily(f"vllm:{n}", t, labels=["model_name"]) for n, t in _GAUGES.items()
+        ]
+        for model, health in self.models.items():
+            stats = [stats for _, stats in health.generators]
+            blocks = sum(runtime.num_blocks for runtime, _ in health.generators)
+            used = sum(each.used_blocks for each in stats) / max(blocks, 1)
+            values = sum(s.running for s in stats), sum(s.waiting for s in stats), used
+            for gauge, value in zip(gauges, values, strict=True):
+                gauge.add_metric([model], value)
+        return iter(gauges)

@@ -52,6 +52,7 @@ def _advice(config: EngineConfig, weights_fit: bool) -> str:
     if config.quantization == "none":
         changes.append("set quantization to fp8")
     if config.device == "cuda":
+        changes.append("raise tensor_parallel_size")
         changes.append("stop other programs on the GPU")
         if config.gpu_memory_utilization < 0.95:
             changes.append(f"raise gpu_memory_utilization (now {config.gpu_memory_utilization})")

@@ -74,6 +74,9 @@ class Carriers:
                 self._abort(list(carrier.requests))
                 self._drop(*carrier.requests)
 
+    def loads(self) -> dict[str, int]:
+        return {ingress: len(carrier.requests) for ingress, carrier in self._of_ingress.items()}
+
     def deliver(self, outputs: list[Output]) -> None:
         for output in outputs:
             if carrier := self._of_request.get(output.id):

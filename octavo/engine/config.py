@@ -28,7 +28,8 @@ class EngineConfig:
     overlap: bool | None = None  # whether a step is launched before the last one's tokens are read
     kernels: str | None = None
     threads: int | None = None
-    replicas_per_machine: int = 1
+    replicas_per_machine: int = 1  # each rank counts as one
+    tensor_parallel_size: int = 1
     max_model_len: int | None = None
     gpu_memory_utilization: float = 0.9
     block_size: int = 16

@@ -7,10 +7,13 @@ Penalties and grammars need the last token, so they wait for it between `forward
 """
 
 import logging
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
-from octavo.engine.messages import FinishReason, Output, Request, Runtime, Score
+import torch
+
+from octavo.engine.messages import FinishReason, Output, Parcel, Request, Runtime, Score
 from octavo.engine.runner import Runner
 from octavo.engine.scheduler import Chunk, Scheduler
 from octavo.engine.scores import Scoring
@@ -19,6 +22,8 @@ from octavo.engine.shaping import Shaper
 from octavo.errors import RequestError, one_line
 
 logger = logging.getLogger(__name__)
+# A parcel lies in shared memory, and is only read.
+warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
 
 
 class _Flight(NamedTuple):
@@ -46,6 +51,7 @@ class Engine:
         self._overlap = overlap
         self._shaper = Shaper(runner.logits)
         self._flight: _Flight | None = None
+        self.prefilled_tokens = self.received_blocks = 0
 
     @property
     def busy(self) -> bool:
@@ -87,6 +93,11 @@ class Engine:
 
     def step(self) -> list[Output]:
         chunks = self.scheduler.schedule()
+        while self.scheduler.arrivals:
+            blocks, parcel = self.scheduler.arrivals.pop()
+            shards = [torch.from_numpy(shard)[:, -len(blocks) :] for shard in parcel.shards]
+            self.runner.write_blocks(blocks, shards)
+            self.received_blocks += len(blocks)
         return self._run(chunks, self._overlap) if chunks else self._collect()
 
     def _run(self, chunks: list[Chunk], overlap: bool) -> list[Output]:
@@ -126,11 +137,18 @@ class Engine:
         for chunk in flight.chunks:
             if self._wanted(chunk):
                 self.scheduler.complete(chunk)
+                self.prefilled_tokens += chunk.length - chunk.samples
                 if chunk.samples:
+                    self._pack(chunk.sequence)
                     chunk.sequence.tokens.append(-1 - row)
                     if self._full(chunk.sequence):
                         self.scheduler.remove(chunk.sequence)
             row += chunk.samples
+
+    def _pack(self, sequence: Sequence) -> None:
+        if (first := sequence.export_from) is not None:
+            shards = self.runner.read_blocks(sequence.blocks[first:].tolist())
+            sequence.parcel = Parcel(first, [shard.numpy() for shard in shards], sequence.cached)
 
     def _collect(self) -> list[Output]:
         flight, self._flight = self._flight, None
@@ -152,7 +170,7 @@ class Engine:
             return self._finish(sequence, [], "error", "the model's logits are not finite")
         sequence.tokens[-1] = token
         if not sampling.max_tokens:
-            output = self._finish(sequence, [], "length")
+            output = self._finish(sequence, [], "length")._replace(parcel=sequence.parcel)
         elif token in sampling.stop_token_ids:
             output = self._finish(sequence, [token], "stop")
         elif self._full(sequence):

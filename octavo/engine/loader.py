@@ -7,7 +7,7 @@ import platform
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,14 +18,17 @@ from octavo.engine import capacity
 from octavo.engine.block_pool import BlockPool
 from octavo.engine.config import KERNELS_NEED, EngineConfig
 from octavo.engine.engine import Engine
+from octavo.engine.gang import GangRunner
 from octavo.engine.messages import Request, Runtime, SamplingParams
 from octavo.engine.profile import room_after_profiling
+from octavo.engine.ranks import Ranks
 from octavo.engine.runner import Runner
 from octavo.engine.scheduler import Limits, Scheduler
 from octavo.errors import StartupError
 from octavo.models.checkpoint import Checkpoint
 from octavo.models.config import ModelConfig, read_config
 from octavo.models.llama import Llama
+from octavo.models.shards import Shard
 from octavo.models.tensors import Progress, Safetensors, Tensors
 from octavo_kernels.ops import FP8, CacheShape, Ops, ceil_div
 
@@ -34,14 +37,42 @@ logger = logging.getLogger(__name__)
 _STEP_TOKENS = {"cpu": 384, "cuda": 2048}
 
 
-def load_engine(config: EngineConfig, progress: Progress | None = None) -> Engine:
-    model_config = read_config(config.source.folder(), config.hf_overrides)
-    config.context_length(model_config)  # before a download that it would waste
-    return build_engine(config, model_config, Safetensors(config.source.weight_files(), progress))
+class _Loaded(NamedTuple):
+    """A rank's weights, and the KV pool that it has room for."""
+
+    model: Llama
+    shape: CacheShape
+    limits: Limits
+    runtime: Runtime
+    context_length: int
+
+
+def load_engine(
+    config: EngineConfig, progress: Progress | None = None, ranks: Ranks | None = None
+) -> Engine:
+    """With `ranks`, all of them call this, and all get the error of any."""
+    try:
+        model_config = read_config(config.source.folder(), config.hf_overrides)
+        config.context_length(model_config)  # before a download that it would waste
+        tensors = Safetensors(config.source.weight_files(), progress)
+        loaded = _load(config, model_config, tensors, ranks.shard if ranks else Shard())
+    except StartupError as error:
+        if ranks:
+            ranks.exchange(error)
+        raise
+    if ranks:
+        loaded = loaded._replace(runtime=_in_common(ranks.exchange(loaded.runtime)))
+    return _assemble(config, loaded, ranks)
 
 
 def build_engine(config: EngineConfig, model_config: ModelConfig, tensors: Tensors) -> Engine:
-    context_length = config.context_length(model_config)
+    return _assemble(config, _load(config, model_config, tensors, Shard()), None)
+
+
+def _load(
+    config: EngineConfig, model_config: ModelConfig, tensors: Tensors, shard: Shard
+) -> _Loaded:
+    context_length, own = config.context_length(model_config), shard.narrow(model_config)
     if config.device == "auto":
         config = replace(config, device="cuda" if torch.cuda.is_available() else "cpu")
     threads = config.threads or max(1, machine.usable_cores() // config.replicas_per_machine)
@@ -55,17 +86,15 @@ def build_engine(config: EngineConfig, model_config: ModelConfig, tensors: Tenso
         dtype = torch.bfloat16
     quantize = config.quantization == "fp8"
     checkpoint = Checkpoint(tensors, model_config.stored, ops, dtype, quantize)
-    capacity.require_for_weights(
-        config, model_config.parameters * (1 if quantize else dtype.itemsize)
-    )
+    capacity.require_for_weights(config, own.parameters * (1 if quantize else dtype.itemsize))
     with _allocating(config, "weights"):
-        model = Llama(model_config, checkpoint, ops)
+        model = Llama(model_config, checkpoint, ops, shard)
     machine.return_freed_memory()
 
     limits = _limits(config, model_config)
     shape = CacheShape(
         len(model_config.layers),
-        model_config.kv_heads,
+        own.kv_heads,
         model_config.head_dim,
         config.block_size,
         FP8 if config.kv_cache_dtype == "fp8" else dtype,
@@ -78,6 +107,8 @@ def build_engine(config: EngineConfig, model_config: ModelConfig, tensors: Tenso
             )
     else:
         room = capacity.free_memory(config)
+    if shard.ranks > 1:  # rank 0 gathers all logits in pieces, and then joins them
+        room = max(0, room - 2 * 4 * limits.max_sequences * model_config.vocab_size)
     most_useful = limits.max_sequences * ceil_div(context_length, config.block_size)
     blocks = capacity.count_blocks(config, room, ops.block_bytes(shape), most_useful)
     if blocks * config.block_size < context_length:
@@ -86,8 +117,6 @@ def build_engine(config: EngineConfig, model_config: ModelConfig, tensors: Tenso
             blocks * config.block_size,
             context_length,
         )
-    with _allocating(config, "KV cache"):
-        runner = Runner(model, ops.cache(shape, blocks), limits, context_length)
     runtime = Runtime(
         device=config.device,
         backend="native",
@@ -103,9 +132,34 @@ def build_engine(config: EngineConfig, model_config: ModelConfig, tensors: Tenso
         cuda_graphs=getattr(ops, "graphs", False),
         failed_kernels=dict(getattr(ops, "failures", {})),
     )
+    return _Loaded(model, shape, limits, runtime, context_length)
+
+
+def _in_common(reports: list[Any]) -> Runtime:
+    for rank, report in enumerate(reports):
+        if isinstance(report, StartupError):
+            raise StartupError(f"rank {rank}: {report}")
+    if len(kernels := {report.kernels for report in reports}) > 1:
+        raise StartupError(f"the ranks run different kernels: {', '.join(sorted(kernels))}")
+    first: Runtime = reports[0]
+    return replace(
+        first,
+        ranks=len(reports),
+        weight_bytes=sum(report.weight_bytes for report in reports),
+        num_blocks=min(report.num_blocks for report in reports),
+        failed_kernels={op: why for report in reports for op, why in report.failed_kernels.items()},
+    )
+
+
+def _assemble(config: EngineConfig, loaded: _Loaded, ranks: Ranks | None) -> Engine:
+    model, shape, limits, runtime, context_length = loaded
+    with _allocating(replace(config, device=runtime.device), "KV cache"):
+        parts = model, model.ops.cache(shape, runtime.num_blocks), limits, context_length
+        runner = GangRunner(*parts, ranks) if ranks else Runner(*parts)
     # On a CPU, preparing a step early would only take a core from the kernels.
-    overlap = config.device == "cuda" if config.overlap is None else config.overlap
-    return Engine(runner, Scheduler(limits, BlockPool(blocks)), runtime, context_length, overlap)
+    overlap = runtime.device == "cuda" if config.overlap is None else config.overlap
+    scheduler = Scheduler(limits, BlockPool(runtime.num_blocks))
+    return Engine(runner, scheduler, runtime, context_length, overlap)
 
 
 def fingerprint_of(config: EngineConfig, runtime: Runtime) -> str:
@@ -119,7 +173,7 @@ def fingerprint_of(config: EngineConfig, runtime: Runtime) -> str:
     versions = octavo.__version__, torch.__version__, triton
     model = read_config(config.source.folder(), config.hf_overrides)
     return fingerprint.digest(
-        weights, model, chosen, sorted(runtime.failed_kernels), card, versions
+        weights, model, chosen, sorted(runtime.failed_kernels), runtime.ranks, card, versions
     )
 
 

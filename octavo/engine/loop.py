@@ -38,6 +38,7 @@ class EngineLoop:
         self._inbox_requests = self._inbox_tokens = self._admitted = self._admissions = 0
         self._step_started: float | None = None
         self._slowest_step = 0.0
+        self.answered_steps = 0  # those that gave a token
         self._held: dict[str, Output] = {}
         self._unanswered: set[str] = set()
         self._sent_at = 0.0
@@ -50,12 +51,23 @@ class EngineLoop:
 
     def submit(self, calls: list[list[Request]]) -> list[RequestError | None]:
         """Queues all of each call's requests, or says why none."""
-        with self._lock:
-            refusals = [self._reserve(requests) for requests in calls]
+        refusals = self.reserve(calls)
         taken = (requests for requests, refusal in zip(calls, refusals, strict=True) if not refusal)
-        self._inbox.put([request for requests in taken for request in requests])
-        self._admissions += 1
+        self.enter([request for requests in taken for request in requests])
         return refusals
+
+    def reserve(self, calls: list[list[Request]]) -> list[RequestError | None]:
+        """Takes places in the queue, each of which `enter` or `withdraw` must follow."""
+        self._admissions += 1
+        with self._lock:
+            return [self._reserve(requests) for requests in calls]
+
+    def enter(self, requests: list[Request]) -> None:
+        self._inbox.put(requests)
+
+    def withdraw(self, request: Request) -> None:
+        with self._lock:
+            self._leave_inbox(request)
 
     def abort(self, ids: Iterable[str]) -> None:
         self._inbox.put(set(ids))
@@ -83,6 +95,10 @@ class EngineLoop:
             admitted=self._admitted,
             admissions=self._admissions,
             cuda_allocated_bytes=torch.cuda.memory_allocated(),
+            waiting_tokens=scheduler.waiting_tokens + self._inbox_tokens,
+            uncomputed_tokens=sum(len(s.tokens) - s.computed - 1 for s in scheduler.running[:]),
+            prefilled_tokens=self._engine.prefilled_tokens,
+            received_blocks=self._engine.received_blocks,
         )
 
     def _reserve(self, requests: list[Request]) -> RequestError | None:
@@ -113,6 +129,7 @@ class EngineLoop:
                 outputs = self._engine.step()
                 self._step_started = None
                 self._slowest_step = max(self._slowest_step, time.monotonic() - started)
+                self.answered_steps += any(not output.error for output in outputs)
                 self._pace(outputs)
         except BaseException:
             logger.exception("the engine's thread died")
@@ -130,14 +147,16 @@ class EngineLoop:
                 for request in message:
                     self._engine.add(request)
                     self._unanswered.add(request.id)
-                    self._inbox_requests -= 1
-                    self._inbox_tokens -= len(request.prompt)
+                    self._leave_inbox(request)
         return True
+
+    def _leave_inbox(self, request: Request) -> None:
+        self._inbox_requests -= 1
+        self._inbox_tokens -= len(request.prompt)
 
     def _pace(self, outputs: list[Output]) -> None:
         """Holding tokens back here thins every later hop. First and last tokens go at once."""
-        now = time.monotonic()
-        due = now - self._sent_at >= self._interval
+        now, due = time.monotonic(), []
         for output in outputs:
             if earlier := self._held.get(output.id):
                 output.tokens[:0] = earlier.tokens
@@ -146,7 +165,9 @@ class EngineLoop:
             self._held[output.id] = output
             if output.finish_reason or output.id in self._unanswered:
                 self._unanswered.discard(output.id)
-                due = True
-        if due and self._held:
-            self._deliver(list(self._held.values()))
+                due.append(self._held.pop(output.id))
+        if now - self._sent_at >= self._interval and (due or self._held):
+            due += self._held.values()
             self._held, self._sent_at = {}, now
+        if due:
+            self._deliver(due)

@@ -7,10 +7,14 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from octavo.errors import RequestError
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
     from octavo.engine.grammar import Matcher
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 MOST_WAITING = 2048  # requests in one queue, however short
+MOST_STRIKES = 4  # replicas that one request loses in a row, with no token between
 MOST_ALTERNATIVES = 20  # beside a token's own log-probability
 IMPOSSIBLE = -9999.0  # the log-probability of a masked token, since JSON has no infinity
 GREEDY_BELOW = 1e-5
@@ -35,6 +39,22 @@ class SamplingParams:
     scores_prompt: bool = False
 
 
+class Route(NamedTuple):
+    """What a client says of where a request runs."""
+
+    key: bytes | None = None  # a hash of its routing key
+    worker: int | None = None  # a replica's place among those of its pool
+    prefill_priority: int | None = None  # if not the request's own
+
+
+class Parcel(NamedTuple):
+    """KV blocks on their way from a prefill replica, up to the last of a sequence."""
+
+    first: int  # the place of the first in that sequence
+    shards: "list[NDArray[np.uint8]]"  # for each rank, [layers, blocks, bytes]
+    cached_tokens: int
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     id: str
@@ -45,6 +65,9 @@ class Request:
     matcher: "Matcher | None" = None  # the generator compiles it from `grammar`
     answered: tuple[int, ...] = ()  # by a generator that was lost
     fingerprint: str | None = None  # that generator's, without which the answer would differ
+    route: Route = Route()  # noqa: RUF009
+    export_from: int | None = None  # the first of the prompt's blocks to put in a parcel
+    parcel: Parcel | None = None  # for all tokens but the last
 
 
 class Score(NamedTuple):
@@ -63,6 +86,7 @@ class Output(NamedTuple):
     status: int = 500  # of the error
     scores: tuple[Score, ...] = ()  # one for each token
     prompt_scores: tuple[Score, ...] = ()  # from the prompt's second token on, in the first output
+    parcel: Parcel | None = None
 
 
 @dataclass(frozen=True)
@@ -82,6 +106,7 @@ class Runtime:
     checkpoint_format: str | None = None  # of one that was stored quantised
     cuda_graphs: bool = False
     failed_kernels: dict[str, str] = field(default_factory=dict)  # the reference runs these ops
+    ranks: int = 1  # `weight_bytes` is their sum, and `threads` what each has
 
 
 @dataclass(frozen=True)
@@ -93,6 +118,10 @@ class Stats:
     admitted: int  # requests
     admissions: int  # the batches that they came in
     cuda_allocated_bytes: int
+    waiting_tokens: int
+    uncomputed_tokens: int  # of the prompts that are running
+    prefilled_tokens: int  # computed only for their keys and values
+    received_blocks: int
 
 
 @dataclass(frozen=True)

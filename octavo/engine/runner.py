@@ -1,24 +1,34 @@
 """Lays a step's chunks out in the model's buffers and replays the forward pass."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from octavo.engine.sampler import Sampler
 from octavo.engine.scheduler import Chunk, Limits
-from octavo.engine.transfer import Staging
+from octavo.engine.transfer import Staging, upload
 from octavo.models.llama import Forward, Inputs, Llama
-from octavo_kernels.ops import Batch, ceil_div
+from octavo_kernels.ops import Batch, Rows, ceil_div
 
 
 class Runner:
     """On a GPU, `forward` and `sample` only queue their work."""
 
     def __init__(
-        self, model: Llama, caches: list[Any], limits: Limits, context_length: int
+        self,
+        model: Llama,
+        caches: list[Any],
+        limits: Limits,
+        context_length: int,
+        add_up: Callable[[Tensor], None] | None = None,
     ) -> None:
         ops, rows, sequences = model.ops, limits.max_tokens, limits.max_sequences
         self.ops, self.caches = ops, caches
+        self._layers = [
+            cache.data.view(torch.uint8).flatten(1) for cache in caches
+        ]  # [blocks, bytes]
         self._block_size = limits.block_size
         self._staging = staged = Staging(
             ops.device,
@@ -35,7 +45,8 @@ class Runner:
         )
         names = "sequences", "row_starts", "positions", "slots", "table_starts", "tables"
         batch = Batch(**{name: staged[name] for name in names}, longest=context_length)
-        self.logits = ops.rows(sequences, model.config.vocab_size, staged["sampled"])
+        logits = ops.rows(sequences, model.config.vocab_size, staged["sampled"])
+        self.logits = self._sampled_from(logits)
         self.sample = Sampler(ops, self.logits)
         self.drawn = self.sample.drawn
         inputs = Inputs(
@@ -46,7 +57,7 @@ class Runner:
             sampled=staged["sampled"],
             sampled_rows=staged["sampled_rows"],
         )
-        self._forward = ops.record(Forward(model, inputs, caches, self.logits), rows)
+        self._forward = ops.record(Forward(model, inputs, caches, logits, add_up), rows)
 
     def forward(self, chunks: list[Chunk]) -> None:
         """Leaves a row of `logits` for each chunk that samples, then those that score prompts."""
@@ -73,10 +84,30 @@ class Runner:
             host["sampled_rows"][sampled] = at
             sampled += 1
         host["rows"][0], host["sequences"][0], host["sampled"][0] = row, len(chunks), sampled
-        self._staging.send(unused_bytes=tables[table:].nbytes)
-        self._forward(row)
+        used = len(self._staging.memory) - tables[table:].nbytes
+        self._staging.send(used)
+        self._launch(row, sampled, used)
+
+    def read_blocks(self, blocks: Sequence[int]) -> list[Tensor]:
+        """A copy on the host for each rank: [layers, blocks, bytes]."""
+        index, layers = upload(blocks, self.ops.device, torch.int64), self._layers
+        data = torch.empty(len(layers), len(index), layers[0].shape[1], dtype=torch.uint8)
+        for copy, layer in zip(data, layers, strict=True):
+            copy.copy_(layer.index_select(0, index))
+        return [data]
+
+    def write_blocks(self, blocks: Sequence[int], shards: list[Tensor]) -> None:
+        index = upload(blocks, self.ops.device, torch.int64)
+        for copy, layer in zip(shards[0], self._layers, strict=True):
+            layer.index_copy_(0, index, copy.to(self.ops.device))
 
     def wait(self) -> None:
         """Raises if the device has had a fault, after which it can run nothing."""
         if self.ops.device.type == "cuda":
             torch.cuda.synchronize()
+
+    def _sampled_from(self, own: Rows) -> Rows:
+        return own
+
+    def _launch(self, rows: int, sampled: int, size: int) -> None:
+        self._forward(rows)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from octavo.engine.block_pool import BlockPool
+from octavo.engine.messages import Parcel
 from octavo.engine.sequence import Sequence
 
 _RANK = operator.attrgetter("rank")
@@ -19,6 +20,13 @@ class Chunk(NamedTuple):
     length: int
     samples: bool
     scores: range = range(0)  # the positions among them whose logits score the prompt
+
+
+class Arrival(NamedTuple):
+    """Blocks that the last of a parcel's must be written to, before the step runs."""
+
+    blocks: list[int]
+    parcel: Parcel
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.waiting_tokens = 0
         self.preemptions = 0
+        self.arrivals: list[Arrival] = []
 
     def add(self, sequence: Sequence) -> None:
         bisect.insort(self.waiting, sequence, key=_RANK)
@@ -102,6 +111,13 @@ class Scheduler:
         sequence.computed += chunk.length
         sequence.scored += len(chunk.scores)
 
+    def cached_blocks(self, sequence: Sequence) -> int:
+        """How many of its first blocks are cached. Any thread may ask."""
+        count, full = 0, len(sequence.tokens) // self.limits.block_size
+        while count < full and self.pool.find(self._hash(sequence, count)) is not None:
+            count += 1
+        return count
+
     def _make_room(self, sequence: Sequence) -> None:
         """Gives a sequence a block for its newest token, at the last-ranked one's expense."""
         while len(sequence.blocks) * self.limits.block_size < len(sequence.tokens):
@@ -136,8 +152,16 @@ class Scheduler:
         self.pool.share(hits)
         sequence.blocks.extend([*hits, *(self.pool.allocate() for _ in range(needed))])
         sequence.computed = len(hits) * size
+        cached = sequence.computed
+        parcel, sequence.parcel = sequence.parcel, None
+        # It leaves out what was cached here when it was ordered, which may be gone by now.
+        if parcel and parcel.first <= len(hits) and cached < (known := len(sequence.tokens) - 1):
+            blocks = sequence.blocks[len(hits) : -(-known // size)]
+            self.arrivals.append(Arrival(blocks.tolist(), parcel))
+            self.complete(Chunk(sequence, known - cached, False))
+            cached = max(cached, parcel.cached_tokens)
         if not sequence.generated:
-            sequence.cached = sequence.computed
+            sequence.cached = cached
         return True
 
     def _filled(self, sequence: Sequence, count: int) -> range:

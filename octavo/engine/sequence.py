@@ -18,8 +18,10 @@ class Sequence:
         "blocks",
         "cached",
         "computed",
+        "export_from",
         "id",
         "matcher",
+        "parcel",
         "penalties",
         "prompt_length",
         "prompt_scores",
@@ -45,6 +47,8 @@ class Sequence:
         # The positions whose logits have scored the prompt token after them.
         self.scored = 0 if request.sampling.scores_prompt else self.prompt_length - 1
         self.prompt_scores: list[Score] = []
+        self.export_from = request.export_from
+        self.parcel = request.parcel  # until it is unpacked, or the one that is to go out
 
     @property
     def generated(self) -> int:

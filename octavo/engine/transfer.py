@@ -27,8 +27,8 @@ class Staging:
             start = round_up(size, _ALIGNMENT)
             size = start + count * _DTYPES[code].itemsize
             self._places[name] = code, slice(start, size)
-        self._memory = torch.zeros(size, dtype=torch.uint8, device=device)
-        sides: list[tuple[Tensor, Any]] = [(self._memory, None)]
+        self.memory = torch.zeros(size, dtype=torch.uint8, device=device)
+        sides: list[tuple[Tensor, Any]] = [(self.memory, None)]
         if device.type == "cuda":
             pair = (torch.zeros(size, dtype=torch.uint8, pin_memory=True) for _ in range(2))
             sides = [(host, torch.cuda.Event()) for host in pair]
@@ -36,7 +36,7 @@ class Staging:
 
     def __getitem__(self, name: str) -> Tensor:
         code, place = self._places[name]
-        return self._memory[place].view(_DTYPES[code])
+        return self.memory[place].view(_DTYPES[code])
 
     def open(self) -> dict[str, Any]:
         """Writing one element through a memoryview takes a hundredth of the time of torch."""
@@ -45,11 +45,10 @@ class Staging:
             self._sent.synchronize()
         return views
 
-    def send(self, unused_bytes: int = 0) -> None:
-        """So many bytes at the last array's end may stay behind."""
+    def send(self, size: int | None = None) -> None:
+        """Only so many bytes, if the last array's end may stay behind."""
         if self._sent is not None:
-            size = len(self._memory) - unused_bytes
-            self._memory[:size].copy_(self._host[:size], non_blocking=True)
+            self.memory[:size].copy_(self._host[:size], non_blocking=True)
             self._sent.record()
 
     def _views(self, host: Tensor) -> dict[str, Any]:

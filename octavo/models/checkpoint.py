@@ -9,11 +9,12 @@ from torch import Tensor
 
 from octavo.errors import StartupError
 from octavo.models.formats import Fp8Format
+from octavo.models.shards import Span
 from octavo.models.tensors import Tensors
 from octavo_kernels.ops import FP8, GROUP, Matrix, Ops, ceil_div
 from octavo_kernels.rounding import dequantize
 
-Parts = Mapping[str, int]  # layers that are fused into one, each with its number of outputs
+Parts = Mapping[str, Span]  # layers that are fused into one, each with the outputs to keep
 
 _FLOATS = torch.bfloat16, torch.float16, torch.float32
 _CACHE_SCALES = (
@@ -50,22 +51,31 @@ class Checkpoint:
         self.weight_bytes += 4 * size
         return self._ops.vector(self._tensors.read(f"{name}.weight", (size,)))
 
-    def linear(self, parts: Parts, inputs: int, bias: bool = False, gated: bool = False) -> Any:
-        biases = [self._tensors.read(f"{name}.bias", (n,)) for name, n in parts.items() if bias]
+    def linear(self, parts: Parts, inputs: Span, bias: bool = False, gated: bool = False) -> Any:
+        """Of the ranks whose partial sums are added up, only the first adds the bias."""
+        biases = [
+            self._tensors.read(f"{name}.bias", (total,))[start:stop] * (inputs.start == 0)
+            for name, (start, stop, total) in parts.items()
+            if bias
+        ]
         self.weight_bytes += 4 * sum(map(len, biases))
         matrices = self._fuse([parts], inputs, FP8)
         return self._ops.weight(matrices, torch.cat(biases) if biases else None, gated)
 
-    def experts(self, each: Sequence[Parts], inputs: int, gated: bool = False) -> Any:
+    def experts(self, each: Sequence[Parts], inputs: Span, gated: bool = False) -> Any:
         return self._ops.weight(self._fuse(each, inputs, FP8), None, gated)
 
-    def router(self, parts: Parts, inputs: int) -> Any:
+    def router(self, parts: Parts, inputs: Span) -> Any:
         """Never quantised here: it is small, and a near tie decides which experts run."""
         return self._ops.weight(self._fuse([parts], inputs, None))
 
-    def table(self, name: str, tokens: int, width: int) -> Any:
+    def table(self, name: str, tokens: Span, width: int) -> Any:
         """An embedding or an output layer. FP8's three mantissa bits are too few for logits."""
-        return self._ops.weight(self._fuse([{name: tokens}], width, torch.int8))
+        parts = [self._matrix(name, tokens, Span.whole(width), torch.int8)]
+        if tokens.partial:
+            values, scales = parts[0].values[:1], parts[0].scales
+            parts.append(Matrix(torch.zeros_like(values), None if scales is None else scales[:1]))
+        return self._ops.weight(self._join([parts]))
 
     def cache_scales(self, attention: str) -> tuple[float, float]:
         """Of an FP8 cache's keys and values. Of scales for each head, the largest serves all."""
@@ -92,9 +102,14 @@ class Checkpoint:
         if unread := [name for name in self._tensors.close() if not name.endswith(_SPARE)]:
             raise StartupError(f"the checkpoint has {unread[0]}, which config.json has no use for")
 
-    def _fuse(self, each: Sequence[Parts], inputs: int, narrow: torch.dtype | None) -> list[Matrix]:
+    def _fuse(
+        self, each: Sequence[Parts], inputs: Span, narrow: torch.dtype | None
+    ) -> list[Matrix]:
+        read = [[self._matrix(name, n, inputs, narrow) for name, n in p.items()] for p in each]
+        return self._join(read)
+
+    def _join(self, read: list[list[Matrix]]) -> list[Matrix]:
         """One matrix for each set of parts, all in one format. Every part keeps its own scales."""
-        read = [[self._matrix(name, (n, inputs), narrow) for name, n in p.items()] for p in each]
         scales = [matrix.scales for parts in read for matrix in parts]
         mixed = any(scale is None for scale in scales)
         groups = max((scale[0].numel() for scale in scales if scale is not None), default=1)
@@ -112,12 +127,28 @@ class Checkpoint:
         self.weight_bytes += sum(matrix.values.nbytes for matrix in fused)
         return fused
 
-    def _matrix(self, name: str, shape: tuple[int, int], narrow: torch.dtype | None) -> Matrix:
-        values = self._tensors.read(f"{name}.weight", shape)
+    def _matrix(self, name: str, outputs: Span, inputs: Span, narrow: torch.dtype | None) -> Matrix:
+        """A row is rounded before it is cut, so the weights are the same at any number of ranks."""
+        matrix = self._rows(name, outputs, inputs.total, narrow)
+        if not inputs.partial:
+            return matrix
+        scales, (start, stop, _) = matrix.scales, inputs
+        if scales is not None and scales.ndim == 2:
+            if start % GROUP or (stop % GROUP and stop < inputs.total):
+                raise StartupError(
+                    f"the checkpoint's {name} has a scale for each {GROUP} inputs, and this "
+                    "tensor_parallel_size would cut between two of them: take a smaller one"
+                )
+            scales = scales[:, start // GROUP : ceil_div(stop, GROUP)].contiguous()
+        return Matrix(matrix.values[:, start:stop].contiguous(), scales)
+
+    def _rows(self, name: str, outputs: Span, inputs: int, narrow: torch.dtype | None) -> Matrix:
+        shape, rows = (outputs.total, inputs), slice(outputs.start, outputs.stop)
+        values = self._tensors.read(f"{name}.weight", shape)[rows]
         if values.dtype == FP8:
             if values.view(torch.int8).max() == 0x7F or values.view(torch.uint8).max() == 0xFF:
                 raise StartupError(f"the checkpoint's {name}.weight holds NaN")
-            matrix = Matrix(values, self._weight_scales(name, *shape))
+            matrix = Matrix(values, self._weight_scales(name, *shape)[rows])
             return matrix if self.quantize else Matrix(self._widened(matrix))
         if values.dtype not in _FLOATS:
             kind = str(values.dtype).removeprefix("torch.")

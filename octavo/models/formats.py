@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from octavo.errors import StartupError
 
 MODELOPT_FILE = "hf_quant_config.json"
-_GROUP = 128
+GROUP = 128
 _MODELOPT_BLOCKS = {"FP8": (), "FP8_PER_CHANNEL_PER_TOKEN": (), "FP8_PB_WO": ((128, 128),)}
 
 
@@ -52,7 +52,7 @@ def read_format(config: Mapping[str, Any], modelopt: Mapping[str, Any]) -> Fp8Fo
     else:
         _refuse(str(method or f"a quantization_config of {', '.join(given)}"))
     for outputs, inputs in blocks:
-        if outputs < 1 or inputs < 1 or inputs % _GROUP:
+        if outputs < 1 or inputs < 1 or inputs % GROUP:
             _refuse(f"{method} with blocks of {outputs}x{inputs}")
     return Fp8Format(method, tuple((outputs, inputs) for outputs, inputs in blocks))
 

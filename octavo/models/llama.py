@@ -1,5 +1,6 @@
 """The Llama family as one decoder: Llama, Mistral, Qwen and SmolLM, dense or with experts."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from octavo.models.checkpoint import Checkpoint
 from octavo.models.config import ModelConfig
 from octavo.models.mlp import Mixture, Mlp, MlpBuffers
+from octavo.models.shards import Shard, Span
 from octavo_kernels.ops import Batch, Kind, Ops, Rows
 
 
@@ -25,12 +27,14 @@ class Inputs:
 
 
 class Layer:
-    def __init__(self, config: ModelConfig, checkpoint: Checkpoint, index: int) -> None:
-        name, hidden = f"model.layers.{index}", config.hidden_size
-        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+    def __init__(
+        self, config: ModelConfig, checkpoint: Checkpoint, index: int, shard: Shard
+    ) -> None:
+        name, hidden = f"model.layers.{index}", Span.whole(config.hidden_size)
+        queries, keys = (heads.times(config.head_dim) for heads in shard.heads(config))
         attention = f"{name}.self_attn"
         self.cache_scales = checkpoint.cache_scales(attention)
-        self.attention_norm = checkpoint.vector(f"{name}.input_layernorm", hidden)
+        self.attention_norm = checkpoint.vector(f"{name}.input_layernorm", hidden.size)
         self.head_norms = None
         if config.head_norms:
             self.head_norms = (
@@ -49,27 +53,31 @@ class Layer:
         self.output = checkpoint.linear(
             {f"{attention}.o_proj": hidden}, queries, config.output_bias
         )
-        self.mlp_norm = checkpoint.vector(f"{name}.post_attention_layernorm", hidden)
+        self.mlp_norm = checkpoint.vector(f"{name}.post_attention_layernorm", hidden.size)
         self.mlp: Mlp | Mixture
         if config.experts and config.layers[index].sparse:
-            self.mlp = Mixture(checkpoint, name, hidden, config.experts)
+            self.mlp = Mixture(checkpoint, name, hidden, config.experts, shard)
         else:
-            inner = config.intermediate_size
+            inner = shard.inner(config.intermediate_size)
             self.mlp = Mlp(checkpoint, f"{name}.mlp", hidden, inner, config.mlp_bias)
 
 
 class Llama:
-    def __init__(self, config: ModelConfig, checkpoint: Checkpoint, ops: Ops[Any, Any]) -> None:
-        self.config, self.ops = config, ops
+    """One rank's part of the model. Its `config` has that part's sizes."""
+
+    def __init__(
+        self, config: ModelConfig, checkpoint: Checkpoint, ops: Ops[Any, Any], shard: Shard
+    ) -> None:
+        self.config, self.ops, self.vocabulary = shard.narrow(config), ops, config.vocab_size
         self.operand = (
             Kind.OPERAND if checkpoint.quantize else Kind.NARROW
         )  # a linear layer's input
-        table = config.vocab_size, config.hidden_size
+        table = shard.of(config.vocab_size), config.hidden_size
         embedding, head = "model.embed_tokens", "lm_head"
         if config.tied_embeddings:
-            embedding, head = checkpoint.tie(embedding, head, *table)
+            embedding, head = checkpoint.tie(embedding, head, config.vocab_size, config.hidden_size)
         self.embedding = checkpoint.table(embedding, *table)
-        self.layers = [Layer(config, checkpoint, index) for index in range(len(config.layers))]
+        self.layers = [Layer(config, checkpoint, i, shard) for i in range(len(config.layers))]
         self.norm = checkpoint.vector("model.norm", config.hidden_size)
         self.head = self.embedding if head == embedding else checkpoint.table(head, *table)
         self.frequencies = ops.vector(torch.tensor(config.rope.frequencies))
@@ -89,8 +97,16 @@ class Activations:
 class Forward:
     """The forward pass over buffers that are sized once. Calling it calls only ops."""
 
-    def __init__(self, model: Llama, inputs: Inputs, caches: list[Any], logits: Rows) -> None:
+    def __init__(
+        self,
+        model: Llama,
+        inputs: Inputs,
+        caches: list[Any],
+        logits: Rows,
+        add_up: Callable[[Tensor], None] | None,
+    ) -> None:
         self.model, self.inputs, self.caches, self.logits = model, inputs, caches, logits
+        self._add_up = add_up
         self.every = Activations(model, len(inputs.ids), inputs.rows)
         self.sampled = Activations(model, len(inputs.sampled_rows), inputs.sampled)
         self.angles = model.ops.rows(len(inputs.ids), model.config.head_dim, inputs.rows)
@@ -100,6 +116,7 @@ class Forward:
         model, ops, config, batch = self.model, self.model.ops, self.model.config, self.inputs.batch
         x, eps = self.every, config.eps
         ops.embed(x.residual, model.embedding, self.inputs.ids, self.inputs.drawn)
+        self._across_ranks(x.residual)
         ops.angles(self.angles, batch.positions, model.frequencies, config.rope.amplitude)
         pending = None  # the last block's output, which the next norm adds to the residual
         for layer, kind, cache in zip(model.layers, config.layers, self.caches, strict=True):
@@ -113,9 +130,15 @@ class Forward:
                 ops.gather(self.sampled.residual, x.residual, self.inputs.sampled_rows)
                 x = self.sampled
             ops.linear(x.delta, x.attended, layer.output)
+            self._across_ranks(x.delta)
 
             ops.norm(x.normed, x.residual, x.delta, layer.mlp_norm, eps)
             layer.mlp(ops, x.delta, x.normed, x.mlp)
+            self._across_ranks(x.delta)
             pending = x.delta
         ops.norm(x.normed, x.residual, pending, model.norm, eps)
         ops.linear(self.logits, x.normed, model.head)
+
+    def _across_ranks(self, partial_sums: Rows) -> None:
+        if self._add_up:
+            self.model.ops.edit(partial_sums, self._add_up)

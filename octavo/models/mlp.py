@@ -6,6 +6,7 @@ from torch import Tensor
 
 from octavo.models.checkpoint import Checkpoint
 from octavo.models.config import ExpertsConfig, ModelConfig
+from octavo.models.shards import Shard, Span
 from octavo_kernels.ops import Kind, Ops, Rows
 
 
@@ -30,7 +31,7 @@ class MlpBuffers:
 
 class Mlp:
     def __init__(
-        self, checkpoint: Checkpoint, name: str, hidden: int, inner: int, bias: bool = False
+        self, checkpoint: Checkpoint, name: str, hidden: Span, inner: Span, bias: bool = False
     ) -> None:
         parts = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
         self.gate_up = checkpoint.linear(parts, hidden, bias, gated=True)
@@ -46,18 +47,20 @@ class Mlp:
 
 class Mixture:
     def __init__(
-        self, checkpoint: Checkpoint, layer: str, hidden: int, config: ExpertsConfig
+        self, checkpoint: Checkpoint, layer: str, hidden: Span, config: ExpertsConfig, shard: Shard
     ) -> None:
         name, (gate, up, down) = f"{layer}.{config.module}", config.projections
-        router, self.shared = {f"{name}.gate": config.count}, None
+        router, self.shared = {f"{name}.gate": Span.whole(config.count)}, None
         if config.shared_size:
-            router[f"{name}.shared_expert_gate"] = 1
-            self.shared = Mlp(checkpoint, f"{name}.shared_expert", hidden, config.shared_size)
+            router[f"{name}.shared_expert_gate"] = Span.whole(1)
+            inner = shard.inner(config.shared_size)
+            self.shared = Mlp(checkpoint, f"{name}.shared_expert", hidden, inner)
         self.router, self.normalize = checkpoint.router(router, hidden), config.normalize
         experts = [f"{name}.experts.{index}" for index in range(config.count)]
-        parts = [{f"{each}.{gate}": config.size, f"{each}.{up}": config.size} for each in experts]
+        inner = shard.inner(config.size)
+        parts = [{f"{each}.{gate}": inner, f"{each}.{up}": inner} for each in experts]
         self.gate_up = checkpoint.experts(parts, hidden, gated=True)
-        self.down = checkpoint.experts([{f"{e}.{down}": hidden} for e in experts], config.size)
+        self.down = checkpoint.experts([{f"{e}.{down}": hidden} for e in experts], inner)
 
     def __call__(self, ops: Ops[Any, Any], out: Rows, x: Rows, buffers: MlpBuffers) -> None:
         routing = buffers.routing

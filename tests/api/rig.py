@@ -10,9 +10,10 @@ import anthropic
 import uvicorn
 
 from octavo.api.app import create_app
+from octavo.api.catalog import Catalog, Health, Offer, ReplicaCheck
 from octavo.api.pipeline import Pipeline
-from octavo.api.status import Health
 from octavo.engine.carriers import Carriers
+from octavo.engine.errands import Errands
 from octavo.engine.grammar import Grammars
 from octavo.engine.loop import EngineLoop
 from octavo.served import resolve
@@ -33,13 +34,17 @@ class Stages:
         self.engine = load(folder, **engine)
         self.grammars = Grammars(lambda: GrammarVocabulary(folder), self.engine.runner.logits.width)
         self.carriers = Carriers(
-            self.grammars.attach, self.admit, lambda ids: self.loop.abort(ids), "fingerprint"
+            self.grammars.attach, self.admit, lambda ids: self.way_in.abort(ids), "fingerprint"
         )
         call = asyncio.get_running_loop().call_soon_threadsafe
-        self.loop = EngineLoop(self.engine, lambda o: call(self.carriers.deliver, o), print, 0)
+        self.way_in = self.loop = EngineLoop(self.engine, lambda o: call(self.deliver, o), print, 0)
+        self.errands = Errands(self.loop)
         self.aborts_to_lose, self.broken, self.decodes, self.calls = 0, False, 0, 0
         self.given_up, self.started, self.admitted = False, asyncio.Event(), []
         self.started.set()
+
+    def deliver(self, outputs):
+        self.carriers.deliver(self.errands.take_own(outputs))
 
     def use_template(self, template):
         self.lanes = Lanes(Encoder(self.tokenizer, self.context, template))
@@ -69,7 +74,7 @@ class Stages:
         await self.started.wait()
         await asyncio.sleep(0.01)
         self.admitted = requests
-        return self.loop.submit([requests])[0]
+        return self.way_in.submit([requests])[0]
 
     async def encode(self, jobs):
         return await self.lanes.encode(jobs)
@@ -92,7 +97,7 @@ class Stages:
     async def abort(self, ids):
         self.aborts_to_lose -= 1
         if self.aborts_to_lose < 0:
-            self.loop.abort(ids)
+            self.way_in.abort(ids)
 
     async def decode(self, jobs):
         self.decodes += 1
@@ -100,6 +105,18 @@ class Stages:
 
     async def failed(self):
         return self.given_up
+
+
+class Probe:
+    def __init__(self, stages):
+        self.stages = stages
+
+    async def look(self):
+        runtime = self.stages.engine.runtime
+        return Health("ok", runtime, ((runtime, self.stages.loop.stats()),))
+
+    async def generate(self):
+        return [ReplicaCheck("generator", 0, "only", await self.stages.errands.probe())]
 
 
 @contextlib.contextmanager
@@ -114,16 +131,14 @@ def serving(folder, keys=(), **given):
         model = resolve(settings)
         engine = settings.model_dump(include={"quantization", "dtype", "max_model_len"})
         rig.stages = stages = Stages(folder, load_tokenizer(folder), model.context_length, **engine)
-        pipeline = Pipeline(stages, model, settings)
-
-        async def probe():
-            runtime = stages.engine.runtime
-            return Health("ok", runtime, ((runtime, stages.loop.stats()),))
+        catalog = Catalog(
+            [Offer(model, settings, Pipeline(stages, model, settings), Probe(stages))]
+        )
 
         async def cancel(name):
-            return pipeline.cancel(name)
+            return catalog.cancel(name)
 
-        app = create_app(pipeline, model, settings, probe, cancel, keys)
+        app = create_app(catalog, settings, cancel, keys)
         rig.server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False))
         await rig.server.serve([listener])
         stages.loop.stop()

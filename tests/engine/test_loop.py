@@ -41,6 +41,14 @@ def test_first_and_last_tokens_go_at_once_and_the_rest_wait_for_the_interval(rig
     assert [output.tokens for (output,) in paced.deliveries] == [tokens[:1], tokens[1:]]
 
 
+def test_one_requests_first_or_last_token_hurries_no_other(rig):
+    paced = rig(interval=3600)
+    paced.loop.submit([[request("long", [1, 2], 30)], [request("short", [3], 9)]])
+    eventually(lambda: len(paced.finished()) == 2)
+    sizes = [[(o.id, len(o.tokens)) for o in outputs] for outputs in paced.deliveries]
+    assert sizes[1:] == [[("short", 8)], [("long", 29)]]
+
+
 def test_a_full_queue_refuses_with_429_and_harms_nobody_admitted(rig):
     full = rig(max_queued_tokens=100)
     full.gate.clear()

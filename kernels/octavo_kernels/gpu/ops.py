@@ -112,6 +112,9 @@ class TritonOps(ReferenceOps):
     def sample(self, out: Tensor, logits: Rows, sampling: Sampling) -> None:
         self._run(sample.sample, [Rows(out[:, None], 1, logits.count)], out, logits, sampling)
 
+    def edit(self, rows: Rows, call: Callable[[Tensor], None]) -> None:
+        self._queue([functools.partial(rows.edit, call, self._tokens)])
+
     def _run(self, launcher: Launcher, written: Sequence[Written], *arguments: Any) -> None:
         op = launcher.__name__
         bucket = Bucket(self._tokens, self.card, self.layout.fp8_operands, self._take_scratch)
@@ -119,7 +122,9 @@ class TritonOps(ReferenceOps):
         reference = functools.partial(getattr(self.reference, op), *arguments)
         if self._checked is not None and op not in self.failures:
             return self._check(op, plan, reference, written, self._checked)
-        calls: Sequence[Call] = [reference] if op in self.failures else plan()
+        return self._queue([reference] if op in self.failures else plan())
+
+    def _queue(self, calls: Sequence[Call]) -> None:
         if self._recording is None:
             return _run_all(calls)
         return self._recording.extend(calls)

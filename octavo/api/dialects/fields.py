@@ -2,6 +2,7 @@
 
 import abc
 import json
+from dataclasses import replace
 from typing import Annotated, Any, TypeVar
 
 import pydantic_core
@@ -9,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, Str
 
 from octavo.api.body import Schema, refusal
 from octavo.api.generation import GenerationRequest
-from octavo.engine.messages import MOST_ALTERNATIVES
+from octavo.engine.messages import MOST_ALTERNATIVES, Route
 from octavo.text.prompts import Json, Prompt, Shape, Tools
 
 T = TypeVar("T")
@@ -21,21 +22,6 @@ MOST_BIASES, MOST_STOP_IDS = 1 << 18, 1024  # the first over all choices
 LARGEST_SCHEMA = 1 << 20  # characters
 _TOOL_NAME = r"^[A-Za-z0-9_.:/-]{1,128}$"
 _TEXT_PARTS = "text", "input_text", "output_text"
-
-
-class Asking(Schema, abc.ABC):
-    # A body that asks for a generation.
-
-    @classmethod
-    def fits(cls, value: Json) -> bool:
-        return True
-
-    @property
-    def streamed(self) -> bool:
-        return bool(getattr(self, "stream", False))
-
-    @abc.abstractmethod
-    def translate(self) -> list[GenerationRequest]: ...
 
 
 def _not_bool(value: object) -> object:
@@ -121,6 +107,36 @@ Object = Annotated[Json, AfterValidator(bounded)]
 SchemaOrText = Annotated[Object, BeforeValidator(_json_text, Json | str)]
 Source = Annotated[str, Field(max_length=LARGEST_SCHEMA)]
 Choices = Annotated[list[str], Field(min_length=1, fail_fast=True), AfterValidator(bounded)]
+
+
+class Asking(Schema, abc.ABC):
+    # A body that asks for a generation.
+
+    smg_prefill_priority: Priority | None = None  # higher runs first, as in SGLang
+    smg_decode_priority: Priority | None = None
+
+    @classmethod
+    def fits(cls, value: Json) -> bool:
+        return True
+
+    @property
+    def streamed(self) -> bool:
+        return bool(getattr(self, "stream", False))
+
+    @abc.abstractmethod
+    def translate(self) -> list[GenerationRequest]: ...
+
+    def in_legs(
+        self, requests: list[GenerationRequest], route: Route, legs: int
+    ) -> tuple[list[GenerationRequest], Route]:
+        """Gives each leg its priority. A lone leg takes the decode leg's, or else the other's."""
+        prefill, decode = self.smg_prefill_priority, self.smg_decode_priority
+        if decode is None and legs == 1:
+            decode = prefill
+        route = route._replace(
+            prefill_priority=requests[0].priority if prefill is None else -prefill
+        )
+        return [r if decode is None else replace(r, priority=-decode) for r in requests], route
 
 
 class Sampling(Schema):

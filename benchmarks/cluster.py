@@ -1,0 +1,195 @@
+"""A Ray cluster of several nodes on this machine, which Ray's autoscaler starts and stops.
+
+Each worker has one GPU in name only, so a generator is placed on it and computes on the CPU.
+"""
+
+import contextlib
+import json
+import multiprocessing
+import os
+import secrets
+import socket
+import subprocess
+import sysconfig
+import tempfile
+import time
+import urllib.request
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+import yaml
+
+from octavo.engine.messages import Stats
+
+T = TypeVar("T")
+SHIPPED = Path(__file__).parent.parent / "serve_config.yaml"
+_HEAD_ID = "f" * 51 + "00000"  # the provider's name for the node that is already there
+_PROVIDER = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
+_STORE_BYTES = 512 << 20
+
+
+def until(condition: Callable[[], T | None], seconds: float = 300) -> T:
+    start = time.monotonic()
+    while not (value := condition()):
+        if (waited := time.monotonic() - start) > seconds:
+            raise TimeoutError(f"still false after {seconds} s")
+        time.sleep(min(0.02 + waited / 10, 0.5))  # each question takes CPU time from a server
+    return value
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+class Cluster:
+    def __init__(self, environment: Mapping[str, str], driver: ProcessPoolExecutor) -> None:
+        self.ray_port, self.dashboard_port, self.port = free_port(), free_port(), free_port()
+        self.url, self.environment = f"http://127.0.0.1:{self.port}", environment
+        self.process: psutil.Process
+        self._driver = driver
+
+    def deploy(self, **args: Any) -> None:
+        """Sends the shipped file with these `args`, as `serve deploy` does."""
+        config = yaml.safe_load(SHIPPED.read_text())
+        config["http_options"]["port"], config["applications"][0]["args"] = self.port, args
+        self._ask("api/serve/applications/", "PUT", json.dumps(config).encode())
+
+    def shut_down(self) -> None:
+        self._ask("api/serve/applications/", "DELETE")
+
+    def status(self) -> dict[str, Any]:
+        found: dict[str, Any] = self._ask("api/serve/applications/")["applications"]["octavo"]
+        return found
+
+    def settled(self) -> bool:
+        status = self.status()
+        if status["status"] == "DEPLOY_FAILED":
+            raise RuntimeError(json.dumps(status, indent=1).replace("\\n", "\n"))
+        return status["status"] == "RUNNING" and all(
+            [replica["state"] for replica in each["replicas"]]
+            == ["RUNNING"] * each["target_num_replicas"]
+            for each in status["deployments"].values()
+        )
+
+    def replicas(self, deployment: str) -> dict[str, psutil.Process]:
+        """Those that run, by id."""
+        found = {}
+        for replica in self.status()["deployments"].get(deployment, {}).get("replicas", []):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if replica["state"] == "RUNNING":
+                    found[replica["replica_id"]] = psutil.Process(replica["pid"])
+        return dict(sorted(found.items()))
+
+    def stats(self, deployment: str = "Generator") -> dict[str, Stats]:
+        names = list(self.replicas(deployment))
+        return self._driver.submit(_describe, self.ray_port, deployment, names).result(60)
+
+    def workers(self) -> list[psutil.Process]:
+        """The raylet of each node but the head."""
+        raylets = self.titled("raylet/raylet")
+        return [raylet for raylet in raylets if raylet.ppid() != self.process.pid]
+
+    def titled(self, title: str) -> list[psutil.Process]:
+        found = []
+        for process in self.process.children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                found += [process] * (title in "".join(process.cmdline()[:1]))
+        return found
+
+    def _ask(self, path: str, method: str = "GET", body: bytes | None = None) -> Any:
+        headers = {
+            "Authorization": f"Bearer {self.environment['RAY_AUTH_TOKEN']}",
+            "Content-Type": "application/json",
+        }
+        url = f"http://127.0.0.1:{self.dashboard_port}/{path}"
+        with urllib.request.urlopen(urllib.request.Request(url, body, headers, method=method)) as r:
+            return json.load(r) if method == "GET" else None
+
+
+@contextlib.contextmanager
+def cluster(
+    workers: int, idle_seconds: float = 600, gpus: int = 1, **variables: str
+) -> Iterator[Cluster]:
+    """From no worker up to `workers`, each with so many `gpus`. Every node has the `variables`."""
+    shared = {
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+    }
+    fake = {
+        "RAY_FAKE_CLUSTER": "1",
+        "RAY_enable_autoscaler_v2": "1",
+        "AUTOSCALER_UPDATE_INTERVAL_S": "1",
+        "RAY_CLOUD_INSTANCE_ID": _HEAD_ID,
+        "RAY_OVERRIDE_NODE_ID_FOR_TESTING": _HEAD_ID,
+        "PYTHONUNBUFFERED": "1",
+    }
+    head = {"octavo_front": 16, "octavo_gpu_workers": 1}
+    worker = {"CPU": gpus, "GPU": gpus, "object_store_memory": _STORE_BYTES}
+    config = {
+        "cluster_name": "local",
+        "max_workers": workers,
+        "idle_timeout_minutes": idle_seconds / 60,
+        "provider": {"type": "external", "module": _PROVIDER, "disable_node_updaters": True},
+        "head_node_type": "ray.head.default",
+        "available_node_types": {
+            "ray.head.default": {"resources": {"CPU": 0} | head, "node_config": {}},
+            "gpu": {"resources": worker, "node_config": {}, "max_workers": workers},
+        },
+        "file_mounts": {},
+        "cluster_synced_files": [],
+        **{f"{kind}setup_commands": [] for kind in ("", "head_", "worker_")},
+    }
+    spawn = multiprocessing.get_context("spawn")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ProcessPoolExecutor(1, spawn, _set_variables, (shared,)) as driver,
+    ):
+        (file := Path(folder, "cluster.yaml")).write_text(yaml.dump(config))
+        made, log = Cluster(os.environ | shared | variables, driver), Path(folder, "log")
+        command = [Path(sysconfig.get_path("scripts"), "ray"), "start", "--head", "--block"]
+        command += f"--port {made.ray_port} --dashboard-port {made.dashboard_port}".split()
+        command += f"--num-cpus 0 --num-gpus 0 --object-store-memory {_STORE_BYTES}".split()
+        command += ["--resources", json.dumps(head), "--autoscaling-config", file]
+        with log.open("w") as output:
+            started = subprocess.Popen(
+                command, stdout=output, stderr=output, env=made.environment | fake
+            )
+        made.process = psutil.Process(started.pid)
+        try:
+            until(lambda: "Ray runtime started" in log.read_text() or started.poll() is not None)
+            if started.poll() is not None:
+                raise RuntimeError(f"Ray did not start:\n{log.read_text()}")
+            yield made
+        finally:
+            for process in getattr(driver, "_processes", {}).values():
+                process.kill()
+            kill_tree(made.process)
+            started.wait()
+
+
+def kill_tree(root: psutil.Process) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for process in [root, *root.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+def _set_variables(variables: dict[str, str]) -> None:
+    os.environ.update(variables)
+
+
+def _describe(port: int, deployment: str, replicas: list[str]) -> dict[str, Stats]:
+    import ray
+    from ray import serve
+
+    from deployments.pool import Seat
+
+    if not ray.is_initialized():
+        ray.init(f"127.0.0.1:{port}", log_to_driver=False, logging_level="ERROR")
+    handle: Any = serve.get_deployment_handle(deployment, "octavo")
+    return {name: handle.describe.remote(seat=Seat(name)).result()[1] for name in replicas}

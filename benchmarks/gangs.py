@@ -1,0 +1,45 @@
+"""An engine over several ranks on this machine, without Ray."""
+
+import contextlib
+import multiprocessing
+from collections.abc import Iterator
+from typing import cast
+
+from octavo.engine.config import EngineConfig
+from octavo.engine.engine import Engine
+from octavo.engine.gang import GangRunner
+from octavo.engine.loader import load_engine
+from octavo.engine.ranks import Ranks, find_meeting, open_meeting
+from octavo.errors import StartupError
+from octavo.models.shards import Shard
+
+_HOST = "127.0.0.1"
+
+
+@contextlib.contextmanager
+def gang(config: EngineConfig) -> Iterator[Engine]:
+    """This process is rank 0, on the CPU."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
+    meeting, size = open_meeting(_HOST), config.tensor_parallel_size
+    others = [
+        context.Process(target=_follow, args=(config, rank, meeting.port), daemon=True)
+        for rank in range(1, size)
+    ]
+    for process in others:
+        process.start()
+    ranks = Ranks(meeting, _HOST, Shard(0, size), on_gpu=False)
+    try:
+        yield load_engine(config, ranks=ranks)
+    finally:
+        for process in others:
+            process.kill()
+            process.join()
+        ranks.leave()
+
+
+def _follow(config: EngineConfig, rank: int, port: int) -> None:
+    shard = Shard(rank, config.tensor_parallel_size)
+    ranks = Ranks(find_meeting(_HOST, port), _HOST, shard, on_gpu=False)
+    with contextlib.suppress(StartupError):  # rank 0 raises it too
+        cast(GangRunner, load_engine(config, ranks=ranks).runner).follow()

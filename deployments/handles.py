@@ -1,0 +1,91 @@
+"""One model's stages, as the ingress reaches them."""
+
+import asyncio
+import contextlib
+import contextvars
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import grpc
+from ray.exceptions import RayActorError
+
+from deployments.health import HealthProbe
+from deployments.pool import Pool, PoolLink
+from octavo.engine.messages import Output, Receipt, Request
+from octavo.errors import RequestError
+from octavo.served import ServedModel
+from octavo.text.decoder import Decoded, DecodeJob
+from octavo.text.prompts import Encoded, EncodeJob
+
+_RETRY_PAUSES = 0, 0.5, 2  # seconds
+# A call to a node that is cut off gets no error. The tokenizer's may wait behind large texts.
+_DECODE_SECONDS, _ENCODE_SECONDS = 10, 60
+
+
+class Handles:
+    def __init__(
+        self, model: ServedModel, tokenizer: Any, detokenizer: Any, pools: list[PoolLink]
+    ) -> None:
+        """The last of `pools` takes the requests. Any before it is its prefill pool."""
+        self._model, self._pools = model, list(map(Pool, pools))
+        self._tokenizer = tokenizer.options(_by_reference=False)
+        self._detokenizer = detokenizer.options(_by_reference=False)
+        self._detokenize = self._tokenizer.options(method_name="detokenize")
+        self._waking: asyncio.Task[None] | None = None
+        self.health = HealthProbe(self._pools)
+
+    async def encode(self, jobs: list[EncodeJob]) -> list[Encoded] | RequestError:
+        encoded: list[Encoded] | RequestError = await _call_stateless(
+            self._tokenizer, _ENCODE_SECONDS, self._model, jobs
+        )
+        return encoded
+
+    async def detokenize(self, ids: list[int]) -> str | RequestError:
+        text: str | RequestError = await _call_stateless(
+            self._detokenize, _ENCODE_SECONDS, self._model, ids
+        )
+        return text
+
+    def generate(self, requests: list[Request]) -> AsyncGenerator[Receipt | list[Output], None]:
+        if len(self._pools) > 1 and not any(pool.running() for pool in self._pools):
+            self._wake_prefill()
+        return self._pools[-1].generate(self._model.vocabulary, requests)
+
+    async def abort(self, ids: list[str]) -> None:
+        await self._pools[-1].abort(ids)
+
+    async def decode(self, jobs: list[DecodeJob]) -> list[Decoded]:
+        decoded: list[Decoded] = await _call_stateless(
+            self._detokenizer, _DECODE_SECONDS, self._model.source, jobs
+        )
+        return decoded
+
+    async def failed(self) -> bool:
+        return await self.health.failed()
+
+    def _wake_prefill(self) -> None:
+        """Otherwise it would begin to load only once a decode replica is up to call it."""
+
+        async def call() -> None:
+            with contextlib.suppress(RayActorError, grpc.RpcError):
+                await self._pools[0].handle.describe.remote()
+
+        if self._waking is None or self._waking.done():
+            self._waking = asyncio.create_task(call(), context=contextvars.Context())
+
+
+async def _call_stateless(handle: Any, seconds: float, *arguments: object) -> Any:
+    """Serve does not retry a call whose replica dies after taking it."""
+    pauses = list(_RETRY_PAUSES)
+    while True:
+        response = handle.remote(*arguments)
+        try:
+            async with asyncio.timeout(seconds):
+                return await response
+        except TimeoutError:  # or it only waits for a replica to start, which is no strike
+            response.cancel()
+            seconds *= 1.5
+        except (RayActorError, grpc.RpcError):
+            if not pauses:
+                raise
+            await asyncio.sleep(pauses.pop(0))

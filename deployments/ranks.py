@@ -1,0 +1,66 @@
+"""A tensor-parallel replica is rank 0. The other ranks are its actors, in its placement group."""
+
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, cast
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from octavo.engine.config import EngineConfig
+from octavo.errors import StartupError, one_line
+
+if TYPE_CHECKING:
+    from octavo.engine.ranks import Ranks
+
+
+class Rank:
+    def follow(self, config: EngineConfig, rank: int, host: str, port: int) -> None:
+        from octavo.engine.gang import GangRunner
+        from octavo.engine.loader import load_engine
+        from octavo.engine.ranks import find_meeting
+
+        try:
+            engine = load_engine(config, ranks=_join(config, find_meeting(host, port), rank))
+        except StartupError:
+            threading.Event().wait()  # rank 0 has the error too, and needs the time to report it
+        cast(GangRunner, engine.runner).follow()
+
+
+def start_gang(config: EngineConfig, on_loss: Callable[[str], None]) -> "Ranks":
+    """The actors end with this process. If one ends first, a thread calls `on_loss`."""
+    from octavo.engine.ranks import open_meeting
+
+    host, group = ray.util.get_node_ip_address(), ray.util.get_current_placement_group()
+    assert group is not None
+    meeting, actors, lives = open_meeting(host), [], []
+    for rank, bundle in enumerate(group.bundle_specs[1:], 1):
+        actor_class: Any = ray.remote(Rank).options(
+            num_cpus=bundle.get("CPU", 0),
+            num_gpus=bundle.get("GPU", 0),
+            scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank),
+        )
+        actors.append(actor := actor_class.remote())
+        lives.append(actor.follow.remote(config, rank, host, meeting.port))
+
+    def watch(kept_alive: object) -> None:
+        (ended,), _ = ray.wait(lives)
+        try:
+            cause = ray.get(ended)
+        except Exception as error:
+            cause = one_line(error)
+        on_loss(f"rank {lives.index(ended) + 1} has ended: {cause}")
+
+    threading.Thread(target=watch, args=[actors], name="ranks", daemon=True).start()
+    return _join(config, meeting, 0)
+
+
+def _join(config: EngineConfig, meeting: Any, rank: int) -> "Ranks":
+    import torch
+
+    from octavo.engine.ranks import Ranks
+    from octavo.models.shards import Shard
+
+    on_gpu = config.device != "cpu" and torch.cuda.is_available()
+    shard = Shard(rank, config.tensor_parallel_size)
+    return Ranks(meeting, ray.util.get_node_ip_address(), shard, on_gpu)

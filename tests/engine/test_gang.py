@@ -1,0 +1,125 @@
+"""Tensor parallelism, with a process for each rank and gloo between them."""
+
+import dataclasses
+import multiprocessing
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.gangs import gang
+from benchmarks.quality import logits_at_each_position
+from octavo.engine.config import EngineConfig
+from octavo.engine.gang import GangBroken
+from octavo.engine.messages import Request, SamplingParams
+from octavo.engine.ranks import Ranks
+from octavo.errors import StartupError
+from octavo.models.config import read_config
+from octavo.models.shards import Shard
+from octavo.models.source import ModelSource
+from tests.models.test_formats import by_transformers, original
+from tests.support import load, logits_of, random_ids, request, run, save_tiny
+
+IDS = random_ids(100)
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+MODELS = {
+    "biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "tied": ("qwen3", {"tie_word_embeddings": True, "head_dim": 40}),
+    "experts": ("qwen2_moe", EXPERTS | {"shared_expert_intermediate_size": 50}),
+}
+
+
+def over(ranks, folder, **settings):
+    settings = {"num_blocks": 64, "threads": 1, "tensor_parallel_size": ranks} | settings
+    return gang(EngineConfig(ModelSource(str(folder)), **settings))
+
+
+def divergence(engine, expected):
+    p, q = expected.log_softmax(1), logits_at_each_position(engine, IDS).log_softmax(1)
+    return float((p.exp() * (p - q)).sum(1).mean())
+
+
+def check_agrees_with_one_rank(folder, ranks, **settings):
+    alone = load(folder, threads=1, **settings)
+    with over(ranks, folder, **settings) as engine:
+        assert divergence(engine, logits_at_each_position(alone, IDS)) < 1e-5
+        own = engine.runtime.weight_bytes / ranks
+    return own / alone.runtime.weight_bytes
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_two_ranks_agree_with_one_and_each_holds_about_half(tmp_path, name):
+    family, changes = MODELS[name]
+    save_tiny(tmp_path, family, **changes)
+    assert check_agrees_with_one_rank(tmp_path, 2) < 0.56
+
+
+def test_more_ranks_than_kv_heads_on_the_reference_ops(tiny):
+    check_agrees_with_one_rank(tiny, 4, kernels="reference", quantization="none")
+
+
+def test_block_scales_are_cut_with_their_weights_or_the_start_fails(tmp_path):
+    by_transformers(tmp_path, original(tmp_path))
+    check_agrees_with_one_rank(tmp_path, 2)
+    with pytest.raises(StartupError, match="scale for each 128 inputs"), over(4, tmp_path):
+        pass
+
+
+def test_dropping_any_one_all_reduce_fails_that_check(tiny, monkeypatch):
+    expected, calls, add_up = logits_at_each_position(load(tiny), IDS), [], Ranks.add_up
+
+    def leaky(self, rows):
+        calls.append(None)
+        add_up(self, rows.clone() if len(calls) == dropped else rows)
+
+    monkeypatch.setattr(Ranks, "add_up", leaky)
+    with over(2, tiny) as engine:
+        for dropped in range(6):  # none, and then each of the five
+            calls.clear()
+            assert (divergence(engine, expected) > 0.001) == bool(dropped) and len(calls) == 5
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_an_answer_is_the_same_in_any_company_and_after_a_handover(tmp_path, ranks):
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 4, "hidden_size": 80}
+    save_tiny(tmp_path, "qwen3_moe", **EXPERTS | heads)
+    target = request("target", IDS, 6, seed=3)
+    settings = {"disable_prefix_caching": True, "overlap": True, "max_num_batched_tokens": 64}
+    with over(ranks, tmp_path, **settings) as engine:
+        alone, _ = logits_of(engine, target)
+        others = [request(str(i), random_ids(3 + 4 * i, i), 9) for i in range(20)]
+        assert torch.equal(logits_of(engine, *others[:9], target, *others[9:])[0], alone)
+
+        order = Request("order", IDS[:-1], SamplingParams(0), export_from=0)
+        parcel = run(engine, order)["order"].parcel
+        run(engine, *others)  # overwrites the blocks
+        before = engine.prefilled_tokens
+        assert torch.equal(logits_of(engine, dataclasses.replace(target, parcel=parcel))[0], alone)
+        assert engine.prefilled_tokens == before and len(parcel.shards) == ranks
+
+
+def test_a_dead_rank_ends_the_engine_and_blames_no_request(tiny):
+    with over(2, tiny) as engine:
+        for process in multiprocessing.active_children():
+            process.kill()
+            process.join()
+        with pytest.raises(GangBroken):
+            run(engine, request("a", IDS))
+
+
+@given(st.integers(1, 8), st.integers(1, 8), st.integers(1, 16), st.integers(16, 3000))
+def test_the_ranks_hold_each_head_and_unit_once(tiny, kv_heads, group, ranks, inner):
+    config = dataclasses.replace(read_config(tiny), heads=kv_heads * group, kv_heads=kv_heads)
+    shards = [Shard(rank, ranks) for rank in range(ranks)]
+    spans = [shard.inner(inner) for shard in shards]
+    assert [unit for span in spans for unit in range(*span[:2])] == list(range(inner))
+    assert all(span.size for span in spans)
+    if ranks > kv_heads and (ranks % kv_heads or ranks > config.heads):
+        with pytest.raises(StartupError, match="tensor_parallel_size"):
+            shards[0].heads(config)
+        return
+    held = [shard.heads(config) for shard in shards]
+    assert [head for queries, _ in held for head in range(*queries[:2])] == [*range(config.heads)]
+    for queries, keys in held:
+        assert {head // group for head in range(*queries[:2])} == set(range(*keys[:2]))
