@@ -1,6 +1,6 @@
 # Sourced before `ray start`, whose environment every replica on the node inherits. That keeps
 # secrets out of a runtime_env, which Ray logs and shows.
-ulimit -Sn 65536 || true
+ulimit -Sn 65536 2>/dev/null || ulimit -Sn hard
 secrets=$(dirname "${BASH_SOURCE[0]}")/secrets.env
 if [[ -e $secrets ]]; then
   set -a
