@@ -27,7 +27,12 @@ from octavo.engine.messages import Stats
 T = TypeVar("T")
 SHIPPED = Path(__file__).parent.parent / "serve_config.yaml"
 _HEAD_ID = "f" * 51 + "00000"  # the provider's name for the node that is already there
-_PROVIDER = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
+_PROVIDER = {
+    "type": "external",
+    "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
+    "disable_node_updaters": True,
+    "launch_multiple": True,
+}
 _STORE_BYTES = 512 << 20
 
 
@@ -112,7 +117,10 @@ class Cluster:
 
 @contextlib.contextmanager
 def cluster(
-    workers: int, idle_seconds: float = 600, gpus: int = 1, **variables: str
+    workers: int,
+    idle_seconds: float = 600,
+    gpus: int = 1,
+    variables: Mapping[str, str] | None = None,
 ) -> Iterator[Cluster]:
     """From no worker up to `workers`, each with so many `gpus`. Every node has the `variables`."""
     shared = {
@@ -134,7 +142,6 @@ def cluster(
         "cluster_name": "local",
         "max_workers": workers,
         "idle_timeout_minutes": idle_seconds / 60,
-        "provider": {"type": "external", "module": _PROVIDER, "disable_node_updaters": True},
         "head_node_type": "ray.head.default",
         "available_node_types": {
             "ray.head.default": {"resources": {"CPU": 0} | head, "node_config": {}},
@@ -149,8 +156,12 @@ def cluster(
         tempfile.TemporaryDirectory() as folder,
         ProcessPoolExecutor(1, spawn, _set_variables, (shared,)) as driver,
     ):
+        made, log = (
+            Cluster(os.environ | shared | dict(variables or {}), driver),
+            Path(folder, "log"),
+        )
+        config["provider"] = _PROVIDER | {"gcs_address": f"127.0.0.1:{made.ray_port}"}
         (file := Path(folder, "cluster.yaml")).write_text(yaml.dump(config))
-        made, log = Cluster(os.environ | shared | variables, driver), Path(folder, "log")
         command = [Path(sysconfig.get_path("scripts"), "ray"), "start", "--head", "--block"]
         command += f"--port {made.ray_port} --dashboard-port {made.dashboard_port}".split()
         command += f"--num-cpus 0 --num-gpus 0 --object-store-memory {_STORE_BYTES}".split()

@@ -5,10 +5,12 @@ import multiprocessing
 from collections.abc import Iterator
 from typing import cast
 
+from torch import Tensor
+
 from octavo.engine.config import EngineConfig
 from octavo.engine.engine import Engine
 from octavo.engine.gang import GangRunner
-from octavo.engine.loader import load_engine
+from octavo.engine.loader import load_engine, load_shard
 from octavo.engine.ranks import Ranks, find_meeting, open_meeting
 from octavo.errors import StartupError
 from octavo.models.shards import Shard
@@ -36,6 +38,20 @@ def gang(config: EngineConfig) -> Iterator[Engine]:
             process.kill()
             process.join()
         ranks.leave()
+
+
+def weight_bytes(config: EngineConfig) -> list[int]:
+    """Of each rank."""
+    shards = (
+        Shard(rank, config.tensor_parallel_size) for rank in range(config.tensor_parallel_size)
+    )
+    return [load_shard(config, shard).runtime.weight_bytes for shard in shards]
+
+
+def divergence(logits: Tensor, expected: Tensor) -> float:
+    """The mean KL over the rows."""
+    p, q = expected.double().log_softmax(1), logits.double().log_softmax(1)
+    return float((p.exp() * (p - q)).sum(1).mean())
 
 
 def _follow(config: EngineConfig, rank: int, port: int) -> None:

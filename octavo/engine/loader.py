@@ -52,10 +52,7 @@ def load_engine(
 ) -> Engine:
     """With `ranks`, all of them call this, and all get the error of any."""
     try:
-        model_config = read_config(config.source.folder(), config.hf_overrides)
-        config.context_length(model_config)  # before a download that it would waste
-        tensors = Safetensors(config.source.weight_files(), progress)
-        loaded = _load(config, model_config, tensors, ranks.shard if ranks else Shard())
+        loaded = load_shard(config, ranks.shard if ranks else Shard(), progress)
     except StartupError as error:
         if ranks:
             ranks.exchange(error)
@@ -63,6 +60,12 @@ def load_engine(
     if ranks:
         loaded = loaded._replace(runtime=_in_common(ranks.exchange(loaded.runtime)))
     return _assemble(config, loaded, ranks)
+
+
+def load_shard(config: EngineConfig, shard: Shard, progress: Progress | None = None) -> _Loaded:
+    model_config = read_config(config.source.folder(), config.hf_overrides)
+    config.context_length(model_config)  # before a download that it would waste
+    return _load(config, model_config, Safetensors(config.source.weight_files(), progress), shard)
 
 
 def build_engine(config: EngineConfig, model_config: ModelConfig, tensors: Tensors) -> Engine:

@@ -83,16 +83,22 @@ class Ranks:
     def add_up(self, rows: Tensor) -> None:
         """In order of rank. A library's all-reduce picks an order by the tensor's size."""
         ranks, flat = self.shard.ranks, rows.view(-1)
-        if ranks == 2:  # two terms have only one sum
+        if ranks == 2 and flat.is_cuda:  # two terms have only one sum
             dist.all_reduce(flat)
-        elif len(rows) <= _FEW_ROWS or len(flat) % ranks:
+        elif ranks == 2 or len(rows) <= _FEW_ROWS or len(flat) % ranks:
             terms = flat.new_empty(ranks * len(flat))
-            _all_gather(terms, flat)
+            self._join(terms, flat)
             flat.copy_(_in_order(terms.view(ranks, -1)))
         else:  # two rounds, but each rank gets only its share of the terms
             terms = torch.empty_like(flat)
             dist.all_to_all_single(terms, flat)
-            _all_gather(flat, _in_order(terms.view(ranks, -1)).to(flat.dtype))
+            self._join(flat, _in_order(terms.view(ranks, -1)).to(flat.dtype))
+
+    def _join(self, out: Tensor, own: Tensor) -> None:
+        if own.is_cuda:
+            _all_gather(out, own)
+        else:  # gloo's all-gather takes twice as long as this, and its all-reduce six times
+            dist.all_to_all_single(out, own.repeat(self.shard.ranks))
 
 
 def _in_order(terms: Tensor) -> Tensor:

@@ -168,7 +168,8 @@ async def test_a_client_that_leaves_frees_both_pools(pools):
     pipeline, stats = Pipeline(made.decode, made.model, made.settings), made.decode.loop.stats
     async with pipeline.open([asked(1200)], True), pipeline.open([asked(1200, 1)], True):
         await until(lambda: made.prefill.loop.stats().used_blocks)
-        assert len(away := made.decode.way_in.away()) == 1  # the other has no room yet
+        away = made.decode.way_in.away()
+        assert len(away) == 1  # the other has no room yet
         felt = Pressure(made.decode.engine.runtime, 1, 100)(stats(), away)
         assert felt == {"requests": 1, "waiting_tokens": 1.5, "kv": 75 / 64}
     await made.settled()

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.gangs import gang
+from benchmarks.gangs import divergence, gang, weight_bytes
 from benchmarks.quality import logits_at_each_position
 from octavo.engine.config import EngineConfig
 from octavo.engine.gang import GangBroken
@@ -30,29 +30,30 @@ MODELS = {
 }
 
 
-def over(ranks, folder, **settings):
+def config_of(ranks, folder, **settings):
     settings = {"num_blocks": 64, "threads": 1, "tensor_parallel_size": ranks} | settings
-    return gang(EngineConfig(ModelSource(str(folder)), **settings))
+    return EngineConfig(ModelSource(str(folder)), **settings)
 
 
-def divergence(engine, expected):
-    p, q = expected.log_softmax(1), logits_at_each_position(engine, IDS).log_softmax(1)
-    return float((p.exp() * (p - q)).sum(1).mean())
+def over(*arguments, **settings):
+    return gang(config_of(*arguments, **settings))
+
+
+def logits(engine):
+    return logits_at_each_position(engine, IDS)
 
 
 def check_agrees_with_one_rank(folder, ranks, **settings):
-    alone = load(folder, threads=1, **settings)
     with over(ranks, folder, **settings) as engine:
-        assert divergence(engine, logits_at_each_position(alone, IDS)) < 1e-5
-        own = engine.runtime.weight_bytes / ranks
-    return own / alone.runtime.weight_bytes
+        assert divergence(logits(engine), logits(load(folder, threads=1, **settings))) < 1e-5
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_two_ranks_agree_with_one_and_each_holds_about_half(tmp_path, name):
     family, changes = MODELS[name]
-    save_tiny(tmp_path, family, **changes)
-    assert check_agrees_with_one_rank(tmp_path, 2) < 0.56
+    save_tiny(tmp_path, family, intermediate_size=250, **changes)
+    check_agrees_with_one_rank(tmp_path, 2)
+    assert max(weight_bytes(config_of(2, tmp_path))) < 0.56 * load(tmp_path).runtime.weight_bytes
 
 
 def test_more_ranks_than_kv_heads_on_the_reference_ops(tiny):
@@ -67,7 +68,7 @@ def test_block_scales_are_cut_with_their_weights_or_the_start_fails(tmp_path):
 
 
 def test_dropping_any_one_all_reduce_fails_that_check(tiny, monkeypatch):
-    expected, calls, add_up = logits_at_each_position(load(tiny), IDS), [], Ranks.add_up
+    expected, calls, add_up = logits(load(tiny)), [], Ranks.add_up
 
     def leaky(self, rows):
         calls.append(None)
@@ -77,7 +78,9 @@ def test_dropping_any_one_all_reduce_fails_that_check(tiny, monkeypatch):
     with over(2, tiny) as engine:
         for dropped in range(6):  # none, and then each of the five
             calls.clear()
-            assert (divergence(engine, expected) > 0.001) == bool(dropped) and len(calls) == 5
+            assert (divergence(logits(engine), expected) > 0.001) == bool(dropped) and len(
+                calls
+            ) == 5
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
