@@ -11,8 +11,9 @@ from pathlib import Path
 
 from benchmarks import hub
 from benchmarks.chaos import body_of
-from benchmarks.cluster import cluster, until
+from benchmarks.cluster import cluster
 from benchmarks.streams import Answer, Traffic
+from benchmarks.waiting import until
 from octavo.settings import Settings
 
 

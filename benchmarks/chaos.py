@@ -17,8 +17,9 @@ from typing import Any
 
 import psutil
 
-from benchmarks.cluster import Cluster, cluster, kill_tree, until
+from benchmarks.cluster import Cluster, cluster, kill_tree
 from benchmarks.streams import Answer, Traffic
+from benchmarks.waiting import until
 from octavo.settings import Settings
 
 STREAMS = 16

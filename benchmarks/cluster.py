@@ -8,23 +8,22 @@ import json
 import multiprocessing
 import os
 import secrets
-import socket
+import signal
 import subprocess
 import sysconfig
 import tempfile
-import time
 import urllib.request
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator, Mapping
+from multiprocessing.pool import Pool
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import psutil
 import yaml
 
+from benchmarks.waiting import free_port, until
 from octavo.engine.messages import Stats
 
-T = TypeVar("T")
 SHIPPED = Path(__file__).parent.parent / "serve_config.yaml"
 _HEAD_ID = "f" * 51 + "00000"  # the provider's name for the node that is already there
 _PROVIDER = {
@@ -36,35 +35,29 @@ _PROVIDER = {
 _STORE_BYTES = 512 << 20
 
 
-def until(condition: Callable[[], T | None], seconds: float = 300) -> T:
-    start = time.monotonic()
-    while not (value := condition()):
-        if (waited := time.monotonic() - start) > seconds:
-            raise TimeoutError(f"still false after {seconds} s")
-        time.sleep(min(0.02 + waited / 10, 0.5))  # each question takes CPU time from a server
-    return value
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
-
-
 class Cluster:
-    def __init__(self, environment: Mapping[str, str], driver: ProcessPoolExecutor) -> None:
+    def __init__(self, environment: Mapping[str, str]) -> None:
         self.ray_port, self.dashboard_port, self.port = free_port(), free_port(), free_port()
         self.url, self.environment = f"http://127.0.0.1:{self.port}", environment
         self.process: psutil.Process
-        self._driver = driver
+        self._driver: Pool | None = None
 
-    def deploy(self, **args: Any) -> None:
+    def deploy(self, import_path: str = "deployments.app:build", /, **args: Any) -> None:
         """Sends the shipped file with these `args`, as `serve deploy` does."""
         config = yaml.safe_load(SHIPPED.read_text())
-        config["http_options"]["port"], config["applications"][0]["args"] = self.port, args
+        config["http_options"]["port"] = self.port
+        config["applications"][0] |= {"import_path": import_path, "args": args}
         self._ask("api/serve/applications/", "PUT", json.dumps(config).encode())
 
     def shut_down(self) -> None:
         self._ask("api/serve/applications/", "DELETE")
+        self.leave()
+
+    def leave(self) -> None:
+        """Ends the process that holds handles. They do not outlive Serve."""
+        if self._driver:
+            self._driver.terminate()
+        self._driver = None
 
     def status(self) -> dict[str, Any]:
         found: dict[str, Any] = self._ask("api/serve/applications/")["applications"]["octavo"]
@@ -90,8 +83,11 @@ class Cluster:
         return dict(sorted(found.items()))
 
     def stats(self, deployment: str = "Generator") -> dict[str, Stats]:
-        names = list(self.replicas(deployment))
-        return self._driver.submit(_describe, self.ray_port, deployment, names).result(60)
+        spawn = multiprocessing.get_context("spawn")
+        self._driver = self._driver or spawn.Pool(1, _connect, (self.ray_port, self.environment))
+        return self._driver.apply_async(_describe, (deployment, [*self.replicas(deployment)])).get(
+            90
+        )
 
     def workers(self) -> list[psutil.Process]:
         """The raylet of each node but the head."""
@@ -151,13 +147,9 @@ def cluster(
         "cluster_synced_files": [],
         **{f"{kind}setup_commands": [] for kind in ("", "head_", "worker_")},
     }
-    spawn = multiprocessing.get_context("spawn")
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        ProcessPoolExecutor(1, spawn, _set_variables, (shared,)) as driver,
-    ):
+    with tempfile.TemporaryDirectory() as folder:
         made, log = (
-            Cluster(os.environ | shared | dict(variables or {}), driver),
+            Cluster(os.environ | shared | dict(variables or {})),
             Path(folder, "log"),
         )
         config["provider"] = _PROVIDER | {"gcs_address": f"127.0.0.1:{made.ray_port}"}
@@ -177,8 +169,7 @@ def cluster(
                 raise RuntimeError(f"Ray did not start:\n{log.read_text()}")
             yield made
         finally:
-            for process in getattr(driver, "_processes", {}).values():
-                process.kill()
+            made.leave()
             kill_tree(made.process)
             started.wait()
 
@@ -190,17 +181,20 @@ def kill_tree(root: psutil.Process) -> None:
                 process.kill()
 
 
-def _set_variables(variables: dict[str, str]) -> None:
-    os.environ.update(variables)
-
-
-def _describe(port: int, deployment: str, replicas: list[str]) -> dict[str, Stats]:
+def _connect(port: int, environment: Mapping[str, str]) -> None:
+    os.environ.update(environment)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Ray relays the cluster's warnings to a driver
+    os.dup2(2, 1)
     import ray
+
+    ray.init(f"127.0.0.1:{port}", log_to_driver=False)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _describe(deployment: str, replicas: list[str]) -> dict[str, Stats]:
     from ray import serve
 
     from deployments.pool import Seat
 
-    if not ray.is_initialized():
-        ray.init(f"127.0.0.1:{port}", log_to_driver=False, logging_level="ERROR")
     handle: Any = serve.get_deployment_handle(deployment, "octavo")
     return {name: handle.describe.remote(seat=Seat(name)).result()[1] for name in replicas}

@@ -11,8 +11,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from benchmarks.cluster import Cluster, cluster, until
+from benchmarks.cluster import Cluster, cluster
 from benchmarks.streams import Answer
+from benchmarks.waiting import until
 from octavo.settings import Settings
 
 _STREAMS, _STREAM_TOKENS = 8, 600

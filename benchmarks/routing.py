@@ -11,8 +11,9 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from benchmarks.cluster import cluster, until
+from benchmarks.cluster import cluster
 from benchmarks.streams import Answer
+from benchmarks.waiting import until
 from octavo.settings import Settings
 
 _CHATS, _AT_ONCE, _TURNS = 24, 8, 5

@@ -6,7 +6,6 @@ import itertools
 import json
 import os
 import signal
-import socket
 import subprocess
 import sysconfig
 import tempfile
@@ -21,6 +20,7 @@ from typing import Any
 import aiohttp
 import psutil
 
+from benchmarks.waiting import free_port
 from benchmarks.workloads import TEMPERATURE, TOP_P, Job, Load, Result, Trace, summarise
 
 OCTAVO = [str(Path(sysconfig.get_path("scripts"), "octavo")), "serve"]
@@ -79,8 +79,7 @@ def measure_command(command: list[str], model: str, loads: list[Load]) -> list[R
 @contextlib.contextmanager
 def serving(command: list[str]) -> Iterator[tuple[str, int]]:
     """Runs a server that takes --port and answers /health. Gives its URL and process id."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     url = f"http://127.0.0.1:{port}"
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(

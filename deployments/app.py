@@ -89,8 +89,8 @@ def assemble(
 
     def light(target: Any, replicas: Range, calls: float, **options: Any) -> Any:
         scaling = _scaling(settings, replicas, calls)
-        options |= {"autoscaling_config": scaling, "max_surge_percent": 100, "actor": front}
-        return stage(target, drain, attempts, **options)
+        options = {"autoscaling_config": scaling, "max_surge_percent": 100} | options
+        return stage(target, drain, attempts, actor=front, **options)
 
     def pools_of(own: Settings, model: ServedModel) -> list[PoolLink]:
         on_gpu = own.device == "cuda" or (
@@ -126,7 +126,9 @@ def assemble(
     ingresses = settings.ingress_replicas or Range(1, generators)
     text = Range(1, max(generators, ingresses.most))
     routed = tables([pools[-1] for _, _, pools in served])
-    application: serve.Application = light(serve.ingress()(Ingress), ingresses, 256, **routed).bind(
+    # An old ingress that stayed up would send requests to pools that the redeploy has removed.
+    routed["max_surge_percent"] = 100 * any(own.max_surge_percent for own in each)
+    application: serve.Application = light(serve.ingress()(Ingress), ingresses, 128, **routed).bind(
         settings,
         served,
         light(Tokenizer, text, 8).bind(models),

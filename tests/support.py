@@ -2,7 +2,6 @@
 
 import json
 import random
-import time
 from collections import defaultdict
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import torch
 import transformers
 
 import octavo_kernels
+from benchmarks.waiting import until
 from octavo.engine.config import EngineConfig
 from octavo.engine.loader import load_engine
 from octavo.engine.messages import Request, SamplingParams
@@ -100,9 +100,4 @@ def relative_error(found, expected, dim=None):
 
 
 def eventually(condition, seconds=10):
-    start = time.monotonic()
-    while not (value := condition()):
-        waited = time.monotonic() - start
-        assert waited < seconds, f"still false after {seconds} s"
-        time.sleep(min(0.02 + waited / 10, 0.5))  # each question takes CPU time from a server
-    return value
+    return until(condition, seconds)

@@ -7,7 +7,8 @@ import venv
 
 import pytest
 
-from tests.deployments.live import QUESTION, Process, client_of, free_port
+from benchmarks.waiting import free_port
+from tests.deployments.live import QUESTION, Process, client_of
 from tests.support import KERNELS, ROOT, save_tiny
 
 TOKENS = 12

@@ -36,6 +36,12 @@ def read(text, **environ):
         ("""allowed_origins: '["*"]'""", "allowed_origins", ("*",)),
         ("allowed_origins: [http://a]", "allowed_origins", ("http://a",)),
         ("enable-auto-tool-choice: yes", "enable_auto_tool_choice", True),
+        ("prefill_replicas: 2", "prefill_replicas", (2, 2)),
+        ("prefill_replicas: 0:4", "prefill_replicas", (0, 4)),
+        ("decode_replicas: '1 : 64'", "decode_replicas", (1, 64)),
+        ("decode_replicas: [1, 4]", "decode_replicas", (1, 4)),
+        ("decode_replicas: '64'", "decode_replicas", (64, 64)),
+        ("routing-policy: Round-Robin", "routing_policy", "round_robin"),
         ("revision: 1234567", "revision", "1234567"),
         ("hf_overrides: {rope_theta: 5}", "hf_overrides", {"rope_theta": 5}),
         ("""hf_overrides: '{"rope_theta": 5}'""", "hf_overrides", {"rope_theta": 5}),
@@ -59,11 +65,30 @@ def test_a_config_is_read_as_meant(text, name, value):
         ("override_generation_config: {temprature: 1}", "temprature"),
         ("{min_replicas: 3, max_replicas: 2}", "min_replicas"),
         ("{max-num-seqs: 1, max_num_seqs: 2}", "twice"),
+        ("decode_replicas: 1:4", "quotes"),
+        ("decode_replicas: '4:1'", "decode_replicas"),
+        ("decode_replicas: yes", "MIN:MAX"),
+        ("ingress_replicas: '0:2'", "at least 1"),
+        ("decode_policy: random", "'manual'"),
+        ("request_timeout_s: 0", "request_timeout_s"),
+        ("{model: a, models: [b]}", "not both"),
+        ("models: [a, a]", "entry 2 of models: 'a' is taken"),
+        ("models: [{seed: 1}]", "lacks model"),
+        ("models: [{model: a, max_replica: 2}]", "entry 1.*'max_replicas'"),
+        ("models: [{model: a, api_key_file: b}]", "whole server"),
     ],
 )
 def test_a_mistake_is_named(text, message):
     with pytest.raises(StartupError, match=message):
-        read(text)
+        read(text).each_model()
+
+
+def test_each_of_several_models_has_the_shared_settings_under_its_own():
+    text = "{seed: 1, decode_replicas: 0:3, models: [a, {model: b, seed: 2, max-num-seqs: 4}]}"
+    each = read(text, MODEL_PATH="c", MAX_MODEL_LEN="99", TENSOR_PARALLEL_SIZE="2").each_model()
+    assert [(s.name, s.seed, s.max_num_seqs) for s in each] == [("a", 1, 256), ("b", 2, 4)]
+    assert {(s.max_model_len, s.most_ranks) for s in each} == {(99, 8)}
+    assert [pool.replicas for pool in each[1].pools] == [(1, 1), (0, 3)]
 
 
 def test_vllms_switches_are_honoured_or_refused():

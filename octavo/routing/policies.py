@@ -15,7 +15,7 @@ REMEMBERING = "cache_aware", "manual"
 KEY_HEADER, WORKER_HEADER = "x-smg-routing-key", "x-smg-target-worker"
 
 # A cached prefix is worth a load so far above the mean, and one more for so many units of it.
-_MOST_OVER_MEAN, _UNITS_PER_REQUEST, _MOST_SLACK = 1.25, 2, 16
+_MOST_OVER_MEAN, _UNITS_PER_REQUEST, _MOST_SLACK = 1.25, 4, 16
 
 
 def read_route(headers: Mapping[str, str]) -> Route:

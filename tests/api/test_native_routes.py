@@ -92,3 +92,20 @@ def test_tokenize_gives_the_ids_that_a_request_would_get_past_the_context_too(ri
     assert fetch(f"{rig.url}/tokenize", {"prompt": "a" * (9 << 20)})[0] == 413
     for path, body in [("tokenize", {}), ("detokenize", {"tokens": [-1]})]:
         assert fetch(f"{rig.url}/{path}", body)[0] == 400
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "priority"),
+    [
+        ("v1/completions", {"prompt": "a", "priority": 4}, 4),
+        ("v1/completions", {"prompt": "a", "priority": 4, "smg_prefill_priority": 2}, -2),
+        ("generate", {"text": "a", "smg_prefill_priority": 2, "smg_decode_priority": 3}, -3),
+    ],
+)
+def test_routing_headers_and_priorities_reach_the_generator(rig, path, body, priority):
+    short = {"max_tokens": 1, "sampling_params": {"max_new_tokens": 1}}
+    headers = {"X-SMG-Routing-Key": "k", "x-smg-target-worker": "1"}
+    assert fetch(f"{rig.url}/{path}", body | short, headers)[0] == 200
+    (request,) = rig.stages.admitted
+    assert (request.priority, request.route.worker) == (priority, 1) and request.route.key
+    assert request.route.prefill_priority == -body.get("smg_prefill_priority", -4)

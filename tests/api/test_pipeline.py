@@ -171,6 +171,31 @@ async def test_a_cancelled_stream_ends_with_abort_even_before_a_generator_has_it
     stages.started.set()
 
 
+@pytest.mark.parametrize("started", [True, False])
+async def test_a_request_times_out_running_or_waiting(pipeline, stages, started):
+    if not started:
+        stages.started.clear()
+    step = stages.engine.step
+    stages.engine.step = lambda: time.sleep(0.02) or step()
+    with pytest.raises(RequestError, match="request_timeout_s") as caught:
+        await answer(pipeline(request_timeout_s=0.3))
+    assert caught.value.status == 504
+    stages.started.set()
+
+
+async def test_a_probe_gets_its_own_token_or_anothers_and_names_a_fault(pipeline, stages):
+    assert await stages.errands.probe() is None
+    limits = stages.engine.scheduler.limits
+    stages.engine.scheduler.limits = dataclasses.replace(limits, max_sequences=1)
+    step = stages.engine.step
+    stages.engine.step = lambda: time.sleep(0.02) or step()
+    async with pipeline().open(ENDLESS, True) as generation:
+        assert await stages.errands.probe() is None and not generation.finished
+    await settled(stages)
+    stages.engine.runner.forward = None
+    assert "not callable" in await stages.errands.probe()
+
+
 async def test_an_answer_that_nobody_reads_is_bounded(pipeline, monkeypatch):
     monkeypatch.setattr("octavo.api.generation.MOST_UNREAD", 1000)
     shared = pipeline()

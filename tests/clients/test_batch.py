@@ -8,11 +8,12 @@ import time
 
 import pytest
 
+from benchmarks.waiting import free_port
 from octavo.clients.batch import run_batch
 from octavo.clients.ledger import Ledger
 from octavo.clients.server import Server
 from octavo.errors import StartupError
-from tests.deployments.live import BIN, QUESTION, Process, free_port
+from tests.deployments.live import BIN, QUESTION, Process
 from tests.support import eventually
 
 

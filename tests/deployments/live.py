@@ -5,7 +5,6 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sysconfig
 import tempfile
@@ -20,11 +19,6 @@ from tests.support import eventually
 
 BIN = Path(sysconfig.get_path("scripts"))
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 class Process:

@@ -12,7 +12,8 @@ import openai
 import pydantic
 import pytest
 
-from tests.deployments.live import BIN, QUESTION, Process, client_of, fetch, free_port
+from benchmarks.waiting import free_port
+from tests.deployments.live import BIN, QUESTION, Process, client_of, fetch
 from tests.support import MODEL
 
 KEY, CANARY = (secrets.token_hex(12) for _ in range(2))

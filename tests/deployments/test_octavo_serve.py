@@ -11,6 +11,7 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from benchmarks.waiting import free_port
 from tests.deployments.live import (
     BIN,
     QUESTION,
@@ -19,7 +20,6 @@ from tests.deployments.live import (
     client_of,
     events_of,
     fetch,
-    free_port,
     health,
     title,
 )

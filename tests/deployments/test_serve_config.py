@@ -13,12 +13,12 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import pytest
 import yaml
 
+from benchmarks.waiting import free_port
 from tests.deployments.live import (
     BIN,
     Process,
     check_chats_and_streams,
     fetch,
-    free_port,
     health,
     read_stats,
 )

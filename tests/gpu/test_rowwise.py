@@ -78,3 +78,18 @@ def test_broken_logits_are_reported_and_masked_ones_never_drawn(ops, setting):
     inf = torch.inf
     logits = torch.tensor([[0, torch.nan, 1], [0, inf, 1], [-inf, -inf, -inf], [-inf, -5, -inf]])
     assert draws(ops, logits, [setting] * 4)[0] == [-1, -1, -1, 1, -7]
+
+
+def test_torch_code_replays_between_kernels_on_its_buckets_rows(ops):
+    x, index = filled(ops, torch.randn(8, 30)), ints(list(range(8)))
+    before, after = (filled(ops, torch.zeros(8, 30)) for _ in "12")
+
+    def calls():
+        ops.gather(before, x, index)
+        ops.edit(before, lambda rows: rows.neg_())
+        ops.gather(after, before, index)
+
+    replay = ops.record(calls, 8)
+    for tokens in (8, 4):
+        replay(tokens)
+        assert torch.equal(after.live[:tokens], -x.live[:tokens])

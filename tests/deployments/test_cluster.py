@@ -1,0 +1,146 @@
+"""One cluster's life, under Ray's autoscaler. Each test goes on from the one before."""
+
+import contextlib
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from benchmarks.chaos import Chaos, body_of, differing
+from benchmarks.cluster import cluster
+from benchmarks.streams import Answer, Traffic
+from tests.deployments.live import fetch, health
+from tests.support import ROOT, eventually, save_tiny
+
+BRAKED = "tests.deployments.braked:build"
+SHARED = {"threads": 1, "num_blocks": 512, "stream_interval_ms": 300, "warmup_batches": []}
+SHARED |= {"upscale_delay_s": 1, "downscale_delay_s": 5}
+SHORT = {"prompt": "the quick brown fox " * 9, "max_tokens": 2, "seed": 1}
+
+
+@pytest.fixture(scope="module")
+def model(sentencepiece, tmp_path_factory):
+    folder = shutil.copytree(sentencepiece, tmp_path_factory.mktemp("models") / "first")
+    save_tiny(folder, vocab_size=320)
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def nodes(model):
+    with cluster(workers=4, idle_seconds=3, variables={"PYTHONPATH": str(ROOT)}) as made:
+        scaling = {"min_replicas": 0, "max_replicas": 2, "max_num_seqs": 12, "ingress_replicas": 2}
+        made.deploy(BRAKED, model=model, routing_policy="manual", **SHARED | scaling)
+        eventually(made.settled, 180)
+        yield made
+
+
+@pytest.fixture(scope="module")
+def load(nodes):
+    """Sixteen streams. Closing `load.heavy` leaves four of them."""
+    assert (nodes.workers(), health(nodes.url)) == ([], (200, "ok"))
+    with contextlib.ExitStack() as stack:
+        stack.heavy = stack.enter_context(contextlib.ExitStack())
+        stack.few = stack.enter_context(Traffic(nodes.url, 4, body_of))
+        stack.many = stack.heavy.enter_context(Traffic(nodes.url, 12, body_of))
+        yield stack
+
+
+def wait_for(nodes, count):
+    eventually(lambda: len(nodes.replicas("Generator")) == count == len(nodes.workers()), 120)
+
+
+def test_load_wakes_a_model_and_takes_it_to_two_generators_on_two_new_nodes(nodes, load):
+    wait_for(nodes, 2)
+    assert {p.parent() for p in nodes.replicas("Generator").values()} == set(nodes.workers())
+    eventually(lambda: all(stats.running for stats in nodes.stats().values()), 60)
+    status, report, _ = fetch(f"{nodes.url}/health_generate")
+    assert status == 200 and [r["id"] for r in report["replicas"]] == [*nodes.replicas("Generator")]
+
+
+def test_sticky_keys_and_aborts_do_not_depend_on_the_ingress(nodes, load):
+    assert len(nodes.replicas("Ingress")) == 2
+
+    def cached(key):
+        body, header = SHORT | {"prompt": [key + 5] * 33}, {"x-smg-routing-key": f"user {key}"}
+        answers = [Answer(body).read(nodes.url, header) for _ in range(6)]
+        return [answer.usage["prompt_tokens_details"]["cached_tokens"] for answer in answers]
+
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(cached, range(6))) == [[0] + [32] * 5] * 6
+        endless = [Answer(SHORT | {"max_tokens": 1900, "ignore_eos": True}) for _ in range(6)]
+        for answer in endless:
+            pool.submit(answer.read, nodes.url)
+        eventually(lambda: all(answer.id for answer in endless), 60)
+        for answer in endless:
+            assert fetch(f"{nodes.url}/abort/{answer.id}", {})[1] == {"aborted": True}
+    assert [answer.finish_reason for answer in endless] == ["abort"] * 6
+
+
+def test_streams_outlive_each_stage_and_a_node(nodes, load):
+    chaos = Chaos(nodes, load.many)
+    for victim in ("Generator", "Tokenizer", "Detokenizer", "node"):
+        chaos.strike(victim)
+    assert load.few.errors() + load.many.errors() == []
+
+
+def test_less_load_takes_a_generator_and_its_node_away(nodes, load):
+    wait_for(nodes, 2)
+    load.heavy.close()
+    wait_for(nodes, 1)
+    assert load.few.errors() + load.many.errors() == []
+
+
+def test_a_redeploy_to_two_pools_and_two_models_changes_no_text(nodes, load, model, tiny, smol):
+    other = shutil.copytree(tiny, f"{model}-other")
+    for file in smol.glob("tokenizer*"):
+        shutil.copy(file, other)
+    pools = {"prefill_replicas": "0:1", "decode_replicas": "0:1", "downscale_delay_s": 600}
+    gang = {"tensor_parallel_size": 2, "min_replicas": 0}
+    models = [
+        {"model": model, "served_model_name": "first"} | pools,
+        {"model": other, "served_model_name": "second"} | gang,
+    ]
+    replaced = Chaos(nodes, load.few).redeploy(
+        lambda: nodes.deploy(BRAKED, models=models, **SHARED)
+    )
+    load.close()
+    assert replaced == 5 and differing(nodes.url, load.few.answers + load.many.answers) == []
+    (decode,), (prefill,) = (nodes.stats(f"{p}-first").values() for p in ("Decode", "Prefill"))
+    assert decode.received_blocks > 100 and prefill.prefilled_tokens > 1000
+    assert decode.prefilled_tokens < 16 * decode.admitted  # what is left of a cached prompt
+
+
+def test_each_model_answers_to_its_name_and_scales_on_its_own(nodes):
+    assert [entry["id"] for entry in fetch(f"{nodes.url}/v1/models")[1]["data"]] == [
+        "first",
+        "second",
+    ]
+    status, refusal, _ = fetch(f"{nodes.url}/v1/completions", SHORT | {"model": "third"})
+    assert status == 404 and "first, second" in refusal["detail"]
+    counts = [
+        fetch(f"{nodes.url}/tokenize", SHORT | {"model": m})[1]["count"]
+        for m in ("first", "second")
+    ]
+    assert counts[0] != counts[1] and not nodes.replicas("Generator-second")
+    report = fetch(f"{nodes.url}/health_generate")[1]
+    assert [(r["model"], r["pool"]) for r in report["replicas"]] == [
+        ("first", "prefill"),
+        ("first", "decode"),
+    ]
+
+
+def test_a_dead_rank_replaces_its_gang_and_an_idle_gang_leaves_with_its_nodes(nodes):
+    body = {"model": "second", "prompt": [7] * 40, "seed": 1, "max_tokens": 150, "ignore_eos": True}
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit((answer := Answer(body)).read, nodes.url)
+        eventually(lambda: answer.arrivals or answer.error, 120)
+        (rank,), (leader,) = nodes.titled("ray::Rank"), nodes.titled(":Generator-second")
+        assert rank.parent() != leader.parent() and not answer.finish_reason
+        rank.kill()
+        killed = time.monotonic()
+        assert not psutil.wait_procs([leader], 20)[1]
+    assert answer.arrivals[-1] > killed and differing(nodes.url, [answer]) == []
+    assert fetch(f"{nodes.url}/health?model=second")[1]["runtime"]["ranks"] == 2
+    eventually(lambda: len(nodes.workers()) == 2 and not nodes.titled("ray::Rank"), 120)
