@@ -55,7 +55,7 @@ class Chaos:
         if victim in (*_TEXT_STAGES, "Prefill"):  # their calls are short, so one must be caught
             process.suspend()
             for number in range(4):
-                body = body_of(number) | {"prompt": f"{self._random.random()} " * 9}
+                body = body_of(number, 40) | {"prompt": f"{self._random.random()} " * 9}
                 traffic.answers.append(extra := Answer(body))
                 threading.Thread(target=extra.read, args=[nodes.url], daemon=True).start()
             time.sleep(0.5)
@@ -75,15 +75,13 @@ class Chaos:
         until(self._nodes.settled)
         old = self._replicas()
         deploy()
-        until(lambda: not psutil.wait_procs(old, 0)[1] or all(map(_gone, old)), 900)
+        until(lambda: all(map(_gone, old)), 900)
         until(self._nodes.settled)
         return len(old)
 
     def _pick(self, victim: str) -> psutil.Process:
         if victim in ("node", "rank"):
-            stages = self._nodes.status()["deployments"]
-            leader = self._pick("Decode" if "Decode" in stages else "Generator")
-            raylet = leader.parent()
+            raylet = self._pick("Generator").parent()
             assert raylet in self._nodes.workers()
             ranks = (p for p in self._nodes.titled("ray::Rank") if p.parent() == raylet)
             return raylet if victim == "node" else next(ranks)
@@ -144,7 +142,7 @@ def main() -> None:
     args = {"model": options.model, "threads": 1, "tensor_parallel_size": ranks}
     args |= {"max_model_len": 1024, "num_blocks": 1024, "ingress_replicas": 1}
     args |= {"prefill_replicas": 1} if options.disaggregated else {"min_replicas": 2}
-    pools = ["Decode", "Prefill"] if options.disaggregated else ["Generator"]
+    pools = ["Generator", "Prefill"] if options.disaggregated else ["Generator"]
     victims = [*pools, *["rank"] * (ranks > 1), "node", *_TEXT_STAGES]
     with cluster(workers=2, gpus=ranks) as nodes:
         nodes.deploy(**args)

@@ -61,7 +61,7 @@ def main() -> None:
             print(f"{name}: gaps of {1e3 * cuts[49]:.0f} ms (median), {1e3 * cuts[98]:.0f} (99th)")
             print(f"  a long prompt's first token after {first:.1f} s")
             if "decode_replicas" in shape:
-                (stats,) = nodes.stats("Decode").values()
+                (stats,) = nodes.stats().values()
                 print(f"  decode got {stats.received_blocks} blocks", end=" ")
                 print(f"and computed {stats.prefilled_tokens} prompt tokens")
             texts.append([answer.error or answer.text for answer in steady + long])

@@ -57,7 +57,7 @@ def stage(target: Any, drain_seconds: float, attempts: int, **options: Any) -> A
         max_ongoing_requests=_MOST_CALLS,
         max_constructor_retry_count=attempts,
         graceful_shutdown_timeout_s=drain_seconds,
-        health_check_period_s=5,
+        health_check_period_s=2,
         logging_config={"log_level": "WARNING", "enable_access_log": False},
         ray_actor_options=actor | options.pop("actor", {}),
         **options,
@@ -101,7 +101,9 @@ def assemble(
         fair_requests = min(own.max_num_seqs, 128 if on_gpu else 16)
         links: list[PoolLink] = []
         for plan in own.pools:
-            name = plan.role.title() + (f"-{_tag(model.name)}" if settings.models else "")
+            # A redeploy that adds a pool or a model keeps the name that the ingresses call.
+            name = "Prefill" if plan.role == "prefill" else "Generator"
+            name += "" if own is each[0] else f"-{_tag(model.name)}"
             scaling = _scaling(own, plan.replicas, fair_requests)
             deployment = stage(
                 Generator,
@@ -126,8 +128,9 @@ def assemble(
     ingresses = settings.ingress_replicas or Range(1, generators)
     text = Range(1, max(generators, ingresses.most))
     routed = tables([pools[-1] for _, _, pools in served])
-    # An old ingress that stayed up would send requests to pools that the redeploy has removed.
-    routed["max_surge_percent"] = 100 * any(own.max_surge_percent for own in each)
+    if not any(own.max_surge_percent for own in each):
+        # An old ingress that stayed up would take requests for generators that are gone.
+        routed |= {"max_surge_percent": 0, "rolling_update_percentage": 1.0}
     application: serve.Application = light(serve.ingress()(Ingress), ingresses, 128, **routed).bind(
         settings,
         served,

@@ -62,9 +62,14 @@ class Generator:
         gc.freeze()  # a full collection should not outlast a step
         machine.prepare_threads()
 
-        self._runtime, self._vocabulary = engine.runtime, vocabulary
+        self._runtime = engine.runtime
         self._fingerprint = fingerprint_of(config, engine.runtime)
-        self._layout = f"{self._fingerprint}/{config.block_size}"  # of its KV blocks
+        self._marks = {  # that a caller may insist on
+            "name": settings.name,
+            "vocabulary": vocabulary,
+            "fingerprint": self._fingerprint,
+            "blocks": f"{self._fingerprint}/{config.block_size}",
+        }
         self._pressure = Pressure(engine.runtime, fair_requests, engine.scheduler.limits.max_tokens)
         self._prefills: collections.Counter[str] = collections.Counter()  # by caller
         self._batch_wait = settings.batch_wait_ms / 1e3
@@ -80,7 +85,7 @@ class Generator:
         )
         self._handovers = None
         if prefill:
-            fetch = functools.partial(Pool(prefill).prefill, self._layout)
+            fetch = functools.partial(Pool(prefill).prefill, {"blocks": self._marks["blocks"]})
             self._handovers = Handovers(self._loop, engine.scheduler, fetch, self._deliver)
         self._way_in = way_in = self._handovers or self._loop
         self._carriers = Carriers(grammars.attach, self._enqueue, way_in.abort, self._fingerprint)
@@ -91,9 +96,9 @@ class Generator:
         return self._way_in.submit(calls)
 
     async def generate(
-        self, ingress: str, vocabulary: str, requests: list[Request], seat: None = None
+        self, ingress: str, wanted: dict[str, str], requests: list[Request], seat: None = None
     ) -> AsyncIterator[Receipt | list[Output]]:
-        if vocabulary != self._vocabulary:
+        if not wanted.items() <= self._marks.items():
             yield Receipt(requests[0].id, self._fingerprint, _of_another_model())
             return
         async with contextlib.aclosing(self._carriers.generate(ingress, requests)) as messages:
@@ -101,9 +106,9 @@ class Generator:
                 yield message
 
     async def prefill(
-        self, caller: str, layout: str, request: Request, seat: None = None
+        self, caller: str, wanted: dict[str, str], request: Request, seat: None = None
     ) -> Output | RequestError:
-        if layout != self._layout:
+        if not wanted.items() <= self._marks.items():
             return _of_another_model()
         self._prefills.update([caller])
         try:
@@ -121,11 +126,7 @@ class Generator:
         return self._runtime, self._loop.stats()
 
     async def record_replica_metadata(self) -> dict[str, str]:
-        return {
-            "vocabulary": self._vocabulary,
-            "fingerprint": self._fingerprint,
-            "layout": self._layout,
-        }
+        return self._marks
 
     async def record_routing_stats(self) -> dict[str, Any]:
         return load_report(self._prefills or self._carriers.loads())

@@ -24,10 +24,17 @@ _DECODE_SECONDS, _ENCODE_SECONDS = 10, 60
 
 class Handles:
     def __init__(
-        self, model: ServedModel, tokenizer: Any, detokenizer: Any, pools: list[PoolLink]
+        self,
+        model: ServedModel,
+        alone: bool,
+        tokenizer: Any,
+        detokenizer: Any,
+        pools: list[PoolLink],
     ) -> None:
         """The last of `pools` takes the requests. Any before it is its prefill pool."""
         self._model, self._pools = model, list(map(Pool, pools))
+        # During a redeploy a pool may hold another model. A lone one answers to any name.
+        self._wanted = {"vocabulary": model.vocabulary} | ({} if alone else {"name": model.name})
         self._tokenizer = tokenizer.options(_by_reference=False)
         self._detokenizer = detokenizer.options(_by_reference=False)
         self._detokenize = self._tokenizer.options(method_name="detokenize")
@@ -49,7 +56,7 @@ class Handles:
     def generate(self, requests: list[Request]) -> AsyncGenerator[Receipt | list[Output], None]:
         if len(self._pools) > 1 and not any(pool.running() for pool in self._pools):
             self._wake_prefill()
-        return self._pools[-1].generate(self._model.vocabulary, requests)
+        return self._pools[-1].generate(self._wanted, requests)
 
     async def abort(self, ids: list[str]) -> None:
         await self._pools[-1].abort(ids)

@@ -33,7 +33,7 @@ class Ingress:
         machine.prepare_threads()
         offers = []
         for model, own, pools in models:
-            handles = Handles(model, tokenizer, detokenizer, pools)
+            handles = Handles(model, len(models) == 1, tokenizer, detokenizer, pools)
             offers.append(Offer(model, own, Pipeline(handles, model, own), handles.health))
         self._catalog, keys = Catalog(offers), read_keys(settings.api_key_file)
         self._peers: Any = None

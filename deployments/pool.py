@@ -69,15 +69,15 @@ class Pool:
         return sorted(self._running)
 
     async def generate(
-        self, vocabulary: str, requests: list[Request]
+        self, wanted: dict[str, str], requests: list[Request]
     ) -> AsyncGenerator[Receipt | list[Output], None]:
-        wanted = {"vocabulary": vocabulary, "fingerprint": requests[0].fingerprint}
+        marks = wanted | {"fingerprint": requests[0].fingerprint}
         limit, clock = asyncio.timeout(None), asyncio.get_running_loop().time
-        seat = _Choice(self, requests, wanted, lambda: limit.reschedule(clock() + _RECEIPT_SECONDS))
+        seat = _Choice(self, requests, marks, lambda: limit.reschedule(clock() + _RECEIPT_SECONDS))
         messages, admitted = None, False
         try:
             async with limit:
-                messages = self._generate.remote(self._caller, vocabulary, requests, seat=seat)
+                messages = self._generate.remote(self._caller, wanted, requests, seat=seat)
                 receipt: Receipt = await anext(messages)
             admitted, replica = receipt.refusal is None, str(seat.replica)
             if not admitted:
@@ -97,10 +97,10 @@ class Pool:
             if not admitted:
                 self.release(seat.ids)
 
-    async def prefill(self, layout: str, request: Request) -> Output | RequestError:
+    async def prefill(self, wanted: dict[str, str], request: Request) -> Output | RequestError:
         """The parcel comes through Ray's object store, which only the actor transport uses."""
-        seat = _Choice(self, [request], {"layout": layout})
-        response = self._prefill.remote(self._caller, layout, request, seat=seat)
+        seat = _Choice(self, [request], wanted)
+        response = self._prefill.remote(self._caller, wanted, request, seat=seat)
         try:
             answer: Output | RequestError = await response
         except asyncio.CancelledError:

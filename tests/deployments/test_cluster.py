@@ -16,7 +16,7 @@ from tests.support import ROOT, eventually, save_tiny
 
 BRAKED = "tests.deployments.braked:build"
 SHARED = {"threads": 1, "num_blocks": 512, "stream_interval_ms": 300, "warmup_batches": []}
-SHARED |= {"upscale_delay_s": 1, "downscale_delay_s": 5}
+SHARED |= {"upscale_delay_s": 1, "downscale_delay_s": 4}
 SHORT = {"prompt": "the quick brown fox " * 9, "max_tokens": 2, "seed": 1}
 
 
@@ -107,7 +107,7 @@ def test_a_redeploy_to_two_pools_and_two_models_changes_no_text(nodes, load, mod
     )
     load.close()
     assert replaced == 5 and differing(nodes.url, load.few.answers + load.many.answers) == []
-    (decode,), (prefill,) = (nodes.stats(f"{p}-first").values() for p in ("Decode", "Prefill"))
+    (decode,), (prefill,) = (nodes.stats(name).values() for name in ("Generator", "Prefill"))
     assert decode.received_blocks > 100 and prefill.prefilled_tokens > 1000
     assert decode.prefilled_tokens < 16 * decode.admitted  # what is left of a cached prompt
 
