@@ -48,7 +48,6 @@ class Chaos:
     def strike(self, victim: str) -> float:
         """`victim` is a deployment, `rank` or `node`. Gives the seconds until all streams moved."""
         nodes, traffic = self._nodes, self._traffic
-        until(nodes.settled)
         now = time.monotonic()
         until(lambda: traffic.flowing_since(now) >= len(traffic.open()) / 2)
         process = self._pick(victim)
@@ -72,8 +71,7 @@ class Chaos:
 
     def redeploy(self, deploy: Callable[[], None]) -> int:
         """Gives the number of replicas that were replaced."""
-        until(self._nodes.settled)
-        old = self._replicas()
+        old = self._nodes.titled("ray::ServeReplica")
         deploy()
         until(lambda: all(map(_gone, old)), 900)
         until(self._nodes.settled)
@@ -90,10 +88,6 @@ class Chaos:
             return self._random.choice(list(replicas.values()))
         stats = self._nodes.stats(victim)
         return replicas[max(stats, key=lambda name: stats[name].running)]
-
-    def _replicas(self) -> list[psutil.Process]:
-        names = self._nodes.status()["deployments"]
-        return [process for name in names for process in self._nodes.replicas(name).values()]
 
     def _serves(self, processes: list[psutil.Process]) -> bool:
         """Whether Serve has yet to notice."""
@@ -150,8 +144,10 @@ def main() -> None:
         with Traffic(nodes.url, STREAMS, body_of) as traffic:
             chaos = Chaos(nodes, traffic, options.silently)
             for victim in itertools.islice(itertools.cycle(victims), options.kills):
+                until(nodes.settled)
                 seconds = chaos.strike(victim)
                 print(f"{victim:<12} every stream went on within {seconds:5.1f} s", flush=True)
+            until(nodes.settled)
             replaced = chaos.redeploy(lambda: nodes.deploy(**args, batch_wait_ms=4))
             print(f"redeploy     {replaced} replicas replaced")
         until(lambda: not traffic.open())

@@ -154,13 +154,13 @@ def cluster(
         )
         config["provider"] = _PROVIDER | {"gcs_address": f"127.0.0.1:{made.ray_port}"}
         (file := Path(folder, "cluster.yaml")).write_text(yaml.dump(config))
-        command = [Path(sysconfig.get_path("scripts"), "ray"), "start", "--head", "--block"]
+        command = [str(Path(sysconfig.get_path("scripts"), "ray")), "start", "--head", "--block"]
         command += f"--port {made.ray_port} --dashboard-port {made.dashboard_port}".split()
         command += f"--num-cpus 0 --num-gpus 0 --object-store-memory {_STORE_BYTES}".split()
-        command += ["--resources", json.dumps(head), "--autoscaling-config", file]
+        command += ["--resources", json.dumps(head), "--autoscaling-config", str(file)]
         with log.open("w") as output:
             started = subprocess.Popen(
-                command, stdout=output, stderr=output, env=made.environment | fake
+                command, stdout=output, stderr=output, env={**made.environment, **fake}
             )
         made.process = psutil.Process(started.pid)
         try:

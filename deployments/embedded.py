@@ -46,15 +46,16 @@ def serving(
     """Yields the folder of logs once every deployment is up."""
     each = settings.each_model()
     moves_blocks = any(len(own.pools) > 1 for own in each)  # through the object store
-    with _own_ray(host, port, None if moves_blocks else _SMALL_STORE) as logs:
+    _check_capacity(each, "CPU", machine.usable_threads())
+    with _own_ray(None if moves_blocks else _SMALL_STORE) as logs:
         import ray
 
         from deployments.app import assemble
 
-        _check_capacity(each, ray.cluster_resources())
+        _check_capacity(each, "GPU", ray.cluster_resources().get("GPU", 0))
         with tempfile.TemporaryDirectory() as folder:
             progress_file = Path(folder, "progress")
-            for _ in _starting(assemble(settings, models, 1, progress_file)):
+            for _ in _starting(assemble(settings, models, 1, progress_file), host, port):
                 with contextlib.suppress(OSError, ValueError):  # not there, or half written
                     done, total = map(int, progress_file.read_text().split())
                     progress(done, total)
@@ -63,24 +64,21 @@ def serving(
 
 @contextlib.contextmanager
 def routing(workers: "Workers", host: str, port: int) -> Iterator[Path]:
-    with _own_ray(host, port, _SMALL_STORE) as logs:
+    with _own_ray(_SMALL_STORE) as logs:
         from deployments.route import assemble
 
-        list(_starting(assemble(workers)))
+        list(_starting(assemble(workers), host, port))
         yield logs
 
 
 @contextlib.contextmanager
-def _own_ray(host: str, port: int, object_store_bytes: int | None) -> Iterator[Path]:
+def _own_ray(object_store_bytes: int | None) -> Iterator[Path]:
     """Ctrl-C leaves no process behind."""
     for name, value in RAY_DEFAULTS.items():
         os.environ.setdefault(name, value)
     if len(tempfile.gettempdir()) > _LONGEST_TEMP:
         os.environ.setdefault("RAY_TMPDIR", "/tmp")
     import ray
-    from ray import serve
-
-    from deployments.app import CONTROLLER_ENV
 
     # Ray's workers import from the working directory first, where anything may lie.
     for name in _PATH_VARIABLES:
@@ -99,13 +97,6 @@ def _own_ray(host: str, port: int, object_store_bytes: int | None) -> Iterator[P
             log_to_driver=False,
         )
         _on_signals(lambda *_: sys.exit(0))  # Ray put in its own
-        logging.getLogger("ray.serve").disabled = True
-        serve.start(
-            proxy_location="HeadOnly",
-            http_options={"host": host, "port": port},
-            logging_config={"log_level": "WARNING", "enable_access_log": False},
-            controller_options={"runtime_env": {"env_vars": CONTROLLER_ENV}},
-        )
         yield Path(context["session_dir"], "logs")
     finally:
         _on_signals(signal.SIG_IGN)  # a second Ctrl-C must not cut the clean-up short
@@ -124,23 +115,31 @@ def _on_signals(handler: Any) -> None:
             signal.signal(number, handler)
 
 
-def _check_capacity(each: list[Settings], resources: dict[str, float]) -> None:
-    on_gpu = {"cuda", "auto"} if resources.get("GPU") else {"cuda"}
-    needs = {
-        "GPU": sum(own.most_ranks for own in each if own.device in on_gpu),
-        "CPU": sum(own.most_ranks * (own.threads or 1) for own in each),
-    }
-    for kind, needed in needs.items():
-        if needed > (there := resources.get(kind, 0)):
-            replicas = sum(pool.replicas.most for own in each for pool in own.pools)
-            raise StartupError(
-                f"{replicas} generator(s) need {needed} {kind}(s), but this machine has {there:.0f}"
-            )
+def _check_capacity(each: list[Settings], kind: str, there: float) -> None:
+    on_gpu = {"cuda", "auto"} if there else {"cuda"}
+    needed = sum(
+        own.most_ranks * (own.threads or 1 if kind == "CPU" else own.device in on_gpu)
+        for own in each
+    )
+    if needed > there:
+        replicas = sum(pool.replicas.most for own in each for pool in own.pools)
+        raise StartupError(
+            f"{replicas} generator(s) need {needed} {kind}(s), but this machine has {there:.0f}"
+        )
 
 
-def _starting(application: Any) -> Iterator[None]:
+def _starting(application: Any, host: str, port: int) -> Iterator[None]:
     from ray import serve
 
+    from deployments.app import CONTROLLER_ENV
+
+    logging.getLogger("ray.serve").disabled = True
+    serve.start(
+        proxy_location="HeadOnly",
+        http_options={"host": host, "port": port},
+        logging_config={"log_level": "WARNING", "enable_access_log": False},
+        controller_options={"runtime_env": {"env_vars": CONTROLLER_ENV}},
+    )
     serve.run_many(
         [serve.RunTarget(application, _APPLICATION)], wait_for_applications_running=False
     )

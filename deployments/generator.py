@@ -6,6 +6,7 @@ One class serves a single pool, a prefill pool and a decode pool. The last has a
 import asyncio
 import collections
 import contextlib
+import dataclasses
 import functools
 import gc
 import logging
@@ -132,7 +133,9 @@ class Generator:
         return load_report(self._prefills or self._carriers.loads())
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        return self._pressure(self._loop.stats(), self._handovers.away() if self._handovers else ())
+        stats = self._loop.stats()  # a probe is no reason to stay up
+        stats = dataclasses.replace(stats, admitted=stats.admitted - self._errands.probes)
+        return self._pressure(stats, self._handovers.away() if self._handovers else ())
 
     async def check_health(self) -> None:
         if fault := self._loop.fault():

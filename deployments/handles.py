@@ -8,6 +8,7 @@ from typing import Any
 
 import grpc
 from ray.exceptions import RayActorError
+from ray.serve.exceptions import DeploymentUnavailableError
 
 from deployments.health import HealthProbe
 from deployments.pool import Pool, PoolLink
@@ -67,14 +68,14 @@ class Handles:
         )
         return decoded
 
-    async def failed(self) -> bool:
-        return await self.health.failed()
+    async def failed(self, stage: str) -> bool:
+        return await self.health.failed(stage)
 
     def _wake_prefill(self) -> None:
         """Otherwise it would begin to load only once a decode replica is up to call it."""
 
         async def call() -> None:
-            with contextlib.suppress(RayActorError, grpc.RpcError):
+            with contextlib.suppress(RayActorError, grpc.RpcError, DeploymentUnavailableError):
                 await self._pools[0].handle.describe.remote()
 
         if self._waking is None or self._waking.done():

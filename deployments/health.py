@@ -16,6 +16,7 @@ from octavo.engine.messages import Runtime, Stats
 T = TypeVar("T")
 _FRESH_SECONDS = 0.5
 _TIMEOUT_SECONDS = 5
+_REMOVED = "REMOVED"
 _TEXT_STAGES = "Ingress", "Tokenizer", "Detokenizer"
 
 
@@ -47,15 +48,18 @@ class HealthProbe:
     async def generate(self) -> list[ReplicaCheck]:
         return await self._checks()
 
-    async def failed(self) -> bool:
-        return "DEPLOY_FAILED" in (await self._absent()).values()
+    async def failed(self, stage: str) -> bool:
+        name = self._pools[-1].name if stage == "generator" else stage.title()
+        return (await self._absent()).get(name) in ("DEPLOY_FAILED", _REMOVED)
 
     async def _find_absent(self) -> dict[str, str]:
         """The status of each deployment that the model needs, and that has no running replica."""
         application = (await asyncio.to_thread(serve.status)).applications.get(self._application)
-        deployments: Any = application.deployments if application else {}
+        if not (application and application.deployments):
+            return {}  # a new config is being built, or could not be; the old replicas serve on
+        deployments: Any = application.deployments
         return {
-            name: deployments[name].status.value if name in deployments else "DEPLOY_FAILED"
+            name: deployments[name].status.value if name in deployments else _REMOVED
             for name in [*_TEXT_STAGES, *(pool.name for pool in self._pools)]
             if name not in deployments or not deployments[name].replica_states.get("RUNNING")
         }

@@ -10,6 +10,7 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.request_router import RequestRouter, RunningReplica
 
 from deployments.directory import SharedMemory
@@ -22,6 +23,7 @@ ROUTERS: dict[str, RequestRouter] = {}  # this process's, by the name of their d
 
 _UNREACHED_SECONDS = 3  # of Serve's tries at the chosen replica, before another is chosen
 _SHUNNED_SECONDS = 30  # about as long as Ray takes to notice a lost node
+_UNPLACED_SECONDS = 10
 _RECEIPT_SECONDS, _ABORT_SECONDS, _PROBE_SECONDS = 30, 5, 20
 
 
@@ -37,6 +39,7 @@ class Seat:
 
     def __init__(self, replica: str | None) -> None:
         self.replica = replica
+        self.routed = False  # whether the call has been handed to a replica
 
     async def choose(self) -> str | None:
         return self.replica
@@ -101,10 +104,16 @@ class Pool:
         """The parcel comes through Ray's object store, which only the actor transport uses."""
         seat = _Choice(self, [request], wanted)
         response = self._prefill.remote(self._caller, wanted, request, seat=seat)
+        answer = asyncio.ensure_future(response)
         try:
-            answer: Output | RequestError = await response
+            while not (await asyncio.wait([answer], timeout=_UNPLACED_SECONDS))[0]:
+                if not (seat.routed or self.running()):
+                    # Serve says that a pool has failed or is gone only as a call is made.
+                    return RequestError("no prefill replica is up", status=429)
+            outcome: Output | RequestError = answer.result()
+        except DeploymentUnavailableError as error:
+            return RequestError(one_line(error), status=503)
         except asyncio.CancelledError:
-            response.cancel()
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
             raise ConnectionError("the replica cancelled the call") from None
@@ -113,7 +122,9 @@ class Pool:
             raise
         finally:
             self.release(seat.ids)
-        return answer
+            if answer.cancel():
+                response.cancel()
+        return outcome
 
     async def abort(self, ids: list[str]) -> None:
         """No call reaches a replica that is draining."""

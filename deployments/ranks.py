@@ -1,6 +1,7 @@
 """A tensor-parallel replica is rank 0. The other ranks are its actors, in its placement group."""
 
 import threading
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
@@ -23,7 +24,8 @@ class Rank:
         try:
             engine = load_engine(config, ranks=_join(config, find_meeting(host, port), rank))
         except StartupError:
-            threading.Event().wait()  # rank 0 has the error too, and needs the time to report it
+            time.sleep(10)  # rank 0 most likely has the error too, and needs the time to report it
+            raise
         cast(GangRunner, engine.runner).follow()
 
 

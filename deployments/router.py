@@ -26,3 +26,7 @@ class SeatRouter(RequestRouter):
             return [candidate_replicas]
         name = await seat.choose()
         return [[r for r in self.curr_replicas.values() if r.replica_id.unique_id == name]]
+
+    def on_request_routed(self, pending_request: PendingRequest, *where: Any, **named: Any) -> None:
+        if seat := pending_request.kwargs.get("seat"):
+            seat.routed = True

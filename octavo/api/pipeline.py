@@ -45,8 +45,8 @@ class Stages(Protocol):
 
     async def decode(self, jobs: list[DecodeJob]) -> list[Decoded]: ...
 
-    async def failed(self) -> bool:
-        """Whether a stage has given up starting, so that calls to it would wait for ever."""
+    async def failed(self, stage: str) -> bool:
+        """Whether that stage has given up starting, so that calls to it would wait for ever."""
 
 
 class Pipeline:
@@ -110,7 +110,7 @@ class Pipeline:
     async def _ask_tokenizer(self, work: Awaitable[T | RequestError]) -> T:
         try:
             async with asyncio.timeout(self._timeout):
-                answer = await self._unless_failed(work)
+                answer = await self._unless_failed("tokenizer", work)
         except RequestError:
             raise
         except TimeoutError:
@@ -175,15 +175,15 @@ class Pipeline:
 
     async def _await(self, flight: Flight, event: asyncio.Event) -> None:
         try:
-            await self._unless_failed(event.wait())
+            await self._unless_failed("generator", event.wait())
         except RequestError as error:
             self._fail(flight, error)
 
-    async def _unless_failed(self, work: Awaitable[T]) -> T:
+    async def _unless_failed(self, stage: str, work: Awaitable[T]) -> T:
         task = asyncio.ensure_future(work)
         try:
             while not (await asyncio.wait([task], timeout=_PATIENCE_SECONDS))[0]:
-                if await self._stages.failed():
+                if await self._stages.failed(stage):
                     message = "The model failed to start; `serve status` has the cause."
                     raise RequestError(message, code="start_failed", status=503)
             return task.result()
@@ -283,18 +283,27 @@ class Pipeline:
         """One call is in flight, for all streams. What arrives meanwhile makes up the next."""
         while keys := self._undecoded & self._flights.keys():
             self._undecoded.clear()
-            jobs = [self._flights[key].choices[key].take_job() for key in keys]
-            try:
-                answers = await self._unless_failed(self._stages.decode(jobs))
-            except (Exception, asyncio.CancelledError) as error:
-                for flight in {self._flights[key] for key in keys if key in self._flights}:
-                    self._fail(flight, _lost("detokenizer", error))
-                continue
-            for key, decoded in zip(keys, answers, strict=True):
-                if key in self._flights:
-                    self._write(self._flights[key], key, decoded)
+            await self._decode_all({k: self._flights[k].choices[k].take_job() for k in keys})
         self._undecoded.clear()
         self._decoding = False
+
+    async def _decode_all(self, jobs: dict[str, DecodeJob]) -> None:
+        try:
+            answers = await self._unless_failed(
+                "detokenizer", self._stages.decode([*jobs.values()])
+            )
+        except (Exception, asyncio.CancelledError) as error:
+            # One job may be what kills it, and only that one's request should fail.
+            apart = len(jobs) > 1 and not isinstance(error, RequestError)
+            for key in filter(self._flights.__contains__, jobs):
+                if apart:
+                    await self._decode_all({key: jobs[key]})
+                else:
+                    self._fail(self._flights[key], _lost("detokenizer", error))
+            return
+        for key, decoded in zip(jobs, answers, strict=True):
+            if key in self._flights:
+                self._write(self._flights[key], key, decoded)
 
     def _write(self, flight: Flight, key: str, decoded: Decoded) -> None:
         if delta := flight.choices[key].write(decoded):

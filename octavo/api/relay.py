@@ -30,7 +30,7 @@ from octavo.routing.policies import OwnMemory, Policy, PolicyName, read_route
 
 _PATHS = "/v1/chat/completions", "/v1/completions", "/generate"
 _PROMPTS = "messages", "prompt", "text", "input_ids"
-_ATTEMPTS = 3
+_ATTEMPTS, _CONNECT_SECONDS = 3, 10
 _GRACE_SECONDS, _SHUNNED_SECONDS, _PROBE_SECONDS = 5, 10, 30
 _UNFORWARDED = {
     *("host", "connection", "keep-alive", "proxy-authorization", "te", "trailer", "upgrade"),
@@ -111,7 +111,6 @@ class Relay:
         self._decode = _Side("decode", list(workers.decode), workers.decode_policy)
         self.session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
-            timeout=aiohttp.ClientTimeout(total=workers.timeout_seconds, sock_connect=10),
             cookie_jar=aiohttp.DummyCookieJar(),
         )
         routes = [Route(path, self._generating(path), methods=["POST"]) for path in _PATHS]
@@ -132,15 +131,12 @@ class Relay:
         self, path: str, headers: Mapping[str, str], body: dict[str, Any]
     ) -> AsyncIterator[Response]:
         """Leaving an attempt closes both its legs, on which the workers free their blocks."""
-        started = time.monotonic()
+        deadline = time.monotonic() + self._workers.timeout_seconds
         for left in reversed(range(_ATTEMPTS)):
             async with contextlib.AsyncExitStack() as stack:
                 try:
-                    response, prefill = await self._attempt(stack, path, headers, body)
+                    response, prefill = await self._attempt(stack, path, headers, body, deadline)
                 except RequestError as error:
-                    if time.monotonic() - started >= self._workers.timeout_seconds:
-                        message = f"The request took over {self._workers.timeout_seconds:g} s."
-                        raise RequestError(message, code="timeout", status=504) from None
                     if error.status == 502 and left:
                         continue
                     raise
@@ -154,6 +150,7 @@ class Relay:
         path: str,
         headers: Mapping[str, str],
         given: dict[str, Any],
+        deadline: float,
     ) -> tuple[Response, asyncio.Task[Response]]:
         sides = self._prefill, self._decode
         bodies = [side.body(given) for side in sides]
@@ -165,19 +162,24 @@ class Relay:
         }
 
         async def leg(side: _Side, url: str, body: dict[str, Any]) -> Response:
+            left = max(deadline - time.monotonic(), 0.001)
             try:
                 post = self.session.post(
                     url + path,
                     json=body | meeting,
                     headers=_forwarded(headers),
                     allow_redirects=False,
+                    timeout=aiohttp.ClientTimeout(total=left, sock_connect=_CONNECT_SECONDS),
                 )
                 answer = await stack.enter_async_context(post)
                 if side is self._decode:  # a stream's head comes before the KV cache has
                     return _Relayed(answer, await answer.content.readany())
                 content = await answer.read()
-            except (aiohttp.ClientError, TimeoutError) as error:
+            except aiohttp.ClientError as error:
                 raise side.failure(url, error) from None
+            except TimeoutError:
+                message = f"The request took over {self._workers.timeout_seconds:g} s."
+                raise RequestError(message, code="timeout", status=504) from None
             if answer.status >= 500:
                 raise side.failure(url, f"status {answer.status}")
             return Response(content, answer.status, media_type=answer.content_type)

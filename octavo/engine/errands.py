@@ -18,6 +18,7 @@ class Errands:
     def __init__(self, loop: EngineLoop) -> None:
         self._loop = loop
         self._waiting: dict[str, asyncio.Future[Output]] = {}
+        self.probes = 0
 
     async def run(
         self, request: Request, admit: Callable[[list[Request]], Awaitable[RequestError | None]]
@@ -34,7 +35,9 @@ class Errands:
         """Waits for a token, and says why if none will come. In a full batch, anyone's will do."""
 
         async def admit(requests: list[Request]) -> RequestError | None:
-            return self._loop.submit([requests])[0]
+            (refusal,) = self._loop.submit([requests])
+            self.probes += refusal is None
+            return refusal
 
         steps = self._loop.answered_steps
         request = Request(uuid.uuid4().hex, [0], SamplingParams(1), priority=-(2**63))

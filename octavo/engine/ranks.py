@@ -45,6 +45,10 @@ class Ranks:
         backend = "nccl" if on_gpu else "gloo"
         dist.init_process_group(backend, store=meeting, rank=shard.rank, world_size=shard.ranks)
         self._hosts = dist.new_group(backend="gloo", timeout=_FOR_EVER)
+        # NCCL takes its memory at each kind's first use, which must be before the KV pool is sized.
+        rows = torch.zeros(_FEW_ROWS + 1, shard.ranks, device="cuda" if on_gpu else "cpu")
+        for collective in (self.share, self.gather, self.add_up):
+            collective(rows)
 
     def leave(self) -> None:
         dist.destroy_process_group()

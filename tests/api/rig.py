@@ -103,7 +103,7 @@ class Stages:
         self.decodes += 1
         return list(map(self.decoder, jobs))
 
-    async def failed(self):
+    async def failed(self, stage):
         return self.given_up
 
 

@@ -132,6 +132,21 @@ async def test_a_failed_decode_ends_its_streams_and_not_later_ones(pipeline, sta
     assert (await answer(shared, max_tokens=3)).finish_reason == "length"
 
 
+async def test_a_request_that_kills_the_detokenizer_fails_alone(pipeline, stages):
+    shared, working = pipeline(), stages.decode
+
+    async def decode(jobs):
+        await asyncio.sleep(0.1)  # so that the next call has both
+        if len(jobs) > 1 or (jobs[0].stops and jobs[0].final):
+            raise ConnectionError
+        return await working(jobs)
+
+    expected, stages.decode = await answer(shared, max_tokens=50), decode
+    asked = (answer(shared, max_tokens=50, stops=stops) for stops in [(), ("deadly",)])
+    found, error = await asyncio.gather(*asked, return_exceptions=True)
+    assert found == expected and error.code == "replica_lost"
+
+
 async def test_a_generator_that_no_abort_reaches_has_its_carrier_closed(pipeline, stages):
     stages.aborts_to_lose, step = 10**9, stages.engine.step
     stages.engine.step = lambda: time.sleep(0.02) or step()  # 40 s for the whole answer

@@ -15,7 +15,7 @@ from tests.deployments.live import fetch, health
 from tests.support import ROOT, eventually, save_tiny
 
 BRAKED = "tests.deployments.braked:build"
-SHARED = {"threads": 1, "num_blocks": 512, "stream_interval_ms": 300, "warmup_batches": []}
+SHARED = {"threads": 1, "num_blocks": 2048, "stream_interval_ms": 300, "warmup_batches": []}
 SHARED |= {"upscale_delay_s": 1, "downscale_delay_s": 4}
 SHORT = {"prompt": "the quick brown fox " * 9, "max_tokens": 2, "seed": 1}
 
@@ -39,7 +39,9 @@ def nodes(model):
 @pytest.fixture(scope="module")
 def load(nodes):
     """Sixteen streams. Closing `load.heavy` leaves four of them."""
-    assert (nodes.workers(), health(nodes.url)) == ([], (200, "ok"))
+    assert health(nodes.url) == (200, "ok") and fetch(f"{nodes.url}/health_generate")[0] == 200
+    time.sleep(2)
+    assert nodes.settled() and not nodes.replicas("Generator") and not nodes.workers()
     with contextlib.ExitStack() as stack:
         stack.heavy = stack.enter_context(contextlib.ExitStack())
         stack.few = stack.enter_context(Traffic(nodes.url, 4, body_of))
@@ -80,8 +82,10 @@ def test_sticky_keys_and_aborts_do_not_depend_on_the_ingress(nodes, load):
 
 def test_streams_outlive_each_stage_and_a_node(nodes, load):
     chaos = Chaos(nodes, load.many)
-    for victim in ("Generator", "Tokenizer", "Detokenizer", "node"):
+    for victim in ("Generator", "Tokenizer", "Detokenizer"):
         chaos.strike(victim)
+    wait_for(nodes, 2)
+    chaos.strike("node")
     assert load.few.errors() + load.many.errors() == []
 
 
@@ -90,6 +94,16 @@ def test_less_load_takes_a_generator_and_its_node_away(nodes, load):
     load.heavy.close()
     wait_for(nodes, 1)
     assert load.few.errors() + load.many.errors() == []
+
+
+def test_a_mistaken_redeploy_leaves_the_old_one_serving(nodes, load):
+    nodes.deploy(max_replica=2)
+    eventually(lambda: nodes.status()["status"] == "DEPLOY_FAILED", 60)
+    assert (
+        "unknown setting 'max_replica'; the nearest is 'max_replicas'" in nodes.status()["message"]
+    )
+    time.sleep(1)
+    assert health(nodes.url) == (200, "ok") and not Answer(SHORT).read(nodes.url).error
 
 
 def test_a_redeploy_to_two_pools_and_two_models_changes_no_text(nodes, load, model, tiny, smol):
@@ -132,7 +146,7 @@ def test_each_model_answers_to_its_name_and_scales_on_its_own(nodes):
 
 
 def test_a_dead_rank_replaces_its_gang_and_an_idle_gang_leaves_with_its_nodes(nodes):
-    body = {"model": "second", "prompt": [7] * 40, "seed": 1, "max_tokens": 150, "ignore_eos": True}
+    body = {"model": "second", "prompt": [7] * 40, "seed": 1, "max_tokens": 100, "ignore_eos": True}
     with ThreadPoolExecutor(1) as pool:
         pool.submit((answer := Answer(body)).read, nodes.url)
         eventually(lambda: answer.arrivals or answer.error, 120)

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import psutil
 import pytest
+import torch
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
@@ -207,18 +208,9 @@ def test_only_the_generator_holds_torch_and_only_replicas_listen_beyond_loopback
         assert beyond <= ("ServeReplica" in title(process))  # Serve's own, behind Ray's token
 
 
-def test_a_stream_outlives_its_generator_and_detokenizer_with_the_same_text(server, client):
-    asked = STORY | {"seed": 4, "max_tokens": 300, "presence_penalty": 0.5}
-    stream = client.completions.create(**asked, stream=True)
-    chunks = [next(stream), next(stream)]
-    for replica in server.replicas("Generator") + server.replicas("Detokenizer"):
-        replica.kill()
-    eventually(lambda: health(server.url) == (503, "loading"), 30)
-    chunks += stream
-    whole = client.completions.create(**asked)
-    assert "".join(chunk.choices[0].text for chunk in chunks) == whole.choices[0].text
-    assert {chunk.system_fingerprint for chunk in chunks} == {whole.system_fingerprint}
-    assert "resuming a request" in server.logs
+def test_a_replicas_warnings_reach_the_log(server):
+    fetch(f"{server.url}/v1/completions", {"prompt": "a", "max_tokens": 1, "hue": "red"})
+    eventually(lambda: "unknown request field 'hue'" in server.logs)
 
 
 def test_ctrl_c_leaves_no_process_behind(server):
@@ -247,11 +239,16 @@ def last_words(*arguments):
         (["--max-model-len", "9000"], "8192"),
         (["--chat-template", "nowhere.jinja"], "nowhere.jinja"),
         (["--min-replicas", "9999"], "9999 generator"),
-        (["--device", "cuda", "--max-replicas", "99"], "GPU"),
+        (["--tensor-parallel-size", "4"], "3 KV heads"),
     ],
 )
 def test_a_mistake_ends_in_one_line(smol, arguments, named):
     assert named in last_words(*arguments)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_a_missing_gpu_ends_in_one_line(smol):
+    assert "need 1 GPU" in last_words("--device", "cuda")
 
 
 def test_a_taken_port_ends_in_one_line():

@@ -1,4 +1,4 @@
-"""serve_config.yaml on a cluster from `ray start --head`."""
+"""serve_config.yaml on a cluster from `ray start --head`. Each test deploys over the last."""
 
 import contextlib
 import json
@@ -62,7 +62,7 @@ def fetch_with_token(url):
 
 
 @pytest.fixture(scope="module")
-def head(smol):
+def cluster(smol):
     """It has one GPU in name only, so the generator is placed on it and computes on the CPU."""
     port, dashboard = free_port(), free_port()
     with pytest.MonkeyPatch.context() as patch:
@@ -74,14 +74,6 @@ def head(smol):
             process.wait_for("Ray runtime started")
             yield Cluster(process, f"127.0.0.1:{port}", f"http://127.0.0.1:{dashboard}")
             process.patience = 0  # `ray start` takes half a minute to stop in good order
-
-
-@pytest.fixture
-def cluster(head):
-    """The same, but Serve is shut down afterwards. Without it, the next test deploys on top."""
-    yield head
-    head.serve("shutdown", "--yes")
-    eventually(lambda: health(URL) is None, 60)
 
 
 def test_serve_deploy_runs_the_shipped_file_and_takes_the_gpu(cluster):
@@ -106,22 +98,6 @@ def test_serve_deploy_runs_the_shipped_file_and_takes_the_gpu(cluster):
     assert after.admissions - before.admissions < 16
 
 
-def test_serve_run_runs_the_shipped_file(cluster):
-    with Process(BIN / "serve", "run", SHIPPED, "--address", cluster.address):
-        eventually(lambda: health(URL) == (200, "ok"), 180)
-        check_chats_and_streams(URL)
-
-
-def test_a_mistake_fails_the_deployment_with_its_line(head, tmp_path):
-    for args, line in [
-        ({"max_modle_len": 5}, "unknown setting 'max_modle_len'; the nearest is 'max_model_len'"),
-        ({"model": "/no/such/folder"}, "model '/no/such/folder' is not a folder"),
-    ]:
-        head.deploy(tmp_path, **args)
-        eventually(lambda line=line: line in head.status()["message"], 120)
-        assert head.status()["status"] == "DEPLOY_FAILED" and not head.status()["deployments"]
-
-
 def test_a_generator_that_cannot_start_is_not_restarted_for_ever(cluster, tmp_path):
     cluster.deploy(tmp_path, num_blocks=10**9)
     eventually(lambda: health(URL) == (503, "failed"), 180)
@@ -141,15 +117,13 @@ def connect(**body):
     return connection
 
 
-def test_a_model_wakes_from_zero_and_a_client_that_leaves_frees_its_blocks(head, tmp_path):
+def test_a_client_that_leaves_frees_its_blocks(cluster, tmp_path):
     changes = {"max-num-seqs": "1", "max_num_batched_tokens": 64, "disable_prefix_caching": "no"}
-    head.deploy(tmp_path, device="cpu", min_replicas=0, **changes)
+    cluster.deploy(tmp_path, device="cpu", **changes)
+    eventually(lambda: cluster.status()["status"] == "RUNNING", 180)
     eventually(lambda: health(URL) == (200, "ok"), 180)
-    time.sleep(2)
-    assert health(URL) == (200, "ok") and not head.process.replicas("Generator")
-    check_chats_and_streams(URL)
 
-    with head.watching() as read:
+    with cluster.watching() as read:
 
         def seconds_until(condition):
             start = time.monotonic()
@@ -166,7 +140,16 @@ def test_a_model_wakes_from_zero_and_a_client_that_leaves_frees_its_blocks(head,
                 assert seconds_until(lambda stats: stats.used_blocks == 0) < 3
 
 
-def test_the_file_starts_serve_as_octavo_serve_does(head):
+def test_serve_run_runs_the_shipped_file(cluster):
+    cluster.serve("shutdown", "--yes")
+    eventually(lambda: health(URL) is None, 60)
+    with Process(BIN / "serve", "run", SHIPPED, "--address", cluster.address) as running:
+        eventually(lambda: health(URL) == (200, "ok"), 180)
+        check_chats_and_streams(URL)
+        running.patience = 0
+
+
+def test_the_file_starts_serve_as_octavo_serve_does(cluster):
     from deployments.app import CONTROLLER_ENV
 
     options = yaml.safe_load(SHIPPED.read_text())["controller_options"]

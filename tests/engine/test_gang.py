@@ -70,6 +70,8 @@ def test_block_scales_are_cut_with_their_weights_or_the_start_fails(tmp_path):
 def test_dropping_any_one_all_reduce_fails_that_check(tiny, monkeypatch):
     expected, calls, add_up = logits(load(tiny)), [], Ranks.add_up
 
+    dropped = 0
+
     def leaky(self, rows):
         calls.append(None)
         add_up(self, rows.clone() if len(calls) == dropped else rows)
