@@ -1,6 +1,6 @@
 """Load takes generators and their nodes from 0 to 2 and back. The model comes from a gated hub.
 
-python -m benchmarks.autoscaling [--download-seconds 300]
+python -m benchmarks.autoscaling [--download-seconds 180]
 """
 
 import argparse
@@ -29,6 +29,7 @@ def main() -> None:
         cluster(workers=2, idle_seconds=6, variables=source.variables(cache)) as nodes,
     ):
         scaling = {"max_replicas": 2, "upscale_delay_s": 3, "downscale_delay_s": 10}
+        scaling |= {"max_num_seqs": 16}  # or a node with a GPU in name would be given 128
         nodes.deploy(model=hub.NAME, threads=1, min_replicas=0, num_blocks=2048, **scaling)
         until(nodes.settled)
         start = time.monotonic()

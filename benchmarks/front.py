@@ -65,7 +65,7 @@ async def _drive(url: str, streams: int, words: int, tokens: int) -> list[float]
 
     async def stream(session: aiohttp.ClientSession) -> None:
         while time.monotonic() < end:
-            body = {"prompt": " ".join(rng.choices(common, k=words)), "stream": True}
+            body = {"prompt": " " + " ".join(rng.choices(common, k=words)), "stream": True}
             length = rng.randint(tokens // 2, tokens * 3 // 2)
             fields = {"max_tokens": length, "ignore_eos": True}
             async with session.post(f"{url}/v1/completions", json=body | fields) as response:

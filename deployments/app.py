@@ -127,11 +127,12 @@ def assemble(
     served = [(model, own, pools_of(own, model)) for own, model in zip(each, models, strict=True)]
     ingresses = settings.ingress_replicas or Range(1, generators)
     text = Range(1, max(generators, ingresses.most))
+    streams = max(24, 104 - 4 * generators)  # each generator's carrier costs what four streams do
     routed = tables([pools[-1] for _, _, pools in served])
     if not any(own.max_surge_percent for own in each):
         # An old ingress that stayed up would take requests for generators that are gone.
         routed |= {"max_surge_percent": 0, "rolling_update_percentage": 1.0}
-    application: serve.Application = light(serve.ingress()(Ingress), ingresses, 128, **routed).bind(
+    application: serve.Application = light(serve.ingress()(Ingress), ingresses, streams, **routed).bind(
         settings,
         served,
         light(Tokenizer, text, 8).bind(models),
