@@ -132,7 +132,9 @@ def assemble(
     if not any(own.max_surge_percent for own in each):
         # An old ingress that stayed up would take requests for generators that are gone.
         routed |= {"max_surge_percent": 0, "rolling_update_percentage": 1.0}
-    application: serve.Application = light(serve.ingress()(Ingress), ingresses, streams, **routed).bind(
+    application: serve.Application = light(
+        serve.ingress()(Ingress), ingresses, streams, **routed
+    ).bind(
         settings,
         served,
         light(Tokenizer, text, 8).bind(models),
