@@ -23,7 +23,7 @@ ROUTERS: dict[str, RequestRouter] = {}  # this process's, by the name of their d
 
 _UNREACHED_SECONDS = 3  # of Serve's tries at the chosen replica, before another is chosen
 _SHUNNED_SECONDS = 30  # about as long as Ray takes to notice a lost node
-_UNPLACED_SECONDS = 10
+_UNPLACED_SECONDS, _LOOK_SECONDS = 10, 0.2
 _RECEIPT_SECONDS, _ABORT_SECONDS, _PROBE_SECONDS = 30, 5, 20
 
 
@@ -187,12 +187,17 @@ class Pool:
 
     async def _ask(self, replica: str, seconds: float, method: str, *arguments: Any) -> Any:
         response = getattr(self.handle, method).remote(*arguments, seat=Seat(replica))
+        answer, deadline = asyncio.ensure_future(response), time.monotonic() + seconds
         try:
-            async with asyncio.timeout(seconds):
-                return await response
-        except TimeoutError:
-            response.cancel()
-            raise TimeoutError(f"no answer in {seconds} s") from None
+            while not (await asyncio.wait([answer], timeout=_LOOK_SECONDS))[0]:
+                if replica not in self.running():  # the call would hold one of few routing tasks
+                    raise ConnectionError("the replica is gone")
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"no answer in {seconds} s")
+            return answer.result()
+        finally:
+            if answer.cancel():
+                response.cancel()
 
 
 class _Choice(Seat):

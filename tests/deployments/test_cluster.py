@@ -1,8 +1,10 @@
 """One cluster's life, under Ray's autoscaler. Each test goes on from the one before."""
 
 import contextlib
+import json
 import shutil
 import time
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -124,6 +126,19 @@ def test_a_redeploy_to_two_pools_and_two_models_changes_no_text(nodes, load, mod
     (decode,), (prefill,) = (nodes.stats(name).values() for name in ("Generator", "Prefill"))
     assert decode.received_blocks > 100 and prefill.prefilled_tokens > 1000
     assert decode.prefilled_tokens < 16 * decode.admitted  # what is left of a cached prompt
+
+
+def test_a_client_that_leaves_frees_the_prefill_replica(nodes):
+    def prefill():
+        (stats,) = nodes.stats("Prefill").values()
+        return stats
+
+    before = prefill().prefilled_tokens
+    body = json.dumps({"prompt": [[seed + 9] * 2000 for seed in range(14)], "stream": True})
+    with urllib.request.urlopen(f"{nodes.url}/v1/completions", body.encode()):
+        eventually(lambda: prefill().used_blocks)
+    eventually(lambda: not prefill().used_blocks and not prefill().waiting, 30)
+    assert prefill().prefilled_tokens - before < 13 * 2000
 
 
 def test_each_model_answers_to_its_name_and_scales_on_its_own(nodes):
