@@ -7,6 +7,10 @@ class StartupError(Exception):
     """The server cannot start with these settings, this model or this machine."""
 
 
+class NotNativeError(StartupError):
+    """The native back end lacks something that transformers may have."""
+
+
 @dataclass
 class RequestError(Exception):
     """One request cannot be served. Between deployments it travels as a value."""

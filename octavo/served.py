@@ -7,9 +7,10 @@ from pydantic import ValidationError
 
 import octavo
 from octavo import fingerprint
+from octavo.engine.backends import NO_HANDOVER, choose
 from octavo.errors import StartupError
-from octavo.models.config import read_config, token_ids
-from octavo.models.shards import Shard
+from octavo.models.adapter_config import pin_adapter
+from octavo.models.config import token_ids
 from octavo.models.source import TOKENIZER_FILES, ModelSource, read_json
 from octavo.settings import GenerationDefaults, Settings
 from octavo.text.template import read_template
@@ -25,14 +26,17 @@ class ServedModel:
     chat_template: str | None  # None for the model's own
     fingerprint: str  # of what decides an answer outside the generators
     vocabulary: str  # a hash of the tokeniser's files, which give the ids their meaning
+    quantization: str  # as asked for, or as the checkpoint is stored
+    adapters: dict[str, ModelSource]
 
 
 def resolve(settings: Settings) -> ServedModel:
     template = read_template(settings.chat_template) if settings.chat_template else None
     source = settings.source.pinned()
     folder = source.folder()
-    config = read_config(folder, settings.hf_overrides)
-    Shard(0, settings.tensor_parallel_size).narrow(config)
+    plan = choose(settings.engine_config(source=source))
+    if len(settings.pools) > 1 and not plan.may_hand_over:
+        raise StartupError(NO_HANDOVER)
     path = Path(folder, "generation_config.json")
     generation = read_json(path) if path.is_file() else {}
     defaults = {
@@ -47,8 +51,8 @@ def resolve(settings: Settings) -> ServedModel:
     except ValidationError as error:
         problem = error.errors()[0]
         raise StartupError(f"{path} has a bad {problem['loc'][0]}: {problem['msg']}") from None
-    context_length = settings.engine_config().context_length(config)
-    ends = frozenset(config.eos_token_ids + token_ids(generation.get("eos_token_id")))
+    context_length = plan.context_length
+    ends = frozenset(plan.eos_token_ids + token_ids(generation.get("eos_token_id")))
     limit = min(settings.max_tokens_limit or context_length, context_length)
     files = (file for pattern in TOKENIZER_FILES for file in folder.glob(pattern) if file.is_file())
     vocabulary = fingerprint.of_files(files)
@@ -62,4 +66,9 @@ def resolve(settings: Settings) -> ServedModel:
         chat_template=template,
         fingerprint=fingerprint.digest(octavo.__version__, text_side, context_length, limit),
         vocabulary=vocabulary,
+        quantization=plan.quantization,
+        adapters={
+            name: pin_adapter(name, settings.source_of(path))
+            for name, path in settings.lora_modules.items()
+        },
     )

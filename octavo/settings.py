@@ -3,7 +3,9 @@
 import difflib
 import json
 import os
+import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -24,8 +26,10 @@ VARIABLES = {
 }
 # These belong to the server, and the rest to each model.
 _SERVER_WIDE = {"models", "api_key_file", "public_metrics", "allowed_origins", "ingress_replicas"}
+_SERVER_WIDE |= {"embedding_model", "embedding_replicas"}
 # vLLM has users name a checkpoint's format. Here it is read from the checkpoint.
 _STORED_FP8 = dict.fromkeys(["compressed-tensors", "fbgemm_fp8", "modelopt"], "fp8")
+_BITSANDBYTES = {"bitsandbytes": "nf4", "bnb_int8": "bnb-int8"}
 
 
 def _json(value: object) -> object:
@@ -81,6 +85,29 @@ def _entries(value: object) -> object:
     return value
 
 
+def _adapters(value: object) -> object:
+    """A mapping, or vLLM's forms: `NAME=PATH` and `{"name": ..., "path": ...}`, one or a list."""
+    if isinstance(value, str):
+        text = value.strip()
+        value = (
+            json.loads(text) if text.startswith(("{", "[")) else re.split(r"[, ]+(?=\S+=)", text)
+        )
+    if isinstance(value, dict) and not {"name", "path"} <= value.keys():
+        return value
+    named: dict[object, object] = {}
+    for entry in value if isinstance(value, list | tuple) else [] if value is False else [value]:
+        if isinstance(entry, dict):
+            name, path = str(entry.get("name") or ""), entry.get("path")
+        else:
+            name, _, path = str(entry).partition("=")
+        if not (name and path):
+            raise ValueError("each adapter needs a name and a path, as in NAME=PATH")
+        if name in named:
+            raise ValueError(f"two adapters are named {name!r}")
+        named[name] = path
+    return named
+
+
 class PoolPlan(NamedTuple):
     role: Literal["generator", "prefill", "decode"]
     replicas: Range
@@ -95,6 +122,7 @@ Replicas = Annotated[Range, BeforeValidator(_range)]
 Seconds = Annotated[float, BeforeValidator(_not_bool), Field(ge=0, le=1e7)]
 POLICY = BeforeValidator(lambda value: str(value).lower().replace("-", "_"))
 Count = Annotated[int, BeforeValidator(_not_bool), Field(ge=1)]
+Name = Annotated[str, Field(min_length=1)]
 Milliseconds = Annotated[float, Field(ge=0, le=60_000)]
 
 
@@ -138,6 +166,27 @@ class Settings(BaseModel):
     hf_overrides: Annotated[dict[str, Any], BeforeValidator(_json)] = Field(
         default={}, description="JSON that replaces keys of the model's `config.json`."
     )
+    backend: Annotated[Literal["auto", "native", "transformers", "onnx"], _words()] = Field(
+        default="auto", description="`auto` is `native` wherever the model has native code."
+    )
+    trust_remote_code: bool = Field(
+        default=False, description="Run the Python files that come with the model."
+    )
+    onnx_file: Name | None = Field(
+        default=None, description="Runs `onnx/NAME.onnx` of the model with ONNX Runtime."
+    )
+    lora_modules: Annotated[dict[Name, Name], BeforeValidator(_adapters)] = Field(
+        default={},
+        description="PEFT adapters, as `NAME=PATH,NAME=PATH` or a mapping. "
+        "A path is a folder or a hub id, and a request names one as its `model`.",
+    )
+    enable_lora: bool = Field(default=True, description="vLLM's switch for `lora_modules`.")
+    embedding_model: Name | None = Field(
+        default=None, description="A sentence-transformers model, for `/v1/embeddings`."
+    )
+    embedding_replicas: Replicas | None = Field(
+        default=None, description="A count or `MIN:MAX`. By default 1."
+    )
     chat_template: str | None = Field(
         default=None, description="A Jinja file, or `chatml`, in place of the model's template."
     )
@@ -172,8 +221,12 @@ class Settings(BaseModel):
         Field(default="auto", description="`auto` takes a GPU where the cluster has one.")
     )
     quantization: Annotated[
-        Literal["fp8", "none"], _words(false="none", no="none", off="none", **_STORED_FP8)
-    ] = Field(default="fp8", description="`none` keeps the weights in `dtype`.")
+        Literal["fp8", "none", "nf4", "fp4", "bnb-int8"],
+        _words(false="none", no="none", off="none", **_STORED_FP8, **_BITSANDBYTES),
+    ] = Field(
+        default="fp8",
+        description="`none` keeps the weights in `dtype`. The last three are bitsandbytes'.",
+    )
     kv_cache_dtype: Annotated[Literal["auto", "fp8"], _words(fp8_e4m3="fp8")] = Field(
         default="auto", description="`fp8` fits twice the tokens in the KV cache, at some accuracy."
     )
@@ -290,6 +343,16 @@ class Settings(BaseModel):
             raise ValueError("enable_auto_tool_choice cannot be off; send tool_choice none")
         if self.ingress_replicas and not self.ingress_replicas.least:
             raise ValueError("ingress_replicas must be at least 1")
+        if self.lora_modules and not self.enable_lora:
+            raise ValueError("lora_modules is given, but enable_lora is off")
+        if self.models and self.lora_modules:
+            raise ValueError(
+                "lora_modules belongs in the entry of models that the adapters are for"
+            )
+        if self.name in self.lora_modules:
+            raise ValueError(f"an adapter has the model's own name, {self.name!r}")
+        if self.embedding_replicas and not self.embedding_model:
+            raise ValueError("embedding_replicas is given, but no embedding_model")
         if self.models and "model" in self.model_fields_set:
             raise ValueError("give model or models, not both")
         return self
@@ -316,7 +379,8 @@ class Settings(BaseModel):
     def each_model(self) -> list["Settings"]:
         """An entry's own keys go over those that all share."""
         shared = self.model_dump(exclude_unset=True, exclude=_SERVER_WIDE)
-        each: dict[str, Settings] = {}
+        each: list[Settings] = []
+        names: set[str] = set()
         for number, entry in enumerate(self.models, 1):
             try:
                 own = _named(entry)
@@ -325,11 +389,15 @@ class Settings(BaseModel):
                 if "model" not in own:
                     raise StartupError("it lacks model")
                 settings = read_settings(shared | own, {})
-                if each.setdefault(settings.name, settings) is not settings:
+                if settings.name in names:
                     raise StartupError(f"{settings.name!r} is taken; give it a served_model_name")
+                if taken := sorted(names & settings.lora_modules.keys()):
+                    raise StartupError(f"the adapter's name {taken[0]!r} is taken")
+                names |= {settings.name, *settings.lora_modules}
+                each.append(settings)
             except StartupError as error:
                 raise StartupError(f"entry {number} of models: {error}") from None
-        return list(each.values()) or [self]
+        return each or [self]
 
     @property
     def name(self) -> str:
@@ -337,12 +405,18 @@ class Settings(BaseModel):
 
     @property
     def source(self) -> ModelSource:
-        return ModelSource(self.model, self.revision, self.download_dir, self.local_files_only)
+        own = self.model_dump(include={"revision", "trust_remote_code", "onnx_file"})
+        return replace(self.source_of(self.model), **own)
+
+    def source_of(self, model: str) -> ModelSource:
+        """Of an adapter or an embedding model."""
+        return ModelSource(model, None, self.download_dir, self.local_files_only)
 
     def engine_config(self, **resolved: Any) -> EngineConfig:
         shared = self.model_dump(include=set(EngineConfig.__dataclass_fields__))
         shared["disable_prefix_caching"] |= not self.enable_prefix_caching
         shared["source"] = self.source
+        shared["lora_modules"] = {n: self.source_of(p) for n, p in self.lora_modules.items()}
         return EngineConfig(**shared | resolved)
 
 

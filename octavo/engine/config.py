@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from octavo.errors import StartupError
-from octavo.models.config import ModelConfig
 from octavo.models.source import ModelSource
 
 KERNELS_NEED = {
@@ -20,6 +19,8 @@ class EngineConfig:
 
     source: ModelSource
     hf_overrides: Mapping[str, Any] = field(default_factory=dict)
+    backend: str = "auto"
+    lora_modules: Mapping[str, ModelSource] = field(default_factory=dict)
     device: str = "cpu"
     dtype: str = "auto"
     quantization: str = "fp8"
@@ -38,10 +39,9 @@ class EngineConfig:
     max_num_batched_tokens: int | None = None
     disable_prefix_caching: bool = False
 
-    def context_length(self, model: ModelConfig) -> int:
-        if self.max_model_len and self.max_model_len > model.rope.reach:
+    def context_length(self, reach: int) -> int:
+        if self.max_model_len and self.max_model_len > reach:
             raise StartupError(
-                f"max_model_len is {self.max_model_len}, "
-                f"but the model's positions end at {model.rope.reach}"
+                f"max_model_len is {self.max_model_len}, but the model's positions end at {reach}"
             )
-        return self.max_model_len or model.rope.reach
+        return self.max_model_len or reach

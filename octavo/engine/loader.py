@@ -64,7 +64,7 @@ def load_engine(
 
 def load_shard(config: EngineConfig, shard: Shard, progress: Progress | None = None) -> _Loaded:
     model_config = read_config(config.source.folder(), config.hf_overrides)
-    config.context_length(model_config)  # before a download that it would waste
+    config.context_length(model_config.reach)  # before a download that it would waste
     return _load(config, model_config, Safetensors(config.source.weight_files(), progress), shard)
 
 
@@ -75,7 +75,7 @@ def build_engine(config: EngineConfig, model_config: ModelConfig, tensors: Tenso
 def _load(
     config: EngineConfig, model_config: ModelConfig, tensors: Tensors, shard: Shard
 ) -> _Loaded:
-    context_length, own = config.context_length(model_config), shard.narrow(model_config)
+    context_length, own = config.context_length(model_config.reach), shard.narrow(model_config)
     if config.device == "auto":
         config = replace(config, device="cuda" if torch.cuda.is_available() else "cpu")
     threads = config.threads or max(1, machine.usable_cores() // config.replicas_per_machine)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from octavo.errors import RequestError
 
@@ -68,6 +68,7 @@ class Request:
     route: Route = Route()  # noqa: RUF009
     export_from: int | None = None  # the first of the prompt's blocks to put in a parcel
     parcel: Parcel | None = None  # for all tokens but the last
+    adapter: str | None = None  # the name of a LoRA adapter
 
 
 class Score(NamedTuple):
@@ -107,6 +108,12 @@ class Runtime:
     cuda_graphs: bool = False
     failed_kernels: dict[str, str] = field(default_factory=dict)  # the reference runs these ops
     ranks: int = 1  # `weight_bytes` is their sum, and `threads` what each has
+    cache: str = "paged"  # or "own", where the model keeps one of its own
+    batched: bool = True  # whether requests share a forward pass
+    prefix_caching: bool = True
+    state_slots: int = 0  # for recurrent layers, one for each running request
+    adapters: tuple[str, ...] = ()
+    report: Any = None  # from a model that brings its own FP8 runtime, as JSON values
 
 
 @dataclass(frozen=True)

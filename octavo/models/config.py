@@ -1,61 +1,22 @@
 """config.json, read into what the decoder needs. Whatever would change the maths is refused."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from octavo.errors import StartupError
+from octavo.errors import NotNativeError, StartupError
+from octavo.models.families import FAMILIES, Family
 from octavo.models.formats import MODELOPT_FILE, Fp8Format, read_format
 from octavo.models.rope import Rope, read_rope
 from octavo.models.source import read_json
 
-_QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
-# What each family assumes where its config.json is silent.
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "llama": {"max_position_embeddings": 2048},
-    "mistral": {
-        "max_position_embeddings": 131072,
-        "sliding_window": 4096,
-        "num_key_value_heads": 8,
-    },
-    "mixtral": {
-        "max_position_embeddings": 131072,
-        "num_key_value_heads": 8,
-        "rms_norm_eps": 1e-5,
-        "rope_theta": 1e6,
-        "num_experts": 8,
-        "num_experts_per_tok": 2,
-    },
-    "qwen2": _QWEN,
-    "qwen2_moe": _QWEN
-    | {
-        "num_key_value_heads": 16,
-        "num_experts": 60,
-        "num_experts_per_tok": 4,
-        "moe_intermediate_size": 1408,
-        "shared_expert_intermediate_size": 5632,
-        "qkv_bias": True,
-    },
-    "qwen3": _QWEN | {"head_dim": 128},
-    "qwen3_moe": _QWEN
-    | {
-        "num_key_value_heads": 4,
-        "num_experts": 128,
-        "num_experts_per_tok": 8,
-        "moe_intermediate_size": 768,
-    },
-    "smollm3": {
-        "max_position_embeddings": 32768,
-        "rope_theta": 2e6,
-        "tie_word_embeddings": True,
-        "num_key_value_heads": 4,
-    },
-}
-_BIAS_IF_ASKED = "llama", "qwen3", "qwen3_moe", "smollm3"
+Size = Callable[..., int]
+
 # Keys of neighbouring architectures, each with the values that leave a Llama as it is.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
-    "hidden_act": ("silu", "swish"),
     "is_causal": (True,),
     "use_bidirectional_attention": (False,),
     "rope_interleaved": (False,),
@@ -70,13 +31,15 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "clip_qkv": (),
     "dual_chunk_attention_config": (),
 }
+_LAYER_TYPES = {"attention": "full_attention", "mamba": "linear_attention"}  # Granite's own words
 
 
 @dataclass(frozen=True)
 class LayerConfig:
     window: int  # positions that attention sees; 0 for all
-    rotary: bool
+    rope: Rope | None
     sparse: bool  # whether experts take the MLP's place
+    recurrent: bool  # whether Mamba takes attention's place
 
 
 @dataclass(frozen=True)
@@ -86,12 +49,46 @@ class ExpertsConfig:
     size: int
     shared_size: int  # of the expert that every token takes; 0 for none
     normalize: bool  # whether a token's weights sum to 1
-    module: str = "mlp"
-    projections: tuple[str, str, str] = "gate_proj", "up_proj", "down_proj"
+
+
+@dataclass(frozen=True)
+class MambaConfig:
+    heads: int
+    head_dim: int
+    state_size: int
+    taps: int  # of the convolution
+    conv_bias: bool
+    projection_bias: bool
+    step_limits: tuple[float, float]
+
+    @property
+    def inner(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def channels(self) -> int:
+        return self.inner + 2 * self.state_size
+
+    @property
+    def projected(self) -> int:
+        return self.inner + self.channels + self.heads
+
+
+@dataclass(frozen=True)
+class Scales:
+    """A cap c turns x into c * tanh(x / c), and 0 is none."""
+
+    embedding: float = 1.0
+    residual: float = 1.0  # of each block's output
+    scores: float | None = None  # by default 1 / sqrt(head_dim)
+    score_cap: float = 0.0
+    logits: float = 1.0
+    logit_cap: float = 0.0
 
 
 @dataclass(frozen=True)
 class ModelConfig:
+    family: Family
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -100,15 +97,16 @@ class ModelConfig:
     head_dim: int
     layers: tuple[LayerConfig, ...]
     eps: float
-    rope: Rope
+    reach: int  # the longest context, on these frequencies
+    scales: Scales
     qkv_bias: bool
     output_bias: bool
     mlp_bias: bool
-    head_norms: bool
     tied_embeddings: bool
-    eos_token_ids: tuple[int, ...]
     experts: ExpertsConfig | None
+    mamba: MambaConfig | None
     stored: Fp8Format | None
+    prefix: str  # of the tensors' names, where the text model is a part of a larger one
 
     @property
     def qkv_width(self) -> int:
@@ -116,8 +114,9 @@ class ModelConfig:
 
     @property
     def active_layer_parameters(self) -> int:
-        """What one token meets in a mean layer."""
-        return self._in_layers(self.experts.choices if self.experts else 0) // len(self.layers)
+        """What one token meets, for each layer with attention."""
+        attending = sum(not layer.recurrent for layer in self.layers)
+        return self._in_layers(self.experts.choices if self.experts else 0) // attending
 
     @property
     def parameters(self) -> int:
@@ -127,18 +126,39 @@ class ModelConfig:
     def _in_layers(self, experts: int) -> int:
         mixture = experts * self.experts.size + self.experts.shared_size if self.experts else 0
         inner = sum(mixture if layer.sparse else self.intermediate_size for layer in self.layers)
-        attention = len(self.layers) * (self.qkv_width + self.heads * self.head_dim)
-        return self.hidden_size * (attention + 3 * inner)
+        mamba = self.mamba.projected + self.mamba.inner if self.mamba else 0
+        attention = self.qkv_width + self.heads * self.head_dim
+        mixers = sum(mamba if layer.recurrent else attention for layer in self.layers)
+        return self.hidden_size * (mixers + 3 * inner)
 
 
-def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
+def read_config(
+    folder: Path, overrides: Mapping[str, Any] | None = None, context: int | None = None
+) -> ModelConfig:
     modelopt = read_json(path) if (path := folder / MODELOPT_FILE).is_file() else {}
-    return parse_config(read_json(folder / "config.json") | dict(overrides or {}), modelopt)
+    raw = read_json(folder / "config.json") | dict(overrides or {})
+    return parse_config(raw, modelopt, context)
 
 
-def parse_config(raw: dict[str, Any], modelopt: Mapping[str, Any] | None = None) -> ModelConfig:
+def parse_config(
+    raw: dict[str, Any], modelopt: Mapping[str, Any] | None = None, context: int | None = None
+) -> ModelConfig:
+    """LongRoPE has other frequencies for a `context` beyond the one that it was trained on."""
+    with reading_config():
+        text, prefix = raw, ""
+        if raw["model_type"] == "gemma3":
+            outer = {key: raw[key] for key in ["tie_word_embeddings"] if key in raw}
+            text = {"model_type": "gemma3_text"} | raw["text_config"] | outer
+            prefix = "language_model."
+        if text["model_type"] not in FAMILIES:
+            raise NotNativeError(f"model_type {text['model_type']!r} has no native code")
+        return _parse(text, read_format(raw, modelopt or {}), prefix, context)
+
+
+@contextlib.contextmanager
+def reading_config() -> Iterator[None]:
     try:
-        return _parse(raw, read_format(raw, modelopt or {}))
+        yield
     except KeyError as error:
         raise StartupError(f"config.json lacks {error}") from error
     except (TypeError, ValueError, AttributeError, IndexError, ZeroDivisionError) as error:
@@ -150,14 +170,20 @@ def token_ids(value: int | list[int] | None) -> tuple[int, ...]:
     return () if value is None else tuple(map(int, value if isinstance(value, list) else [value]))
 
 
-def _parse(raw: dict[str, Any], stored: Fp8Format | None) -> ModelConfig:
-    family = raw["model_type"]
-    if family not in _DEFAULTS:
-        raise StartupError(f"model_type {family!r} is not supported (only {', '.join(_DEFAULTS)})")
+def _parse(
+    raw: dict[str, Any], stored: Fp8Format | None, prefix: str, context: int | None
+) -> ModelConfig:
+    kind = raw["model_type"]
+    family = FAMILIES[kind]
     for key, neutral in _NEUTRAL.items():
-        if raw.get(key) not in (None, *neutral):
+        if key not in family.reads and raw.get(key) not in (None, *neutral):
             raise StartupError(f"config.json has {key} = {raw[key]!r}, which is not supported")
-    config: dict[str, Any] = {"rope_theta": 1e4, "rms_norm_eps": 1e-6} | _DEFAULTS[family] | raw
+    key, known = "hidden_act", ["silu", "swish"]
+    if family.gemma:
+        key, known = "hidden_activation", ["gelu_pytorch_tanh", "gelu_new"]
+    if raw.get(key) not in (None, *known):
+        raise NotNativeError(f"{key} = {raw[key]!r} has no native code")
+    config: dict[str, Any] = {"rope_theta": 1e4, "rms_norm_eps": 1e-6} | family.defaults | raw
     config["num_experts"] = raw.get("num_local_experts", config.get("num_experts"))
 
     def size(key: str, default: int | None = None) -> int:
@@ -170,40 +196,76 @@ def _parse(raw: dict[str, Any], stored: Fp8Format | None) -> ModelConfig:
     kv_heads, head_dim = size("num_key_value_heads", heads), size("head_dim", hidden_size // heads)
     if heads % kv_heads or head_dim % 2:
         raise ValueError("num_key_value_heads must divide the heads, and head_dim must be even")
-    attention_bias = bool(config.get("attention_bias")) and family in _BIAS_IF_ASKED
-    layers = tuple(_layer(config, index) for index in range(size("num_hidden_layers")))
-    sparse = any(layer.sparse for layer in layers)
+    attention_bias = "attention_bias" in family.reads and bool(config.get("attention_bias"))
+    ropes = _ropes(config, head_dim, context)
+    layers = tuple(_layer(config, index, *ropes) for index in range(size("num_hidden_layers")))
+    if all(layer.recurrent for layer in layers):
+        raise NotNativeError("a model with no attention layer has no native code")
+    dense = "shared_intermediate_size" if kind == "granitemoehybrid" else "intermediate_size"
     return ModelConfig(
+        family=family,
         vocab_size=size("vocab_size"),
         hidden_size=hidden_size,
-        intermediate_size=size("intermediate_size"),
+        intermediate_size=size(dense),
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
         layers=layers,
         eps=float(config["rms_norm_eps"]),
-        rope=read_rope(config, head_dim),
-        qkv_bias=attention_bias
-        or family == "qwen2"
-        or (family == "qwen2_moe" and config["qkv_bias"]),
+        reach=ropes[0].reach,
+        scales=_scales(config, family),
+        qkv_bias=attention_bias or kind == "qwen2" or (kind == "qwen2_moe" and config["qkv_bias"]),
         output_bias=attention_bias,
-        mlp_bias=bool(config.get("mlp_bias")) and family in ("llama", "smollm3"),
-        head_norms=family in ("qwen3", "qwen3_moe"),
+        mlp_bias="mlp_bias" in family.reads and bool(config.get("mlp_bias")),
         tied_embeddings=bool(config.get("tie_word_embeddings")),
-        eos_token_ids=token_ids(config.get("eos_token_id")),
-        experts=_experts(config, size) if sparse else None,
+        experts=_experts(config, size) if any(layer.sparse for layer in layers) else None,
+        mamba=_mamba(config, size) if any(layer.recurrent for layer in layers) else None,
         stored=stored,
+        prefix=prefix,
     )
 
 
-def _experts(config: dict[str, Any], size: Callable[[str], int]) -> ExpertsConfig:
-    family, count, choices = config["model_type"], size("num_experts"), size("num_experts_per_tok")
+def _ropes(config: dict[str, Any], head_dim: int, context: int | None) -> tuple[Rope, Rope]:
+    """Of the layers that see everything, and of those with a window."""
+    if config["model_type"] != "gemma3_text":
+        return (rope := read_rope(config, head_dim, context)), rope
+    by_layer = config.get("rope_parameters") or {}
+    if unknown := by_layer.keys() - {"full_attention", "sliding_attention"}:
+        raise ValueError(f"rope_parameters has {min(unknown)!r}, which is no type of layer")
+    full = config | {"rope_parameters": by_layer.get("full_attention")}
+    local = config | {"rope_parameters": by_layer.get("sliding_attention"), "rope_scaling": None}
+    local["rope_theta"] = config["rope_local_base_freq"]
+    return read_rope(full, head_dim, context), read_rope(local, head_dim, context)
+
+
+def _scales(config: dict[str, Any], family: Family) -> Scales:
+    if family.gemma:
+        return Scales(
+            embedding=math.sqrt(config["hidden_size"]),
+            scores=1 / math.sqrt(config["query_pre_attn_scalar"]),
+            score_cap=float(config.get("attn_logit_softcapping") or 0),
+            logit_cap=float(config.get("final_logit_softcapping") or 0),
+        )
+    if "logits_scaling" not in family.reads:
+        return Scales()
+    if not (scores := float(config["attention_multiplier"])) > 0:
+        raise ValueError(f"attention_multiplier = {scores} is not positive")
+    return Scales(
+        embedding=float(config["embedding_multiplier"]),
+        residual=float(config["residual_multiplier"]),
+        scores=scores,
+        logits=1 / float(config["logits_scaling"]),
+    )
+
+
+def _experts(config: dict[str, Any], size: Size) -> ExpertsConfig:
+    kind, count, choices = config["model_type"], size("num_experts"), size("num_experts_per_tok")
     if choices > count:
         raise ValueError(f"num_experts_per_tok = {choices} is more than the {count} experts")
-    if family == "mixtral":
-        names = "block_sparse_moe", ("w1", "w3", "w2")
-        return ExpertsConfig(count, choices, size("intermediate_size"), 0, True, *names)
-    shared = family == "qwen2_moe" and config["shared_expert_intermediate_size"] != 0
+    if not kind.startswith("qwen"):
+        shared = size("shared_intermediate_size") if kind == "granitemoehybrid" else 0
+        return ExpertsConfig(count, choices, size("intermediate_size"), shared, True)
+    shared = kind == "qwen2_moe" and config["shared_expert_intermediate_size"] != 0
     return ExpertsConfig(
         count,
         choices,
@@ -213,30 +275,60 @@ def _experts(config: dict[str, Any], size: Callable[[str], int]) -> ExpertsConfi
     )
 
 
-def _layer(config: dict[str, Any], index: int) -> LayerConfig:
-    family, rotary = config["model_type"], True
+def _mamba(config: dict[str, Any], size: Size) -> MambaConfig:
+    if size("mamba_n_groups") != 1:
+        raise NotNativeError(f"mamba_n_groups = {config['mamba_n_groups']} has no native code")
+    heads, inner = size("mamba_n_heads"), int(config["mamba_expand"] * config["hidden_size"])
+    if inner % heads or config.get("mamba_d_head", "auto") not in ("auto", inner // heads):
+        raise ValueError("mamba_n_heads * mamba_d_head is not mamba_expand * hidden_size")
+    # transformers writes infinity as {"__float__": "Infinity"}.
+    least, most = (
+        float(limit["__float__"] if isinstance(limit, dict) else limit)
+        for limit in config.get("time_step_limit") or (0, math.inf)
+    )
+    return MambaConfig(
+        heads=heads,
+        head_dim=inner // heads,
+        state_size=size("mamba_d_state"),
+        taps=size("mamba_d_conv"),
+        conv_bias=bool(config["mamba_conv_bias"]),
+        projection_bias=bool(config.get("mamba_proj_bias")),
+        step_limits=(least, most),
+    )
+
+
+def _layer(config: dict[str, Any], index: int, full: Rope, local: Rope) -> LayerConfig:
+    kind, rotary = config["model_type"], True
     switched_on = config.get("use_sliding_window", False)
-    if family == "smollm3":
+    recurrent = hybrid = kind == "granitemoehybrid"
+    if kind == "smollm3":
         if listed := config.get("no_rope_layers"):
             rotary = bool(listed[index])  # despite its name, 1 marks a layer that rotates
         else:
             rotary = (index + 1) % config.get("no_rope_layer_interval", 4) != 0
         slides = switched_on and not rotary
-    elif family in ("qwen2", "qwen3"):
+    elif kind in ("qwen2", "qwen3"):
         slides = switched_on and index >= config["max_window_layers"]
-    elif family == "qwen2_moe":
+    elif kind == "qwen2_moe":
         slides = switched_on and index % 2 == 0 and index < config["max_window_layers"]
+    elif FAMILIES[kind].gemma:
+        slides = (index + 1) % config["sliding_window_pattern"] != 0
     else:
-        slides = switched_on if family == "qwen3_moe" else family in ("mistral", "mixtral")
-    if config.get("layer_types") and family not in ("llama", "mixtral", "qwen3_moe"):
-        kind = config["layer_types"][index]
-        if kind not in ("full_attention", "sliding_attention"):
-            raise StartupError(f"layer_types has {kind!r}, which is not supported")
-        slides = kind == "sliding_attention"
-    sparse = family == "mixtral" or (
-        family.endswith("_moe")
+        slides = switched_on if kind == "qwen3_moe" else kind in ("mistral", "mixtral", "phi3")
+    deaf = "llama", "mixtral", "qwen3_moe", "phi3", "granite", "granitemoe"
+    if (types := config.get("layer_types")) and kind not in deaf:
+        given = _LAYER_TYPES.get(types[index], types[index]) if hybrid else types[index]
+        if given not in ("full_attention", "linear_attention" if hybrid else "sliding_attention"):
+            raise StartupError(f"layer_types has {given!r}, which is not supported")
+        slides, recurrent = given == "sliding_attention", given == "linear_attention"
+    if hybrid:
+        rotary = not recurrent and config.get("position_embedding_type") == "rope"
+    sparse = kind == "mixtral" or (kind.startswith("granitemoe") and bool(config["num_experts"]))
+    sparse |= (
+        kind.endswith("_moe")
         and config["num_experts"] != 0
         and index not in (config.get("mlp_only_layers") or ())
         and (index + 1) % config.get("decoder_sparse_step", 1) == 0
     )
-    return LayerConfig(int(config.get("sliding_window") or 0) if slides else 0, rotary, sparse)
+    window = int(config.get("sliding_window") or 0) if slides else 0
+    return LayerConfig(window, (local if slides else full) if rotary else None, sparse, recurrent)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from octavo.errors import StartupError
+from octavo.errors import NotNativeError, StartupError
 
 MODELOPT_FILE = "hf_quant_config.json"
 GROUP = 128
@@ -49,8 +49,10 @@ def read_format(config: Mapping[str, Any], modelopt: Mapping[str, Any]) -> Fp8Fo
         if str(algorithm).upper() not in _MODELOPT_BLOCKS:
             _refuse(f"modelopt {algorithm}")
         blocks = list(_MODELOPT_BLOCKS[algorithm.upper()])
+    elif method:
+        _refuse(method, NotNativeError)
     else:
-        _refuse(str(method or f"a quantization_config of {', '.join(given)}"))
+        _refuse(f"a quantization_config of {', '.join(given)}")
     for outputs, inputs in blocks:
         if outputs < 1 or inputs < 1 or inputs % GROUP:
             _refuse(f"{method} with blocks of {outputs}x{inputs}")
@@ -77,8 +79,8 @@ def _compressed_blocks(given: Mapping[str, Any]) -> list[Any]:
     return blocks
 
 
-def _refuse(what: str) -> NoReturn:
-    raise StartupError(
-        f"the checkpoint is quantised as {what}, which is not supported: serve one in FP8 (E4M3), "
+def _refuse(what: str, error: type[StartupError] = StartupError) -> NoReturn:
+    raise error(
+        f"the checkpoint is quantised as {what}, which has no native code: serve one in FP8 (E4M3), "
         "or the unquantised one, which is quantised at load"
     )

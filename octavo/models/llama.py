@@ -36,7 +36,7 @@ class Layer:
         self.cache_scales = checkpoint.cache_scales(attention)
         self.attention_norm = checkpoint.vector(f"{name}.input_layernorm", hidden.size)
         self.head_norms = None
-        if config.head_norms:
+        if config.family.head_norms:
             self.head_norms = (
                 checkpoint.vector(f"{attention}.q_norm", config.head_dim),
                 checkpoint.vector(f"{attention}.k_norm", config.head_dim),
@@ -80,7 +80,7 @@ class Llama:
         self.layers = [Layer(config, checkpoint, i, shard) for i in range(len(config.layers))]
         self.norm = checkpoint.vector("model.norm", config.hidden_size)
         self.head = self.embedding if head == embedding else checkpoint.table(head, *table)
-        self.frequencies = ops.vector(torch.tensor(config.rope.frequencies))
+        self.frequencies = ops.vector(torch.tensor(config.layers[0].rope.frequencies))
         checkpoint.finish()
 
 
@@ -117,12 +117,12 @@ class Forward:
         x, eps = self.every, config.eps
         ops.embed(x.residual, model.embedding, self.inputs.ids, self.inputs.drawn)
         self._across_ranks(x.residual)
-        ops.angles(self.angles, batch.positions, model.frequencies, config.rope.amplitude)
+        ops.angles(self.angles, batch.positions, model.frequencies, config.layers[0].rope.amplitude)
         pending = None  # the last block's output, which the next norm adds to the residual
         for layer, kind, cache in zip(model.layers, config.layers, self.caches, strict=True):
             ops.norm(x.normed, x.residual, pending, layer.attention_norm, eps)
             ops.linear(self.qkv, x.normed, layer.qkv)
-            angles = self.angles if kind.rotary else None
+            angles = self.angles if kind.rope else None
             ops.rotary(self.qkv, angles, layer.head_norms, eps, cache, batch)
             ops.attention(x.attended, self.qkv, cache, batch, kind.window)
             if layer is model.layers[-1]:  # the other rows have given their last keys and values

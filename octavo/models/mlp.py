@@ -49,7 +49,7 @@ class Mixture:
     def __init__(
         self, checkpoint: Checkpoint, layer: str, hidden: Span, config: ExpertsConfig, shard: Shard
     ) -> None:
-        name, (gate, up, down) = f"{layer}.{config.module}", config.projections
+        name, gate, up, down = f"{layer}.mlp", "gate_proj", "up_proj", "down_proj"
         router, self.shared = {f"{name}.gate": Span.whole(config.count)}, None
         if config.shared_size:
             router[f"{name}.shared_expert_gate"] = Span.whole(1)
