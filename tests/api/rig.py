@@ -15,6 +15,7 @@ from octavo.api.pipeline import Pipeline
 from octavo.engine.carriers import Carriers
 from octavo.engine.errands import Errands
 from octavo.engine.grammar import Grammars
+from octavo.engine.loader import load_engine
 from octavo.engine.loop import EngineLoop
 from octavo.served import resolve
 from octavo.settings import Settings
@@ -27,11 +28,11 @@ from tests.support import eventually, load
 
 
 class Stages:
-    def __init__(self, folder, tokenizer, context=2048, **engine):
+    def __init__(self, folder, tokenizer, context=2048, config=None, **engine):
         self.tokenizer, self.context = tokenizer, context
         self.use_template(None)
         self.decoder = Decoder(tokenizer.backend_tokenizer)
-        self.engine = load(folder, **engine)
+        self.engine = load_engine(config) if config else load(folder, **engine)
         self.grammars = Grammars(lambda: GrammarVocabulary(folder), self.engine.runner.logits.width)
         self.carriers = Carriers(
             self.grammars.attach, self.admit, lambda ids: self.way_in.abort(ids), "fingerprint"
@@ -121,7 +122,8 @@ class Probe:
 
 @contextlib.contextmanager
 def serving(folder, keys=(), **given):
-    settings = Settings(model=str(folder), served_model_name="org/wide", **given)
+    defaults = {"served_model_name": "org/wide", "device": "cpu", "num_blocks": 256}
+    settings = Settings(model=str(folder), **defaults | given)
     listener = socket.create_server(("127.0.0.1", 0))
     rig = types.SimpleNamespace(url=f"http://127.0.0.1:{listener.getsockname()[1]}", server=None)
     rig.openai = client_of(rig.url)
@@ -129,8 +131,8 @@ def serving(folder, keys=(), **given):
 
     async def main():
         model = resolve(settings)
-        engine = settings.model_dump(include={"quantization", "dtype", "max_model_len"})
-        rig.stages = stages = Stages(folder, load_tokenizer(folder), model.context_length, **engine)
+        config = settings.engine_config(source=model.source, lora_modules=model.adapters)
+        rig.stages = stages = Stages(folder, load_tokenizer(folder), model.context_length, config)
         catalog = Catalog(
             [Offer(model, settings, Pipeline(stages, model, settings), Probe(stages))]
         )
