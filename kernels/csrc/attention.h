@@ -161,7 +161,7 @@ class Attender {
 
   void read_queries() {
     const int dims = layout_.dims;
-    const float scale = kLog2e / __builtin_sqrtf(a_.cache.head_dim);
+    const float scale = kLog2e * a_.scale;
     const float limit = norm_beside(a_.cache.format, dims);
     memset(outputs_, 0, sizeof(float) * count_ * dims);
     for (int query = 0; query < count_; ++query) {
@@ -240,11 +240,18 @@ class Attender {
   // one query's reductions overlap the next one's loop.
   __attribute__((noinline)) void soften(int query, int block) {
     const int begin = aligned_first(), end = aligned_last();
-    float norms[kRows];
+    float norms[kRows], scales[kRows];
     for (int m = 0; m < block; ++m) {
       Query& q = queries_[query + m];
       float* const scores = scores_ + m * kSpan;
       const int first = q.first - span_, last = q.last - span_;
+      // A query of all zeros has scale 0, and 0 × -infinity must not become a weight.
+      scales[m] = max(1e-30f, q.scale);
+      if (a_.cap) {
+        for (int at = begin; at < end; at += kLanes)
+          store(scores + at, soft_cap(load(scores + at) * scales[m], a_.cap * kLog2e));
+        scales[m] = 1;
+      }
       auto mask = [&](int at) {
         const Ints position = at + lane_index();
         store(scores + at, select((position >= first) & (position < last), load(scores + at),
@@ -255,9 +262,7 @@ class Attender {
       Floats even = splat(-kInfinity), odd = even;
       for (int at = begin; at < end; at += kPair)
         even = max(even, load(scores + at)), odd = max(odd, load(scores + at + kLanes));
-      // A query of all zeros has scale 0, and 0 × -infinity must not become a weight.
-      q.scale = max(1e-30f, q.scale);
-      const float peak = max(q.peak, max_lanes(max(even, odd)) * q.scale);
+      const float peak = max(q.peak, max_lanes(max(even, odd)) * scales[m]);
       q.keep = exp2(splat(q.peak - peak))[0];
       q.peak = peak;
     }
@@ -265,7 +270,7 @@ class Attender {
       Query& q = queries_[query + m];
       float* const scores = scores_ + m * kSpan;
       const float* const value_scales = value_scales_;
-      const Floats scale = splat(q.scale), shift = splat(-q.peak);
+      const Floats scale = splat(scales[m]), shift = splat(-q.peak);
       Floats total = {}, squares = {};
       for (int at = begin; at < end; at += kLanes) {
         Floats weight = exp2(fma(load(scores + at), scale, shift));

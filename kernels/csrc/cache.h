@@ -56,9 +56,9 @@ OCTAVO_INLINE void copy_padded(float* out, const float* head, int head_dim) {
   memcpy(out + whole, head + whole, (head_dim - whole) * sizeof(float));
 }
 
-// Normalises and rotates one head in place. Dimension i pairs with i + head_dim / 2.
+// Normalises and rotates one head in place. Dimension i pairs with i + pairs.
 inline void rotate(const Rotary& a, int row, float* head, const float* norm, float* padded) {
-  const int head_dim = a.cache.head_dim, half = head_dim / 2;
+  const int head_dim = a.cache.head_dim, half = a.pairs;
   if (norm) {
     copy_padded(padded, head, head_dim);
     rms_norm(padded, padded, norm, head_dim, a.eps);

@@ -72,7 +72,9 @@ inline void sort_pairs(const Route& a, Task& task) {
 
 inline void mix_row(const Mix& a, int row, void*) {
   const int choices = a.routing.choices, first = row * choices;
-  const Floats gate = times_sigmoid(splat(1), splat(row_of(a.logits, row)[a.logits.width - 1]));
+  Floats gate = splat(1);
+  if (a.logits.width > a.routing.experts)
+    gate = times_sigmoid(gate, splat(row_of(a.logits, row)[a.logits.width - 1]));
   for (int i = 0; i < a.out.width; i += kLanes) {
     Floats total = {};
     for (int pair = first; pair < first + choices; ++pair)

@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "experts.h"
 #include "linear.h"
+#include "mamba.h"
 #include "quantize.h"
 #include "sample.h"
 
@@ -16,6 +17,8 @@ const octavo::Kernels octavo::OCTAVO_ISA = {
     kEmbed,
     kGather,
     kNorm,
+    kScale,
+    kCombine,
     kStageInput,
     kMatmul,
     kChoose,
@@ -24,5 +27,7 @@ const octavo::Kernels octavo::OCTAVO_ISA = {
     kAngles,
     kRotary,
     kAttention,
+    kConvolve,
+    kScan,
     kSample,
 };

@@ -1,4 +1,4 @@
-// out = in × weightᵀ + bias, for one row or many, and silu(gate) × up for a gated weight.
+// out = in × weightᵀ + bias, for one row or many, and activation(gate) × up for a gated weight.
 //
 // The input is first staged as [group][row][lane], a group being 128 inputs. Beside byte weights
 // it becomes int16 with one scale for each row and group; those scales follow the last group.
@@ -132,7 +132,7 @@ __attribute__((noinline)) void multiply_group(const GroupWork& work) {
 }
 
 inline int first_column(const Weight& weight, int tile) {
-  return tile % tiles_of(weight) * (weight.gated ? kLanes : kTile);
+  return tile % tiles_of(weight) * (is_gated(weight) ? kLanes : kTile);
 }
 
 // The lines to be written are usually in another core's cache, which read them a stage ago.
@@ -140,7 +140,7 @@ OCTAVO_INLINE void claim_outputs(const Linear& a, int tile, int first_row, int r
   for (int row = first_row, column = first_column(a.weight, tile); row < first_row + rows; ++row) {
     const float* const out = row_of(a.out, target_of(a, row)) + column;
     __builtin_prefetch(out, 1);
-    if (!a.weight.gated) __builtin_prefetch(out + kLanes, 1);
+    if (!is_gated(a.weight)) __builtin_prefetch(out + kLanes, 1);
   }
 }
 
@@ -155,12 +155,13 @@ inline void write_tile(const Linear& a, int tile, int first_row, int rows, const
   // Padding is written as 0, since 0 × NaN would otherwise outlive the request that made it.
   const int column = first_column(weight, tile);
   const Ints room = a.out.width - column - lane_index();
-  const bool gated = weight.gated;
+  const Gate gate = weight.gate;
+  const bool gated = is_gated(weight);
   for (int row = 0; row < rows; ++row) {
     float* const out = row_of(a.out, target_of(a, first_row + row)) + column;
     const Floats first = fma(totals[2 * row], scale[0], bias[0]);
     const Floats second = fma(totals[2 * row + 1], scale[1], bias[1]);
-    store(out, select(room > 0, gated ? times_sigmoid(first, first) * second : first, Floats{}));
+    store(out, select(room > 0, gated ? activate(gate, first) * second : first, Floats{}));
     if (!gated) store(out + kLanes, select(room > kLanes, second, Floats{}));
   }
 }

@@ -124,12 +124,19 @@ NB_MODULE(_native, module) {
       .value("int16", CacheFormat::int16)
       .value("float32", CacheFormat::float32);
 
+  nb::enum_<Gate>(module, "Gate")
+      .value("none", Gate::none)
+      .value("silu", Gate::silu)
+      .value("gelu", Gate::gelu);
+
   bind_struct<Rows, Floats, int, int, Ints>(module, "Rows");
-  bind_struct<Weight, Format, Bytes, size_t, Floats, Floats, int, int, bool, bool>(module,
+  bind_struct<Weight, Format, Bytes, size_t, Floats, Floats, int, int, Gate, bool>(module,
                                                                                    "Weight");
   bind_struct<Routing, int, int, Ints, Floats, Ints, Ints>(module, "Routing");
   bind_struct<Cache, CacheFormat, Bytes, size_t, int, int, int, float, float>(module, "Cache");
   bind_struct<Batch, Ints, Ints, Ints, Ints, Ints, Ints>(module, "Batch");
+  bind_struct<Recurrence, int, int, int, int, Floats, Floats, Floats, Floats, Floats, float, float>(
+      module, "Recurrence");
 
   nb::class_<Machine>(module, "Machine")
       .def(nb::init<const std::string&, int>())
@@ -144,7 +151,9 @@ NB_MODULE(_native, module) {
   bind_op<Weight, int, Bytes, Floats, Floats>(program, "pack", &Kernels::pack);
   bind_op<Rows, Weight, Ints, Ints>(program, "embed", &Kernels::embed);
   bind_op<Rows, Rows, Ints>(program, "gather", &Kernels::gather);
-  bind_op<Rows, Rows, Floats, Floats, float>(program, "norm", &Kernels::norm);
+  bind_op<Rows, Rows, Floats, Floats, float, float>(program, "norm", &Kernels::norm);
+  bind_op<Rows, float, float>(program, "scale", &Kernels::scale);
+  bind_op<Rows, Rows, Rows, Gate>(program, "combine", &Kernels::combine);
   bind_op<Rows, Rows, Weight, uint32_t*, Routing, int>(program, "stage_input",
                                                        &Kernels::stage_input);
   bind_op<Rows, Rows, Weight, uint32_t*, Routing, int>(program, "matmul", &Kernels::matmul);
@@ -152,8 +161,12 @@ NB_MODULE(_native, module) {
   bind_op<Routing, Rows, bool>(program, "sort", &Kernels::sort);
   bind_op<Rows, Rows, Routing, Floats, Rows>(program, "mix", &Kernels::mix);
   bind_op<Rows, Ints, Floats, float>(program, "angles", &Kernels::angles);
-  bind_op<Rows, Floats, int, Floats, Floats, float, Cache, Batch>(program, "rotary",
-                                                                  &Kernels::rotary);
-  bind_op<Rows, Rows, Cache, Batch, int>(program, "attention", &Kernels::attention);
+  bind_op<Rows, Floats, int, int, Floats, Floats, float, Cache, Batch>(program, "rotary",
+                                                                       &Kernels::rotary);
+  bind_op<Rows, Rows, Cache, Batch, int, float, float>(program, "attention", &Kernels::attention);
+  bind_op<Rows, Rows, Rows, Recurrence, Floats, size_t, Ints, Batch>(program, "convolve",
+                                                                     &Kernels::convolve);
+  bind_op<Rows, Rows, Rows, Recurrence, Floats, size_t, Ints, Batch>(program, "scan",
+                                                                     &Kernels::scan);
   bind_op<Ints, Rows, Floats, Floats, Ints, uint64_t*>(program, "sample", &Kernels::sample);
 }

@@ -15,6 +15,8 @@ constexpr int kGroup = 128;     // inputs of a linear layer that share one activ
 constexpr int kPageSlots = 16;  // tokens in one page of the KV cache
 constexpr int kPadding = 32;    // every row of floats is zero-padded to a multiple of this
 
+enum class Gate { none, silu, gelu };
+
 // float32 activations, of which the first *count rows are live.
 struct Rows {
   float* data;
@@ -30,7 +32,7 @@ struct Weight {
   float* scales;  // [tile][group, if `grouped`][place]; null for the float formats
   float* bias;    // [tile][place], or null
   int outputs, inputs;
-  bool gated;    // the first half of the outputs are gates for the second half
+  Gate gate;     // how the first half of the outputs gates the second half
   bool grouped;  // each output has a scale for each group of inputs
 };
 
@@ -92,9 +94,19 @@ struct Gather {
 
 struct Norm {
   Rows out, residual;
-  const float* delta;  // added to the residual first, unless null
+  const float* delta;  // times `gain`, added to the residual first, unless null
   const float* weight;
-  float eps;
+  float eps, gain;
+};
+
+struct Scale {
+  Rows rows;
+  float factor, cap;  // a cap of 0 is none
+};
+
+struct Combine {
+  Rows out, x, delta;
+  Gate gate;
 };
 
 struct Linear {
@@ -127,8 +139,8 @@ struct Angles {
 
 struct Rotary {
   Rows qkv;
-  const float* angles;  // null leaves queries and keys unrotated
-  int angles_stride;
+  const float* angles;       // null leaves queries and keys unrotated
+  int angles_stride, pairs;  // that rotate, of a head's first dimensions
   const float *query_norm, *key_norm;
   float eps;
   Cache cache;
@@ -139,7 +151,25 @@ struct Attention {
   Rows out, qkv;
   Cache cache;
   Batch batch;
-  int window;  // 0 for none
+  int window;        // 0 for none
+  float scale, cap;  // of the scores; a cap of 0 is none
+};
+
+// One Mamba-2 layer's constants.
+struct Recurrence {
+  int heads, head_dim, state_size, taps;
+  const float *filters, *bias;             // [tap][channel] and [channel]
+  const float *step_bias, *rates, *skips;  // [head]
+  float least_step, most_step;
+};
+
+struct Mamba {
+  Rows out, projected, convolved;
+  Recurrence layer;
+  float* states;  // as mamba.h describes
+  size_t slot_floats;
+  const int32_t* slots;  // [sequences]
+  Batch batch;
 };
 
 struct Sample {
@@ -179,12 +209,15 @@ struct Kernels {
   Kernel<Embed> embed;
   Kernel<Gather> gather;
   Kernel<Norm> norm;
+  Kernel<Scale> scale;
+  Kernel<Combine> combine;
   Kernel<Linear> stage_input, matmul;
   Kernel<Route> choose, sort;
   Kernel<Mix> mix;
   Kernel<Angles> angles;
   Kernel<Rotary> rotary;
   Kernel<Attention> attention;
+  Kernel<Mamba> convolve, scan;
   Kernel<Sample> sample;
 };
 

@@ -32,9 +32,35 @@ inline void norm_row(const Norm& a, int row, void*) {
   float* const x = row_of(a.residual, row);
   if (a.delta) {
     const float* const delta = a.delta + (x - a.residual.data);
-    for (int i = 0; i < a.residual.width; i += kLanes) store(x + i, load(x + i) + load(delta + i));
+    for (int i = 0; i < a.residual.width; i += kLanes)
+      store(x + i, fma(load(delta + i), splat(a.gain), load(x + i)));
   }
   rms_norm(row_of(a.out, row), x, a.weight, a.residual.width, a.eps);
+}
+
+inline void scale_row(const Scale& a, int row, void*) {
+  float* const x = row_of(a.rows, row);
+  for (int i = 0; i < a.rows.width; i += kLanes) {
+    const Floats scaled = load(x + i) * a.factor;
+    store(x + i, a.cap ? soft_cap(scaled, a.cap) : scaled);
+  }
+}
+
+// The second half of a gated row may start anywhere, and so end in the middle of a vector.
+inline void combine_row(const Combine& a, int row, void*) {
+  const float *const x = row_of(a.x, row), *const delta = row_of(a.delta, row);
+  const int width = a.out.width;
+  for (int i = 0; i < width; i += kLanes) {
+    Floats sum = load(x + i) + load(delta + i), up = {};
+    if (a.gate != Gate::none) {
+      if (i + kLanes <= width)
+        up = load(x + width + i) + load(delta + width + i);
+      else
+        for (int at = i; at < width; ++at) up[at - i] = x[width + at] + delta[width + at];
+      sum = select(i + lane_index() < width, activate(a.gate, sum) * up, Floats{});
+    }
+    store(row_of(a.out, row) + i, sum);
+  }
 }
 
 inline void gather_row(const Gather& a, int row, void*) {
@@ -52,6 +78,8 @@ inline void angles_row(const Angles& a, int row, void*) {
 }
 
 constexpr Kernel<Norm> kNorm = for_each_row<Norm, &Norm::out, norm_row>();
+constexpr Kernel<Scale> kScale = for_each_row<Scale, &Scale::rows, scale_row>();
+constexpr Kernel<Combine> kCombine = for_each_row<Combine, &Combine::out, combine_row>();
 constexpr Kernel<Gather> kGather = for_each_row<Gather, &Gather::out, gather_row>();
 constexpr Kernel<Angles> kAngles = for_each_row<Angles, &Angles::out, angles_row>();
 

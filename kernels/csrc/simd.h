@@ -261,6 +261,18 @@ OCTAVO_INLINE Floats times_sigmoid(Floats factor, Floats x) {
   return factor / (1 + exp2(min(x * -kLog2e, splat(126))));
 }
 
+// GELU in its tanh form, which is x × sigmoid of a cubic.
+OCTAVO_INLINE Floats activate(Gate gate, Floats x) {
+  if (gate == Gate::silu) return times_sigmoid(x, x);
+  return times_sigmoid(x, x * fma(x * x, splat(0.0713548163f), splat(1.59576912f)));
+}
+
+// cap × tanh(x / cap), and exactly 0 at 0.
+OCTAVO_INLINE Floats soft_cap(Floats x, float cap) {
+  const Floats power = exp2(min(splat(100), x * (2 * kLog2e / cap)));
+  return (power - 1) / (power + 1) * cap;
+}
+
 // These take `count` floats, a multiple of two vectors.
 OCTAVO_INLINE float sum_of_squares(const float* x, int count) {
   Floats even = {}, odd = {};

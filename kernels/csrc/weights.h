@@ -73,6 +73,8 @@ OCTAVO_INLINE void with_format(Format format, Body body) {
   }
 }
 
+inline bool is_gated(const Weight& weight) { return weight.gate != Gate::none; }
+
 inline int tiles_of(const Weight& weight) { return ceil_div(weight.outputs, kTile); }
 
 inline int scale_groups(const Weight& weight) {
@@ -96,9 +98,9 @@ OCTAVO_INLINE uint8_t* tile_of(const Weight& weight, int tile) {
 
 // The output that a place in a tile holds, or -1 for padding.
 inline int output_at(const Weight& weight, int tile, int half, int lane) {
-  const int count = weight.gated ? weight.outputs / 2 : weight.outputs;
-  const int index = weight.gated ? tile * kLanes + lane : tile * kTile + half * kLanes + lane;
-  return index >= count ? -1 : weight.gated ? half * count + index : index;
+  const int count = is_gated(weight) ? weight.outputs / 2 : weight.outputs;
+  const int index = is_gated(weight) ? tile * kLanes + lane : tile * kTile + half * kLanes + lane;
+  return index >= count ? -1 : is_gated(weight) ? half * count + index : index;
 }
 
 constexpr uint8_t kStoredZero = 0xf0;

@@ -13,8 +13,10 @@ from octavo_kernels.ops import (
     FP8,
     Batch,
     CacheShape,
+    Gate,
     Kind,
     Matrix,
+    Recurrence,
     Replay,
     Routing,
     Rows,
@@ -35,6 +37,7 @@ _CACHE_FORMATS = {  # by the bytes of an element
     2: _native.CacheFormat.int16,
     4: _native.CacheFormat.float32,
 }
+_GATES = _native.Gate.none, _native.Gate.silu, _native.Gate.gelu
 _DENSE = _native.Routing(0, 0, 0, 0, 0, 0)
 
 
@@ -46,7 +49,7 @@ class Weight:
     dtype: torch.dtype
     outputs: int
     inputs: int
-    gated: bool
+    gated: Gate
     grouped: bool
 
 
@@ -115,7 +118,8 @@ class CpuOps:
         return Routing(experts, choices, chosen, torch.zeros(pairs), plan)
 
     def vector(self, values: Tensor) -> Tensor:
-        padded = self._floats(round_up(len(values), _native.PADDING))
+        # A convolution's filters are read from any offset.
+        padded = self._floats(round_up(len(values), _native.PADDING) + _native.PADDING)
         padded[: len(values)] = values
         return padded
 
@@ -126,7 +130,7 @@ class CpuOps:
         return Matrix(codes, scales)
 
     def weight(
-        self, matrices: Sequence[Matrix], bias: Tensor | None = None, gated: bool = False
+        self, matrices: Sequence[Matrix], bias: Tensor | None = None, gated: Gate = Gate.NONE
     ) -> Weight:
         values, scales = matrices[0].values, matrices[0].scales
         outputs, inputs = values.shape
@@ -165,6 +169,9 @@ class CpuOps:
         data = untouched(blocks * self.block_bytes(shape)).view(blocks, shape.layers, -1)
         return [Cache(layer, shape, shape.scales_of(i)) for i, layer in enumerate(data.unbind(1))]
 
+    def states(self, layer: Recurrence, slots: int) -> Tensor:
+        return untouched(4 * slots * layer.slot_floats).view(torch.float32).view(slots, -1)
+
     def embed(self, out: Rows, table: Weight, ids: Tensor, drawn: Tensor) -> None:
         _require(out.width == table.inputs, "an embedding is as wide as its table")
         self._call("embed", out, table, ids, drawn)
@@ -174,10 +181,23 @@ class CpuOps:
         self._call("gather", out, x, index)
 
     def norm(
-        self, out: Rows, residual: Rows, delta: Rows | None, weight: Tensor, eps: float
+        self,
+        out: Rows,
+        residual: Rows,
+        delta: Rows | None,
+        weight: Tensor,
+        eps: float,
+        gain: float = 1.0,
     ) -> None:
         _require(out.width == residual.width == (delta or out).width, "a norm keeps its width")
-        self._call("norm", out, residual, delta and delta.data, weight, eps)
+        self._call("norm", out, residual, delta and delta.data, weight, eps, gain)
+
+    def scale(self, rows: Rows, factor: float, cap: float = 0.0) -> None:
+        self._call("scale", rows, factor, cap)
+
+    def combine(self, out: Rows, x: Rows, delta: Rows, gate: Gate) -> None:
+        _require(out.width * (2 if gate else 1) == x.width == delta.width, "a sum keeps its width")
+        self._call("combine", out, x, delta, _GATES[gate])
 
     def linear(self, out: Rows, x: Rows, weight: Weight, routing: Routing | None = None) -> None:
         outputs = out.width * (2 if weight.gated else 1)
@@ -214,11 +234,41 @@ class CpuOps:
         cache: Cache,
         batch: Batch,
     ) -> None:
-        table = (None, 0) if angles is None else (angles.data, angles.data.stride(0))
+        table: tuple[object, ...] = None, 0, 0
+        if angles:
+            _require(angles.width <= cache.shape.head_dim, "no more than a head rotates")
+            table = angles.data, angles.data.stride(0), angles.width // 2
         self._call("rotary", qkv, *table, *(head_norms or (None, None)), eps, cache, batch)
 
-    def attention(self, out: Rows, qkv: Rows, cache: Cache, batch: Batch, window: int) -> None:
-        self._call("attention", out, qkv, cache, batch, window)
+    def attention(
+        self,
+        out: Rows,
+        qkv: Rows,
+        cache: Cache,
+        batch: Batch,
+        window: int,
+        scale: float | None = None,
+        cap: float = 0.0,
+    ) -> None:
+        scale = scale or cache.shape.head_dim**-0.5
+        self._call("attention", out, qkv, cache, batch, window, scale, cap)
+
+    def convolve(
+        self, out: Rows, projected: Rows, layer: Recurrence, states: Tensor, batch: Batch
+    ) -> None:
+        self._recur("convolve", out, projected, out, layer, states, batch)
+
+    def scan(
+        self,
+        out: Rows,
+        projected: Rows,
+        convolved: Rows,
+        layer: Recurrence,
+        states: Tensor,
+        batch: Batch,
+    ) -> None:
+        _require(out.width == layer.inner, "an output for each head's dimension")
+        self._recur("scan", out, projected, convolved, layer, states, batch)
 
     def sample(self, out: Tensor, logits: Rows, sampling: Sampling) -> None:
         settings = sampling.temperature, sampling.top_p, sampling.top_k, sampling.keys
@@ -229,6 +279,22 @@ class CpuOps:
             self._recording.add_python(lambda: rows.edit(call))
         else:
             rows.edit(call)
+
+    def _recur(
+        self,
+        kernel: str,
+        out: Rows,
+        projected: Rows,
+        convolved: Rows,
+        layer: Recurrence,
+        states: Tensor,
+        batch: Batch,
+    ) -> None:
+        widths = layer.channels + layer.inner + layer.heads, layer.channels, layer.slot_floats
+        _require((projected.width, convolved.width, states.shape[1]) == widths, "the layer fits")
+        _require(batch.state_slots is not None, "each sequence has a slot")
+        slots = states, states.stride(0), batch.state_slots
+        self._call(kernel, out, projected, convolved, layer, *slots, batch)
 
     def _floats(self, count: int) -> Tensor:
         return self._arena.take(4 * count).view(torch.float32)
@@ -251,7 +317,7 @@ def _lower(value: object) -> Any:
             return _native.Rows(data.data_ptr(), width, data.stride(0), count.data_ptr())
         case Weight(data, scales, bias, dtype, outputs, inputs, gated, grouped):
             memory = data.data_ptr(), len(data), _lower(scales), _lower(bias)
-            return _native.Weight(_FORMATS[dtype], *memory, outputs, inputs, gated, grouped)
+            return _native.Weight(_FORMATS[dtype], *memory, outputs, inputs, _GATES[gated], grouped)
         case Routing(experts, choices, chosen, weights, plan):
             lists = map(_lower, (chosen, weights, plan, plan[len(chosen) :]))
             return _native.Routing(experts, choices, *lists)
@@ -263,6 +329,10 @@ def _lower(value: object) -> Any:
         case Batch(sequences, row_starts, positions, slots, table_starts, tables):
             lists = map(_lower, (sequences, row_starts, positions, slots, table_starts, tables))
             return _native.Batch(*lists)
+        case Recurrence():
+            vectors = value.filters, value.bias, value.step_bias, value.rates, value.skips
+            sizes = value.heads, value.head_dim, value.state_size, value.taps
+            return _native.Recurrence(*sizes, *map(_lower, vectors), *value.step_limits)
     return value
 
 

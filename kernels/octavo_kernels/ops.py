@@ -29,6 +29,14 @@ class Kind(enum.Enum):
     OPERAND = enum.auto()  # 16 bits, and FP8 for the FP8 weights that it meets
 
 
+class Gate(enum.IntEnum):
+    """The activation by which the first half of a layer's outputs gates the second half."""
+
+    NONE = 0
+    SILU = 1
+    GELU = 2  # in its tanh form
+
+
 @dataclass(frozen=True)
 class Rows:
     """Activations. The first `count * repeat` rows are live, and columns past `width` are zero."""
@@ -69,6 +77,7 @@ class Batch:
     table_starts: Tensor  # [sequences], into `tables`
     tables: Tensor  # each sequence's blocks, end to end
     longest: int  # above every position that it will ever hold
+    state_slots: Tensor | None = None  # [sequences], for recurrent layers
 
 
 @dataclass(frozen=True)
@@ -105,6 +114,36 @@ class CacheShape:
         return self.scales[layer] if self.scales and self.dtype == FP8 else (1.0, 1.0)
 
 
+@dataclass(frozen=True)
+class Recurrence:
+    """A Mamba-2 layer. Its projected rows hold x, B and C (the channels), gates, and steps."""
+
+    heads: int
+    head_dim: int
+    state_size: int
+    taps: int
+    filters: Tensor  # [taps * channels], the oldest input's first. All five are from `vector`
+    bias: Tensor  # [channels]
+    step_bias: Tensor  # [heads], like the next two
+    rates: Tensor  # A, which is negative
+    skips: Tensor  # D
+    step_limits: tuple[float, float]
+
+    @property
+    def inner(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def channels(self) -> int:
+        return self.inner + 2 * self.state_size
+
+    @property
+    def slot_floats(self) -> int:
+        """Room for the convolution's history and the scan's state, in the ops' own layout."""
+        history = (self.taps - 1) * round_up(self.channels, 32)
+        return history + self.heads * round_up(self.head_dim, 32) * self.state_size
+
+
 class Ops(Protocol[WeightT, CacheT]):
     name: str
     device: torch.device
@@ -128,7 +167,7 @@ class Ops(Protocol[WeightT, CacheT]):
         """Rounds to FP8 or int8. A row that is not finite gets a NaN scale."""
 
     def weight(
-        self, matrices: Sequence[Matrix], bias: Tensor | None = None, gated: bool = False
+        self, matrices: Sequence[Matrix], bias: Tensor | None = None, gated: Gate = Gate.NONE
     ) -> WeightT:
         """One matrix, or one for each expert. If gated, the first half gates the second half."""
 
@@ -139,18 +178,33 @@ class Ops(Protocol[WeightT, CacheT]):
     def cache(self, shape: CacheShape, blocks: int) -> list[CacheT]:
         """One cache for each layer. On a CPU no page is touched until it is written."""
 
+    def states(self, layer: Recurrence, slots: int) -> Tensor:
+        """float32, [slots, slot_floats]. On a CPU no page is touched until it is written."""
+
     def embed(self, out: Rows, table: WeightT, ids: Tensor, drawn: Tensor) -> None:
         """An id of -1 - i stands for drawn[i], which the host has not seen, or 0 if that failed."""
 
     def gather(self, out: Rows, x: Rows, index: Tensor) -> None: ...
 
     def norm(
-        self, out: Rows, residual: Rows, delta: Rows | None, weight: Tensor, eps: float
+        self,
+        out: Rows,
+        residual: Rows,
+        delta: Rows | None,
+        weight: Tensor,
+        eps: float,
+        gain: float = 1.0,
     ) -> None:
-        """Adds `delta` to the residual, and writes the sum's RMS norm."""
+        """Adds `delta` times `gain` to the residual, and writes the sum's RMS norm."""
+
+    def scale(self, rows: Rows, factor: float, cap: float = 0.0) -> None:
+        """In place: x * factor, and then cap * tanh(x / cap) unless the cap is 0."""
+
+    def combine(self, out: Rows, x: Rows, delta: Rows, gate: Gate) -> None:
+        """x + delta, and then the gate. With none, `out` may be `x`."""
 
     def linear(self, out: Rows, x: Rows, weight: WeightT, routing: Routing | None = None) -> None:
-        """x @ weight.T + bias, and then silu(gate) * up if the weight is gated.
+        """x @ weight.T + bias, and then activation(gate) * up if the weight is gated.
 
         With a routing, `out` has a row for each pair, and `x` one for each pair or each token.
         """
@@ -161,7 +215,7 @@ class Ops(Protocol[WeightT, CacheT]):
     def mix(
         self, out: Rows, routed: Rows, routing: Routing, shared: Rows | None, logits: Rows
     ) -> None:
-        """Sums a token's weighted pairs, then `shared` times the sigmoid of its last logit."""
+        """Sums a token's weighted pairs, then `shared`, times the sigmoid of any spare logit."""
 
     def angles(self, out: Rows, positions: Tensor, frequencies: Tensor, amplitude: float) -> None:
         """The cosines, then the sines, of position * frequency."""
@@ -175,10 +229,45 @@ class Ops(Protocol[WeightT, CacheT]):
         cache: CacheT,
         batch: Batch,
     ) -> None:
-        """Normalises and rotates queries and keys in place, and caches keys and values."""
+        """Normalises and rotates queries and keys in place, and caches keys and values.
 
-    def attention(self, out: Rows, qkv: Rows, cache: CacheT, batch: Batch, window: int) -> None:
-        """Causal attention over the last `window` cached positions, or all if that is 0."""
+        As many of a head's first dimensions rotate as `angles` is wide.
+        """
+
+    def attention(
+        self,
+        out: Rows,
+        qkv: Rows,
+        cache: CacheT,
+        batch: Batch,
+        window: int,
+        scale: float | None = None,
+        cap: float = 0.0,
+    ) -> None:
+        """Causal attention over the last `window` cached positions, or all if that is 0.
+
+        Scores are scaled, by default by 1 / sqrt(head_dim), and capped as in `scale`.
+        """
+
+    def convolve(
+        self, out: Rows, projected: Rows, layer: Recurrence, states: Tensor, batch: Batch
+    ) -> None:
+        """silu of each channel's causal convolution. Position 0 finds its slot as if zeroed."""
+
+    def scan(
+        self,
+        out: Rows,
+        projected: Rows,
+        convolved: Rows,
+        layer: Recurrence,
+        states: Tensor,
+        batch: Batch,
+    ) -> None:
+        """For each token and head, with step = softplus(step + step_bias) within its limits:
+
+        state = state * exp(step * A) + step * x B^T; out = (state C + D * x) * silu(gate).
+        The state is float32 after each token, and position 0 finds its slot as if zeroed.
+        """
 
     def sample(self, out: Tensor, logits: Rows, sampling: Sampling) -> None:
         """One id for each row, or -1 where the logits hold NaN or +infinity."""

@@ -5,7 +5,7 @@ Sums are taken in float64 and rounded back, which hides the order that torch add
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -17,8 +17,10 @@ from octavo_kernels.ops import (
     GROUP,
     Batch,
     CacheShape,
+    Gate,
     Kind,
     Matrix,
+    Recurrence,
     Replay,
     Routing,
     Rows,
@@ -52,6 +54,7 @@ class Weight:
     bias: Tensor  # [parts, outputs]
     outputs: int
     inputs: int
+    gate: Gate
 
     @property
     def scale_rows(self) -> int:
@@ -105,7 +108,7 @@ class ReferenceOps:
         return Matrix(codes, torch.cat([scales for _, scales in parts]))
 
     def weight(
-        self, matrices: Sequence[Matrix], bias: Tensor | None = None, gated: bool = False
+        self, matrices: Sequence[Matrix], bias: Tensor | None = None, gated: Gate = Gate.NONE
     ) -> Weight:
         first, parts, padding = matrices[0].values, 2 if gated else 1, self.layout.padding
         outputs, inputs = len(first) // parts, first.shape[1]
@@ -125,7 +128,7 @@ class ReferenceOps:
         biases = self._zeros(torch.float32, *shape[1:])
         if bias is not None:
             biases[:, :outputs] = bias.view(parts, outputs)
-        return Weight(values, scales, biases, outputs, inputs)
+        return Weight(values, scales, biases, outputs, inputs, Gate(gated))
 
     def cache_dtype(self, shape: CacheShape) -> str:
         dtype = self._cache_dtype(shape)
@@ -146,6 +149,10 @@ class ReferenceOps:
 
         return list(map(layer, range(shape.layers)))
 
+    def states(self, layer: Recurrence, slots: int) -> Tensor:
+        """A slot holds the history, [taps - 1, channels], then [heads, head_dim, state_size]."""
+        return self._zeros(torch.float32, slots, layer.slot_floats)
+
     def embed(self, out: Rows, table: Weight, ids: Tensor, drawn: Tensor) -> None:
         ids = _live(ids, out)
         ids = ids.where(ids >= 0, drawn[(-1 - ids).clamp(min=0)].clamp(min=0))
@@ -158,11 +165,24 @@ class ReferenceOps:
         _write(out, x.live[_live(index, out)])
 
     def norm(
-        self, out: Rows, residual: Rows, delta: Rows | None, weight: Tensor, eps: float
+        self,
+        out: Rows,
+        residual: Rows,
+        delta: Rows | None,
+        weight: Tensor,
+        eps: float,
+        gain: float = 1.0,
     ) -> None:
         if delta is not None:
-            residual.live.add_(delta.live)
+            residual.live.add_(delta.live.double() * gain)
         _write(out, _rms_norm(residual.live, weight, eps))
+
+    def scale(self, rows: Rows, factor: float, cap: float = 0.0) -> None:
+        _write(rows, _capped(rows.live.double() * factor, cap))
+
+    def combine(self, out: Rows, x: Rows, delta: Rows, gate: Gate) -> None:
+        total = x.live.double() + delta.live
+        _write(out, _gated(gate, *total.chunk(2, dim=1)) if gate else total)
 
     def linear(self, out: Rows, x: Rows, weight: Weight, routing: Routing | None = None) -> None:
         if not (rows := len(x.live)):
@@ -198,7 +218,8 @@ class ReferenceOps:
         pairs = routed.live.double() * routing.weights[: len(routed.live), None]
         total = pairs.unflatten(0, (len(out.live), routing.choices)).sum(1)
         if shared is not None:
-            total += logits.live[:, -1:].double().sigmoid() * shared.live
+            spare = logits.live[:, routing.experts :].double()
+            total += spare.sigmoid().prod(1, keepdim=True) * shared.live
         _write(out, total)
 
     def angles(self, out: Rows, positions: Tensor, frequencies: Tensor, amplitude: float) -> None:
@@ -222,20 +243,30 @@ class ReferenceOps:
             wide = part.double() if weight is None else _rms_norm(part, weight, eps)
             if angles is not None:
                 cos, sin = angles.live[:, None].double().chunk(2, dim=2)
-                x, y = wide.chunk(2, dim=2)
-                wide = torch.cat([x * cos - y * sin, y * cos + x * sin], dim=2)
+                x, y = wide[..., : angles.width].chunk(2, dim=2)
+                rest = wide[..., angles.width :]
+                wide = torch.cat([x * cos - y * sin, y * cos + x * sin, rest], dim=2)
             part.copy_(wide)
         slots, largest = _live(batch.slots, qkv), torch.finfo(cache.data.dtype).max
         entries = torch.stack([keys.float() / cache.scales[0], values.float() / cache.scales[1]], 1)
         entries = entries.clamp(-largest, largest).to(cache.data.dtype).view(torch.uint8)
         cache.data.view(torch.uint8)[slots // block_size, slots % block_size] = entries
 
-    def attention(self, out: Rows, qkv: Rows, cache: Cache, batch: Batch, window: int) -> None:
+    def attention(
+        self,
+        out: Rows,
+        qkv: Rows,
+        cache: Cache,
+        batch: Batch,
+        window: int,
+        scale: float | None = None,
+        cap: float = 0.0,
+    ) -> None:
         _, block_size, _, kv_heads, head_dim = cache.data.shape
         queries = qkv.live[:, : out.width].unflatten(1, (kv_heads, -1, head_dim))
         positions, mixed = _live(batch.positions, out), torch.empty_like(out.live)
         starts = batch.row_starts[: int(batch.sequences) + 1].tolist()
-        sharpness = cache.scales[0] / math.sqrt(head_dim)
+        sharpness = cache.scales[0] * (scale or head_dim**-0.5)
         for table, start, end in zip(batch.table_starts, starts, starts[1:], strict=False):
             seen = torch.arange(int(positions[end - 1]) + 1, device=self.device)
             blocks = batch.tables[table + seen // block_size]
@@ -246,10 +277,46 @@ class ReferenceOps:
                 scores = torch.einsum("qhgd,khd->hgqk", queries[rows].double(), keys)
                 age = positions[rows, None] - seen
                 hidden = (age < 0) | (age >= (window or len(seen)))
-                weights = (scores * sharpness).masked_fill(hidden, -math.inf).softmax(-1)
+                weights = (
+                    _capped(scores * sharpness, cap).masked_fill(hidden, -math.inf).softmax(-1)
+                )
                 sums = torch.einsum("hgqk,khd->qhgd", weights, values)
                 mixed[rows] = sums.flatten(1) * cache.scales[1]
         _write(out, mixed)
+
+    def convolve(
+        self, out: Rows, projected: Rows, layer: Recurrence, states: Tensor, batch: Batch
+    ) -> None:
+        kept, channels = layer.taps - 1, layer.channels
+        filters, sums = layer.filters.view(layer.taps, -1).double(), out.live.double()
+        for rows, history in _stretches(batch, states[:, : kept * channels]):
+            inputs = torch.cat([history.view(kept, channels), projected.live[rows, :channels]])
+            sums[rows] = (inputs.double().unfold(0, layer.taps, 1) * filters.T).sum(2) + layer.bias
+            history.copy_(inputs[len(inputs) - kept :].flatten())
+        _write(out, torch.nn.functional.silu(sums))
+
+    def scan(
+        self,
+        out: Rows,
+        projected: Rows,
+        convolved: Rows,
+        layer: Recurrence,
+        states: Tensor,
+        batch: Batch,
+    ) -> None:
+        inner, size = layer.inner, layer.state_size
+        _, gates, steps = projected.live.double().split([layer.channels, inner, layer.heads], 1)
+        x, b, c = convolved.live.double().split([inner, size, size], 1)
+        x = x.unflatten(1, (layer.heads, -1))
+        steps = torch.nn.functional.softplus(steps + layer.step_bias).clamp(*layer.step_limits)
+        keep, inputs = (steps * layer.rates).exp()[..., None, None], x * steps[..., None]
+        y, start = x * layer.skips[:, None], (layer.taps - 1) * layer.channels
+        for rows, slot in _stretches(batch, states[:, start : start + inner * size]):
+            state = slot.view(layer.heads, -1, size)
+            for row in range(rows.start, rows.stop):
+                state.copy_(state * keep[row] + inputs[row, ..., None] * b[row])
+                y[row] += state.double() @ c[row]
+        _write(out, _gated(Gate.SILU, gates, y.flatten(1)))
 
     def sample(self, out: Tensor, logits: Rows, sampling: Sampling) -> None:
         for index, row in enumerate(logits.live):
@@ -277,7 +344,7 @@ class ReferenceOps:
             )
             y = torch.cat([x @ dequantize(*each).T for each in slices], dim=1)
             parts.append((y + bias)[:, : weight.outputs])
-        return parts[0] if len(parts) == 1 else torch.nn.functional.silu(parts[0]) * parts[1]
+        return parts[0] if len(parts) == 1 else _gated(weight.gate, *parts)
 
     def _zeros(self, dtype: torch.dtype, *shape: int) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
@@ -301,6 +368,24 @@ def _write(out: Rows, values: Tensor) -> None:
     if out.codes is not None and out.scales is not None:
         rows = len(values)
         out.codes[:rows], out.scales[:rows] = quantize_groups(out.data[:rows])
+
+
+def _stretches(batch: Batch, states: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Each sequence's rows and its slot, zeroed if it begins."""
+    assert batch.state_slots is not None
+    starts = batch.row_starts[: int(batch.sequences) + 1].tolist()
+    for slot, start, end in zip(batch.state_slots.tolist(), starts, starts[1:], strict=False):
+        yield slice(start, end), states[slot] if batch.positions[start] else states[slot].zero_()
+
+
+def _gated(gate: Gate, gates: Tensor, values: Tensor) -> Tensor:
+    if gate == Gate.GELU:
+        return torch.nn.functional.gelu(gates, approximate="tanh") * values
+    return torch.nn.functional.silu(gates) * values
+
+
+def _capped(x: Tensor, cap: float) -> Tensor:
+    return (x / cap).tanh() * cap if cap else x
 
 
 def _block_shape(shape: CacheShape) -> tuple[int, ...]:

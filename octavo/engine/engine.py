@@ -62,6 +62,9 @@ class Engine:
         prompt, vocabulary = request.prompt, self.runner.logits.width
         if not prompt:
             raise RequestError("the prompt has no tokens", "prompt")
+        if request.adapter is not None and request.adapter not in self.runtime.adapters:
+            message = f"No generator with the adapter {request.adapter!r} is up."
+            raise RequestError(message, code="replica_lost", status=503)
         for field, ids in [
             ("prompt", prompt),
             ("logit_bias", request.sampling.logit_bias),
@@ -100,10 +103,12 @@ class Engine:
             self.received_blocks += len(blocks)
         return self._run(chunks, self._overlap) if chunks else self._collect()
 
-    def _run(self, chunks: list[Chunk], overlap: bool) -> list[Output]:
+    def _run(self, chunks: list[Chunk], overlap: bool, again: bool = False) -> list[Output]:
         outputs: list[Output] = []
         sampled = [chunk.sequence for chunk in chunks if chunk.samples]
         try:
+            if again and self.runtime.state_slots:
+                self._rewind(chunks[0].sequence)
             self.runner.forward(chunks)
             if any(sequence.matcher or sequence.penalties for sequence in sampled):
                 outputs += self._collect()
@@ -112,9 +117,8 @@ class Engine:
             self.runner.wait()
             outputs += self._collect()
             for chunk in filter(self._wanted, chunks):
-                # Redoing a chunk changes nothing, so running each alone finds the culprit.
-                if len(chunks) > 1:
-                    outputs += self._run([chunk], overlap=False)
+                if len(chunks) > 1:  # running each alone finds the culprit
+                    outputs += self._run([chunk], overlap=False, again=True)
                     continue
                 logger.exception("request %s failed", chunk.sequence.id)
                 outputs.append(self._finish(chunk.sequence, [], "error", one_line(error)))
@@ -122,6 +126,16 @@ class Engine:
         outputs += self._collect()
         self._take_off(flight)
         return outputs if overlap else outputs + self._collect()
+
+    def _rewind(self, sequence: Sequence) -> None:
+        """Redoing a chunk changes no KV block, but a recurrent state may have taken it in."""
+        end, step = sequence.computed, self.scheduler.limits.max_tokens
+        try:
+            for start in range(0, end, step):
+                sequence.computed = start
+                self.runner.forward([Chunk(sequence, min(step, end - start), False)])
+        finally:
+            sequence.computed = end
 
     def _draw(self, chunks: list[Chunk], sampled: list[Sequence]) -> _Flight:
         self._shaper.apply(sampled)

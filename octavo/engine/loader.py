@@ -25,6 +25,7 @@ from octavo.engine.ranks import Ranks
 from octavo.engine.runner import Runner
 from octavo.engine.scheduler import Limits, Scheduler
 from octavo.errors import StartupError
+from octavo.models.adapters import Adapters
 from octavo.models.checkpoint import Checkpoint
 from octavo.models.config import ModelConfig, read_config
 from octavo.models.llama import Llama
@@ -88,7 +89,9 @@ def _load(
             logger.warning("dtype is %s, but the Triton kernels compute in bfloat16", config.dtype)
         dtype = torch.bfloat16
     quantize = config.quantization == "fp8"
-    checkpoint = Checkpoint(tensors, model_config.stored, ops, dtype, quantize)
+    checkpoint = Checkpoint(
+        tensors, model_config.stored, ops, dtype, quantize, Adapters(config.lora_modules)
+    )
     capacity.require_for_weights(config, own.parameters * (1 if quantize else dtype.itemsize))
     with _allocating(config, "weights"):
         model = Llama(model_config, checkpoint, ops, shard)
@@ -96,12 +99,12 @@ def _load(
 
     limits = _limits(config, model_config)
     shape = CacheShape(
-        len(model_config.layers),
+        len(model.cache_scales),
         own.kv_heads,
         model_config.head_dim,
         config.block_size,
         FP8 if config.kv_cache_dtype == "fp8" else dtype,
-        [layer.cache_scales for layer in model.layers],
+        model.cache_scales,
     )
     if triton or config.device == "cuda":
         with _allocating(config, "buffers"):

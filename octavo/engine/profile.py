@@ -48,7 +48,7 @@ def _try_out(runner: Runner, limits: Limits, length: int, free: Callable[[], int
         for seed, (start, end) in enumerate(spans):
             sampling = SamplingParams(1, seed % 3 / 2, (0.9, 1)[seed % 2], seed % 4 * 20, seed)
             sequence = Sequence(Request("profile", ids[:end], sampling))
-            sequence.blocks, sequence.computed = blocks, start
+            sequence.blocks, sequence.computed, sequence.slot = blocks, start, seed
             chunks.append(Chunk(sequence, end - start, True))
         runner.forward(chunks)
         runner.sample([chunk.sequence for chunk in chunks])()

@@ -1,7 +1,8 @@
 """Lays a step's chunks out in the model's buffers and replays the forward pass."""
 
+from array import array
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -9,8 +10,22 @@ from torch import Tensor
 from octavo.engine.sampler import Sampler
 from octavo.engine.scheduler import Chunk, Limits
 from octavo.engine.transfer import Staging, upload
-from octavo.models.llama import Forward, Inputs, Llama
-from octavo_kernels.ops import Batch, Rows, ceil_div
+from octavo.models.llama import Inputs
+from octavo_kernels.ops import Batch, Ops, Rows, ceil_div
+
+
+class PagedModel(Protocol):
+    ops: Ops[Any, Any]
+    logits_width: int
+    adapters: tuple[str, ...]
+
+    def bind(
+        self,
+        inputs: Inputs,
+        caches: list[Any],
+        logits: Rows,
+        add_up: Callable[[Tensor], None] | None,
+    ) -> Callable[[int], None]: ...
 
 
 class Runner:
@@ -18,7 +33,7 @@ class Runner:
 
     def __init__(
         self,
-        model: Llama,
+        model: PagedModel,
         caches: list[Any],
         limits: Limits,
         context_length: int,
@@ -26,9 +41,8 @@ class Runner:
     ) -> None:
         ops, rows, sequences = model.ops, limits.max_tokens, limits.max_sequences
         self.ops, self.caches = ops, caches
-        self._layers = [
-            cache.data.view(torch.uint8).flatten(1) for cache in caches
-        ]  # [blocks, bytes]
+        self._layers = [c.data.view(torch.uint8).flatten(1) for c in caches]  # [blocks, bytes]
+        self._adapters = {name: array("i", [i]) for i, name in enumerate([None, *model.adapters])}
         self._block_size = limits.block_size
         self._staging = staged = Staging(
             ops.device,
@@ -36,28 +50,32 @@ class Runner:
             sequences=("i", 1),
             sampled=("i", 1),
             ids=("i", rows),
+            adapters=("i", rows),
             positions=("i", rows),
             slots=("i", rows),
             row_starts=("i", sequences + 1),
             table_starts=("i", sequences),
+            state_slots=("i", sequences),
             sampled_rows=("i", sequences),
             tables=("i", sequences * ceil_div(context_length, limits.block_size)),
         )
         names = "sequences", "row_starts", "positions", "slots", "table_starts", "tables"
-        batch = Batch(**{name: staged[name] for name in names}, longest=context_length)
-        logits = ops.rows(sequences, model.config.vocab_size, staged["sampled"])
+        lists = {name: staged[name] for name in (*names, "state_slots")}
+        batch = Batch(**lists, longest=context_length)
+        logits = ops.rows(sequences, model.logits_width, staged["sampled"])
         self.logits = self._sampled_from(logits)
         self.sample = Sampler(ops, self.logits)
         self.drawn = self.sample.drawn
         inputs = Inputs(
             rows=staged["rows"],
             ids=staged["ids"],
+            adapters=staged["adapters"],
             drawn=self.drawn,
             batch=batch,
             sampled=staged["sampled"],
             sampled_rows=staged["sampled_rows"],
         )
-        self._forward = ops.record(Forward(model, inputs, caches, logits, add_up), rows)
+        self._forward = model.bind(inputs, caches, logits, add_up)
 
     def forward(self, chunks: list[Chunk]) -> None:
         """Leaves a row of `logits` for each chunk that samples, then those that score prompts."""
@@ -71,7 +89,9 @@ class Runner:
             for at, position in enumerate(range(first, first + count), row):
                 positions[at] = position
                 slots[at] = blocks[position // size] * size + position % size
-            host["table_starts"][index] = table
+            if len(self._adapters) > 1:
+                host["adapters"][row:end] = self._adapters[sequence.adapter] * count
+            host["table_starts"][index], host["state_slots"][index] = table, sequence.slot
             tables[table : table + len(blocks)] = blocks
             table += len(blocks)
             if scores:

@@ -48,6 +48,7 @@ class Scheduler:
         self.waiting_tokens = 0
         self.preemptions = 0
         self.arrivals: list[Arrival] = []
+        self._slots = list(reversed(range(limits.max_sequences)))  # a stack, like the blocks
 
     def add(self, sequence: Sequence) -> None:
         bisect.insort(self.waiting, sequence, key=_RANK)
@@ -58,6 +59,8 @@ class Scheduler:
             self.running.remove(sequence)
             self.pool.release(sequence.blocks)
             del sequence.blocks[:]
+            self._slots.append(sequence.slot)
+            sequence.state = None
         else:
             self.waiting.remove(sequence)
             self.waiting_tokens -= len(sequence.tokens)
@@ -149,6 +152,7 @@ class Scheduler:
             return False
         self.remove(sequence)
         bisect.insort(self.running, sequence, key=_RANK)
+        sequence.slot = self._slots.pop()
         self.pool.share(hits)
         sequence.blocks.extend([*hits, *(self.pool.allocate() for _ in range(needed))])
         sequence.computed = len(hits) * size

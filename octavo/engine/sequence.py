@@ -1,13 +1,16 @@
 """A request inside the engine."""
 
+import functools
 import hashlib
 import itertools
 from array import array
+from typing import Any
 
 from octavo.engine.messages import Request, Score
 from octavo.engine.penalties import Penalties
 
 _arrivals = itertools.count()
+_digest = functools.partial(hashlib.blake2b, digest_size=16)
 
 
 class Sequence:
@@ -15,6 +18,7 @@ class Sequence:
 
     __slots__ = (
         "_hashes",
+        "adapter",
         "blocks",
         "cached",
         "computed",
@@ -28,17 +32,21 @@ class Sequence:
         "rank",
         "sampling",
         "scored",
+        "slot",
+        "state",
         "tokens",
     )
 
     def __init__(self, request: Request) -> None:
         self.id = request.id
-        self.sampling = request.sampling
+        self.sampling, self.adapter = request.sampling, request.adapter
         self.tokens = array("i", [*request.prompt, *request.answered])
         self.prompt_length = len(request.prompt)
         self.computed = 0  # tokens whose keys and values are in `blocks`
         self.cached = 0  # prompt tokens that the prefix cache supplied
         self.blocks = array("i")
+        self.slot = 0  # for recurrent state; no two running sequences have the same
+        self.state: Any = None  # of a model that keeps its own cache, for as long as it runs
         self._hashes: list[bytes] = []
         # Lower runs first. A stream that has begun elsewhere goes before those that have not.
         self.rank = request.priority, not request.answered, next(_arrivals)
@@ -60,11 +68,12 @@ class Sequence:
         return self.scored if self.scored < self.prompt_length - 1 else len(self.tokens) - 1
 
     def block_hash(self, index: int, block_size: int) -> bytes:
-        """Names a full block by all tokens up to its end. A collision would leak another's text."""
+        """Names a full block by its adapter and all tokens so far. A collision would leak text."""
         hashes = self._hashes
         while len(hashes) <= index:
             start = len(hashes) * block_size
-            digest = hashlib.blake2b(hashes[-1] if hashes else b"", digest_size=16)
+            before = hashes[-1] if hashes else _digest(repr(self.adapter).encode()).digest()
+            digest = _digest(before)
             digest.update(self.tokens[start : start + block_size])
             hashes.append(digest.digest())
         return hashes[index]

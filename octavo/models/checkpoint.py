@@ -1,20 +1,22 @@
 """Turns a checkpoint's tensors into the ops' own weights, a layer at a time."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from octavo.errors import StartupError
+from octavo.models.adapters import Adapters
 from octavo.models.formats import Fp8Format
-from octavo.models.shards import Span
+from octavo.models.projection import LowRank, Projection
+from octavo.models.shards import Part, Span
 from octavo.models.tensors import Tensors
-from octavo_kernels.ops import FP8, GROUP, Matrix, Ops, ceil_div
+from octavo_kernels.ops import FP8, GROUP, Gate, Matrix, Ops, ceil_div
 from octavo_kernels.rounding import dequantize
 
-Parts = Mapping[str, Span]  # layers that are fused into one, each with the outputs to keep
+Parts = Sequence[Part]  # layers that are fused into one
 
 _FLOATS = torch.bfloat16, torch.float16, torch.float32
 _CACHE_SCALES = (
@@ -30,6 +32,7 @@ _SPARE = (
     *(".input_scale", ".input_scale_ub", ".activation_scale", ".output_scale", "_zero_point"),
     *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale"),
 )
+_NOT_FOR_TEXT = "vision_tower.", "multi_modal_projector."
 
 
 class Checkpoint:
@@ -42,28 +45,45 @@ class Checkpoint:
         ops: Ops[Any, Any],
         dtype: torch.dtype,
         quantize: bool,
+        adapters: Adapters,
     ) -> None:
         self._tensors, self._stored, self._ops, self._dtype = tensors, stored, ops, dtype
-        self.quantize = quantize
+        self.quantize, self.adapters = quantize, adapters
         self.weight_bytes = 0
 
-    def vector(self, name: str, size: int) -> Tensor:
-        self.weight_bytes += 4 * size
-        return self._ops.vector(self._tensors.read(f"{name}.weight", (size,)))
+    def floats(self, name: str, *shape: int) -> Tensor:
+        return self._tensors.read(name, shape).float()
 
-    def linear(self, parts: Parts, inputs: Span, bias: bool = False, gated: bool = False) -> Any:
+    def vector(self, values: Tensor) -> Tensor:
+        self.weight_bytes += 4 * len(values)
+        return self._ops.vector(values)
+
+    def norm(self, name: str, size: int, stored_less_one: bool = False) -> Tensor:
+        return self.vector(self.floats(f"{name}.weight", size) + stored_less_one)
+
+    def linear(
+        self, parts: Parts, inputs: Span, bias: bool = False, gate: Gate = Gate.NONE
+    ) -> Projection:
         """Of the ranks whose partial sums are added up, only the first adds the bias."""
         biases = [
             self._tensors.read(f"{name}.bias", (total,))[start:stop] * (inputs.start == 0)
-            for name, (start, stop, total) in parts.items()
+            for name, (start, stop, total) in parts
             if bias
         ]
         self.weight_bytes += 4 * sum(map(len, biases))
         matrices = self._fuse([parts], inputs, FP8)
-        return self._ops.weight(matrices, torch.cat(biases) if biases else None, gated)
+        joined = torch.cat(biases) if biases else None
+        if not (factors := self.adapters.factors(parts, inputs)):
+            return Projection(self._ops.weight(matrices, joined, gate))
+        down, up = (
+            self._ops.weight(self._join([[Matrix(each)] for each in factor.to(self._dtype)]))
+            for factor in factors
+        )
+        low_rank = LowRank(down, up, factors[0].shape[1], gate)
+        return Projection(self._ops.weight(matrices, joined), low_rank)
 
-    def experts(self, each: Sequence[Parts], inputs: Span, gated: bool = False) -> Any:
-        return self._ops.weight(self._fuse(each, inputs, FP8), None, gated)
+    def experts(self, each: Sequence[Parts], inputs: Span, gate: Gate = Gate.NONE) -> Any:
+        return self._ops.weight(self._fuse(each, inputs, FP8), None, gate)
 
     def router(self, parts: Parts, inputs: Span) -> Any:
         """Never quantised here: it is small, and a near tie decides which experts run."""
@@ -99,13 +119,15 @@ class Checkpoint:
 
     def finish(self) -> None:
         """A tensor that nothing read means a model other than the one that we built."""
-        if unread := [name for name in self._tensors.close() if not name.endswith(_SPARE)]:
+        self.adapters.finish()
+        unread = [name for name in self._tensors.close() if not name.endswith(_SPARE)]
+        if unread := [name for name in unread if not name.startswith(_NOT_FOR_TEXT)]:
             raise StartupError(f"the checkpoint has {unread[0]}, which config.json has no use for")
 
     def _fuse(
         self, each: Sequence[Parts], inputs: Span, narrow: torch.dtype | None
     ) -> list[Matrix]:
-        read = [[self._matrix(name, n, inputs, narrow) for name, n in p.items()] for p in each]
+        read = [[self._matrix(name, n, inputs, narrow) for name, n in p] for p in each]
         return self._join(read)
 
     def _join(self, read: list[list[Matrix]]) -> list[Matrix]:
@@ -165,6 +187,7 @@ class Checkpoint:
         name = f"{layer}.weight_scale_inv"
         name = name if name in self._tensors else f"{layer}.weight_scale"
         scales = self._scales(name)
+        scales = scales.flatten(0, 1) if scales.ndim == 3 else scales  # of stacked experts
         found = [size for size in scales.shape if size > 1]
         for rows, columns in [
             *(self._stored.blocks if self._stored else ()),

@@ -113,6 +113,10 @@ class ModelConfig:
         return (self.heads + 2 * self.kv_heads) * self.head_dim
 
     @property
+    def ropes(self) -> list[Rope]:
+        return list(dict.fromkeys(layer.rope for layer in self.layers if layer.rope))
+
+    @property
     def active_layer_parameters(self) -> int:
         """What one token meets, for each layer with attention."""
         attending = sum(not layer.recurrent for layer in self.layers)

@@ -18,7 +18,7 @@ from octavo.errors import StartupError, one_line
 from octavo.models.config import read_config
 from octavo.models.formats import MODELOPT_FILE
 from octavo.models.source import INDEX, SINGLE, SMALL_FILES, ModelSource, read_json
-from octavo.models.tensors import Progress, Safetensors
+from octavo.models.tensors import Progress, Tensors, open_tensors
 from octavo_kernels.ops import FP8
 
 _SHARD_BYTES = 2 << 30
@@ -34,11 +34,14 @@ def export_fp8(
 ) -> None:
     """config.json comes last, and a failure leaves nothing behind."""
     folder = source.folder()
-    if stored := read_config(folder).stored:
-        raise StartupError(f"model {source.model!r} is quantised already ({stored.name})")
+    config = read_config(folder)
+    if config.stored:
+        raise StartupError(f"model {source.model!r} is quantised already ({config.stored.name})")
+    if config.prefix:
+        raise StartupError(f"model {source.model!r} has a vision tower, which is not supported")
     try:
         with _drafting(out) as draft:
-            tensors = Safetensors(source.weight_files(progress=True), progress)
+            tensors = open_tensors(source.weight_files(progress=True), progress)
             for pattern in [*SMALL_FILES, "LICENSE*"]:
                 for path in folder.glob(pattern):
                     if path.is_file() and path.name not in (INDEX, MODELOPT_FILE):
@@ -67,17 +70,17 @@ def _drafting(out: Path) -> Iterator[Path]:
             out.rmdir()
 
 
-def _quantized(tensors: Safetensors, names: list[str]) -> Iterator[dict[str, Tensor]]:
+def _quantized(tensors: Tensors, names: list[str]) -> Iterator[dict[str, Tensor]]:
     ops = octavo_kernels.create("cpu", machine.usable_cores())
     for name in names:
         tensor, layer = tensors.read(name), name.removesuffix(".weight")
+        if tensor.ndim < 2 or layer.rpartition(".")[2] in (*_KEPT, "embed_tokens", "conv1d"):
+            yield {name: tensor.clone()}
+            continue
         if tensor.ndim > 2:
             raise StartupError(
                 f"the checkpoint's {name} stacks its experts, which is not supported"
             )
-        if tensor.ndim < 2 or layer.rpartition(".")[2] in (*_KEPT, "embed_tokens"):
-            yield {name: tensor.clone()}
-            continue
         if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
             raise StartupError(f"the checkpoint's {name} is {tensor.dtype}, not a wide float")
         matrix = ops.quantize(tensor, FP8)

@@ -1,4 +1,4 @@
-"""The Llama family as one decoder: Llama, Mistral, Qwen and SmolLM, dense or with experts."""
+"""The Llama family and its relatives as one decoder. families.py lists them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,9 +9,11 @@ from torch import Tensor
 
 from octavo.models.checkpoint import Checkpoint
 from octavo.models.config import ModelConfig
+from octavo.models.mixers import Attention, Mamba, MixerBuffers
 from octavo.models.mlp import Mixture, Mlp, MlpBuffers
+from octavo.models.projection import Adapting
 from octavo.models.shards import Shard, Span
-from octavo_kernels.ops import Batch, Kind, Ops, Rows
+from octavo_kernels.ops import Batch, Gate, Kind, Matrix, Ops, Rows
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Inputs:
 
     rows: Tensor  # how many of `ids` are live
     ids: Tensor
+    adapters: Tensor  # of each row: 0 for none, else 1 + its place among the model's
     drawn: Tensor  # the last step's tokens, which negative ids stand for
     batch: Batch
     sampled: Tensor  # how many of `sampled_rows` are live
@@ -30,36 +33,28 @@ class Layer:
     def __init__(
         self, config: ModelConfig, checkpoint: Checkpoint, index: int, shard: Shard
     ) -> None:
-        name, hidden = f"model.layers.{index}", Span.whole(config.hidden_size)
-        queries, keys = (heads.times(config.head_dim) for heads in shard.heads(config))
-        attention = f"{name}.self_attn"
-        self.cache_scales = checkpoint.cache_scales(attention)
-        self.attention_norm = checkpoint.vector(f"{name}.input_layernorm", hidden.size)
-        self.head_norms = None
-        if config.family.head_norms:
-            self.head_norms = (
-                checkpoint.vector(f"{attention}.q_norm", config.head_dim),
-                checkpoint.vector(f"{attention}.k_norm", config.head_dim),
-            )
-        self.qkv = checkpoint.linear(
-            {
-                f"{attention}.q_proj": queries,
-                f"{attention}.k_proj": keys,
-                f"{attention}.v_proj": keys,
-            },
-            hidden,
-            config.qkv_bias,
-        )
-        self.output = checkpoint.linear(
-            {f"{attention}.o_proj": hidden}, queries, config.output_bias
-        )
-        self.mlp_norm = checkpoint.vector(f"{name}.post_attention_layernorm", hidden.size)
+        name, kind = f"{config.prefix}model.layers.{index}", config.layers[index]
+        hidden, family = Span.whole(config.hidden_size), config.family
+
+        def norm(place: str) -> Tensor:
+            return checkpoint.norm(f"{name}.{place}_layernorm", hidden.size, family.gemma)
+
+        self.mixer_norm = norm("input")
+        self.mlp_norm = norm("pre_feedforward" if family.gemma else "post_attention")
+        self.mixed_norm = norm("post_attention") if family.gemma else None
+        self.output_norm = norm("post_feedforward") if family.gemma else None
+        self.mixer: Attention | Mamba
+        if config.mamba and kind.recurrent:
+            self.mixer = Mamba(config, config.mamba, checkpoint, name)
+        else:
+            self.mixer = Attention(config, kind, checkpoint, name, shard)
         self.mlp: Mlp | Mixture
-        if config.experts and config.layers[index].sparse:
-            self.mlp = Mixture(checkpoint, name, hidden, config.experts, shard)
+        if config.experts and kind.sparse:
+            self.mlp = Mixture(checkpoint, name, family.experts, hidden, config.experts, shard)
         else:
             inner = shard.inner(config.intermediate_size)
-            self.mlp = Mlp(checkpoint, f"{name}.mlp", hidden, inner, config.mlp_bias)
+            gate = Gate.GELU if family.gemma else Gate.SILU
+            self.mlp = Mlp(checkpoint, name, family.mlp, hidden, inner, config.mlp_bias, gate)
 
 
 class Llama:
@@ -69,29 +64,49 @@ class Llama:
         self, config: ModelConfig, checkpoint: Checkpoint, ops: Ops[Any, Any], shard: Shard
     ) -> None:
         self.config, self.ops, self.vocabulary = shard.narrow(config), ops, config.vocab_size
-        self.operand = (
-            Kind.OPERAND if checkpoint.quantize else Kind.NARROW
-        )  # a linear layer's input
-        table = shard.of(config.vocab_size), config.hidden_size
-        embedding, head = "model.embed_tokens", "lm_head"
+        self.logits_width, self.adapters = self.config.vocab_size, checkpoint.adapters.names
+        # A linear layer's input.
+        self.operand = Kind.OPERAND if checkpoint.quantize else Kind.NARROW
+        table, prefix = (shard.of(config.vocab_size), config.hidden_size), config.prefix
+        embedding, head = f"{prefix}model.embed_tokens", f"{prefix}lm_head"
         if config.tied_embeddings:
             embedding, head = checkpoint.tie(embedding, head, config.vocab_size, config.hidden_size)
         self.embedding = checkpoint.table(embedding, *table)
         self.layers = [Layer(config, checkpoint, i, shard) for i in range(len(config.layers))]
-        self.norm = checkpoint.vector("model.norm", config.hidden_size)
+        self.norm = checkpoint.norm(f"{prefix}model.norm", config.hidden_size, config.family.gemma)
         self.head = self.embedding if head == embedding else checkpoint.table(head, *table)
-        self.frequencies = ops.vector(torch.tensor(config.layers[0].rope.frequencies))
+        self.frequencies = {r: ops.vector(torch.tensor(r.frequencies)) for r in config.ropes}
+        if self.adapters:
+            self.one_hot = ops.weight([Matrix(torch.eye(1 + len(self.adapters)).bfloat16())])
         checkpoint.finish()
+        mixers = [layer.mixer for layer in self.layers]
+        self.cache_scales = [m.cache_scales for m in mixers if isinstance(m, Attention)]
+        self.recurrences = [m.recurrence for m in mixers if isinstance(m, Mamba)]
+
+    def bind(
+        self,
+        inputs: Inputs,
+        caches: list[Any],
+        logits: Rows,
+        add_up: Callable[[Tensor], None] | None,
+    ) -> Callable[[int], None]:
+        """What runs a step of so many rows."""
+        return self.ops.record(Forward(self, inputs, caches, logits, add_up), len(inputs.ids))
 
 
 class Activations:
     def __init__(self, model: Llama, capacity: int, count: Tensor) -> None:
-        config, rows = model.config, model.ops.rows
+        config, ops, rows = model.config, model.ops, model.ops.rows
         self.residual = rows(capacity, config.hidden_size, count)
         self.normed = rows(capacity, config.hidden_size, count, model.operand)
         self.delta = rows(capacity, config.hidden_size, count, Kind.NARROW)
-        self.attended = rows(capacity, config.heads * config.head_dim, count, model.operand)
-        self.mlp = MlpBuffers(config, model.ops, model.operand, capacity, count)
+        if config.family.gemma:
+            self.normed_delta = rows(capacity, config.hidden_size, count, Kind.NARROW)
+        widths = {layer.mixer.width for layer in model.layers}
+        self.mixed = {width: rows(capacity, width, count, model.operand) for width in widths}
+        self.mlp = MlpBuffers(config, ops, model.operand, capacity, count)
+        adapters = len(model.adapters)
+        self.adapting = Adapting(ops, adapters, capacity, count) if adapters else None
 
 
 class Forward:
@@ -105,39 +120,62 @@ class Forward:
         logits: Rows,
         add_up: Callable[[Tensor], None] | None,
     ) -> None:
-        self.model, self.inputs, self.caches, self.logits = model, inputs, caches, logits
-        self._add_up = add_up
+        self.model, self.inputs, self.logits, self._add_up = model, inputs, logits, add_up
+        sequences, paged = len(inputs.sampled_rows), iter(caches)
+        self.memories = [
+            model.ops.states(mixer.recurrence, sequences)
+            if isinstance(mixer, Mamba)
+            else next(paged)
+            for mixer in (layer.mixer for layer in model.layers)
+        ]
         self.every = Activations(model, len(inputs.ids), inputs.rows)
-        self.sampled = Activations(model, len(inputs.sampled_rows), inputs.sampled)
-        self.angles = model.ops.rows(len(inputs.ids), model.config.head_dim, inputs.rows)
-        self.qkv = model.ops.rows(len(inputs.ids), model.config.qkv_width, inputs.rows, Kind.NARROW)
+        self.sampled = Activations(model, sequences, inputs.sampled)
+        self.mixing = MixerBuffers(model.config, model.ops, len(inputs.ids), inputs.rows)
 
     def __call__(self) -> None:
         model, ops, config, batch = self.model, self.model.ops, self.model.config, self.inputs.batch
-        x, eps = self.every, config.eps
-        ops.embed(x.residual, model.embedding, self.inputs.ids, self.inputs.drawn)
-        self._across_ranks(x.residual)
-        ops.angles(self.angles, batch.positions, model.frequencies, config.layers[0].rope.amplitude)
+        x, eps, scales = self.every, config.eps, config.scales
+        self._begin()
         pending = None  # the last block's output, which the next norm adds to the residual
-        for layer, kind, cache in zip(model.layers, config.layers, self.caches, strict=True):
-            ops.norm(x.normed, x.residual, pending, layer.attention_norm, eps)
-            ops.linear(self.qkv, x.normed, layer.qkv)
-            angles = self.angles if kind.rope else None
-            ops.rotary(self.qkv, angles, layer.head_norms, eps, cache, batch)
-            ops.attention(x.attended, self.qkv, cache, batch, kind.window)
+        for layer, memory in zip(model.layers, self.memories, strict=True):
+            mixer, width = layer.mixer, layer.mixer.width
+            ops.norm(x.normed, x.residual, pending, layer.mixer_norm, eps, scales.residual)
+            mixer.mix(ops, x.mixed[width], x.normed, x.adapting, self.mixing, memory, batch)
             if layer is model.layers[-1]:  # the other rows have given their last keys and values
-                ops.gather(self.sampled.attended, x.attended, self.inputs.sampled_rows)
+                ops.gather(self.sampled.mixed[width], x.mixed[width], self.inputs.sampled_rows)
                 ops.gather(self.sampled.residual, x.residual, self.inputs.sampled_rows)
                 x = self.sampled
-            ops.linear(x.delta, x.attended, layer.output)
-            self._across_ranks(x.delta)
+            mixer.output(ops, x.delta, x.mixed[width], x.adapting)
+            pending = self._block_output(x, layer.mixed_norm)
 
-            ops.norm(x.normed, x.residual, x.delta, layer.mlp_norm, eps)
-            layer.mlp(ops, x.delta, x.normed, x.mlp)
-            self._across_ranks(x.delta)
-            pending = x.delta
-        ops.norm(x.normed, x.residual, pending, model.norm, eps)
+            ops.norm(x.normed, x.residual, pending, layer.mlp_norm, eps, scales.residual)
+            layer.mlp(ops, x.delta, x.normed, x.adapting, x.mlp)
+            pending = self._block_output(x, layer.output_norm)
+        ops.norm(x.normed, x.residual, pending, model.norm, eps, scales.residual)
         ops.linear(self.logits, x.normed, model.head)
+        if scales.logits != 1 or scales.logit_cap:
+            ops.scale(self.logits, scales.logits, scales.logit_cap)
+
+    def _begin(self) -> None:
+        model, ops, inputs = self.model, self.model.ops, self.inputs
+        ops.embed(self.every.residual, model.embedding, inputs.ids, inputs.drawn)
+        self._across_ranks(self.every.residual)
+        if (factor := model.config.scales.embedding) != 1:
+            ops.scale(self.every.residual, factor)
+        for rope, angles in self.mixing.angles.items():
+            ops.angles(angles, inputs.batch.positions, model.frequencies[rope], rope.amplitude)
+        if (every := self.every.adapting) and (sampled := self.sampled.adapting):
+            ops.embed(every.choice, model.one_hot, inputs.adapters, inputs.drawn)
+            ops.gather(sampled.choice, every.choice, inputs.sampled_rows)
+            for adapting in every, sampled:
+                ops.route(adapting.routing, adapting.choice, False)
+
+    def _block_output(self, x: Activations, norm: Tensor | None) -> Rows:
+        self._across_ranks(x.delta)
+        if norm is None:
+            return x.delta
+        self.model.ops.norm(x.normed_delta, x.delta, None, norm, self.model.config.eps)
+        return x.normed_delta
 
     def _across_ranks(self, partial_sums: Rows) -> None:
         if self._add_up:

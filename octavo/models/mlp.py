@@ -6,8 +6,10 @@ from torch import Tensor
 
 from octavo.models.checkpoint import Checkpoint
 from octavo.models.config import ExpertsConfig, ModelConfig
-from octavo.models.shards import Shard, Span
-from octavo_kernels.ops import Kind, Ops, Rows
+from octavo.models.families import ExpertNames, MlpNames
+from octavo.models.projection import Adapting
+from octavo.models.shards import Part, Shard, Span, fused
+from octavo_kernels.ops import Gate, Kind, Ops, Rows
 
 
 class MlpBuffers:
@@ -21,7 +23,8 @@ class MlpBuffers:
         if not (experts := config.experts):
             return
         self.routing = ops.routing(capacity, experts.count, experts.choices)
-        self.logits = ops.rows(capacity, experts.count + bool(experts.shared_size), count)
+        gated = bool(experts.shared_size and config.family.experts.shared_gate)
+        self.logits = ops.rows(capacity, experts.count + gated, count)
         self.routed_inner = ops.rows(capacity, experts.size, count, operand, experts.choices)
         self.routed = ops.rows(capacity, config.hidden_size, count, Kind.NARROW, experts.choices)
         if experts.shared_size:
@@ -31,44 +34,70 @@ class MlpBuffers:
 
 class Mlp:
     def __init__(
-        self, checkpoint: Checkpoint, name: str, hidden: Span, inner: Span, bias: bool = False
+        self,
+        checkpoint: Checkpoint,
+        layer: str,
+        names: MlpNames,
+        hidden: Span,
+        inner: Span,
+        bias: bool = False,
+        gate: Gate = Gate.SILU,
     ) -> None:
-        parts = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
-        self.gate_up = checkpoint.linear(parts, hidden, bias, gated=True)
-        self.down = checkpoint.linear({f"{name}.down_proj": hidden}, inner, bias)
+        name = f"{layer}.{names.module}"
+        self.gate_up = checkpoint.linear(_gate_up(name, names, inner), hidden, bias, gate)
+        self.down = checkpoint.linear([(f"{name}.{names.down}", hidden)], inner, bias)
 
-    def __call__(self, ops: Ops[Any, Any], out: Rows, x: Rows, buffers: MlpBuffers) -> None:
-        self.through(ops, out, x, buffers.inner)
+    def __call__(
+        self, ops: Ops[Any, Any], out: Rows, x: Rows, adapting: Adapting | None, buffers: MlpBuffers
+    ) -> None:
+        self.through(ops, out, x, adapting, buffers.inner)
 
-    def through(self, ops: Ops[Any, Any], out: Rows, x: Rows, inner: Rows) -> None:
-        ops.linear(inner, x, self.gate_up)
-        ops.linear(out, inner, self.down)
+    def through(
+        self, ops: Ops[Any, Any], out: Rows, x: Rows, adapting: Adapting | None, inner: Rows
+    ) -> None:
+        self.gate_up(ops, inner, x, adapting)
+        self.down(ops, out, inner, adapting)
 
 
 class Mixture:
     def __init__(
-        self, checkpoint: Checkpoint, layer: str, hidden: Span, config: ExpertsConfig, shard: Shard
+        self,
+        checkpoint: Checkpoint,
+        layer: str,
+        names: ExpertNames,
+        hidden: Span,
+        config: ExpertsConfig,
+        shard: Shard,
     ) -> None:
-        name, gate, up, down = f"{layer}.mlp", "gate_proj", "up_proj", "down_proj"
-        router, self.shared = {f"{name}.gate": Span.whole(config.count)}, None
+        name = f"{layer}.{names.each.module}"
+        router, self.shared = [(f"{name}.{names.router}", Span.whole(config.count))], None
         if config.shared_size:
-            router[f"{name}.shared_expert_gate"] = Span.whole(1)
+            router += [(f"{name}.{names.shared_gate}", Span.whole(1))] * bool(names.shared_gate)
             inner = shard.inner(config.shared_size)
-            self.shared = Mlp(checkpoint, f"{name}.shared_expert", hidden, inner)
+            self.shared = Mlp(checkpoint, layer, names.shared, hidden, inner)
         self.router, self.normalize = checkpoint.router(router, hidden), config.normalize
-        experts = [f"{name}.experts.{index}" for index in range(config.count)]
-        inner = shard.inner(config.size)
-        parts = [{f"{each}.{gate}": inner, f"{each}.{up}": inner} for each in experts]
-        self.gate_up = checkpoint.experts(parts, hidden, gated=True)
-        self.down = checkpoint.experts([{f"{e}.{down}": hidden} for e in experts], inner)
+        inner, gate_ups, downs = shard.inner(config.size), [], []
+        for index in range(config.count):
+            own = name if names.stacked else f"{name}.experts.{index}"
+            place = (index, config.count) if names.stacked else (0, 1)
+            gate_ups.append([(n, s.among(*place)) for n, s in _gate_up(own, names.each, inner)])
+            downs.append([(f"{own}.{names.each.down}", hidden.among(*place))])
+        self.gate_up = checkpoint.experts(gate_ups, hidden, Gate.SILU)
+        self.down = checkpoint.experts(downs, inner)
 
-    def __call__(self, ops: Ops[Any, Any], out: Rows, x: Rows, buffers: MlpBuffers) -> None:
+    def __call__(
+        self, ops: Ops[Any, Any], out: Rows, x: Rows, adapting: Adapting | None, buffers: MlpBuffers
+    ) -> None:
         routing = buffers.routing
         ops.linear(buffers.logits, x, self.router)
         ops.route(routing, buffers.logits, self.normalize)
         ops.linear(buffers.routed_inner, x, self.gate_up, routing)
         ops.linear(buffers.routed, buffers.routed_inner, self.down, routing)
         if self.shared:
-            self.shared.through(ops, buffers.shared, x, buffers.shared_inner)
+            self.shared.through(ops, buffers.shared, x, adapting, buffers.shared_inner)
         shared = buffers.shared if self.shared else None
         ops.mix(out, buffers.routed, routing, shared, buffers.logits)
+
+
+def _gate_up(module: str, names: MlpNames, inner: Span) -> list[Part]:
+    return fused([f"{module}.{names.gate}", f"{module}.{names.up}"], [inner, inner])

@@ -4,6 +4,7 @@ A rank has some heads, some of each MLP's inner units and some of the vocabulary
 read those give partial sums, which the ranks add up.
 """
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -34,6 +35,26 @@ class Span(NamedTuple):
 
     def times(self, factor: int) -> "Span":
         return Span(self.start * factor, self.stop * factor, self.total * factor)
+
+    def among(self, index: int, count: int) -> "Span":
+        """The same stretch of one of several matrices that lie in one tensor."""
+        return Span(
+            self.start + index * self.total, self.stop + index * self.total, count * self.total
+        )
+
+
+Part = tuple[str, Span]  # a layer's name, and those of its outputs to keep
+
+
+def fused(names: list[str], spans: list[Span]) -> list[Part]:
+    """Where all names are the same, that tensor holds the layers one after another."""
+    if len(set(names)) > 1:
+        return list(zip(names, spans, strict=True))
+    *offsets, total = itertools.accumulate((span.total for span in spans), initial=0)
+    return [
+        (names[0], Span(offset + span.start, offset + span.stop, total))
+        for offset, span in zip(offsets, spans, strict=True)
+    ]
 
 
 @dataclass(frozen=True)

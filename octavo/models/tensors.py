@@ -1,5 +1,7 @@
 """A checkpoint's tensors by name, read one at a time."""
 
+import pickle
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
@@ -21,7 +23,8 @@ class Tensors(Protocol):
 
     def __contains__(self, name: str) -> bool: ...
 
-    def read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor: ...
+    def read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+        """Stacked matrices count as one, if `shape` asks for that."""
 
     def close(self) -> list[str]:
         """Gives the names that nothing read."""
@@ -56,19 +59,65 @@ class Safetensors:
             self._mapped, self._mapped_bytes = (path, _open(path)), 0
         tensor: Tensor = self._mapped[1].get_tensor(name)
         self._mapped_bytes += tensor.nbytes
-        if shape is not None and tensor.shape != shape:
-            raise StartupError(
-                f"the checkpoint's {name} is {list(tensor.shape)}, "
-                f"but config.json calls for {list(shape)}"
-            )
         self._unread.discard(name)
         if self._progress:
             self._progress(len(self._files) - len(self._unread), len(self._files))
-        return tensor
+        return _shaped(name, tensor, shape)
 
     def close(self) -> list[str]:
         self._mapped = None
         return sorted(self._unread)
+
+
+class Pickles:
+    def __init__(self, files: list[Path], progress: Progress | None = None) -> None:
+        self._progress = progress
+        self._tensors = {name: t for path in files for name, t in _unpickle(path).items()}
+        self._unread = set(self._tensors)
+        half = any(tensor.dtype == torch.float16 for tensor in self._tensors.values())
+        self.dtype = torch.float16 if half else torch.bfloat16
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+        if name not in self._tensors:
+            raise StartupError(f"the checkpoint lacks {name}")
+        self._unread.discard(name)
+        if self._progress:
+            self._progress(len(self._tensors) - len(self._unread), len(self._tensors))
+        return _shaped(name, self._tensors[name].detach(), shape)
+
+    def close(self) -> list[str]:
+        return sorted(self._unread)
+
+
+def open_tensors(files: list[Path], progress: Progress | None = None) -> Tensors:
+    return (Safetensors if files[0].suffix == ".safetensors" else Pickles)(files, progress)
+
+
+def _shaped(name: str, tensor: Tensor, shape: tuple[int, ...] | None) -> Tensor:
+    if shape is None or tensor.shape == shape:
+        return tensor
+    if tensor.ndim == 3 and (len(tensor) * tensor.shape[1], tensor.shape[2]) == shape:
+        return tensor.flatten(0, 1)
+    raise StartupError(
+        f"the checkpoint's {name} is {list(tensor.shape)}, but config.json calls for {list(shape)}"
+    )
+
+
+def _unpickle(path: Path) -> dict[str, Tensor]:
+    try:
+        found = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError as error:
+        raise StartupError(
+            f"cannot read {path}: it is damaged, or holds more than tensors and could run code"
+        ) from error
+    except Exception as error:  # what a damaged pickle raises depends on where it breaks
+        raise StartupError(f"cannot read {path}: {one_line(error)}") from error
+    if not (isinstance(found, dict) and all(isinstance(t, Tensor) for t in found.values())):
+        raise StartupError(f"{path} does not hold tensors by name")
+    return found
 
 
 def _open(path: Path) -> Any:
