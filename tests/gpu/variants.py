@@ -67,7 +67,9 @@ def every_call(ops):
     for head_dim, dtype in itertools.product(HEAD_DIMS, [torch.bfloat16, FP8]):
         (cache,) = ops.cache(CacheShape(1, 2, head_dim, 16, dtype), 1)
         qkv = ops.rows(TOKENS, 12 * head_dim, count, Kind.NARROW)
-        for angles, norms in itertools.product([None, exact], [None, (floats, floats)]):
+        for angles, norms in itertools.product(
+            [None, ops.rows(TOKENS, head_dim, count)], [None, (floats, floats)]
+        ):
             yield "rotary", qkv, angles, norms, 1e-6, cache, batch
         for kind in Kind.NARROW, Kind.OPERAND:
             yield "attention", ops.rows(TOKENS, 8 * head_dim, count, kind), qkv, cache, batch, 0

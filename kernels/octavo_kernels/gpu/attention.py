@@ -9,14 +9,12 @@ it spreads its spans over programs, and a second kernel folds them with the same
 position that a query may not see adds exactly zero.
 """
 
-import math
-
 import torch
 import triton
 import triton.language as tl
 
 from octavo_kernels.gpu import rowwise
-from octavo_kernels.gpu.blocks import GROUP, LOG2E, locate, store_groups, to_bfloat16
+from octavo_kernels.gpu.blocks import GROUP, LOG2E, capped, locate, store_groups, to_bfloat16
 from octavo_kernels.gpu.launch import (
     ALL_REGISTERS,
     Bucket,
@@ -82,6 +80,7 @@ def _attend(
     spans: int,
     sharpness: float,
     value_scale: float,
+    CAP: tl.constexpr,  # like the scores, in powers of two
     HEAD_DIM: tl.constexpr,
     DIMS: tl.constexpr,
     SLICES: tl.constexpr,  # of the values, each with a program, where a head outgrows registers
@@ -143,7 +142,7 @@ def _attend(
             peak = tl.full((_LANES, 1), _FLOOR, tl.float32)  # which gives the old sums no weight
 
         age = position - (at + tl.arange(0, KEYS))[None, :]
-        scores = tl.where((age >= 0) & (age < window), scores, float("-inf"))
+        scores = tl.where((age >= 0) & (age < window), capped(scores, CAP), float("-inf"))
         top = tl.maximum(peak, tl.max(scores, axis=1)[:, None])
         keep, weights = tl.exp2(peak - top), tl.exp2(scores - top)
         peak, total = top, total * keep + tl.sum(weights, axis=1)[:, None]
@@ -201,13 +200,20 @@ def _fold_spans(
 
 
 def attention(
-    bucket: Bucket, out: Rows, qkv: Rows, cache: Cache, batch: Batch, window: int
+    bucket: Bucket,
+    out: Rows,
+    qkv: Rows,
+    cache: Cache,
+    batch: Batch,
+    window: int,
+    scale: float | None,
+    cap: float,
 ) -> list[Launch]:
     _, block_size, _, kv_heads, head_dim = cache.data.shape
     rows, heads, window = bucket.rows(out), out.width // head_dim, window or batch.longest
     if (sharing := heads // kv_heads) > _LANES.value:
         raise ValueError(f"{sharing} query heads share a KV head, and {_LANES.value} is the most")
-    sequences = min(rows, len(batch.table_starts))
+    sequences = bucket.sequences(batch)
     tiles = sequences + (rows - sequences) // (_LANES.value // sharing)
 
     spans = ceil_div(batch.longest, _SPAN.value)
@@ -241,8 +247,9 @@ def attention(
         sharing,
         window,
         spans,
-        cache.scales[0] * LOG2E.value / math.sqrt(head_dim),
+        cache.scales[0] * LOG2E.value * (scale or head_dim**-0.5),
         cache.scales[1],
+        CAP=cap * LOG2E.value,
         HEAD_DIM=head_dim,
         DIMS=dims,
         SLICES=slices,

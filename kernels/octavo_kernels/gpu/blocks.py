@@ -13,6 +13,7 @@ from octavo_kernels.gpu.launch import Pointer, Value
 GROUP = tl.constexpr(ops.GROUP)
 LOG2E = tl.constexpr(1.4426950408889634)
 _LARGEST_FP8 = tl.constexpr(float(rounding.LARGEST_FP8))
+_GELU = tl.constexpr(ops.Gate.GELU.value)
 _SCAN = tl.constexpr(256)
 
 
@@ -54,6 +55,26 @@ def narrow(x: Value, dtype: tl.constexpr) -> Value:
 @triton.jit
 def sigmoid(x: Value) -> Value:
     return 1.0 / (1.0 + tl.exp2(tl.minimum(x * -LOG2E, 126.0)))
+
+
+@triton.jit
+def silu(x: Value) -> Value:
+    return x * sigmoid(x)
+
+
+@triton.jit
+def activate(x: Value, GATE: tl.constexpr) -> Value:
+    """GELU's (1 + tanh(u)) / 2 is sigmoid(2u), and its factor is 2 sqrt(2 / pi)."""
+    return x * sigmoid(1.5957691216 * (x + 0.044715 * x * x * x) if GATE == _GELU else x)
+
+
+@triton.jit
+def capped(x: Value, CAP: tl.constexpr) -> Value:
+    """CAP * tanh(x / CAP), or x if CAP is 0. NaN stays NaN."""
+    if CAP != 0:
+        small = tl.exp2(tl.abs(x) * (-2 * LOG2E / CAP))
+        x = (1.0 - small) / (1.0 + small) * tl.where(x < 0, -CAP, CAP)
+    return x
 
 
 @triton.jit

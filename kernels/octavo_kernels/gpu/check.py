@@ -1,15 +1,32 @@
 """Runs an op's kernels and the reference on the same inputs, and says how they differ."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import EllipsisType
 
 import torch
 from torch import Tensor
 
-from octavo_kernels.ops import FP8, Routing, Rows
+from octavo_kernels.ops import FP8, Batch, Recurrence, Routing, Rows
 from octavo_kernels.reference import Cache
 from octavo_kernels.rounding import dequantize
 
-Written = Rows | Routing | Cache
+
+@dataclass(frozen=True)
+class Slots:
+    """A layer's states, of which only the batch's are copied: all of them may take gigabytes."""
+
+    states: Tensor
+    layer: Recurrence
+    batch: Batch
+
+    @property
+    def live(self) -> Tensor:
+        assert self.batch.state_slots is not None
+        return self.batch.state_slots[: int(self.batch.sequences)].long()
+
+
+Written = Rows | Routing | Cache | Slots
 
 # Shares of a row's norm. A last bit of bfloat16 can move an FP8 code by an eighth.
 _TOLERANCE, _FP8_TOLERANCE = 0.02, 0.1
@@ -21,14 +38,14 @@ def disagreement(
     kernels: Callable[[], None], reference: Callable[[], None], written: Sequence[Written]
 ) -> str | None:
     """Leaves the reference's result in the buffers, so that later ops get sound inputs."""
-    tensors = [tensor.view(torch.uint8) for each in written for tensor in _tensors(each)]
-    before = [tensor.clone() for tensor in tensors]
+    parts = [(t.view(torch.uint8), _index(each)) for each in written for t in _tensors(each)]
+    before = [tensor[index].clone() for tensor, index in parts]
     try:
         kernels()
         found = [view.clone() for each in written for view, _ in _views(each)]
     finally:
-        for tensor, saved in zip(tensors, before, strict=True):
-            tensor.copy_(saved)
+        for (tensor, index), saved in zip(parts, before, strict=True):
+            tensor[index] = saved
         reference()
     expected = [pair for each in written for pair in _views(each)]
     for mine, (truth, tolerance) in zip(found, expected, strict=True):
@@ -45,6 +62,12 @@ def _tensors(written: Written) -> list[Tensor]:
             return [written.chosen, written.weights, written.plan]
         case Cache():
             return [written.data]
+        case Slots():
+            return [written.states]
+
+
+def _index(written: Written) -> Tensor | EllipsisType:
+    return written.live if isinstance(written, Slots) else ...
 
 
 def _views(written: Written) -> list[tuple[Tensor, float]]:
@@ -61,6 +84,9 @@ def _views(written: Written) -> list[tuple[Tensor, float]]:
         case Cache(data):
             tolerance = _FP8_TOLERANCE if data.dtype == FP8 else _TOLERANCE
             return [(data.float().flatten(0, 2).flatten(1), tolerance)]
+        case Slots(states, layer):
+            parts = states[written.live].tensor_split([(layer.taps - 1) * layer.channels], 1)
+            return [(part, _TOLERANCE) for part in parts]
 
 
 def _error(found: Tensor, expected: Tensor) -> float:

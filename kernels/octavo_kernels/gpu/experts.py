@@ -84,8 +84,11 @@ def _mix(
         weight = tl.load(weights + pair, mask=live, other=0.0)
         total += weight[:, None] * load_groups(routed, pair * groups + group, live)
     if shared is not None:
-        logit = tl.load(logits + row * logit_groups * GROUP + gate, mask=live, other=0.0)
-        total += sigmoid(logit)[:, None] * load_groups(shared, items, live)
+        extra = load_groups(shared, items, live)
+        if logits is not None:
+            logit = tl.load(logits + row * logit_groups * GROUP + gate, mask=live, other=0.0)
+            extra *= sigmoid(logit)[:, None]
+        total += extra
     inside = (group * GROUP)[:, None] + tl.arange(0, GROUP)[None, :] < width
     store_groups(out, None, None, items, live, tl.where(inside, total, 0.0))
 
@@ -107,6 +110,7 @@ def mix(
     bucket: Bucket, out: Rows, routed: Rows, routing: Routing, shared: Rows | None, logits: Rows
 ) -> list[Launch]:
     grid = (ceil_div(bucket.rows(out) * groups_of(out), _ITEMS.value),)
-    tensors = out.data, routed.data, routing.weights, shared and shared.data, logits.data, out.count
+    gates = logits.data if shared and logits.width > routing.experts else None
+    tensors = out.data, routed.data, routing.weights, shared and shared.data, gates, out.count
     sizes = groups_of(out), out.width, routing.choices, groups_of(logits), logits.width - 1
     return [Launch(_mix, grid, *tensors, *sizes)]

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from octavo_kernels.ops import FP8, GROUP, Rows
+from octavo_kernels.ops import FP8, GROUP, Batch, Rows
 
 Pointer: TypeAlias = tl.tensor  # or None
 Value: TypeAlias = tl.tensor  # a scalar or a block; from a function, also several
@@ -80,6 +80,10 @@ class Bucket:
     def rows(self, rows: Rows) -> int:
         """The most that can be live."""
         return min(self.tokens * rows.repeat, len(rows.data))
+
+    def sequences(self, batch: Batch) -> int:
+        """The most that can be live."""
+        return min(self.tokens, len(batch.table_starts))
 
     def passed(self, tensor: Tensor) -> Tensor:
         return tensor.view(torch.uint8) if tensor.dtype == FP8 and not self.fp8 else tensor

@@ -16,7 +16,14 @@ import triton
 import triton.language as tl
 
 from octavo_kernels import ops
-from octavo_kernels.gpu.blocks import GROUP, load_groups, locate, sigmoid, store_groups, to_bfloat16
+from octavo_kernels.gpu.blocks import (
+    GROUP,
+    activate,
+    load_groups,
+    locate,
+    store_groups,
+    to_bfloat16,
+)
 from octavo_kernels.gpu.launch import (
     ALL_REGISTERS,
     Bucket,
@@ -31,7 +38,7 @@ from octavo_kernels.ops import FP8, Routing, Rows, ceil_div
 from octavo_kernels.reference import Weight
 
 _NEIGHBOURS = 16  # token tiles that take a weight tile at about the same time, and so from L2
-_GATED_ITEMS = 8
+_GATED_ITEMS = tl.constexpr(8)
 
 
 @triton.jit
@@ -128,14 +135,14 @@ def _gate(
     repeat: int,
     groups: int,
     width: int,
-    ITEMS: tl.constexpr,
+    GATE: tl.constexpr,
 ) -> None:
-    items = tl.program_id(0) * ITEMS + tl.arange(0, ITEMS)
+    items = tl.program_id(0) * _GATED_ITEMS + tl.arange(0, _GATED_ITEMS)
     live = items < tl.load(count) * repeat * groups
     gates = items + items // groups * groups
     gate, up = load_groups(x, gates, live), load_groups(x, gates + groups, live)
     inside = (items % groups * GROUP)[:, None] + tl.arange(0, GROUP)[None, :] < width
-    store_groups(out, codes, scales, items, live, tl.where(inside, gate * sigmoid(gate) * up, 0.0))
+    store_groups(out, codes, scales, items, live, tl.where(inside, activate(gate, GATE) * up, 0.0))
 
 
 def linear(
@@ -145,11 +152,11 @@ def linear(
         return [_multiply(bucket, out, x, weight, routing)]
     rows, groups = bucket.rows(out), groups_of(out)
     both = bucket.scratch(torch.bfloat16, 2 * out.data.numel()).view(len(out.data), -1)
-    grid = (ceil_div(rows * groups, _GATED_ITEMS),)
+    grid = (ceil_div(rows * groups, _GATED_ITEMS.value),)
     sizes = out.repeat, groups, out.width
     return [
         _multiply(bucket, replace(out, data=both), x, weight, routing),
-        Launch(_gate, grid, *written(out), both, out.count, *sizes, ITEMS=_GATED_ITEMS),
+        Launch(_gate, grid, *written(out), both, out.count, *sizes, GATE=weight.gate.value),
     ]
 
 

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octavo_kernels.gpu import attention, experts, matmul, rotary, rowwise, sample
-from octavo_kernels.gpu.check import Written, disagreement
+from octavo_kernels.gpu import attention, experts, mamba, matmul, rotary, rowwise, sample
+from octavo_kernels.gpu.check import Slots, Written, disagreement
 from octavo_kernels.gpu.launch import Bucket, Card, Launch
-from octavo_kernels.ops import GROUP, Batch, Replay, Routing, Rows, Sampling
+from octavo_kernels.ops import GROUP, Batch, Gate, Recurrence, Replay, Routing, Rows, Sampling
 from octavo_kernels.reference import Cache, Layout, ReferenceOps, Weight
 
 logger = logging.getLogger(__name__)
@@ -77,9 +77,21 @@ class TritonOps(ReferenceOps):
         self._run(rowwise.gather, [out], out, x, index)
 
     def norm(
-        self, out: Rows, residual: Rows, delta: Rows | None, weight: Tensor, eps: float
+        self,
+        out: Rows,
+        residual: Rows,
+        delta: Rows | None,
+        weight: Tensor,
+        eps: float,
+        gain: float = 1.0,
     ) -> None:
-        self._run(rowwise.norm, [out, residual], out, residual, delta, weight, eps)
+        self._run(rowwise.norm, [out, residual], out, residual, delta, weight, eps, gain)
+
+    def scale(self, rows: Rows, factor: float, cap: float = 0.0) -> None:
+        self._run(rowwise.scale, [rows], rows, factor, cap)
+
+    def combine(self, out: Rows, x: Rows, delta: Rows, gate: Gate) -> None:
+        self._run(rowwise.combine, [out], out, x, delta, gate)
 
     def linear(self, out: Rows, x: Rows, weight: Weight, routing: Routing | None = None) -> None:
         self._run(matmul.linear, [out], out, x, weight, routing)
@@ -106,8 +118,35 @@ class TritonOps(ReferenceOps):
     ) -> None:
         self._run(rotary.rotary, [qkv, cache], qkv, angles, head_norms, eps, cache, batch)
 
-    def attention(self, out: Rows, qkv: Rows, cache: Cache, batch: Batch, window: int) -> None:
-        self._run(attention.attention, [out], out, qkv, cache, batch, window)
+    def attention(
+        self,
+        out: Rows,
+        qkv: Rows,
+        cache: Cache,
+        batch: Batch,
+        window: int,
+        scale: float | None = None,
+        cap: float = 0.0,
+    ) -> None:
+        self._run(attention.attention, [out], out, qkv, cache, batch, window, scale, cap)
+
+    def convolve(
+        self, out: Rows, projected: Rows, layer: Recurrence, states: Tensor, batch: Batch
+    ) -> None:
+        written: list[Written] = [out, Slots(states, layer, batch)]
+        self._run(mamba.convolve, written, out, projected, layer, states, batch)
+
+    def scan(
+        self,
+        out: Rows,
+        projected: Rows,
+        convolved: Rows,
+        layer: Recurrence,
+        states: Tensor,
+        batch: Batch,
+    ) -> None:
+        written: list[Written] = [out, Slots(states, layer, batch)]
+        self._run(mamba.scan, written, out, projected, convolved, layer, states, batch)
 
     def sample(self, out: Tensor, logits: Rows, sampling: Sampling) -> None:
         self._run(sample.sample, [Rows(out[:, None], 1, logits.count)], out, logits, sampling)
@@ -146,9 +185,12 @@ class TritonOps(ReferenceOps):
 
         try:
             launches = plan()
-            if (variants := tuple(launch.variant for launch in launches)) in checked:
+            # The first step finds only zeros in the slots, so each bucket checks them anew.
+            recurrent = any(isinstance(each, Slots) for each in written)
+            case = *(launch.variant for launch in launches), recurrent and self._tokens
+            if case in checked:
                 return _run_all(launches)
-            checked.add(variants)
+            checked.add(case)
             reason = disagreement(functools.partial(_run_all, launches), answer, written)
         except torch.OutOfMemoryError:
             raise

@@ -70,45 +70,53 @@ def _rotary(
     eps: float,
     key_scale: float,
     value_scale: float,
-    HALF: tl.constexpr,  # of a head: dimension i pairs with i + HALF
+    HALF: tl.constexpr,  # of a head
+    PAIRS: tl.constexpr,  # that rotate: dimension i pairs with i + PAIRS
     LANES: tl.constexpr,
 ) -> None:
     index = tl.program_id(0) * _HEADS + tl.arange(0, _HEADS)[:, None]
     row, head = index // (query_heads + 2 * kv_heads), index % (query_heads + 2 * kv_heads)
     is_query, is_value = head < query_heads, head >= query_heads + kv_heads
-    dim = tl.arange(0, LANES)[None, :]
+    lane = tl.arange(0, LANES)[None, :]
+    low, high = lane, lane + HALF
+    if PAIRS < HALF:  # the dimensions that stay make pairs of their own
+        low, high = (
+            tl.where(lane < PAIRS, low, lane + PAIRS),
+            tl.where(lane < PAIRS, lane + PAIRS, high),
+        )
     live = row < tl.load(count)
-    mask = live & (dim < HALF)
-    place = qkv + row.to(tl.int64) * groups * GROUP + head * 2 * HALF + dim
-    first = tl.load(place, mask=mask, other=0.0).to(tl.float32)
-    second = tl.load(place + HALF, mask=mask, other=0.0).to(tl.float32)
+    mask = live & (lane < HALF)
+    place = qkv + row.to(tl.int64) * groups * GROUP + head * 2 * HALF
+    first = tl.load(place + low, mask=mask, other=0.0).to(tl.float32)
+    second = tl.load(place + high, mask=mask, other=0.0).to(tl.float32)
 
     x, y = first, second
     if query_norm is not None:
         factor = tl.rsqrt(tl.sum(tl.fma(x, x, y * y), axis=1)[:, None] / (2 * HALF) + eps)
-        norm = tl.where(is_query, query_norm, key_norm) + dim
-        x = x * factor * tl.load(norm, mask=mask, other=0.0)
-        y = y * factor * tl.load(norm + HALF, mask=mask, other=0.0)
+        norm = tl.where(is_query, query_norm, key_norm)
+        x = x * factor * tl.load(norm + low, mask=mask, other=0.0)
+        y = y * factor * tl.load(norm + high, mask=mask, other=0.0)
     if angles is not None:
-        table = angles + row * ((2 * HALF + GROUP - 1) // GROUP * GROUP) + dim
-        cos, sin = tl.load(table, mask=mask, other=0.0), tl.load(table + HALF, mask=mask, other=0.0)
+        table = angles + row * ((2 * PAIRS + GROUP - 1) // GROUP * GROUP) + lane
+        cos = tl.load(table, mask=live & (lane < PAIRS), other=1.0)
+        sin = tl.load(table + PAIRS, mask=live & (lane < PAIRS), other=0.0)
         x, y = x * cos - y * sin, y * cos + x * sin
     x, y = (
         tl.where(is_value, first, x).to(tl.bfloat16),
         tl.where(is_value, second, y).to(tl.bfloat16),
     )
     tl.debug_barrier()  # where a block is small, several warps read each element
-    tl.store(place, x, mask=mask)
-    tl.store(place + HALF, y, mask=mask)
+    tl.store(place + low, x, mask=mask)
+    tl.store(place + high, y, mask=mask)
 
     slot = tl.load(slots + row, mask=live, other=0).to(tl.int64)
-    entry = cache + (slot * 2 * kv_heads + head - query_heads) * 2 * HALF + dim
+    entry = cache + (slot * 2 * kv_heads + head - query_heads) * 2 * HALF
     if cache.dtype.element_ty != tl.bfloat16:
         scale = tl.where(is_value, value_scale, key_scale)
         x = narrow(x.to(tl.float32) / scale, cache.dtype.element_ty)
         y = narrow(y.to(tl.float32) / scale, cache.dtype.element_ty)
-    tl.store(entry, x, mask=mask & ~is_query)
-    tl.store(entry + HALF, y, mask=mask & ~is_query)
+    tl.store(entry + low, x, mask=mask & ~is_query)
+    tl.store(entry + high, y, mask=mask & ~is_query)
 
 
 def angles(
@@ -146,6 +154,7 @@ def rotary(
         eps,
         *cache.scales,
         HALF=head_dim // 2,
+        PAIRS=(angles.width if angles else head_dim) // 2,
         LANES=triton.next_power_of_2(head_dim // 2),
         **ALL_REGISTERS,
     )

@@ -1,11 +1,11 @@
-"""Embedding, gather and norm. The norm sums a row in fixed blocks, one program a row."""
+"""The ops on one row at a time. The norm sums a row in fixed blocks, one program a row."""
 
 import triton.language as tl
 from torch import Tensor
 
-from octavo_kernels.gpu.blocks import GROUP, load_groups, places, store_groups
+from octavo_kernels.gpu.blocks import GROUP, activate, capped, load_groups, places, store_groups
 from octavo_kernels.gpu.launch import Bucket, Launch, Pointer, groups_of, kernel, written
-from octavo_kernels.ops import Rows, ceil_div
+from octavo_kernels.ops import Gate, Rows, ceil_div
 from octavo_kernels.reference import Weight
 
 _ITEMS = tl.constexpr(16)
@@ -62,6 +62,7 @@ def _norm(
     count: Pointer,
     groups: int,
     width: int,
+    gain: float,
     eps: float,
 ) -> None:
     row = tl.program_id(0)
@@ -72,7 +73,7 @@ def _norm(
         group = first + tl.arange(0, _NORM_GROUPS)
         x = load_groups(residual, row * groups + group, group < groups)
         if delta is not None:
-            x += load_groups(delta, row * groups + group, group < groups)
+            x += load_groups(delta, row * groups + group, group < groups) * gain
             store_groups(residual, None, None, row * groups + group, group < groups, x)
         squares = tl.fma(x, x, squares)
     factor = tl.rsqrt(tl.sum(tl.sum(squares, axis=1), axis=0) / width + eps)
@@ -83,6 +84,46 @@ def _norm(
         x = load_groups(residual, row * groups + group, group < groups)
         x = tl.where(inside, x * factor * tl.load(weight + places(group), mask=inside), 0.0)
         store_groups(out, codes, scales, row * groups + group, group < groups, x)
+
+
+@kernel
+def _scale(
+    data: Pointer,
+    codes: Pointer,
+    scales: Pointer,
+    count: Pointer,
+    groups: int,
+    factor: float,
+    CAP: tl.constexpr,
+) -> None:
+    items = tl.program_id(0) * _ITEMS + tl.arange(0, _ITEMS)
+    live = items < tl.load(count) * groups
+    values = capped(load_groups(data, items, live) * factor, CAP)
+    store_groups(data, codes, scales, items, live, values)
+
+
+@kernel
+def _combine(
+    out: Pointer,
+    codes: Pointer,
+    scales: Pointer,
+    x: Pointer,
+    delta: Pointer,
+    count: Pointer,
+    groups: int,
+    x_groups: int,
+    width: int,
+    GATE: tl.constexpr,
+) -> None:
+    items = tl.program_id(0) * _ITEMS + tl.arange(0, _ITEMS)
+    live, sources = items < tl.load(count) * groups, items // groups * x_groups + items % groups
+    total = load_groups(x, sources, live) + load_groups(delta, sources, live)
+    if GATE:
+        inside, second = live[:, None] & (places(items % groups) < width), places(sources) + width
+        up = tl.load(x + second, mask=inside, other=0.0).to(tl.float32)
+        up += tl.load(delta + second, mask=inside, other=0.0).to(tl.float32)
+        total = tl.where(inside, activate(total, GATE) * up, 0.0)
+    store_groups(out, codes, scales, items, live, total)
 
 
 def embed(bucket: Bucket, out: Rows, table: Weight, ids: Tensor, drawn: Tensor) -> list[Launch]:
@@ -98,11 +139,28 @@ def gather(bucket: Bucket, out: Rows, x: Rows, index: Tensor | None) -> list[Lau
 
 
 def norm(
-    bucket: Bucket, out: Rows, residual: Rows, delta: Rows | None, weight: Tensor, eps: float
+    bucket: Bucket,
+    out: Rows,
+    residual: Rows,
+    delta: Rows | None,
+    weight: Tensor,
+    eps: float,
+    gain: float,
 ) -> list[Launch]:
     tensors = *written(out), residual.data, delta and delta.data, weight, out.count
     sizes = groups_of(out), out.width
-    return [Launch(_norm, (bucket.rows(out),), *tensors, *sizes, eps, num_warps=8)]
+    return [Launch(_norm, (bucket.rows(out),), *tensors, *sizes, gain, eps, num_warps=8)]
+
+
+def scale(bucket: Bucket, rows: Rows, factor: float, cap: float) -> list[Launch]:
+    arguments = *written(rows), rows.count, groups_of(rows), float(factor)
+    return [Launch(_scale, _grid(bucket, rows), *arguments, CAP=float(cap))]
+
+
+def combine(bucket: Bucket, out: Rows, x: Rows, delta: Rows, gate: Gate) -> list[Launch]:
+    tensors = *written(out), x.data, delta.data, out.count
+    sizes = groups_of(out), groups_of(x), out.width
+    return [Launch(_combine, _grid(bucket, out), *tensors, *sizes, GATE=gate.value)]
 
 
 def _grid(bucket: Bucket, out: Rows) -> tuple[int]:

@@ -1,0 +1,223 @@
+"""Mamba-2's convolution and scan, as the plain recurrence in prefill too.
+
+A program takes some channels of one sequence through its whole chunk, so no other touches that part
+of the slot. Slots are laid out as the reference's.
+
+Order of summation: the taps from the oldest, after the bias, and a token's output over the state in
+a layout that the layer's sizes fix. Nothing depends on where a chunk ends.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from octavo_kernels.gpu.blocks import GROUP, LOG2E, silu, store_groups
+from octavo_kernels.gpu.launch import (
+    ALL_REGISTERS,
+    Bucket,
+    Launch,
+    Pointer,
+    Value,
+    groups_of,
+    kernel,
+)
+from octavo_kernels.ops import Batch, Recurrence, Rows, ceil_div
+
+_TOKENS = tl.constexpr(16)
+_STATE_TILE = 2048  # floats. Small, since one prompt gives no other work to spread
+
+
+@triton.jit
+def _stretch(row_starts: Pointer, positions: Pointer, state_slots: Pointer) -> Value:
+    """The rows of this program's sequence, whether it has a past, and its slot."""
+    sequence = tl.program_id(1)
+    first, end = tl.load(row_starts + sequence), tl.load(row_starts + sequence + 1)
+    return first, end, tl.load(positions + first) > 0, tl.load(state_slots + sequence).to(tl.int64)
+
+
+@triton.jit
+def _inputs(
+    chunk: Pointer,
+    history_end: Pointer,
+    token: Value,
+    mask: Value,
+    resumed: Value,
+    stride: Value,
+    CHANNELS: tl.constexpr,
+) -> Value:
+    """A negative token is one before the chunk."""
+    new = tl.load(chunk + token.to(tl.int64) * stride, mask=mask & (token >= 0), other=0.0)
+    old = tl.load(history_end + token * CHANNELS, mask=mask & (token < 0) & resumed, other=0.0)
+    return tl.where(token < 0, old, new.to(tl.float32))
+
+
+@triton.jit
+def _softplus(x: Value) -> Value:
+    small = tl.exp2(tl.abs(x) * -LOG2E)
+    rounded = 1.0 + small
+    # The last term is what that sum lost, which is most of a short step.
+    return tl.maximum(x, 0.0) + tl.log(rounded) + (small - (rounded - 1.0)) / rounded
+
+
+@kernel
+def _convolve(
+    out: Pointer,
+    projected: Pointer,
+    filters: Pointer,
+    bias: Pointer,
+    states: Pointer,
+    sequences: Pointer,
+    row_starts: Pointer,
+    positions: Pointer,
+    state_slots: Pointer,
+    projected_groups: int,
+    CHANNELS: tl.constexpr,
+    TAPS: tl.constexpr,
+    LANES: tl.constexpr,  # for the history
+    SLOT: tl.constexpr,
+) -> None:
+    if tl.program_id(1) >= tl.load(sequences):
+        return
+    first, end, resumed, slot = _stretch(row_starts, positions, state_slots)
+    channel = tl.program_id(0) * GROUP + tl.arange(0, GROUP)[None, :]
+    inside, stride, tokens = channel < CHANNELS, projected_groups * GROUP, end - first
+    chunk = projected + first.to(tl.int64) * stride + channel
+    history_end = states + slot * SLOT + (TAPS - 1) * CHANNELS + channel
+    offset = tl.load(bias + channel, mask=inside, other=0.0)
+    for at in range(0, tokens, _TOKENS):
+        token = at + tl.arange(0, _TOKENS)
+        mask, total = inside & (token < tokens)[:, None], tl.broadcast_to(offset, _TOKENS, GROUP)
+        for tap in tl.static_range(TAPS):
+            source = token[:, None] + (tap + 1 - TAPS)
+            x = _inputs(chunk, history_end, source, mask, resumed, stride, CHANNELS)
+            weight = tl.load(filters + tap * CHANNELS + channel, mask=inside, other=0.0)
+            total = tl.fma(x, tl.broadcast_to(weight, x.shape), total)
+        items = (first + token) * tl.num_programs(0) + tl.program_id(0)
+        store_groups(out, None, None, items, token < tokens, silu(total))
+
+    back = tl.arange(0, LANES)[:, None] + (1 - TAPS)
+    kept = inside & (back < 0)
+    last = _inputs(chunk, history_end, tokens + back, kept, resumed, stride, CHANNELS)
+    tl.debug_barrier()  # other threads read the old history
+    tl.store(history_end + back * CHANNELS, last, mask=kept)
+
+
+@kernel
+def _scan(
+    out: Pointer,
+    projected: Pointer,
+    convolved: Pointer,
+    step_bias: Pointer,
+    rates: Pointer,
+    skips: Pointer,
+    states: Pointer,
+    sequences: Pointer,
+    row_starts: Pointer,
+    positions: Pointer,
+    state_slots: Pointer,
+    out_groups: int,
+    projected_groups: int,
+    convolved_groups: int,
+    least_step: float,
+    most_step: float,
+    INNER: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    STATE_SIZE: tl.constexpr,
+    DIMS: tl.constexpr,  # of one head, in each program
+    LANES: tl.constexpr,  # for the state
+    HISTORY: tl.constexpr,
+    SLOT: tl.constexpr,
+) -> None:
+    if tl.program_id(1) >= tl.load(sequences):
+        return
+    first, end, resumed, slot = _stretch(row_starts, positions, state_slots)
+    strips = (HEAD_DIM + DIMS - 1) // DIMS
+    head, dim = tl.program_id(0) // strips, tl.program_id(0) % strips * DIMS + tl.arange(0, DIMS)
+    channel, lane = (head * HEAD_DIM + dim)[:, None], tl.arange(0, LANES)[None, :]
+    in_head, in_state = (dim < HEAD_DIM)[:, None], lane < STATE_SIZE
+    place = states + slot * SLOT + HISTORY + channel * STATE_SIZE + lane
+    state = tl.load(place, mask=in_head & in_state & resumed, other=0.0)
+    offset, skip = tl.load(step_bias + head), tl.load(skips + head)
+    rate = tl.load(rates + head) * LOG2E
+
+    out += first.to(tl.int64) * out_groups * GROUP
+    gates = projected + first.to(tl.int64) * projected_groups * GROUP + INNER + 2 * STATE_SIZE
+    convolved += first.to(tl.int64) * convolved_groups * GROUP
+    for _ in range(first, end):
+        x = tl.load(convolved + channel, mask=in_head, other=0.0).to(tl.float32)
+        b = tl.load(convolved + INNER + lane, mask=in_state, other=0.0).to(tl.float32)
+        c = tl.load(convolved + INNER + STATE_SIZE + lane, mask=in_state, other=0.0).to(tl.float32)
+        gate = tl.load(gates + channel, mask=in_head, other=0.0).to(tl.float32)
+        step = _softplus(tl.load(gates + INNER + head).to(tl.float32) + offset)
+        step = tl.minimum(tl.maximum(step, least_step), most_step)
+        state = tl.fma(state, tl.broadcast_to(tl.exp2(step * rate), state.shape), x * step * b)
+        y = tl.sum(state * c, axis=1)[:, None] + skip * x
+        tl.store(out + channel, y * silu(gate), mask=in_head)
+        out += out_groups * GROUP
+        gates += projected_groups * GROUP
+        convolved += convolved_groups * GROUP
+    tl.debug_barrier()  # where a block is small, several warps read each element
+    tl.store(place, state, mask=in_head & in_state)
+
+
+def convolve(
+    bucket: Bucket, out: Rows, projected: Rows, layer: Recurrence, states: Tensor, batch: Batch
+) -> list[Launch]:
+    launch = Launch(
+        _convolve,
+        (groups_of(out), bucket.sequences(batch)),
+        out.data,
+        projected.data,
+        layer.filters,
+        layer.bias,
+        states,
+        *_stretches(batch),
+        groups_of(projected),
+        CHANNELS=layer.channels,
+        TAPS=layer.taps,
+        LANES=triton.next_power_of_2(layer.taps),
+        SLOT=layer.slot_floats,
+        num_warps=8,
+        **ALL_REGISTERS,
+    )
+    return [launch]
+
+
+def scan(
+    bucket: Bucket,
+    out: Rows,
+    projected: Rows,
+    convolved: Rows,
+    layer: Recurrence,
+    states: Tensor,
+    batch: Batch,
+) -> list[Launch]:
+    lanes = triton.next_power_of_2(layer.state_size)
+    dims = min(triton.next_power_of_2(layer.head_dim), ceil_div(_STATE_TILE, lanes))
+    launch = Launch(
+        _scan,
+        (layer.heads * ceil_div(layer.head_dim, dims), bucket.sequences(batch)),
+        out.data,
+        projected.data,
+        convolved.data,
+        layer.step_bias,
+        layer.rates,
+        layer.skips,
+        states,
+        *_stretches(batch),
+        *map(groups_of, (out, projected, convolved)),
+        *map(float, layer.step_limits),
+        INNER=layer.inner,
+        HEAD_DIM=layer.head_dim,
+        STATE_SIZE=layer.state_size,
+        DIMS=dims,
+        LANES=lanes,
+        HISTORY=(layer.taps - 1) * layer.channels,
+        SLOT=layer.slot_floats,
+        **ALL_REGISTERS,
+    )
+    return [launch]
+
+
+def _stretches(batch: Batch) -> tuple[Tensor | None, ...]:
+    return batch.sequences, batch.row_starts, batch.positions, batch.state_slots
