@@ -26,8 +26,7 @@ def require_for_weights(config: EngineConfig, needed: int) -> None:
 
 
 def count_blocks(config: EngineConfig, room: int, block_bytes: int, most_useful: int) -> int:
-    share = 1 if config.device == "cuda" else _HOST_SHARE / config.replicas_per_machine
-    blocks = config.num_blocks or min(most_useful, int(room * share) // block_bytes)
+    blocks = config.num_blocks or min(most_useful, int(room * _share(config)) // block_bytes)
     if not blocks:
         raise StartupError(f"no memory is left for the KV cache: {_advice(config, True)}")
     if blocks * block_bytes > room:
@@ -38,6 +37,14 @@ def count_blocks(config: EngineConfig, room: int, block_bytes: int, most_useful:
     return blocks
 
 
+def count_slots(config: EngineConfig, slot_bytes: int, most_useful: int) -> int:
+    """Recurrent states get up to half of what a KV pool would."""
+    slots = min(most_useful, int(free_memory(config) * _share(config) / 2) // slot_bytes)
+    if not slots:
+        raise StartupError(f"no memory is left for the Mamba states: {_advice(config, False)}")
+    return slots
+
+
 def out_of_memory(config: EngineConfig, stage: str) -> StartupError:
     advice = {
         "weights": _advice(config, weights_fit=False),
@@ -45,6 +52,10 @@ def out_of_memory(config: EngineConfig, stage: str) -> StartupError:
         "KV cache": f"lower gpu_memory_utilization (now {config.gpu_memory_utilization})",
     }[stage]
     return StartupError(f"the GPU ran out of memory for the {stage}: {advice}")
+
+
+def _share(config: EngineConfig) -> float:
+    return 1 if config.device == "cuda" else _HOST_SHARE / config.replicas_per_machine
 
 
 def _advice(config: EngineConfig, weights_fit: bool) -> str:

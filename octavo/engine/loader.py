@@ -30,7 +30,7 @@ from octavo.models.checkpoint import Checkpoint
 from octavo.models.config import ModelConfig, read_config
 from octavo.models.llama import Llama
 from octavo.models.shards import Shard
-from octavo.models.tensors import Progress, Safetensors, Tensors
+from octavo.models.tensors import Progress, Tensors, open_tensors
 from octavo_kernels.ops import FP8, CacheShape, Ops, ceil_div
 
 logger = logging.getLogger(__name__)
@@ -64,9 +64,9 @@ def load_engine(
 
 
 def load_shard(config: EngineConfig, shard: Shard, progress: Progress | None = None) -> _Loaded:
-    model_config = read_config(config.source.folder(), config.hf_overrides)
+    model_config = read_config(config.source.folder(), config.hf_overrides, config.max_model_len)
     config.context_length(model_config.reach)  # before a download that it would waste
-    return _load(config, model_config, Safetensors(config.source.weight_files(), progress), shard)
+    return _load(config, model_config, open_tensors(config.source.weight_files(), progress), shard)
 
 
 def build_engine(config: EngineConfig, model_config: ModelConfig, tensors: Tensors) -> Engine:
@@ -98,6 +98,10 @@ def _load(
     machine.return_freed_memory()
 
     limits = _limits(config, model_config)
+    if slot_bytes := 4 * sum(layer.slot_floats for layer in model.recurrences):
+        # A cached block would need the state at its end too, which is far larger.
+        slots = capacity.count_slots(config, slot_bytes, limits.max_sequences)
+        limits = replace(limits, max_sequences=slots, prefix_caching=False)
     shape = CacheShape(
         len(model.cache_scales),
         own.kv_heads,
@@ -112,7 +116,7 @@ def _load(
                 model, shape, limits, context_length, lambda: capacity.free_memory(config)
             )
     else:
-        room = capacity.free_memory(config)
+        room = capacity.free_memory(config) - slot_bytes * limits.max_sequences
     if shard.ranks > 1:  # rank 0 gathers all logits in pieces, and then joins them
         room = max(0, room - 2 * 4 * limits.max_sequences * model_config.vocab_size)
     most_useful = limits.max_sequences * ceil_div(context_length, config.block_size)
@@ -137,6 +141,9 @@ def _load(
         checkpoint_format=model_config.stored.name if model_config.stored else None,
         cuda_graphs=getattr(ops, "graphs", False),
         failed_kernels=dict(getattr(ops, "failures", {})),
+        prefix_caching=limits.prefix_caching,
+        state_slots=limits.max_sequences if slot_bytes else 0,
+        adapters=model.adapters,
     )
     return _Loaded(model, shape, limits, runtime, context_length)
 
@@ -177,7 +184,7 @@ def fingerprint_of(config: EngineConfig, runtime: Runtime) -> str:
     card = torch.cuda.get_device_name() if runtime.device == "cuda" else platform.machine()
     triton = importlib.metadata.version("triton") if chosen[0] in octavo_kernels.TRITON else None
     versions = octavo.__version__, torch.__version__, triton
-    model = read_config(config.source.folder(), config.hf_overrides)
+    model = read_config(config.source.folder(), config.hf_overrides, config.max_model_len)
     return fingerprint.digest(
         weights, model, chosen, sorted(runtime.failed_kernels), runtime.ranks, card, versions
     )
