@@ -11,6 +11,7 @@ from ray import serve
 from deployments import directory
 from deployments.autoscaling import by_engine_load
 from deployments.detokenizer import Detokenizer
+from deployments.embedder import Embedder
 from deployments.generator import Generator
 from deployments.ingress import Ingress
 from deployments.pool import PoolLink
@@ -19,7 +20,9 @@ from deployments.tokenizer import Tokenizer
 from octavo import fingerprint
 from octavo.api.guards import LARGEST_BODY
 from octavo.errors import StartupError
+from octavo.models.embedding_config import EmbeddingConfig
 from octavo.served import ServedModel, resolve
+from octavo.served_embedding import resolve_embedding
 from octavo.settings import Range, Settings, read_settings
 
 # For the controller, from which the proxies and replicas inherit it. serve_config.yaml repeats it.
@@ -44,7 +47,8 @@ GPU_WORKERS, FRONT = "octavo_gpu_workers", "octavo_front"
 def build(args: dict[str, Any]) -> serve.Application:
     try:
         settings = read_settings(args)
-        return assemble(settings, [resolve(each) for each in settings.each_model()])
+        models = [resolve(each) for each in settings.each_model()]
+        return assemble(settings, models, resolve_embedding(settings))
     except StartupError as error:
         raise error.with_traceback(None) from None  # `serve status` shows the whole traceback
 
@@ -67,6 +71,7 @@ def stage(target: Any, drain_seconds: float, attempts: int, **options: Any) -> A
 def assemble(
     settings: Settings,
     models: list[ServedModel],
+    embedding: EmbeddingConfig | None,
     attempts: int = 3,
     progress_file: Path | None = None,
 ) -> serve.Application:
@@ -90,14 +95,19 @@ def assemble(
     def light(target: Any, replicas: Range, calls: float, **options: Any) -> Any:
         scaling = _scaling(settings, replicas, calls)
         options = {"autoscaling_config": scaling, "max_surge_percent": 100} | options
-        return stage(target, drain, attempts, actor=front, **options)
+        return stage(target, drain, attempts, **{"actor": front} | options)
 
     def pools_of(own: Settings, model: ServedModel) -> list[PoolLink]:
         on_gpu = own.device == "cuda" or (
             own.device == "auto" and (resources.get("GPU", 0) >= 1 or GPU_WORKERS in resources)
         )
         device = own.device if on_gpu else "cpu"
-        config = own.engine_config(source=model.source, device=device, replicas_per_machine=sharing)
+        config = own.engine_config(
+            source=model.source,
+            lora_modules=model.adapters,
+            device=device,
+            replicas_per_machine=sharing,
+        )
         fair_requests = min(own.max_num_seqs, 128 if on_gpu else 16)
         links: list[PoolLink] = []
         for plan in own.pools:
@@ -124,6 +134,16 @@ def assemble(
             links.append(PoolLink(name, plan, deployment.bind(*arguments)))
         return links
 
+    def embedder(config: EmbeddingConfig) -> Any:
+        """On a CPU it reserves no core, as the light stages don't, and uses its share of them."""
+        replicas = settings.embedding_replicas or Range(1, 1)
+        on_gpu = settings.device != "cpu" and _spare_gpus(each, resources) >= replicas.most
+        gpu = {"actor": {"num_gpus": 1}, "max_surge_percent": settings.max_surge_percent}
+        neighbours = sharing + math.ceil(replicas.most / max(machines, 1))
+        return light(Embedder, replicas, 4, **gpu if on_gpu else {}).bind(
+            config, on_gpu, neighbours
+        )
+
     served = [(model, own, pools_of(own, model)) for own, model in zip(each, models, strict=True)]
     ingresses = settings.ingress_replicas or Range(1, generators)
     text = Range(1, max(generators, ingresses.most))
@@ -139,8 +159,15 @@ def assemble(
         served,
         light(Tokenizer, text, 8).bind(models),
         light(Detokenizer, text, 2).bind([model.source for model in models]),
+        embedding and (embedding, embedder(embedding)),
     )
     return application
+
+
+def _spare_gpus(each: list[Settings], resources: dict[str, float]) -> float:
+    """Those that no generator will ever ask for. Nodes that come and go have none."""
+    wanted = sum(own.most_ranks for own in each if own.device != "cpu")
+    return 0 if GPU_WORKERS in resources else resources.get("GPU", 0) - wanted
 
 
 def _scaling(settings: Settings, replicas: Range, target: float) -> dict[str, Any]:

@@ -16,6 +16,7 @@ import psutil
 
 from octavo import machine
 from octavo.errors import StartupError
+from octavo.models.embedding_config import EmbeddingConfig
 from octavo.served import ServedModel
 from octavo.settings import Settings
 
@@ -39,6 +40,7 @@ _PATH_VARIABLES = "HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PATH", "XDG_CACHE_HOME"
 def serving(
     settings: Settings,
     models: list[ServedModel],
+    embedding: EmbeddingConfig | None,
     host: str,
     port: int,
     progress: Callable[[int, int], None],
@@ -55,7 +57,8 @@ def serving(
         _check_capacity(each, "GPU", ray.cluster_resources().get("GPU", 0))
         with tempfile.TemporaryDirectory() as folder:
             progress_file = Path(folder, "progress")
-            for _ in _starting(assemble(settings, models, 1, progress_file), host, port):
+            application = assemble(settings, models, embedding, 1, progress_file)
+            for _ in _starting(application, host, port):
                 with contextlib.suppress(OSError, ValueError):  # not there, or half written
                     done, total = map(int, progress_file.read_text().split())
                     progress(done, total)

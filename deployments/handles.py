@@ -13,14 +13,16 @@ from ray.serve.exceptions import DeploymentUnavailableError
 from deployments.health import HealthProbe
 from deployments.pool import Pool, PoolLink
 from octavo.engine.messages import Output, Receipt, Request
-from octavo.errors import RequestError
+from octavo.errors import RequestError, one_line
+from octavo.models.embedding_config import EmbeddingConfig
+from octavo.models.passages import EmbedJob, Passage, ReadJob
 from octavo.served import ServedModel
 from octavo.text.decoder import Decoded, DecodeJob
 from octavo.text.prompts import Encoded, EncodeJob
 
 _RETRY_PAUSES = 0, 0.5, 2  # seconds
 # A call to a node that is cut off gets no error. The tokenizer's may wait behind large texts.
-_DECODE_SECONDS, _ENCODE_SECONDS = 10, 60
+_DECODE_SECONDS, _ENCODE_SECONDS, _EMBED_SECONDS = 10, 60, 120
 
 
 class Handles:
@@ -40,7 +42,7 @@ class Handles:
         self._detokenizer = detokenizer.options(_by_reference=False)
         self._detokenize = self._tokenizer.options(method_name="detokenize")
         self._waking: asyncio.Task[None] | None = None
-        self.health = HealthProbe(self._pools)
+        self.health = HealthProbe(["Tokenizer", "Detokenizer"], self._pools)
 
     async def encode(self, jobs: list[EncodeJob]) -> list[Encoded] | RequestError:
         encoded: list[Encoded] | RequestError = await _call_stateless(
@@ -82,6 +84,29 @@ class Handles:
             self._waking = asyncio.create_task(call(), context=contextvars.Context())
 
 
+class EmbedderHandles:
+    def __init__(self, model: EmbeddingConfig, embedder: Any) -> None:
+        self._source, self.health = model.source, HealthProbe(["Embedder"], [])
+        self._read = embedder.options(method_name="read", _by_reference=False)
+        self._embed = embedder.options(method_name="embed", _by_reference=False)
+
+    async def read(self, job: ReadJob) -> list[Passage] | RequestError:
+        passages: list[Passage] | RequestError = await self._call(self._read, job)
+        return passages
+
+    async def embed(self, job: EmbedJob) -> list[bytes] | RequestError:
+        vectors: list[bytes] | RequestError = await self._call(self._embed, job)
+        return vectors
+
+    async def failed(self, stage: str) -> bool:
+        return await self.health.failed(stage)
+
+    async def _call(self, handle: Any, job: ReadJob | EmbedJob) -> Any:
+        # Serve mixes up calls that are made at once in one request's context.
+        call = _call_stateless(handle, _EMBED_SECONDS, self._source, job)
+        return await asyncio.create_task(call, context=contextvars.Context())
+
+
 async def _call_stateless(handle: Any, seconds: float, *arguments: object) -> Any:
     """Serve does not retry a call whose replica dies after taking it."""
     pauses = list(_RETRY_PAUSES)
@@ -93,7 +118,10 @@ async def _call_stateless(handle: Any, seconds: float, *arguments: object) -> An
         except TimeoutError:  # or it only waits for a replica to start, which is no strike
             response.cancel()
             seconds *= 1.5
-        except (RayActorError, grpc.RpcError):
-            if not pauses:
+        except (RayActorError, grpc.RpcError, asyncio.CancelledError) as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                response.cancel()
                 raise
+            if not pauses:  # a replica that stops may also cancel its calls
+                raise ConnectionError(one_line(error)) from error
             await asyncio.sleep(pauses.pop(0))

@@ -17,7 +17,6 @@ T = TypeVar("T")
 _FRESH_SECONDS = 0.5
 _TIMEOUT_SECONDS = 5
 _REMOVED = "REMOVED"
-_TEXT_STAGES = "Ingress", "Tokenizer", "Detokenizer"
 
 
 class _Shared(Generic[T]):
@@ -36,7 +35,8 @@ class _Shared(Generic[T]):
 
 
 class HealthProbe:
-    def __init__(self, pools: list[Pool]) -> None:
+    def __init__(self, stages: list[str], pools: list[Pool]) -> None:
+        self._needed = ["Ingress", *stages, *(pool.name for pool in pools)]
         self._application, self._pools = serve.get_replica_context().app_name, pools
         self._runtime: Runtime | None = None
         self._absent = _Shared(self._find_absent)
@@ -60,7 +60,7 @@ class HealthProbe:
         deployments: Any = application.deployments
         return {
             name: deployments[name].status.value if name in deployments else _REMOVED
-            for name in [*_TEXT_STAGES, *(pool.name for pool in self._pools)]
+            for name in self._needed
             if name not in deployments or not deployments[name].replica_states.get("RUNNING")
         }
 

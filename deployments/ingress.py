@@ -9,14 +9,16 @@ from ray.serve.exceptions import DeploymentUnavailableError
 from starlette.types import ASGIApp
 
 from deployments.back_pressure import BackPressure
-from deployments.handles import Handles
+from deployments.handles import EmbedderHandles, Handles
 from deployments.logs import join_serves_log
 from deployments.pool import PoolLink
 from octavo import machine
 from octavo.api.app import create_app
-from octavo.api.catalog import Catalog, Offer
+from octavo.api.catalog import Catalog, EmbeddingOffer, Offer
+from octavo.api.embeddings import EmbeddingPipeline
 from octavo.api.pipeline import Pipeline
 from octavo.keys import read_keys
+from octavo.models.embedding_config import EmbeddingConfig
 from octavo.served import ServedModel
 from octavo.settings import Settings
 
@@ -28,6 +30,7 @@ class Ingress:
         models: list[tuple[ServedModel, Settings, list[PoolLink]]],
         tokenizer: Any,
         detokenizer: Any,
+        embedder: tuple[EmbeddingConfig, Any] | None,
     ) -> None:
         join_serves_log()
         machine.prepare_threads()
@@ -35,7 +38,12 @@ class Ingress:
         for model, own, pools in models:
             handles = Handles(model, len(models) == 1, tokenizer, detokenizer, pools)
             offers.append(Offer(model, own, Pipeline(handles, model, own), handles.health))
-        self._catalog, keys = Catalog(offers), read_keys(settings.api_key_file)
+        embedding = None
+        if embedder:
+            config, embedders = embedder[0], EmbedderHandles(*embedder)
+            pipeline = EmbeddingPipeline(embedders, config, settings)
+            embedding = EmbeddingOffer(config, pipeline, embedders.health)
+        self._catalog, keys = Catalog(offers, embedding), read_keys(settings.api_key_file)
         self._peers: Any = None
         self._app = create_app(self._catalog, settings, self._cancel_anywhere, keys)
 

@@ -10,6 +10,7 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import xxhash
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.request_router import RequestRouter, RunningReplica
 
@@ -157,9 +158,7 @@ class Pool:
         usable = [name for name in suited if name not in self._shunned] or suited or running
         if not usable:
             return None
-        return await self._policy.choose(
-            running, usable, request.route, lambda: _packed(request.prompt)
-        )
+        return await self._policy.choose(running, usable, request.route, lambda: cached_as(request))
 
     def place(self, ids: Iterable[str], replica: str) -> None:
         for key in ids:
@@ -239,8 +238,10 @@ def load_report(requests_of: Mapping[str, int]) -> dict[str, Any]:
     }
 
 
-def _packed(ids: list[int]) -> bytes:
+def cached_as(request: Request) -> bytes:
+    """Under another adapter the same tokens have other keys and values, so they share no prefix."""
+    salt = xxhash.xxh3_64_digest(request.adapter.encode()) if request.adapter else b""
     try:
-        return array("i", ids).tobytes()
+        return salt + array("i", request.prompt).tobytes()
     except OverflowError:  # the engine will refuse it
         return b""

@@ -22,10 +22,12 @@ import octavo
 from deployments import embedded
 from octavo.engine.config import KERNELS_NEED
 from octavo.errors import StartupError
-from octavo.flags import takes_settings
+from octavo.flags import join_adapters, takes_settings
 from octavo.keys import VARIABLE, read_keys
+from octavo.models.adapter_config import adapter_weights
 from octavo.models.source import ModelSource
 from octavo.served import resolve
+from octavo.served_embedding import resolve_embedding
 from octavo.settings import read_settings
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -74,14 +76,20 @@ def serve(
         _warn(f"whoever reaches {host} can use this server; --api-key would stop that")
     _check_port(host, port)
     models = [resolve(each) for each in settings.each_model()]
+    if embedding := resolve_embedding(settings):
+        embedding.weight_files(progress=True)
     for model in models:
+        for adapter, source in model.adapters.items():
+            adapter_weights(adapter, source, progress=True)
         model.source.weight_files(progress=True)
 
     with contextlib.ExitStack() as stack:
         with _progress("Starting Ray", "Loading weights") as progress:
-            logs = stack.enter_context(embedded.serving(settings, models, host, port, progress))
+            graph = embedded.serving(settings, models, embedding, host, port, progress)
+            logs = stack.enter_context(graph)
         url, report = _reach(host, port, logs)
-        _announce(", ".join(model.name for model in models), url, report["runtime"])
+        names = [name for model in models for name in (model.name, *model.adapters)]
+        _announce(", ".join(names), url, report["runtime"], settings.embedding_model)
         while True:
             time.sleep(3600)
 
@@ -254,15 +262,18 @@ def _reach(host: str, port: int, logs: Path) -> tuple[str, Any]:
     return url, report
 
 
-def _announce(name: str, url: str, runtime: Any) -> None:
+def _announce(name: str, url: str, runtime: Any, embedding: str | None) -> None:
     how = "no generator until the first request"
     if runtime:
-        how = "{device}, {kernels} kernels, quantization {quantization}".format(**runtime)
-        if runtime["kernels"] == "reference":
+        native = runtime["backend"] == "native"
+        parts = "{device}, {backend} back end, ", "{kernels} kernels, " * native
+        how = "".join([*parts, "quantization {quantization}"]).format(**runtime)
+        if native and runtime["kernels"] == "reference":
             _warn(f"running on the slow reference ops. {KERNELS_NEED[runtime['device']]}")
         for op, reason in runtime["failed_kernels"].items():
             _warn(f"the slow reference stands in for the {op} kernel, which failed: {reason}")
-    print(f"octavo is ready at {url}/v1 with {name} ({how})", flush=True)
+    beside = f", and {embedding} for embeddings" if embedding else ""
+    print(f"octavo is ready at {url}/v1 with {name} ({how}){beside}", flush=True)
 
 
 def _warn(message: str) -> None:
@@ -271,7 +282,7 @@ def _warn(message: str) -> None:
 
 def main() -> None:
     try:
-        sys.exit(app(standalone_mode=False))
+        sys.exit(app(join_adapters(sys.argv[1:]), standalone_mode=False))
     except StartupError as error:
         print(f"octavo: {error}", file=sys.stderr)
         sys.exit(1)

@@ -1,6 +1,7 @@
 """The settings as command-line flags and as a table. `python -m octavo.flags` prints the table."""
 
 import inspect
+import itertools
 import typing
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -9,6 +10,8 @@ import typer
 
 from octavo.settings import Settings
 
+_ADAPTERS = "--lora-modules"
+
 
 def takes_settings(command: Callable[..., None]) -> Callable[..., None]:
     """Gives a command one flag for each setting, in place of its `**flags`."""
@@ -16,6 +19,28 @@ def takes_settings(command: Callable[..., None]) -> Callable[..., None]:
     signature = inspect.Signature([*own, *map(_option, Settings.model_fields)])
     command.__signature__ = signature  # type: ignore[attr-defined]
     return command
+
+
+def join_adapters(arguments: list[str]) -> list[str]:
+    """vLLM's `--lora-modules` may be repeated, and takes several values. Ours takes one list."""
+    kept: list[str] = []
+    values: list[str] = []
+    place, taking = 0, False
+    for previous, argument in itertools.pairwise(["", *arguments]):
+        flag, equals, value = argument.partition("=")
+        more = taking and (argument.startswith("{") or (equals and not flag.startswith("-")))
+        if flag == _ADAPTERS:
+            place, taking = len(kept), True
+            values += [value] if equals else []
+        elif more or (previous == _ADAPTERS and not argument.startswith("--")):
+            values.append(argument)
+        else:
+            taking = False
+            kept.append(argument)
+    if len(values) < 2:
+        return arguments
+    joined = f"[{','.join(values)}]" if values[0].startswith("{") else ",".join(values)
+    return [*kept[:place], _ADAPTERS, joined, *kept[place:]]
 
 
 def settings_table() -> str:

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
+from octavo.api.embeddings import EmbeddingPipeline
 from octavo.api.pipeline import Pipeline
 from octavo.engine.messages import Runtime, Stats
 from octavo.errors import RequestError
+from octavo.models.embedding_config import EmbeddingConfig
 from octavo.served import ServedModel
 from octavo.settings import Settings
 
@@ -39,19 +41,56 @@ class Offer:
     probe: Probe
 
 
-class Catalog:
-    def __init__(self, offers: list[Offer]) -> None:
-        self.offers = offers
-        self._named = {offer.model.name: offer for offer in offers}
+@dataclass(frozen=True)
+class EmbeddingOffer:
+    model: EmbeddingConfig
+    pipeline: EmbeddingPipeline
+    probe: Probe
 
-    def find(self, name: object) -> Offer:
-        """A lone model answers to any name, and the first of several to none."""
-        if len(self.offers) == 1 or name in (None, ""):
+
+class Catalog:
+    """A lone chat model answers to any name, and so does the embedding model beside it.
+
+    Among several, or with adapters, a mistyped name must not pass for another.
+    """
+
+    def __init__(self, offers: list[Offer], embedding: EmbeddingOffer | None = None) -> None:
+        self.offers, self.embedding = offers, embedding
+        self.named: dict[str, Offer | EmbeddingOffer] = {
+            name: offer for offer in offers for name in (offer.model.name, *offer.model.adapters)
+        }
+        self._lenient = len(self.named) == 1
+        if embedding:
+            self.named[embedding.model.name] = embedding
+
+    @property
+    def everything(self) -> list[Offer | EmbeddingOffer]:
+        return [*self.offers, *filter(None, [self.embedding])]
+
+    def find_any(self, name: object) -> Offer | EmbeddingOffer:
+        """No name means the first chat model, and an adapter's means its base."""
+        if isinstance(name, str) and name in self.named:
+            return self.named[name]
+        if self._lenient or name in (None, ""):
             return self.offers[0]
-        if isinstance(name, str) and name in self._named:
-            return self._named[name]
-        message = f"There is no model {str(name)[:200]!r}. There are: {', '.join(self._named)}."
+        message = f"There is no model {str(name)[:200]!r}. There are: {', '.join(self.named)}."
         raise RequestError(message, "model", "model_not_found", 404)
+
+    def find(self, name: object) -> tuple[Offer, str | None]:
+        """A chat model, and which of its adapters is meant."""
+        if isinstance(offer := self.find_any(name), EmbeddingOffer):
+            message = f"{name!r} is an embedding model, which answers only at /v1/embeddings."
+            raise RequestError(message, "model", "model_not_supported")
+        return offer, name if isinstance(name, str) and name in offer.model.adapters else None
+
+    def find_embedding(self, name: object) -> EmbeddingOffer:
+        if not (offer := self.embedding):
+            message = "No embedding model is served. Start the server with --embedding-model."
+            raise RequestError(message, "model", "model_not_found", 404)
+        if self._lenient or name in (None, "") or self.find_any(name) is offer:
+            return offer
+        message = f"{name!r} is a chat model. The embedding model is {offer.model.name!r}."
+        raise RequestError(message, "model", "model_not_supported")
 
     def cancel(self, name: str) -> bool:
         return any([offer.pipeline.cancel(name) for offer in self.offers])  # noqa: C419

@@ -13,8 +13,8 @@ _MOST_LOSSES = 32
 class Flight:
     """A choice's key never changes. To an engine it goes by a new id on each attempt."""
 
-    def __init__(self, generation: Generation) -> None:
-        self.generation = generation
+    def __init__(self, generation: Generation, adapter: str | None) -> None:
+        self.generation, self.adapter = generation, adapter
         self.choices: dict[str, Choice] = {}  # those whose last text is not yet written
         self.labels: dict[str, str] = {}  # the client's names for them
         self.fingerprint: str | None = None  # of the generator that gave its first token
@@ -58,6 +58,7 @@ class Flight:
                         sampling=replace(first.sampling, scores_prompt=scores_prompt),
                         answered=tuple(choice.answered),
                         fingerprint=self.fingerprint,
+                        adapter=self.adapter,
                     )
                 )
         self.call, self.heard = requests[0].id, asyncio.Event()

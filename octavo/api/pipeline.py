@@ -17,6 +17,7 @@ from octavo.api.choice import Choice
 from octavo.api.flight import Flight, key_of
 from octavo.api.generation import Generation, GenerationRequest
 from octavo.api.sampling import SamplingRules
+from octavo.api.waiting import ask, lost, timed_out, unless_failed
 from octavo.engine.messages import MOST_WAITING, PULSE_SECONDS, Output, Receipt, Request, Route
 from octavo.errors import RequestError
 from octavo.served import ServedModel
@@ -67,14 +68,19 @@ class Pipeline:
 
     @contextlib.asynccontextmanager
     async def open(
-        self, requests: list[GenerationRequest], streamed: bool, route: Route | None = None
+        self,
+        requests: list[GenerationRequest],
+        streamed: bool,
+        route: Route | None = None,
+        adapter: str | None = None,
     ) -> AsyncIterator[Generation]:
         """Refuses before it yields, unless a stream waits long. Leaving aborts the generation."""
         jobs = [EncodeJob(r.prompt, r.shape, r.echo, r.add_special_tokens) for r in requests]
         loop = asyncio.get_running_loop()
         deadline = loop.time() + self._timeout
-        flight = self._take_off(requests, await self.encode(jobs), streamed, route or Route())
-        alarm = loop.call_at(deadline, lambda: self._fail(flight, self._timed_out()))
+        prompts = await self.encode(jobs)
+        flight = self._take_off(requests, prompts, streamed, route or Route(), adapter)
+        alarm = loop.call_at(deadline, lambda: self._fail(flight, timed_out(self._timeout)))
         watch = asyncio.create_task(self._await(flight, flight.accepted))
         try:
             await asyncio.wait([watch], timeout=_SILENCE_SECONDS if streamed else None)
@@ -108,22 +114,7 @@ class Pipeline:
         return bool(named)
 
     async def _ask_tokenizer(self, work: Awaitable[T | RequestError]) -> T:
-        try:
-            async with asyncio.timeout(self._timeout):
-                answer = await self._unless_failed("tokenizer", work)
-        except RequestError:
-            raise
-        except TimeoutError:
-            raise self._timed_out() from None
-        except Exception as error:
-            raise _lost("tokenizer", error) from error
-        if isinstance(answer, RequestError):
-            raise answer
-        return answer
-
-    def _timed_out(self) -> RequestError:
-        message = f"The request took over {self._timeout:g} s, the server's request_timeout_s."
-        return RequestError(message, code="timeout", status=504)
+        return await ask("tokenizer", work, self._stages.failed, self._timeout)
 
     def _take_off(
         self,
@@ -131,12 +122,13 @@ class Pipeline:
         prompts: list[Encoded],
         streamed: bool,
         route: Route,
+        adapter: str | None,
     ) -> Flight:
         if sum(self._unrouted.values()) + sum(request.n for request in requests) > MOST_WAITING:
             message = "Too many requests are waiting for a generator. Try again shortly."
             raise RequestError(message, code="queue_full", status=429)
-        generation = Generation(requests, self._model.name, streamed)
-        flight = Flight(generation)
+        generation = Generation(requests, adapter or self._model.name, streamed)
+        flight = Flight(generation, adapter)
         for request, encoded in zip(requests, prompts, strict=True):
             generation.hold(request.n * len(encoded.ids) if encoded.echo else 0)
             for sampling in self._sampling(request, encoded):
@@ -164,7 +156,7 @@ class Pipeline:
             flight.end_attempt()
             self._detach(self._resume(flight, _PATIENCE_SECONDS * flight.suspect))
         else:
-            self._fail(flight, _lost("generator", cause))
+            self._fail(flight, lost("generator", cause))
 
     async def _resume(self, flight: Flight, pause: float = 0) -> None:
         await asyncio.sleep(pause)
@@ -175,20 +167,9 @@ class Pipeline:
 
     async def _await(self, flight: Flight, event: asyncio.Event) -> None:
         try:
-            await self._unless_failed("generator", event.wait())
+            await unless_failed("generator", event.wait(), self._stages.failed)
         except RequestError as error:
             self._fail(flight, error)
-
-    async def _unless_failed(self, stage: str, work: Awaitable[T]) -> T:
-        task = asyncio.ensure_future(work)
-        try:
-            while not (await asyncio.wait([task], timeout=_PATIENCE_SECONDS))[0]:
-                if await self._stages.failed(stage):
-                    message = "The model failed to start; `serve status` has the cause."
-                    raise RequestError(message, code="start_failed", status=503)
-            return task.result()
-        finally:
-            task.cancel()
 
     def _detach(self, work: Coroutine[None, None, None]) -> None:
         # In its starter's context, Serve would cancel shared work along with that HTTP request.
@@ -260,8 +241,8 @@ class Pipeline:
         flight.note_output()
         generation, choice = flight.generation, flight.choices[key]
         if flight.fingerprint is None:
-            flight.fingerprint = maker
-            generation.fingerprint = fingerprint.public(self._model.fingerprint, maker)
+            flight.fingerprint, text_side = maker, self._model.fingerprint + (flight.adapter or "")
+            generation.fingerprint = fingerprint.public(text_side, maker)
         try:
             generation.hold(choice.receive(output))
             if output.error:
@@ -289,9 +270,8 @@ class Pipeline:
 
     async def _decode_all(self, jobs: dict[str, DecodeJob]) -> None:
         try:
-            answers = await self._unless_failed(
-                "detokenizer", self._stages.decode([*jobs.values()])
-            )
+            work = self._stages.decode([*jobs.values()])
+            answers = await unless_failed("detokenizer", work, self._stages.failed)
         except (Exception, asyncio.CancelledError) as error:
             # One job may be what kills it, and only that one's request should fail.
             apart = len(jobs) > 1 and not isinstance(error, RequestError)
@@ -299,7 +279,7 @@ class Pipeline:
                 if apart:
                     await self._decode_all({key: jobs[key]})
                 else:
-                    self._fail(self._flights[key], _lost("detokenizer", error))
+                    self._fail(self._flights[key], lost("detokenizer", error))
             return
         for key, decoded in zip(jobs, answers, strict=True):
             if key in self._flights:
@@ -355,11 +335,4 @@ def _named(refusal: RequestError, request: GenerationRequest) -> RequestError:
         return replace(refusal, message=f"{name}: {refusal.message}", param=name)
     return (
         replace(refusal, param=field_of(request.prompt)) if refusal.param == "prompt" else refusal
-    )
-
-
-def _lost(stage: str, cause: BaseException | None) -> RequestError:
-    logger.warning("a request lost its %s: %r", stage, cause)
-    return RequestError(
-        f"The {stage} became unavailable. Try again.", code="replica_lost", status=503
     )

@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 import pydantic_core
 from fastapi import FastAPI, Request
 from pydantic.json_schema import models_json_schema
-from starlette.responses import JSONResponse, Response
+from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from octavo.api.asgi import EventStream, ScopedResponse
 from octavo.api.body import Schema, read_json, validate
-from octavo.api.catalog import Catalog, Offer
+from octavo.api.catalog import Catalog
 from octavo.api.dialects import anthropic_answer, native, openai_answer, responses_answer, sglang
 from octavo.api.dialects.anthropic_request import CountBody, MessagesBody
+from octavo.api.dialects.embeddings import EmbeddingBody
 from octavo.api.dialects.events import Writer
 from octavo.api.dialects.fields import Asking
 from octavo.api.dialects.openai_request import ChatBody, CompletionBody
@@ -26,8 +27,10 @@ from octavo.errors import RequestError
 from octavo.routing.policies import read_route
 
 T = TypeVar("T")
+Found = TypeVar("Found")
 Endpoint = Callable[[Request], Awaitable[Response]]
 _SLOW_TO_READ = 32 << 10  # bytes
+_QUICK_TO_WRITE = 16  # vectors
 _COMPONENT = "#/components/schemas/{model}"
 
 # Each body has its writer. Where a path takes two, the first that `fits` is meant.
@@ -59,14 +62,15 @@ def add(app: FastAPI, catalog: Catalog, cancel_anywhere: Callable[[str], Awaitab
             return body, body.translate()
 
         async def endpoint(request: Request) -> Response:
-            offer, (body, requests) = await _read(request, catalog, translate)
+            (offer, adapter), (body, requests) = await _read(request, catalog.find, translate)
             requests, route = body.in_legs(
                 requests, read_route(request.headers), len(offer.settings.pools)
             )
 
             @contextlib.asynccontextmanager
             async def respond() -> AsyncIterator[Response]:
-                async with offer.pipeline.open(requests, body.streamed, route) as generation:
+                opened = offer.pipeline.open(requests, body.streamed, route, adapter)
+                async with opened as generation:
                     writer = writers[type(body)](body, generation)
                     if body.streamed:
                         yield EventStream(_events(writer, generation))
@@ -80,22 +84,33 @@ def add(app: FastAPI, catalog: Catalog, cancel_anywhere: Callable[[str], Awaitab
     for path, writers in _GENERATING.items():
         post(path, *writers)(generating(writers))
 
+    @post("/v1/embeddings", EmbeddingBody)
+    async def embeddings(request: Request) -> Response:
+        read = functools.partial(validate, EmbeddingBody)
+        offer, body = await _read(request, catalog.find_embedding, read)
+        chunks = body.answer(offer.model.name, await offer.pipeline.embed(body.translate()))
+        if len(body.input) <= _QUICK_TO_WRITE:
+            return Response(b"".join(chunks), media_type="application/json")
+        return StreamingResponse(chunks, media_type="application/json")
+
     @post("/v1/messages/count_tokens", CountBody)
     async def count_tokens(request: Request) -> Response:
-        offer, job = await _read(request, catalog, lambda value: validate(CountBody, value).job())
+        (offer, _), job = await _read(request, catalog.find, lambda v: validate(CountBody, v).job())
         (encoded,) = await offer.pipeline.encode([job])
         return JSONResponse({"input_tokens": len(encoded.ids)})
 
     @post("/tokenize", TokenizeBody)
     async def tokenize(request: Request) -> Response:
-        offer, job = await _read(request, catalog, lambda v: validate(TokenizeBody, v).job())
+        (offer, _), job = await _read(
+            request, catalog.find, lambda v: validate(TokenizeBody, v).job()
+        )
         (encoded,) = await offer.pipeline.encode([job])
         sizes = {"count": len(encoded.ids), "max_model_len": offer.model.context_length}
         return JSONResponse(sizes | {"tokens": encoded.ids, "token_strs": encoded.pieces})
 
     @post("/detokenize", DetokenizeBody)
     async def detokenize(request: Request) -> Response:
-        offer, body = await _read(request, catalog, functools.partial(validate, DetokenizeBody))
+        (offer, _), body = await _read(request, catalog.find, lambda v: validate(DetokenizeBody, v))
         return JSONResponse({"prompt": await offer.pipeline.detokenize(body.tokens)})
 
     @app.post("/abort/{request_id:path}")
@@ -117,13 +132,13 @@ def add(app: FastAPI, catalog: Catalog, cancel_anywhere: Callable[[str], Awaitab
 
 
 async def _read(
-    request: Request, catalog: Catalog, translate: Callable[[dict[str, Any]], T]
-) -> tuple[Offer, T]:
+    request: Request, find: Callable[[object], Found], translate: Callable[[dict[str, Any]], T]
+) -> tuple[Found, T]:
     body = await request.body()
 
-    def read() -> tuple[Offer, T]:
+    def read() -> tuple[Found, T]:
         value = read_json(body)
-        return catalog.find(value.get("model")), translate(value)
+        return find(value.get("model")), translate(value)
 
     return read() if len(body) < _SLOW_TO_READ else await asyncio.to_thread(read)
 

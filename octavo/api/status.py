@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -12,7 +12,7 @@ from prometheus_client.core import GaugeMetricFamily
 from starlette.responses import JSONResponse, Response
 
 import octavo
-from octavo.api.catalog import Catalog, Health, Offer
+from octavo.api.catalog import Catalog, EmbeddingOffer, Health, Offer
 
 _GAUGES = {
     "num_requests_running": "Requests in a batch.",
@@ -24,37 +24,40 @@ _GAUGES = {
 def add(app: FastAPI, catalog: Catalog) -> None:
     started = time.time()
 
-    def entry(offer: Offer) -> dict[str, Any]:
+    def entry(name: str) -> dict[str, Any]:
+        offer = catalog.find_any(name)
+        name = name if name in catalog.named else offer.model.name
         return {
-            "id": offer.model.name,
+            "id": name,
             "object": "model",
             "created": int(started),
             "owned_by": "octavo",
+            "parent": None if name == offer.model.name else offer.model.name,
             "max_model_len": offer.model.context_length,
-            "quantization": offer.settings.quantization,
+            "quantization": offer.model.quantization if isinstance(offer, Offer) else "none",
             # Anthropic's clients ask at the same path.
             "type": "model",
-            "display_name": offer.model.name,
+            "display_name": name,
             "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(started)),
         }
 
-    def asked_for(request: Request) -> list[Offer]:
+    def asked_for(request: Request) -> list[Offer | EmbeddingOffer]:
         name = request.query_params.get("model")
-        return [catalog.find(name)] if name else catalog.offers
+        return [catalog.find_any(name)] if name else catalog.everything
 
     @app.get("/")
     async def root() -> Response:
-        name, status = catalog.offers[0].model.name, _worst(await _look(catalog.offers))
+        name, status = catalog.offers[0].model.name, _worst(await _look(catalog.everything))
         return JSONResponse({"model": name, "version": octavo.__version__, "status": status})
 
     @app.get("/v1/models")
     async def models() -> Response:
-        entries = list(map(entry, catalog.offers))
+        entries = list(map(entry, catalog.named))
         return JSONResponse({"object": "list", "data": entries, "has_more": False})
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
-        return JSONResponse(entry(catalog.find(name))) if name else await models()
+        return JSONResponse(entry(name)) if name else await models()
 
     @app.get("/health")
     async def health(request: Request) -> Response:
@@ -64,13 +67,14 @@ def add(app: FastAPI, catalog: Catalog) -> None:
             name: {"status": it.status, "runtime": it.runtime and dataclasses.asdict(it.runtime)}
             for name, it in found.items()
         }
+        settings = (offers[0] if isinstance(offers[0], Offer) else catalog.offers[0]).settings
         report = {
             "status": _worst(found),
             "model": offers[0].model.name,
             "uptime_seconds": round(time.time() - started, 3),
             "requests_served": sum(offer.pipeline.served for offer in offers),
-            "max_batch_size": offers[0].settings.max_batch_size,
-            "batch_wait_ms": offers[0].settings.batch_wait_ms,
+            "max_batch_size": settings.max_batch_size,
+            "batch_wait_ms": settings.batch_wait_ms,
             "cuda_allocated_gib": round(sum(s.cuda_allocated_bytes for s in stats) / 2**30, 3),
             "runtime": briefs[offers[0].model.name]["runtime"],
         }
@@ -97,7 +101,7 @@ def add(app: FastAPI, catalog: Catalog) -> None:
         return Response(generate_latest(gauges), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-async def _look(offers: list[Offer]) -> dict[str, Health]:
+async def _look(offers: Sequence[Offer | EmbeddingOffer]) -> dict[str, Health]:
     found = await asyncio.gather(*(offer.probe.look() for offer in offers))
     return {offer.model.name: health for offer, health in zip(offers, found, strict=True)}
 

@@ -86,7 +86,7 @@ class Handovers:
             if request.sampling.scores_prompt:  # it needs the logits, which no parcel has
                 self._loop.enter([request])
                 continue
-            if (same := (id(request.prompt), request.answered)) not in legs:
+            if (same := (id(request.prompt), request.answered, request.adapter)) not in legs:
                 tokens = [*request.prompt, *request.answered][:-1]
                 legs[same] = _Leg(tokens, (request.priority, not request.answered))
                 bisect.insort(self._gated, legs[same], key=lambda leg: leg.rank)
@@ -128,7 +128,9 @@ class Handovers:
         size, asker = self._scheduler.limits.block_size, next(iter(leg.requests.values()))
         priority = asker.route.prefill_priority
         priority = asker.priority if priority is None else priority
-        order = Request("", leg.tokens, SamplingParams(0), priority, route=asker.route)
+        order = Request(
+            "", leg.tokens, SamplingParams(0), priority, route=asker.route, adapter=asker.adapter
+        )
         cached = self._scheduler.cached_blocks(Sequence(order))
         if len(leg.tokens) - cached * size < size:
             return None

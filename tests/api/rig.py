@@ -5,12 +5,14 @@ import contextlib
 import socket
 import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import uvicorn
 
 from octavo.api.app import create_app
-from octavo.api.catalog import Catalog, Health, Offer, ReplicaCheck
+from octavo.api.catalog import Catalog, EmbeddingOffer, Health, Offer, ReplicaCheck
+from octavo.api.embeddings import EmbeddingPipeline
 from octavo.api.pipeline import Pipeline
 from octavo.engine.carriers import Carriers
 from octavo.engine.errands import Errands
@@ -18,6 +20,7 @@ from octavo.engine.grammar import Grammars
 from octavo.engine.loader import load_engine
 from octavo.engine.loop import EngineLoop
 from octavo.served import resolve
+from octavo.served_embedding import resolve_embedding
 from octavo.settings import Settings
 from octavo.text.decoder import Decoder
 from octavo.text.encoder import Encoder
@@ -25,6 +28,8 @@ from octavo.text.lanes import Lanes
 from octavo.text.vocabulary import GrammarVocabulary, load_tokenizer
 from tests.deployments.live import client_of
 from tests.support import eventually, load
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 class Stages:
@@ -120,6 +125,32 @@ class Probe:
         return [ReplicaCheck("generator", 0, "only", await self.stages.errands.probe())]
 
 
+class Embedders:
+    """The embedder and its probe."""
+
+    def __init__(self, config):
+        from octavo.models.embedding import EmbeddingModel
+
+        self.model, self.jobs, self.status = EmbeddingModel(config), [], "ok"
+        self.runner = ThreadPoolExecutor(1)
+
+    async def read(self, job):
+        return self.model.read(job)
+
+    async def embed(self, job):
+        self.jobs.append(job)
+        return (await asyncio.wrap_future(self.runner.submit(self.model.embed, [job])))[0]
+
+    async def failed(self, stage):
+        return self.status == "failed"
+
+    async def look(self):
+        return Health(self.status)
+
+    async def generate(self):
+        return []
+
+
 @contextlib.contextmanager
 def serving(folder, keys=(), **given):
     defaults = {"served_model_name": "org/wide", "device": "cpu", "num_blocks": 256}
@@ -133,9 +164,12 @@ def serving(folder, keys=(), **given):
         model = resolve(settings)
         config = settings.engine_config(source=model.source, lora_modules=model.adapters)
         rig.stages = stages = Stages(folder, load_tokenizer(folder), model.context_length, config)
-        catalog = Catalog(
-            [Offer(model, settings, Pipeline(stages, model, settings), Probe(stages))]
-        )
+        offer = Offer(model, settings, Pipeline(stages, model, settings), Probe(stages))
+        if embedding := resolve_embedding(settings):
+            rig.embedders = embedders = Embedders(embedding)
+            pipeline = EmbeddingPipeline(embedders, embedding, settings)
+            embedding = EmbeddingOffer(embedding, pipeline, embedders)
+        catalog = Catalog([offer], embedding)
 
         async def cancel(name):
             return catalog.cancel(name)

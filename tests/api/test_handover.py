@@ -103,6 +103,17 @@ async def test_two_pools_answer_as_one_does_and_decode_computes_no_prompt(pools,
     assert stats.received_blocks > 10 and (stats.prefilled_tokens == 0 or stats.preemptions)
 
 
+async def test_the_prefill_order_names_the_adapter(pools):
+    made = pools()
+    made.decode.engine.check = lambda request: None  # which knows of no adapter
+    made.mishap = lambda request: asyncio.Event().wait()
+    pipeline = Pipeline(made.decode, made.model, made.settings)
+    async with pipeline.open([asked(60)], True, adapter="sql"):
+        await until(lambda: made.orders)
+    assert made.orders[0].adapter == "sql"
+    await made.settled()
+
+
 async def test_every_kind_of_answer_is_the_same(pools, wide):
     made = pools(wide, load_tokenizer(wide))
     requests = [

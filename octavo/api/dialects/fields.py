@@ -50,11 +50,11 @@ def unreadable(kind: str) -> str:
     return f"a part of type {kind[:32]!r} is not supported: this model reads text"
 
 
-def read_prompts(value: Any) -> Any:
+def read_prompts(value: Any, *, most: int = MOST_CHOICES) -> Any:
     """A batch as it is, and a lone prompt as a batch of one."""
     several = isinstance(value, list) and value and isinstance(value[0], str | list)
-    if several and len(value) > MOST_CHOICES:
-        raise ValueError(f"a request may have {MOST_CHOICES} prompts at most")
+    if several and len(value) > most:
+        raise ValueError(f"a request may have {most} prompts at most")
     for prompt in value if several else [value]:
         if not (
             isinstance(prompt, str) or (type(prompt) is list and set(map(type, prompt)) <= {int})

@@ -1,0 +1,74 @@
+"""OpenAI's /v1/embeddings, with vLLM's `truncate_prompt_tokens`."""
+
+import base64
+import struct
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal
+
+import pydantic_core
+from pydantic import Field, PlainValidator, StrictInt
+
+from octavo.api.body import Schema, refusal
+from octavo.api.dialects.fields import Count, read_prompts
+from octavo.api.embeddings import Embedded, EmbeddingRequest
+
+MOST_INPUTS = 2048
+LONGEST_INPUT = 1 << 20  # characters or ids. Tokenising takes over 100 bytes for each
+_CHUNK_BYTES = 64 << 10  # of vectors, which are five times that as text
+
+
+def _inputs(value: Any) -> Any:
+    return read_prompts(value, most=MOST_INPUTS)
+
+
+class EmbeddingBody(Schema):
+    ignored = frozenset({"user", "request_id", "priority"})
+    unsupported: ClassVar = {
+        "messages": (),
+        "add_special_tokens": (True,),
+        "normalize": (),
+        "use_activation": (),
+        "prompt_name": (),
+        "embed_dtype": ("float32",),
+        "endianness": ("native", "little"),
+        "truncation_side": (),
+    }
+
+    model: str | None = None
+    input: Annotated[
+        list[str | list[int]], PlainValidator(_inputs, str | list[int] | list[str | list[int]])
+    ]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Count | None = None
+    truncate_prompt_tokens: Annotated[StrictInt, Field(ge=-1)] | None = None
+
+    def translate(self) -> EmbeddingRequest:
+        if self.truncate_prompt_tokens == 0:
+            raise refusal("truncate_prompt_tokens", "it is a count, or -1 for the model's most")
+        for place, given in enumerate(self.input):
+            if not given:
+                raise refusal(f"input[{place}]", "it is empty")
+            if len(given) > LONGEST_INPUT:
+                reason = f"it has {len(given):,} characters or ids, of {LONGEST_INPUT:,} at most"
+                raise refusal(f"input[{place}]", reason)
+        return EmbeddingRequest(self.input, self.truncate_prompt_tokens, self.dimensions)
+
+    def answer(self, model: str, embedded: Embedded) -> Iterator[bytes]:
+        """In chunks, since the whole may be a hundred megabytes and take seconds to write."""
+        usage = {"prompt_tokens": embedded.tokens, "total_tokens": embedded.tokens}
+        head = pydantic_core.to_json({"object": "list", "model": model, "usage": usage})
+        vectors, lead = embedded.vectors, head[:-1] + b',"data":['
+        rows = max(1, _CHUNK_BYTES // len(vectors[0]))
+        for first in range(0, len(vectors), rows):
+            entries = [
+                {"object": "embedding", "index": index, "embedding": self._written(vector)}
+                for index, vector in enumerate(vectors[first : first + rows], first)
+            ]
+            end = b"]}" if first + rows >= len(vectors) else b""
+            yield lead + pydantic_core.to_json(entries)[1:-1] + end
+            lead = b","
+
+    def _written(self, vector: bytes) -> str | tuple[float, ...]:
+        if self.encoding_format == "base64":
+            return base64.b64encode(vector).decode()
+        return struct.unpack(f"<{len(vector) // 4}f", vector)

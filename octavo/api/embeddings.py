@@ -1,0 +1,102 @@
+"""Takes a request's inputs through the embedders, a small part at a time.
+
+All are tokenised first, so that a refusal wastes no forward pass. Only a few parts of a request are
+ever out, so another's waits behind those and not behind the whole.
+"""
+
+import asyncio
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+from octavo.api import waiting
+from octavo.api.body import refusal
+from octavo.errors import RequestError
+from octavo.models.embedding_config import EmbeddingConfig
+from octavo.models.passages import EmbedJob, Passage, ReadJob, by_length
+from octavo.settings import Settings
+
+MOST_TOKENS = 1 << 21  # of one request
+_PART_CHARACTERS, _PART_TOKENS = 1 << 17, 2048
+_PARTS_PER_REPLICA = 2  # one travels while the other runs
+_MOST_HELD, _FEW = 1 << 15, 16  # inputs. A request with few counts as so many, in twice the room
+
+
+class EmbeddingRequest(NamedTuple):
+    inputs: list[str | list[int]]
+    cut_to: int | None = None  # tokens, or -1 for the model's most
+    dimensions: int | None = None
+
+
+class Embedded(NamedTuple):
+    vectors: list[bytes]  # little-endian float32
+    tokens: int
+
+
+class Embedders(Protocol):
+    async def read(self, job: ReadJob) -> list[Passage] | RequestError: ...
+
+    async def embed(self, job: EmbedJob) -> list[bytes] | RequestError: ...
+
+    async def failed(self, stage: str) -> bool: ...
+
+
+class EmbeddingPipeline:
+    def __init__(self, embedders: Embedders, model: EmbeddingConfig, settings: Settings) -> None:
+        self._embedders, self._model = embedders, model
+        self._timeout = settings.request_timeout_s
+        replicas = settings.embedding_replicas
+        self._lanes = _PARTS_PER_REPLICA * (replicas.most if replicas else 1)
+        self._held = self.served = 0
+
+    async def embed(self, request: EmbeddingRequest) -> Embedded:
+        if (request.dimensions or 0) > self._model.dimensions:
+            raise refusal("dimensions", f"this model has {self._model.dimensions}")
+        if (request.cut_to or 0) > (most := self._model.context_length):
+            raise refusal("truncate_prompt_tokens", f"this model reads {most} tokens at most")
+        weight = max(len(request.inputs), _FEW)
+        if self._held + weight > _MOST_HELD * (1 if weight > _FEW else 2):
+            message = "Too many inputs are waiting for an embedder. Try again shortly."
+            raise RequestError(message, code="queue_full", status=429)
+        self._held += weight
+        try:
+            work = self._run(request._replace(cut_to=most) if request.cut_to == -1 else request)
+            embedded = await waiting.ask("embedder", work, self._embedders.failed, self._timeout)
+        finally:
+            self._held -= weight
+        self.served += 1
+        return embedded
+
+    async def _run(self, request: EmbeddingRequest) -> Embedded | RequestError:
+        passages: list[Passage] = []
+        tokens = 0
+        for job in _read_jobs(request):
+            if isinstance(read := await self._embedders.read(job), RequestError):
+                return read
+            passages += read
+            if (tokens := tokens + sum(len(passage.ids) for passage in read)) > MOST_TOKENS:
+                return refusal("input", f"a request may have {MOST_TOKENS:,} tokens at most")
+        vectors, parts = [b""] * len(passages), by_length(passages, _PART_TOKENS)
+
+        async def lane() -> None:
+            for part in parts:
+                job = EmbedJob([passages[place] for place in part], request.dimensions)
+                if isinstance(answer := await self._embedders.embed(job), RequestError):
+                    raise answer
+                for place, vector in zip(part, answer, strict=True):
+                    vectors[place] = vector
+
+        lanes = [asyncio.create_task(lane()) for _ in range(min(self._lanes, len(passages)))]
+        try:
+            await asyncio.gather(*lanes)
+        finally:
+            for task in lanes:
+                task.cancel()
+        return Embedded(vectors, tokens)
+
+
+def _read_jobs(request: EmbeddingRequest) -> Iterator[ReadJob]:
+    first = size = 0
+    for end, given in enumerate(request.inputs, 1):
+        if (size := size + len(given)) >= _PART_CHARACTERS or end == len(request.inputs):
+            yield ReadJob(request.inputs[first:end], first, request.cut_to)
+            first, size = end, 0
