@@ -2,13 +2,16 @@
 
 import asyncio
 import contextlib
+import json
 import socket
 import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
+import torch
 import uvicorn
+from safetensors.torch import save_file
 
 from octavo.api.app import create_app
 from octavo.api.catalog import Catalog, EmbeddingOffer, Health, Offer, ReplicaCheck
@@ -30,6 +33,26 @@ from tests.deployments.live import client_of
 from tests.support import eventually, load
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def minilm():
+    """As the library itself loads it."""
+    from sentence_transformers import SentenceTransformer
+
+    config = resolve_embedding(Settings(embedding_model=MINILM))
+    return SentenceTransformer(str(config.weight_files()[""][0].parent), device="cpu")
+
+
+def save_adapter(folder, width):
+    """For a model from `save_tiny`. It changes the second layer's keys and values."""
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2}))
+    layer, seeded = "base_model.model.model.layers.0.mlp.up_proj", torch.Generator().manual_seed(0)
+    tensors = {
+        f"{layer}.lora_{half}.weight": 0.2 * torch.randn(shape, generator=seeded)
+        for half, shape in {"A": (2, width), "B": (150, 2)}.items()
+    }
+    save_file(tensors, folder / "adapter_model.safetensors")
+    return str(folder)
 
 
 class Stages:

@@ -1,18 +1,14 @@
 """How a request names a LoRA adapter, and how that name travels."""
 
-import json
-
 import openai
 import pytest
-import torch
-from safetensors.torch import save_file
 
 from deployments.pool import cached_as
 from octavo.engine.messages import Request, SamplingParams
 from octavo.flags import join_adapters
 from octavo.routing.tables import marks_of
 from octavo.settings import read_settings
-from tests.api.rig import MINILM, serving
+from tests.api.rig import MINILM, save_adapter, serving
 from tests.deployments.live import fetch
 
 TALK = {"messages": [{"role": "user", "content": "Hi"}]}
@@ -29,12 +25,7 @@ BODIES = {
 
 @pytest.fixture(scope="module")
 def tuned(wide, tmp_path_factory):
-    folder, layer = tmp_path_factory.mktemp("adapter"), "base_model.model.model.layers.0.mlp"
-    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2}))
-    halves = {"A": torch.ones(2, 24), "B": torch.ones(150, 2)}
-    tensors = {f"{layer}.up_proj.lora_{name}.weight": half for name, half in halves.items()}
-    save_file(tensors, folder / "adapter_model.safetensors")
-    adapters = {"sql": str(folder), "org/poet": str(folder)}
+    adapters = dict.fromkeys(["sql", "org/poet"], save_adapter(tmp_path_factory.mktemp("lora"), 24))
     with serving(wide, lora_modules=adapters, max_tokens_limit=2, embedding_model=MINILM) as rig:
         yield rig
 

@@ -10,7 +10,7 @@ from octavo.api.embeddings import EmbeddingPipeline, EmbeddingRequest
 from octavo.errors import RequestError
 from octavo.served_embedding import resolve_embedding
 from octavo.settings import Settings
-from tests.api.rig import MINILM, serving
+from tests.api.rig import MINILM, minilm, serving
 from tests.deployments.live import fetch
 
 TEXTS = ["Hello", "The cat sat on the mat.", " Ünïcödé 日本語 🙂 [SEP]\n", "long words " * 120, " "]
@@ -25,10 +25,7 @@ def both(wide):
 
 @pytest.fixture(scope="module")
 def library():
-    from sentence_transformers import SentenceTransformer
-
-    config = resolve_embedding(Settings(embedding_model=MINILM))
-    return SentenceTransformer(str(config.weight_files()[""][0].parent), device="cpu")
+    return minilm()
 
 
 def embed(rig, given, model=MINILM, **options):

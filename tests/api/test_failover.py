@@ -11,11 +11,12 @@ from octavo.api.generation import GenerationRequest
 from octavo.api.pipeline import Pipeline
 from octavo.engine.messages import Receipt
 from octavo.errors import RequestError
+from octavo.models.source import ModelSource
 from octavo.served import resolve
 from octavo.settings import Settings
 from octavo.text.prompts import Shape
 from octavo.text.vocabulary import load_tokenizer
-from tests.api.rig import Stages
+from tests.api.rig import Stages, save_adapter
 
 pytestmark = pytest.mark.anyio
 PLAIN = GenerationRequest([40, 41], max_tokens=40, ignore_eos=True)
@@ -25,9 +26,9 @@ POISON = [666]
 class Pair:
     """Two generators. Calls go to one until it is lost, and then to the other."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, **engine):
         tokenizer = load_tokenizer(folder)
-        self.both = [Stages(folder, tokenizer) for _ in range(2)]
+        self.both = [Stages(folder, tokenizer, **engine) for _ in range(2)]
         self.reset()
 
     def reset(self, fate=lambda message: None):
@@ -58,8 +59,9 @@ def anyio_backend():
 
 
 @pytest.fixture(scope="module")
-async def generators(wide):
-    made = Pair(wide)
+async def generators(wide, tmp_path_factory):
+    adapter = ModelSource(save_adapter(tmp_path_factory.mktemp("lora"), 24))
+    made = Pair(wide, lora_modules={"sql": adapter})
     yield made
     for stages in made.both:
         stages.loop.stop()
@@ -80,11 +82,11 @@ def answers(pair, wide):
     settings = Settings(model=str(wide), seed=0)
     model = resolve(settings)
 
-    async def answers(*requests):
+    async def answers(*requests, adapter=None):
         pipeline = Pipeline(pair, model, settings)
 
         async def one(request):
-            async with pipeline.open([request], True) as generation:
+            async with pipeline.open([request], True, adapter=adapter) as generation:
                 choices = await generation.whole()
             return [(c.text(), c.tokens, c.scores, c.finish_reason, c.usage[:2]) for c in choices]
 
@@ -130,6 +132,14 @@ async def test_an_unseeded_answer_outlives_a_crash_or_a_silence(pair, answers, m
     monkeypatch.setattr("octavo.api.pipeline._LOST_SECONDS", 1)
     pair.reset(once_after_tokens(fate))
     assert await answers(PLAIN) == expected and pair.losses == 1
+    assert pair.both[1].admitted[0].answered
+
+
+async def test_an_answer_goes_on_under_its_adapter(pair, answers):
+    scored = dataclasses.replace(PLAIN, alternatives=1)
+    base, expected = await answers(scored), await answers(scored, adapter="sql")
+    pair.reset(once_after_tokens("crash"))
+    assert await answers(scored, adapter="sql") == expected != base and pair.losses == 1
     assert pair.both[1].admitted[0].answered
 
 

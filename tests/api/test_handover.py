@@ -12,11 +12,12 @@ from octavo.engine.handover import Handovers
 from octavo.engine.messages import Route
 from octavo.engine.pressure import Pressure
 from octavo.errors import RequestError
+from octavo.models.source import ModelSource
 from octavo.served import resolve
 from octavo.settings import Settings
 from octavo.text.prompts import Shape
 from octavo.text.vocabulary import load_tokenizer
-from tests.api.rig import Stages
+from tests.api.rig import Stages, save_adapter
 from tests.support import KERNELS, random_ids
 
 pytestmark = pytest.mark.anyio
@@ -45,11 +46,11 @@ class Pools:
             request, self.prefill.admit
         )
 
-    async def answers(self, stages, *requests, route=None):
+    async def answers(self, stages, *requests, route=None, adapter=None):
         pipeline = Pipeline(stages, self.model, self.settings)
 
         async def one(request):
-            async with pipeline.open([request], True, route) as generation:
+            async with pipeline.open([request], True, route, adapter) as generation:
                 choices = await generation.whole()
             return [(c.text(), c.tokens, c.scores, c.finish_reason, c.usage[:2]) for c in choices]
 
@@ -103,15 +104,14 @@ async def test_two_pools_answer_as_one_does_and_decode_computes_no_prompt(pools,
     assert stats.received_blocks > 10 and (stats.prefilled_tokens == 0 or stats.preemptions)
 
 
-async def test_the_prefill_order_names_the_adapter(pools):
-    made = pools()
-    made.decode.engine.check = lambda request: None  # which knows of no adapter
-    made.mishap = lambda request: asyncio.Event().wait()
-    pipeline = Pipeline(made.decode, made.model, made.settings)
-    async with pipeline.open([asked(60)], True, adapter="sql"):
-        await until(lambda: made.orders)
-    assert made.orders[0].adapter == "sql"
-    await made.settled()
+async def test_each_adapter_gets_blocks_that_were_computed_under_it(pools, tmp_path):
+    made, found = pools(lora_modules={"sql": ModelSource(save_adapter(tmp_path, 72))}), []
+    for adapter in (None, "sql"):
+        request = asked(60, alternatives=1)
+        found += await made.answers(made.single, request, adapter=adapter)
+        assert await made.answers(made.decode, request, adapter=adapter) == found[-1:]
+    assert found[0] != found[1] and [order.adapter for order in made.orders] == [None, "sql"]
+    assert made.decode.loop.stats().prefilled_tokens == 0
 
 
 async def test_every_kind_of_answer_is_the_same(pools, wide):
