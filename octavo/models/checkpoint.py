@@ -51,6 +51,14 @@ class Checkpoint:
         self.quantize, self.adapters = quantize, adapters
         self.weight_bytes = 0
 
+    def text_names(self, multimodal: bool) -> tuple[str, str]:
+        """Of the decoder and of the output layer. transformers saves a larger model in two ways."""
+        if not multimodal:
+            return "model", "lm_head"
+        if "model.language_model.norm.weight" in self._tensors:
+            return "model.language_model", "lm_head"
+        return "language_model.model", "language_model.lm_head"
+
     def floats(self, name: str, *shape: int) -> Tensor:
         return self._tensors.read(name, shape).float()
 
@@ -121,7 +129,7 @@ class Checkpoint:
         """A tensor that nothing read means a model other than the one that we built."""
         self.adapters.finish()
         unread = [name for name in self._tensors.close() if not name.endswith(_SPARE)]
-        if unread := [name for name in unread if not name.startswith(_NOT_FOR_TEXT)]:
+        if unread := [n for n in unread if not n.removeprefix("model.").startswith(_NOT_FOR_TEXT)]:
             raise StartupError(f"the checkpoint has {unread[0]}, which config.json has no use for")
 
     def _fuse(

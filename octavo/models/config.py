@@ -106,7 +106,7 @@ class ModelConfig:
     experts: ExpertsConfig | None
     mamba: MambaConfig | None
     stored: Fp8Format | None
-    prefix: str  # of the tensors' names, where the text model is a part of a larger one
+    multimodal: bool  # whether the text model is a part of a larger one
 
     @property
     def qkv_width(self) -> int:
@@ -149,14 +149,13 @@ def parse_config(
 ) -> ModelConfig:
     """LongRoPE has other frequencies for a `context` beyond the one that it was trained on."""
     with reading_config():
-        text, prefix = raw, ""
+        text = raw
         if raw["model_type"] == "gemma3":
             outer = {key: raw[key] for key in ["tie_word_embeddings"] if key in raw}
             text = {"model_type": "gemma3_text"} | raw["text_config"] | outer
-            prefix = "language_model."
         if text["model_type"] not in FAMILIES:
             raise NotNativeError(f"model_type {text['model_type']!r} has no native code")
-        return _parse(text, read_format(raw, modelopt or {}), prefix, context)
+        return _parse(text, read_format(raw, modelopt or {}), text is not raw, context)
 
 
 @contextlib.contextmanager
@@ -175,7 +174,7 @@ def token_ids(value: int | list[int] | None) -> tuple[int, ...]:
 
 
 def _parse(
-    raw: dict[str, Any], stored: Fp8Format | None, prefix: str, context: int | None
+    raw: dict[str, Any], stored: Fp8Format | None, multimodal: bool, context: int | None
 ) -> ModelConfig:
     kind = raw["model_type"]
     family = FAMILIES[kind]
@@ -225,7 +224,7 @@ def _parse(
         experts=_experts(config, size) if any(layer.sparse for layer in layers) else None,
         mamba=_mamba(config, size) if any(layer.recurrent for layer in layers) else None,
         stored=stored,
-        prefix=prefix,
+        multimodal=multimodal,
     )
 
 

@@ -37,7 +37,7 @@ def export_fp8(
     config = read_config(folder)
     if config.stored:
         raise StartupError(f"model {source.model!r} is quantised already ({config.stored.name})")
-    if config.prefix:
+    if config.multimodal:
         raise StartupError(f"model {source.model!r} has a vision tower, which is not supported")
     try:
         with _drafting(out) as draft:

@@ -31,9 +31,9 @@ class Inputs:
 
 class Layer:
     def __init__(
-        self, config: ModelConfig, checkpoint: Checkpoint, index: int, shard: Shard
+        self, config: ModelConfig, checkpoint: Checkpoint, body: str, index: int, shard: Shard
     ) -> None:
-        name, kind = f"{config.prefix}model.layers.{index}", config.layers[index]
+        name, kind = f"{body}.layers.{index}", config.layers[index]
         hidden, family = Span.whole(config.hidden_size), config.family
 
         def norm(place: str) -> Tensor:
@@ -67,13 +67,13 @@ class Llama:
         self.logits_width, self.adapters = self.config.vocab_size, checkpoint.adapters.names
         # A linear layer's input.
         self.operand = Kind.OPERAND if checkpoint.quantize else Kind.NARROW
-        table, prefix = (shard.of(config.vocab_size), config.hidden_size), config.prefix
-        embedding, head = f"{prefix}model.embed_tokens", f"{prefix}lm_head"
+        body, head = checkpoint.text_names(config.multimodal)
+        embedding, table = f"{body}.embed_tokens", (shard.of(config.vocab_size), config.hidden_size)
         if config.tied_embeddings:
             embedding, head = checkpoint.tie(embedding, head, config.vocab_size, config.hidden_size)
         self.embedding = checkpoint.table(embedding, *table)
-        self.layers = [Layer(config, checkpoint, i, shard) for i in range(len(config.layers))]
-        self.norm = checkpoint.norm(f"{prefix}model.norm", config.hidden_size, config.family.gemma)
+        self.layers = [Layer(config, checkpoint, body, i, shard) for i in range(len(config.layers))]
+        self.norm = checkpoint.norm(f"{body}.norm", config.hidden_size, config.family.gemma)
         self.head = self.embedding if head == embedding else checkpoint.table(head, *table)
         self.frequencies = {r: ops.vector(torch.tensor(r.frequencies)) for r in config.ropes}
         if self.adapters:

@@ -18,11 +18,13 @@ from octavo.errors import StartupError
 from octavo.models.config import read_config
 from octavo.models.shards import Shard
 from octavo.models.source import ModelSource
+from tests.models.families import save_family, save_plain_adapter
 from tests.models.test_formats import by_transformers, original
 from tests.support import load, logits_of, random_ids, request, run, save_tiny
 
 IDS = random_ids(100)
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+LINEAR = "v_proj", "o_proj", "up_proj", "down_proj"
 MODELS = {
     "biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "tied": ("qwen3", {"tie_word_embeddings": True, "head_dim": 40}),
@@ -54,6 +56,19 @@ def test_two_ranks_agree_with_one_and_each_holds_about_half(tmp_path, name):
     save_tiny(tmp_path, family, intermediate_size=250, **changes)
     check_agrees_with_one_rank(tmp_path, 2)
     assert max(weight_bytes(config_of(2, tmp_path))) < 0.56 * load(tmp_path).runtime.weight_bytes
+
+
+@pytest.mark.parametrize("name", ["gemma2", "phi4-mini", "granite-moe"])
+def test_two_ranks_agree_with_one_on_scales_fused_tensors_and_adapters(tmp_path, name):
+    model = save_family(tmp_path, name)
+    adapters = {"tuned": save_plain_adapter(tmp_path / "tuned", model.model, LINEAR)}
+    settings = {"lora_modules": adapters, "quantization": "none", "dtype": "float32"}
+    one = load(tmp_path, threads=1, **settings)
+    with over(2, tmp_path, **settings) as two:
+        for adapter in None, "tuned":
+            target = dataclasses.replace(request("target", IDS, 3), adapter=adapter)
+            found, expected = (logits_of(engine, target)[0] for engine in (two, one))
+            torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
 
 
 def test_more_ranks_than_kv_heads_on_the_reference_ops(tiny):

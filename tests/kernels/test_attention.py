@@ -12,7 +12,7 @@ def ints(values):
     return torch.tensor(values, dtype=torch.int32)
 
 
-def attend(ops, qkv, shape, window, cuts):
+def attend(ops, qkv, shape, window, cuts, *scores):
     """One sequence, fed in the chunks that `cuts` ends, into scattered blocks full of NaN."""
     length, size = len(qkv), shape.block_size
     table = torch.randperm(length // size + 3).int()
@@ -27,7 +27,7 @@ def attend(ops, qkv, shape, window, cuts):
         out = ops.rows(length, rows.width - 2 * shape.heads * shape.head_dim, count)
         rows.live.copy_(qkv[start:end].flatten(1))
         ops.rotary(rows, None, None, 1e-6, cache, batch)
-        ops.attention(out, rows, cache, batch, window)
+        ops.attention(out, rows, cache, batch, window, *scores)
         parts.append(out.live)
     return torch.cat(parts)
 
@@ -67,6 +67,22 @@ def test_attention_matches_sdpa_however_it_is_chunked(
     torch.testing.assert_close(whole, sdpa(cached, kv_heads, window), atol=tolerance, rtol=0)
     cuts = sorted(data.draw(st.sets(st.integers(1, length - 1), max_size=4)) | {length - 1})
     assert torch.equal(whole, attend(ops, qkv, shape, window, cuts))
+
+
+@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("scale", "cap", "window"), [(0.02, 0, 0), (0.4, 2, 100), (0.2, 50, 0)])
+def test_scores_are_scaled_and_capped_before_the_mask(name, dtype, scale, cap, window):
+    torch.manual_seed(0)
+    ops, shape = octavo_kernels.create("cpu", 2, name), CacheShape(1, 1, 24, 16, dtype)
+    qkv, age = torch.randn(270, 5, 24), torch.arange(270)[:, None] - torch.arange(270)
+    scores = torch.einsum("qhd,kd->hqk", qkv[:, :3], qkv[:, 3]) * scale
+    scores = cap * (scores / cap).tanh() if cap else scores
+    weights = scores.masked_fill((age < 0) | (age >= (window or 270)), -torch.inf).softmax(2)
+    whole = attend(ops, qkv, shape, window, [], scale, cap)
+    expected = (weights @ qkv[:, 4]).transpose(0, 1).flatten(1)
+    torch.testing.assert_close(whole, expected, atol=2e-5 if dtype.itemsize == 4 else 4e-3, rtol=0)
+    assert torch.equal(whole, attend(ops, qkv, shape, window, [3, 269], scale, cap))
 
 
 @pytest.mark.parametrize("name", KERNELS)

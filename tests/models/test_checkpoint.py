@@ -18,7 +18,7 @@ def folder(tiny, tmp_path):
 
 def refusal(folder, **settings):
     with pytest.raises(StartupError) as caught:
-        load(folder, **settings)
+        load(folder, backend="native", **settings)
     assert "\n" not in str(caught.value)
     return str(caught.value)
 
@@ -27,7 +27,8 @@ def refusal(folder, **settings):
     ("changes", "named"),
     [
         ({"model_type": "gpt2"}, "gpt2"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_parameters": {"rope_type": "proportional"}}, "proportional"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "short_factor"),
         ({"rope_scaling": {"type": "yarn", "factor": 2, "mscale": 0.7}}, "mscale"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

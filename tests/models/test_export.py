@@ -7,13 +7,13 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from benchmarks.quality import logits_at_each_position
 from octavo.errors import StartupError
 from octavo.models.export import export_fp8
 from octavo.models.source import ModelSource
 from tests.deployments.live import BIN
+from tests.models.families import FAMILIES, save_family, save_with_vision
 from tests.models.test_formats import IDS, logits, read_back
-from tests.support import load, relative_error, save_tiny
+from tests.support import every_logit, load, relative_error, save_tiny
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
 
@@ -25,6 +25,7 @@ EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 
         ("mixtral", {"intermediate_size": 152}),
         ("qwen2_moe", EXPERTS | {"shared_expert_intermediate_size": 50}),
         ("qwen3_moe", EXPERTS),
+        *(FAMILIES[name] for name in ("gemma3", "phi3", "granite4-h")),
     ],
 )
 def test_transformers_and_octavo_read_the_same_model_from_it(tmp_path, family, changes):
@@ -33,8 +34,17 @@ def test_transformers_and_octavo_read_the_same_model_from_it(tmp_path, family, c
     assert len(list(tmp_path.glob("out/*.safetensors"))) > 1
     expected = read_back(tmp_path / "out", transformers.CompressedTensorsConfig(dequantize=True))
     assert 0.01 < relative_error(expected, logits(model), dim=1).median() < 0.2
-    found = logits_at_each_position(load(tmp_path / "out", dtype="float32"), IDS)
+    found = every_logit(load(tmp_path / "out", dtype="float32"), IDS)
     assert relative_error(found, expected, dim=1).median() < 2e-3
+
+
+def test_what_transformers_could_not_read_back_is_refused(tmp_path):
+    save_family(tmp_path / "stacks its experts", "granite-moe")
+    save_with_vision(tmp_path / "has a vision tower")
+    for folder in list(tmp_path.iterdir()):
+        with pytest.raises(StartupError, match=f"{folder.name}, which is not supported"):
+            export_fp8(ModelSource(str(folder)), tmp_path / "out")
+        assert not (tmp_path / "out").exists()
 
 
 def test_the_command_writes_a_real_model_that_transformers_chats_with(smol, tmp_path):

@@ -11,7 +11,16 @@ from transformers import AutoModelForCausalLM
 from benchmarks.quality import logits_at_each_position
 from octavo.errors import StartupError
 from octavo_kernels.ops import FP8
-from tests.support import KERNELS, edit_config, load, random_ids, relative_error, save_tiny
+from tests.models.families import save_family
+from tests.support import (
+    KERNELS,
+    edit_config,
+    every_logit,
+    load,
+    random_ids,
+    relative_error,
+    save_tiny,
+)
 
 IDS = random_ids(40)
 SIZES = {
@@ -176,6 +185,23 @@ def test_experts_in_blocks_as_qwen3_publishes_them(tmp_path):
     check_loads_as_it_is(tmp_path, by_transformers(tmp_path, model), logits(model))
 
 
+def test_stacked_experts_and_mamba_with_a_scale_for_each_row(tmp_path):
+    model = save_family(tmp_path, "granite4-h-moe")
+    unquantised, tensors = logits(model), {}
+    stored = {k: v.clone() for k, v in load_file(tmp_path / "model.safetensors").items()}
+    for name, tensor in stored.items():
+        if name.endswith(("_proj.weight", "_linear.weight")):
+            scale = tensor.abs().amax(-1, keepdim=True) / 448
+            tensors |= {name: (tensor / scale).to(FP8), f"{name}_scale": scale}
+            stored[name] = tensors[name].float() * scale
+    save_file(stored, tmp_path / "model.safetensors", {"format": "pt"})
+    expected = logits(AutoModelForCausalLM.from_pretrained(tmp_path))
+    save_file(stored | tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    edit_config(tmp_path, quantization_config=group(type="float", num_bits=8, strategy="channel"))
+    assert relative_error(unquantised, expected) > 0.03
+    assert relative_error(every_logit(load(tmp_path, dtype="float32"), IDS), expected) < 4e-3
+
+
 def test_the_checkpoints_scales_reach_an_fp8_cache(tmp_path):
     """Values this small vanish at a scale of 1."""
     model = original(tmp_path)
@@ -229,7 +255,7 @@ def group(**weights):
 )
 def test_a_format_that_we_cannot_read_is_named(tiny, described, named):
     with pytest.raises(StartupError, match=named):
-        load(tiny, hf_overrides={"quantization_config": described})
+        load(tiny, backend="native", hf_overrides={"quantization_config": described})
 
 
 @pytest.mark.parametrize(
