@@ -10,12 +10,14 @@ from octavo.models.source import ModelSource, read_json
 
 CONFIG = "adapter_config.json"
 _WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
-_OTHER_METHODS = (
-    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "modules_to_save", "target_parameters"),
-    *("layer_replication", "trainable_token_indices", "alora_invocation_tokens", "arrow_config"),
+_MORE_THAN_LORA = (
+    *("lora_bias", "modules_to_save", "target_parameters", "layer_replication"),
+    *("trainable_token_indices", "alora_invocation_tokens"),
 )
-# Each of these moves a part of the base weights into the adapter, and changes the base.
-_CHANGING_THE_BASE = "pissa", "olora", "corda", "loftq", "lora_ga"
+# PEFT keeps gaining variants, each under such a key. Only those known to be harmless pass.
+_VARIANT = re.compile(r"use_(?!rslora$).*|(?!(eva|velora|megatron|runtime)_config$).*_config")
+# The others move a part of the base weights into the adapter, and so change the base.
+_PLAIN_STARTS = "true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora"
 
 
 @dataclass(frozen=True)
@@ -38,11 +40,11 @@ def read_adapter_config(name: str, source: ModelSource) -> AdapterConfig:
     if not (path := source.fetch([CONFIG]) / CONFIG).is_file():
         raise StartupError(f"adapter {name!r} has no {CONFIG} in {source.model}")
     raw = read_json(path)
-    refused = [key for key in _OTHER_METHODS if raw.get(key)]
+    refused = [k for k, on in raw.items() if on and (k in _MORE_THAN_LORA or _VARIANT.fullmatch(k))]
     refused += ["peft_type"] * (raw.get("peft_type") != "LORA")
     refused += ["bias"] * (raw.get("bias") not in (None, "none"))
     start = str(raw.get("init_lora_weights")).lower()
-    refused += ["init_lora_weights"] * start.startswith(_CHANGING_THE_BASE)
+    refused += ["init_lora_weights"] * (start not in _PLAIN_STARTS)
     if refused:
         found = f"{refused[0]} = {raw.get(refused[0])!r}"
         raise StartupError(f"adapter {name!r} has {found}, and only plain LoRA is supported")

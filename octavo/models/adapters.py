@@ -27,19 +27,22 @@ class _Adapter:
     def read(self, layer: str, outputs: int, inputs: int) -> tuple[Tensor, Tensor] | None:
         """A, and B with the scale in it."""
         keys = [self._keys.get(_place(f"{layer}.lora_{side}.weight"), "") for side in "AB"]
-        if not all(keys):
+        if not any(keys):
             return None
+        if not all(keys):
+            raise StartupError(f"adapter {self._name!r} has only half of {layer}: {max(keys)}")
         self._unread -= set(keys)
         a, b = (self._tensors.read(key).float() for key in keys)
-        if a.shape[1:] != (inputs,) or b.shape != (outputs, len(a)):
+        if a.shape[1:] != (inputs,) or not len(a) or b.shape != (outputs, len(a)):
             raise StartupError(
                 f"adapter {self._name!r} is for another model: its {layer} is {list(b.shape)} by "
                 f"{list(a.shape)}, and this model's is {[outputs, inputs]}"
             )
+        trained = keys[0].removeprefix("base_model.model.").removesuffix(".lora_A.weight")
+        b = b * self._config.scale(trained, len(a))
         if not (a.isfinite().all() and b.isfinite().all()):
             raise StartupError(f"adapter {self._name!r} holds NaN or infinity in {layer}")
-        trained = keys[0].removeprefix("base_model.model.").removesuffix(".lora_A.weight")
-        return a, b * self._config.scale(trained, len(a))
+        return a, b
 
     def finish(self) -> None:
         if self._unread:
