@@ -37,7 +37,7 @@ def _greedy(model: Any, tokenizer: Any, question: str) -> str:
 
 def _stream(url: str, question: str) -> list[str]:
     messages = [{"role": "user", "content": question}]
-    body = {"messages": messages, "temperature": 0, "max_tokens": _TOKENS}
+    body = {"messages": messages, "temperature": 0, "max_new_tokens": _TOKENS}
     with urllib.request.urlopen(f"{url}/chat/stream", json.dumps(body).encode()) as response:
         events = response.read().decode().removesuffix("\n\n").split("\n\n")
     *pieces, done = (

@@ -16,4 +16,4 @@ class Detokenizer:
 
 
 def _load(source: ModelSource) -> Decoder:
-    return Decoder(load_tokenizer(source.folder()).backend_tokenizer)
+    return Decoder(load_tokenizer(source.folder(), source.trust_remote_code).backend_tokenizer)

@@ -21,11 +21,12 @@ from deployments.logs import join_serves_log
 from deployments.pool import Pool, PoolLink, load_report
 from deployments.ranks import start_gang
 from octavo import machine
+from octavo.engine.backends import NO_HANDOVER
 from octavo.engine.carriers import Carriers
 from octavo.engine.config import EngineConfig
 from octavo.engine.messages import Output, Receipt, Request, Runtime, Stats
 from octavo.engine.pressure import Pressure
-from octavo.errors import RequestError
+from octavo.errors import RequestError, StartupError
 from octavo.settings import Settings
 from octavo.text.vocabulary import GrammarVocabulary
 
@@ -55,8 +56,11 @@ class Generator:
         progress = functools.partial(_report, progress_file) if progress_file else None
         ranks = start_gang(config, _exit) if config.tensor_parallel_size > 1 else None
         engine = load_engine(config, progress, ranks)
+        if len(settings.pools) > 1 and engine.runtime.cache != "paged":
+            raise StartupError(NO_HANDOVER)
         warm_up(engine, settings.warmup_batches)
-        tokens = functools.partial(GrammarVocabulary, config.source.folder())
+        source = config.source
+        tokens = functools.partial(GrammarVocabulary, source.folder(), source.trust_remote_code)
         grammars = Grammars(tokens, engine.runner.logits.width)
         if engine.runtime.device == "cuda":  # its memory is free there, and a pause is many steps
             grammars.prepare()

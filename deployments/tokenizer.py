@@ -29,7 +29,7 @@ class Tokenizer:
 
 
 def _load(model: ServedModel) -> Lanes:
-    tokenizer = load_tokenizer(model.source.folder())
+    tokenizer = load_tokenizer(model.source.folder(), model.source.trust_remote_code)
     encoder = Encoder(tokenizer, model.context_length, model.chat_template)
     encoder.warm_up()
     return Lanes(encoder)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 
 from octavo.engine.messages import FinishReason, Output, Parcel, Request, Runtime, Score
+from octavo.engine.own_cache import OwnCacheRunner
 from octavo.engine.runner import Runner
 from octavo.engine.scheduler import Chunk, Scheduler
 from octavo.engine.scores import Scoring
@@ -37,7 +38,7 @@ class Engine:
 
     def __init__(
         self,
-        runner: Runner,
+        runner: Runner | OwnCacheRunner,
         scheduler: Scheduler,
         runtime: Runtime,
         context_length: int,

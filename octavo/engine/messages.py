@@ -108,7 +108,7 @@ class Runtime:
     cuda_graphs: bool = False
     failed_kernels: dict[str, str] = field(default_factory=dict)  # the reference runs these ops
     ranks: int = 1  # `weight_bytes` is their sum, and `threads` what each has
-    cache: str = "paged"  # or "own", where the model keeps one of its own
+    cache: str = "paged"  # or "own", where the model keeps one of its own, or "none"
     batched: bool = True  # whether requests share a forward pass
     prefix_caching: bool = True
     state_slots: int = 0  # for recurrent layers, one for each running request

@@ -5,17 +5,16 @@ import gc
 import random
 from array import array
 from collections.abc import Callable
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
 import octavo_kernels
 from octavo.engine.messages import Request, SamplingParams
-from octavo.engine.runner import Runner
+from octavo.engine.runner import PagedModel, Runner
 from octavo.engine.scheduler import Chunk, Limits
 from octavo.engine.sequence import Sequence
-from octavo.models.llama import Llama
-from octavo_kernels.ops import CacheShape, ceil_div
+from octavo_kernels.ops import Ops, ceil_div
 
 if TYPE_CHECKING:
     from octavo_kernels.gpu.ops import TritonOps
@@ -25,14 +24,24 @@ _STREAMS = 12
 _GRAPH_BYTES = 256 << 20  # an allowance, since the graphs are captured on the final pool
 
 
-def room_after_profiling(
-    model: Llama, shape: CacheShape, limits: Limits, context_length: int, free: Callable[[], int]
-) -> int:
-    """The bytes that stay free during the largest step."""
-    ops, length = model.ops, min(_CONTEXT, context_length)
+def checking(ops: Ops[Any, Any]) -> contextlib.AbstractContextManager[None]:
     triton = ops.name in octavo_kernels.TRITON
-    with cast("TritonOps", ops).checking() if triton else contextlib.nullcontext():
-        caches = ops.cache(shape, ceil_div(length, limits.block_size))
+    return cast("TritonOps", ops).checking() if triton else contextlib.nullcontext()
+
+
+def room_after_profiling(
+    model: PagedModel,
+    caches_of: Callable[[int], list[Any]],
+    limits: Limits,
+    context_length: int,
+    free: Callable[[], int],
+) -> int:
+    """The bytes that stay free during the largest step. `caches_of` takes a number of blocks."""
+    ops, length = model.ops, min(_CONTEXT, context_length)
+    if ops.device.type == "cpu" and ops.name not in octavo_kernels.TRITON:
+        return free()
+    with checking(ops):
+        caches = caches_of(ceil_div(length, limits.block_size))
         room = _try_out(Runner(model, caches, limits, context_length), limits, length, free)
     gc.collect()
     return max(room, 0)

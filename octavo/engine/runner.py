@@ -111,15 +111,16 @@ class Runner:
     def read_blocks(self, blocks: Sequence[int]) -> list[Tensor]:
         """A copy on the host for each rank: [layers, blocks, bytes]."""
         index, layers = upload(blocks, self.ops.device, torch.int64), self._layers
-        data = torch.empty(len(layers), len(index), layers[0].shape[1], dtype=torch.uint8)
+        widest = max(layer.shape[1] for layer in layers)
+        data = torch.zeros(len(layers), len(index), widest, dtype=torch.uint8)
         for copy, layer in zip(data, layers, strict=True):
-            copy.copy_(layer.index_select(0, index))
+            copy[:, : layer.shape[1]] = layer.index_select(0, index)
         return [data]
 
     def write_blocks(self, blocks: Sequence[int], shards: list[Tensor]) -> None:
         index = upload(blocks, self.ops.device, torch.int64)
         for copy, layer in zip(shards[0], self._layers, strict=True):
-            layer.index_copy_(0, index, copy.to(self.ops.device))
+            layer.index_copy_(0, index, copy[:, : layer.shape[1]].to(self.ops.device))
 
     def wait(self) -> None:
         """Raises if the device has had a fault, after which it can run nothing."""

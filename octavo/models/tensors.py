@@ -1,5 +1,7 @@
 """A checkpoint's tensors by name, read one at a time."""
 
+import collections
+import math
 import pickle
 import zipfile
 from collections.abc import Callable
@@ -16,6 +18,7 @@ Progress = Callable[[int, int], None]  # tensors read, and in all
 
 # A mapping keeps every page read through it resident, and opening one parses the whole header.
 _MAPPED_BYTES = 32 << 20
+_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 class Tensors(Protocol):
@@ -94,6 +97,20 @@ class Pickles:
 
 def open_tensors(files: list[Path], progress: Progress | None = None) -> Tensors:
     return (Safetensors if files[0].suffix == ".safetensors" else Pickles)(files, progress)
+
+
+def survey(files: list[Path]) -> tuple[int, torch.dtype]:
+    """How many numbers they hold, and the type of most floats. It names a file that is damaged."""
+    counts: collections.Counter[torch.dtype | None] = collections.Counter()
+    for path in files:
+        if path.suffix != ".safetensors":
+            for tensor in _unpickle(path).values():
+                counts[tensor.dtype] += tensor.numel()
+            continue
+        with _open(path) as file:
+            for part in map(file.get_slice, file.keys()):
+                counts[_FLOATS.get(part.get_dtype())] += math.prod(part.get_shape())
+    return counts.total(), max(_FLOATS.values(), key=counts.__getitem__)
 
 
 def _shaped(name: str, tensor: Tensor, shape: tuple[int, ...] | None) -> Tensor:

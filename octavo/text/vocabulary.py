@@ -24,7 +24,7 @@ def keep_torch_out() -> None:
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
 
-def load_tokenizer(folder: Path) -> "TokenizersBackend":
+def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> "TokenizersBackend":
     import transformers
 
     if not any(
@@ -32,8 +32,19 @@ def load_tokenizer(folder: Path) -> "TokenizersBackend":
     ):
         raise StartupError(f"{folder} has no tokenizer.json")
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        described = folder / "tokenizer_config.json"
+        own = described.is_file() and "auto_map" in json.loads(described.read_bytes())
+        # With no config given, it would run the model's code too, which needs torch.
+        options = {"config": transformers.PreTrainedConfig()} if own and trust_remote_code else {}
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=bool(options), **options
+        )
     except Exception as error:  # `tokenizers` raises plain Exception
+        if "trust_remote_code=True" in str(error):
+            raise StartupError(
+                f"the tokeniser in {folder} runs code of its own: "
+                "read it, and if you trust it, give --trust-remote-code"
+            ) from error
         raise StartupError(f"cannot load the tokeniser in {folder}: {one_line(error)}") from error
     if not isinstance(tokenizer, transformers.TokenizersBackend):
         raise StartupError(f"the tokeniser {type(tokenizer).__name__} is not supported")
@@ -87,7 +98,7 @@ class TokenBytes(dict[int, bytes]):
 class GrammarVocabulary(TokenBytes):
     """The tokens as a grammar sees them, and how it should spell the text that it forces."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
         from tokenizers import Tokenizer
 
         if (file := folder / "tokenizer.json").is_file():  # spares importing transformers
@@ -95,7 +106,7 @@ class GrammarVocabulary(TokenBytes):
             tokenizer.no_truncation()
             tokenizer.no_padding()
         else:
-            tokenizer = load_tokenizer(folder).backend_tokenizer
+            tokenizer = load_tokenizer(folder, trust_remote_code).backend_tokenizer
         super().__init__(tokenizer, "markers")
         size = tokenizer.get_vocab_size()
         self._of_byte = {self[token][0]: token for token in range(size) if len(self[token]) == 1}

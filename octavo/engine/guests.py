@@ -1,0 +1,166 @@
+"""Builds an engine around a model that transformers or ONNX Runtime runs."""
+
+import functools
+import logging
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from octavo import machine
+from octavo.engine import capacity, provision
+from octavo.engine.backends import Plan
+from octavo.engine.block_pool import BlockPool
+from octavo.engine.config import EngineConfig
+from octavo.engine.engine import Engine
+from octavo.engine.messages import Runtime
+from octavo.engine.own_cache import OwnCacheRunner
+from octavo.engine.profile import checking, room_after_profiling
+from octavo.engine.runner import Runner
+from octavo.engine.scheduler import Limits, Scheduler
+from octavo.engine.trial import LENGTH, Trial
+from octavo.errors import one_line
+from octavo.models.onnx_graph import OnnxStepper
+from octavo.models.source import read_json
+from octavo.models.tensors import Progress
+from octavo_kernels.ops import FP8, CacheShape, Ops, ceil_div
+
+if TYPE_CHECKING:
+    from octavo.models.pretrained.paged import Paged
+
+logger = logging.getLogger(__name__)
+
+_COSTLY_CONTEXT = 4096
+_COPIES = 4  # of an own cache during a step: the old one, the new one, and as much padding
+_LEAST_TOKEN_BYTES = 4096  # so that a cache that does not grow gets no endless pool
+
+
+def load_onnx(config: EngineConfig, plan: Plan) -> Engine:
+    ops, files = provision.choose_ops(config, graphs=False), config.source.weight_files()
+    size = sum(file.stat().st_size for file in files)
+    capacity.require_for_weights(config, size)
+    raw = read_json(config.source.folder() / "config.json") | dict(config.hf_overrides)
+    stepper = OnnxStepper(files, raw, config.device, provision.threads_of(config))
+    torch.set_num_threads(1)  # its threads would spin on the cores that ONNX Runtime needs
+    with capacity.running(config):
+        trial = Trial(stepper, stepper.dtype == "float32")
+    runtime = _runtime(config, plan, ops, stepper.weight_bytes, stepper.dtype)
+    runtime = replace(runtime, kernels=stepper.provider)
+    return _on_own_cache(config, plan, ops, runtime, trial)
+
+
+def load_transformers(config: EngineConfig, plan: Plan, progress: Progress | None) -> Engine:
+    # Here, because importing transformers' models takes seconds.
+    from octavo.engine.hosting import host
+    from octavo.models.pretrained.paged import NotPagedError, Paged
+    from octavo.models.pretrained.stepper import Pretrained
+
+    logger.info("transformers runs this model, since %s", plan.reason)
+    ops, limits = provision.choose_ops(config, graphs=False), _limits(config)
+    with capacity.allocating(config, "weights"):
+        hosted = host(config, plan, ops, limits, progress)
+    machine.return_freed_memory()
+    with capacity.running(config), checking(ops):
+        pretrained = Pretrained(hosted.model, ops.device)
+        trial = Trial(pretrained, hosted.dtype == torch.float32)
+        try:
+            paged = Paged(pretrained, ops, trial.vocabulary, max(plan.context_length, LENGTH))
+            if not _agrees(paged, trial, limits, hosted.dtype):
+                raise NotPagedError("its logits were not its own when that was tried")
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # its code meets a mask and a cache that it may not expect
+            logger.warning("the model gets no paged attention: %s", one_line(error))
+            paged = None
+    hosted.products.forget()
+    runtime = replace(
+        _runtime(config, plan, ops, hosted.weight_bytes, str(hosted.dtype).removeprefix("torch.")),
+        quantization=hosted.quantization,
+        checkpoint_format=hosted.stored,
+        report=hosted.report,
+    )
+    if paged is None:
+        return _on_own_cache(config, plan, ops, runtime, trial)
+
+    shapes = paged.shapes(config.block_size, FP8 if config.kv_cache_dtype == "fp8" else hosted.kv)
+    caches = functools.partial(_caches, ops, shapes)
+    width = sum(2 * call.heads * call.head_dim for call in paged.calls)
+    limits = provision.choose_limits(config, hosted.layer_parameters // width)
+    free = functools.partial(capacity.free_memory, config)
+    with capacity.allocating(config, "buffers"):
+        room = room_after_profiling(paged, caches, limits, plan.context_length, free)
+    hosted.products.forget()
+    block_bytes = sum(map(ops.block_bytes, shapes))
+    blocks = provision.choose_blocks(config, limits, plan.context_length, room, block_bytes)
+    with capacity.allocating(config, "KV cache"):
+        runner = Runner(paged, caches(blocks), limits, plan.context_length)
+    runtime = replace(runtime, kv_cache_dtype=ops.cache_dtype(shapes[0]))
+    return _engine(runner, limits, blocks, runtime, plan)
+
+
+def _agrees(paged: "Paged", trial: Trial, limits: Limits, dtype: torch.dtype) -> bool:
+    blocks = 2 * ceil_div(LENGTH, limits.block_size)
+    caches = _caches(paged.ops, paged.shapes(limits.block_size, dtype), blocks)
+    return trial.agrees(Runner(paged, caches, limits, LENGTH), limits)
+
+
+def _caches(ops: Ops[Any, Any], shapes: list[CacheShape], blocks: int) -> list[Any]:
+    return [cache for shape in shapes for cache in ops.cache(shape, blocks)]
+
+
+def _on_own_cache(
+    config: EngineConfig, plan: Plan, ops: Ops[Any, Any], runtime: Runtime, trial: Trial
+) -> Engine:
+    with capacity.running(config):
+        driver = trial.own_cache()
+    layout, limits = driver.layout, replace(_limits(config), prefix_caching=False)
+    if config.kv_cache_dtype == "fp8":
+        logger.warning("kv_cache_dtype is fp8, but the model keeps a cache of its own")
+    if layout is None:
+        logger.warning("the model's cache failed its trial, so each token reads the whole text")
+    elif driver.padding is None:
+        logger.warning("the model cannot decode texts of different lengths together")
+    if state_bytes := _COPIES * layout.state_bytes if layout else 0:
+        slots = capacity.count_slots(config, state_bytes, limits.max_sequences)
+        limits = replace(limits, max_sequences=slots)
+    room = capacity.free_memory(config) - state_bytes * limits.max_sequences
+    token_bytes = max(_COPIES * layout.token_bytes if layout else 0, _LEAST_TOKEN_BYTES)
+    block_bytes = token_bytes * config.block_size
+    blocks = provision.choose_blocks(config, limits, plan.context_length, room, block_bytes)
+    runtime = replace(runtime, cache="own" if layout else "none", batched=bool(driver.padding))
+    return _engine(
+        OwnCacheRunner(driver, ops, limits, trial.vocabulary), limits, blocks, runtime, plan
+    )
+
+
+def _limits(config: EngineConfig) -> Limits:
+    return provision.choose_limits(config, _COSTLY_CONTEXT)
+
+
+def _runtime(
+    config: EngineConfig, plan: Plan, ops: Ops[Any, Any], weight_bytes: int, dtype: str
+) -> Runtime:
+    return Runtime(
+        device=config.device,
+        backend=plan.backend,
+        kernels=ops.name,
+        quantization=plan.quantization,
+        weight_bytes=weight_bytes,
+        kv_cache_dtype=dtype,
+        threads=provision.threads_of(config),
+        block_size=config.block_size,
+        num_blocks=0,
+        dtype=dtype,
+    )
+
+
+def _engine(
+    runner: Runner | OwnCacheRunner, limits: Limits, blocks: int, runtime: Runtime, plan: Plan
+) -> Engine:
+    runtime = replace(
+        runtime,
+        num_blocks=blocks,
+        prefix_caching=limits.prefix_caching,
+        failed_kernels=dict(getattr(runner.ops, "failures", {})),
+    )
+    return Engine(runner, Scheduler(limits, BlockPool(blocks)), runtime, plan.context_length)
