@@ -68,7 +68,7 @@ class Octavo:
             waiting -= set(self._step())
         if len(self._engine.scheduler.running) < batch:
             raise torch.OutOfMemoryError("the KV cache does not hold the batch")
-        seconds = _median_seconds(self._step, self._steps)
+        seconds = median_seconds(self._step, self._steps)
         for name in names:
             self._engine.abort(name)
         return seconds
@@ -79,7 +79,7 @@ class Octavo:
             while self._engine.busy:
                 self._step()
 
-        return _median_seconds(run, min(self._steps, 3))
+        return median_seconds(run, min(self._steps, 3))
 
     def _add(self, count: int, length: int, max_tokens: int) -> list[str]:
         for seed in range(count):
@@ -117,18 +117,18 @@ class Transformers:
         ids = torch.randint(config.vocab_size, (batch, 1), device=self._device)
         renamed = "cache" in inspect.signature(self._model.forward).parameters  # in later releases
         state = {"cache" if renamed else "past_key_values": cache}
-        return _median_seconds(lambda: self._next(ids, **state), self._steps)
+        return median_seconds(lambda: self._next(ids, **state), self._steps)
 
     @torch.inference_mode()
     def prefill(self, tokens: int) -> float:
         ids = torch.randint(self._model.config.vocab_size, (1, tokens), device=self._device)
-        return _median_seconds(lambda: self._next(ids), min(self._steps, 3))
+        return median_seconds(lambda: self._next(ids), min(self._steps, 3))
 
     def _next(self, ids: Tensor, **state: object) -> object:
         return self._model(ids, logits_to_keep=1, **state).logits.argmax(-1).tolist()
 
 
-def _median_seconds(call: Callable[[], object], count: int) -> float:
+def median_seconds(call: Callable[[], object], count: int) -> float:
     """Each call ends by reading tokens back, so the host's clock serves."""
     times = []
     for _ in range(count + 1):
