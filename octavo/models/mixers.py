@@ -67,7 +67,8 @@ class Attention:
     ) -> None:
         rope, qkv, scales = self._kind.rope, buffers.qkv, self._scales
         self.qkv(ops, qkv, x, adapting)
-        ops.rotary(qkv, rope and buffers.angles[rope], self.head_norms, self._eps, cache, batch)
+        angles = buffers.angles[rope] if rope else None
+        ops.rotary(qkv, angles, self.head_norms, self._eps, cache, batch)
         ops.attention(out, qkv, cache, batch, self._kind.window, scales.scores, scales.score_cap)
 
 

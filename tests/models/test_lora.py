@@ -29,7 +29,7 @@ TARGETS = {
     "phi3": ["qkv_proj", "o_proj", "gate_up_proj"],
     "granite4-h-moe": ["in_proj", "o_proj", "shared_mlp.input_linear"],
 }
-HYBRID_LAYERS = r".*(self_attn\..*_proj|in_proj|shared_mlp\..*_linear)"
+HYBRID_LAYERS = r".*(self_attn\..*_proj|mamba\..*_proj|shared_mlp\..*_linear)"
 
 
 def save_adapter(folder, model, **settings):
