@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from octavo.models.config import ModelConfig
 from octavo_kernels.gpu.ops import TritonOps
-from octavo_kernels.ops import FP8, Batch, CacheShape, Kind, Matrix, Rows, Sampling, ceil_div
+from octavo_kernels.ops import FP8, Batch, CacheShape, Gate, Kind, Matrix, Rows, Sampling, ceil_div
 
 Call = Callable[[], object]
 _BLOCK = 16
@@ -101,8 +101,9 @@ class Cases:
         x = self._rows(tokens, inputs, Kind.OPERAND)
         out = self._rows(tokens, outputs // (1 + gated), Kind.OPERAND if gated else Kind.NARROW)
         matrices = [self._matrix(outputs, inputs) for _ in self._copies(outputs * inputs)]
+        gate = Gate.SILU if gated else Gate.NONE
         ours = [
-            self._op(tokens, "linear", out, x, self.ops.weight([m], None, gated)) for m in matrices
+            self._op(tokens, "linear", out, x, self.ops.weight([m], None, gate)) for m in matrices
         ]
         theirs = [self._product(x.live, matrix.values) for matrix in matrices]
         title, size = f"{name}, {tokens} x {inputs} x {outputs}", outputs * inputs
@@ -121,7 +122,8 @@ class Cases:
         moved, ours, theirs = size * sum(map(bool, shares)), [], []
         for _ in self._copies(4 * moved):  # a copy holds the idle experts too
             matrices = [self._matrix(2 * config.size, hidden) for _ in shares]
-            linear = self._op(tokens, "linear", out, x, ops.weight(matrices, None, True), routing)
+            weight = ops.weight(matrices, None, Gate.SILU)
+            linear = self._op(tokens, "linear", out, x, weight, routing)
             ours.append(_chain([self._op(tokens, "route", routing, logits, True), linear]))
             each = zip(shares, matrices, strict=True)
             theirs.append(_chain([self._product(x.live[:n], m.values) for n, m in each if n]))

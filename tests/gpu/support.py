@@ -10,6 +10,8 @@ DEVICE = "cuda" if ON_GPU else "cpu"
 NAMES = [n for n in octavo_kernels.TRITON if not ON_GPU or n in octavo_kernels.available("cuda")]
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+# For kernels that meet no FP8, and so are the same under both names.
+without_fp8 = pytest.mark.parametrize("ops", ["triton-bf16"], indirect=True)
 
 
 def ints(values):

@@ -53,25 +53,26 @@ class Texts:
         batch = batch_of(spans, self.tables[: len(spans)], self.block_size, self.longest)
         return filled(self.ops, values, Kind.NARROW), batch
 
-    def attend(self, spans, window):
+    def attend(self, spans, window, *scores):
         """The result, the reference's, and whether the spans were spread over programs."""
         rows, batch = self.step(spans)
         found, expected = (blank(self.ops, rows, self.width, Kind.OPERAND) for _ in "12")
         launches = launch(
-            self.ops, len(rows.live), "attention", found, rows, self.cache, batch, window
+            self.ops, len(rows.live), "attention", found, rows, self.cache, batch, window, *scores
         )
-        self.ops.reference.attention(expected, rows, self.cache, batch, window)
+        self.ops.reference.attention(expected, rows, self.cache, batch, window, *scores)
         return found, expected, launches[0].grid[2] > 1
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, FP8])
 @pytest.mark.parametrize(
-    ("head_dim", "normed", "rotated"), [(2, 0, 1), (24, 1, 1), (128, 1, 0), (256, 0, 1)]
+    ("head_dim", "normed", "rotated"),
+    [(2, 0, 2), (24, 1, 24), (128, 1, 0), (256, 0, 256), (128, 0, 96), (22, 1, 6)],
 )
 def test_rotary_matches_the_reference(ops, dtype, head_dim, normed, rotated):
     values, batch = torch.randn(7, 10 * head_dim), batch_of([range(13, 20)], [[2, 0]], 16, 20)
     values[0, -1] = 1e4  # beyond an FP8 cache
-    angles = filled(ops, torch.randn(7, head_dim)) if rotated else None
+    angles = filled(ops, torch.randn(7, rotated)) if rotated else None
     norms = tuple(ops.vector(torch.randn(head_dim)) for _ in "qk") if normed else None
     found, expected = (filled(ops, values, Kind.NARROW) for _ in "12")
     ours, theirs = (cache_of(ops, 2, head_dim, 16, dtype, 3) for _ in "12")
@@ -85,34 +86,34 @@ def test_rotary_matches_the_reference(ops, dtype, head_dim, normed, rotated):
 
 
 @pytest.mark.parametrize(
-    ("kv_heads", "group", "head_dim", "block_size", "dtype", "window"),
+    ("kv_heads", "group", "head_dim", "block_size", "dtype", "window", "scores"),
     [
-        (2, 3, 24, 16, torch.bfloat16, 0),
-        (1, 1, 2, 48, torch.bfloat16, 1),
-        (1, 7, 64, 16, FP8, 100),
-        (1, 4, 128, 32, FP8, 0),
-        (1, 2, 256, 16, torch.bfloat16, 270),
-        (1, 40, 80, 16, torch.bfloat16, 7),
+        (2, 3, 24, 16, torch.bfloat16, 0, ()),
+        (1, 1, 2, 48, torch.bfloat16, 1, ()),
+        (1, 7, 64, 16, FP8, 100, (0.3, 2)),
+        (1, 4, 128, 32, FP8, 0, (0.02,)),
+        (1, 2, 256, 16, torch.bfloat16, 270, (0.2, 5)),
+        (1, 40, 80, 16, torch.bfloat16, 7, ()),
     ],
 )
 def test_mixed_prefill_and_decode_match_the_reference(
-    ops, kv_heads, group, head_dim, block_size, dtype, window
+    ops, kv_heads, group, head_dim, block_size, dtype, window, scores
 ):
     texts = Texts(ops, [300, 1, 23, 257], kv_heads, group, head_dim, block_size, dtype)
     for spans in [[range(299, 300)], [range(250, 270), range(1), range(23), range(256, 257)]]:
-        found, expected, _ = texts.attend(spans, window)
+        found, expected, _ = texts.attend(spans, window, *scores)
         assert_same_rows(found, expected, 0.02)
 
 
-@pytest.mark.parametrize(("dtype", "window"), [(torch.bfloat16, 0), (FP8, 300)])
-def test_decoded_equals_prefilled_whichever_kernel_folds_the_spans(ops, dtype, window):
+@pytest.mark.parametrize(("dtype", "window", "cap"), [(torch.bfloat16, 0, 0), (FP8, 300, 3)])
+def test_decoded_equals_prefilled_whichever_kernel_folds_the_spans(ops, dtype, window, cap):
     length, rows, kv_heads, head_dim = (5000, 1500, 8, 128) if ON_GPU else (800, 150, 1, 32)
     texts = Texts(ops, [length], kv_heads, 4, head_dim, 16, dtype)
-    whole, expected, spread = texts.attend([range(length - rows, length)], window)
+    whole, expected, spread = texts.attend([range(length - rows, length)], window, None, cap)
     assert_same_rows(whole, expected, 0.02)
     assert not spread
     for first, end in [(-1, 0), (-37, -29), (-rows, 1 - rows)]:
-        part, _, spread = texts.attend([range(length + first, length + end)], window)
+        part, _, spread = texts.attend([range(length + first, length + end)], window, None, cap)
         assert spread and torch.equal(part.live, whole.live[rows + first : rows + end])
 
 

@@ -1,5 +1,6 @@
 """Whole models through the engine, on the Triton kernels."""
 
+import itertools
 import logging
 
 import pytest
@@ -32,8 +33,9 @@ SETTINGS = {
 }
 SETTINGS |= {"max_num_batched_tokens": 1024 if ON_GPU else 12, "num_blocks": 4096}
 IDS = random_ids(LENGTH)
-# The model with experts has a dense layer too.
-CASES = [(k, m) for k in NAMES for m in MODELS if ON_GPU or (k, m) != ("triton-fp8", "dense")]
+# The model with experts has a dense layer too, and test_families.py has experts on 16 bits.
+CASES = [("triton-fp8", "experts"), ("triton-bf16", "dense")]
+CASES = list(itertools.product(NAMES, MODELS)) if ON_GPU else CASES
 
 
 @pytest.fixture(scope="module", params=CASES, ids="-".join)

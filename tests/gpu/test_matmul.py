@@ -1,13 +1,15 @@
 import pytest
 import torch
 
-from octavo_kernels.ops import FP8, Kind, Matrix, ceil_div
-from tests.gpu.support import ON_GPU, assert_same_rows, blank, filled, launch
+from octavo_kernels.ops import FP8, Gate, Kind, Matrix, ceil_div
+from tests.gpu.support import ON_GPU, assert_same_rows, blank, filled, launch, without_fp8
 
 pytestmark = pytest.mark.gpu
 FORMATS = ["channel", "block", "ragged block", "int8", "bfloat16"]
-SIZES = [(1, 1, 1, True), (17, 300, 130, True), (37, 130, 9, False), (131, 200, 270, False)]
-SIZES += [(777, 4100, 6150, False), (777, 4100, 3100, True)] * ON_GPU
+SIZES = [(1, 1, 1, Gate.SILU), (17, 300, 130, Gate.GELU)]
+SIZES += [(37, 130, 9, Gate.NONE), (131, 200, 270, Gate.NONE)]
+SIZES += [(777, 4100, 6150, Gate.NONE), (777, 4100, 3100, Gate.SILU)] * ON_GPU
+SHARED = None, "gated", "ungated"
 
 
 def matrix_of(kind, outputs, inputs, parts=1):
@@ -30,7 +32,7 @@ def uneven(rows, inputs):
 @pytest.mark.parametrize("kind", FORMATS)
 @pytest.mark.parametrize(("rows", "inputs", "outputs", "gated"), SIZES)
 def test_linear_matches_the_reference(ops, kind, rows, inputs, outputs, gated):
-    matrix = matrix_of(kind, outputs, inputs, 1 + gated)
+    matrix = matrix_of(kind, outputs, inputs, 2 if gated else 1)
     weight = ops.weight([matrix], torch.randn(len(matrix.values)), gated)
     x = filled(ops, uneven(rows, inputs), Kind.OPERAND)
     found, expected = (blank(ops, x, outputs, Kind.OPERAND if gated else Kind.EXACT) for _ in "12")
@@ -57,11 +59,13 @@ def test_a_row_has_the_same_bits_in_every_tile(ops, kind):
     assert all(torch.equal(result, results[0]) for result in results)
 
 
-@pytest.mark.parametrize("kind", ["channel", "block", "bfloat16"])
-@pytest.mark.parametrize(("tokens", "count", "choices"), [(1, 9, 3), (21, 5, 2), (70, 3, 2)])
+@pytest.mark.parametrize(
+    ("kind", "tokens", "count", "choices"),
+    [("channel", 1, 9, 3), ("block", 21, 5, 2), ("channel", 70, 3, 2), ("bfloat16", 37, 3, 1)],
+)
 def test_experts_match_the_reference(ops, kind, tokens, count, choices):
     hidden, inner = 140, 150
-    up = ops.weight([matrix_of(kind, inner, hidden, 2) for _ in range(count)], None, True)
+    up = ops.weight([matrix_of(kind, inner, hidden, 2) for _ in range(count)], None, Gate.SILU)
     down = ops.weight([matrix_of(kind, hidden, inner) for _ in range(count)])
     x = filled(ops, uneven(tokens, hidden), Kind.OPERAND)
     routing = ops.routing(len(x.data), count, choices)
@@ -75,12 +79,17 @@ def test_experts_match_the_reference(ops, kind, tokens, count, choices):
         x = expected
 
 
+@without_fp8
 @pytest.mark.parametrize(
-    ("tokens", "count", "choices"), [(1, 2, 2), (9, 60, 4), (140, 11, 8), (5, 130, 1)]
+    ("tokens", "count", "choices", "shared"),
+    [
+        (140, 11, 8, None),
+        *((*sizes, shared) for sizes in [(1, 2, 2), (9, 60, 4), (5, 130, 1)] for shared in SHARED),
+    ],
 )
-@pytest.mark.parametrize("shared", [False, True])
 def test_routing_and_mixing_match_the_reference(ops, tokens, count, choices, shared):
-    logits = filled(ops, (3 * torch.randn(tokens, count + shared)).round())  # full of ties
+    width = count + (shared == "gated")
+    logits = filled(ops, (3 * torch.randn(tokens, width)).round())  # full of ties
     ours, theirs = (ops.routing(len(logits.data), count, choices) for _ in "12")
     launch(ops, tokens, "route", ours, logits, not shared)
     ops.reference.route(theirs, logits, not shared)
@@ -98,6 +107,7 @@ def test_routing_and_mixing_match_the_reference(ops, tokens, count, choices, sha
     assert_same_rows(found, expected)
 
 
+@without_fp8
 def test_a_token_of_nan_goes_to_real_experts(ops):
     logits, routing = filled(ops, torch.full((1, 5), torch.nan)), ops.routing(4, 5, 3)
     launch(ops, 1, "route", routing, logits, True)

@@ -1,8 +1,17 @@
 import pytest
 import torch
 
-from octavo_kernels.ops import Kind, Sampling
-from tests.gpu.support import DEVICE, ON_GPU, assert_same_rows, blank, filled, ints, launch
+from octavo_kernels.ops import Gate, Kind, Sampling
+from tests.gpu.support import (
+    DEVICE,
+    ON_GPU,
+    assert_same_rows,
+    blank,
+    filled,
+    ints,
+    launch,
+    without_fp8,
+)
 from tests.gpu.test_matmul import FORMATS, matrix_of
 
 pytestmark = pytest.mark.gpu
@@ -28,18 +37,57 @@ def test_gather_matches_the_reference(ops, kind):
 
 
 @pytest.mark.parametrize("width", [1, 128, 577, 4096, 5000])
-@pytest.mark.parametrize("adds", [False, True])
-def test_norm_matches_the_reference(ops, width, adds):
+@pytest.mark.parametrize(
+    ("kind", "gain"), [(Kind.EXACT, None), (Kind.NARROW, None), (Kind.EXACT, 1), (Kind.EXACT, 0.22)]
+)
+def test_norm_matches_the_reference(ops, width, kind, gain):
     values, weight = torch.randn(3, width) * torch.tensor([[0], [1], [1e3]]), torch.randn(width)
-    delta = filled(ops, torch.randn(3, width), Kind.NARROW) if adds else None
-    ours, theirs = filled(ops, values), filled(ops, values)
+    delta = filled(ops, torch.randn(3, width), Kind.NARROW) if gain else None
+    ours, theirs = filled(ops, values, kind), filled(ops, values, kind)
     found, expected = (blank(ops, ours, width, Kind.OPERAND) for _ in "12")
-    launch(ops, 4, "norm", found, ours, delta, ops.vector(weight), 1e-5)
-    ops.reference.norm(expected, theirs, delta, ops.vector(weight), 1e-5)
-    assert_same_rows(ours, theirs, 0)
+    launch(ops, 4, "norm", found, ours, delta, ops.vector(weight), 1e-5, gain or 1)
+    ops.reference.norm(expected, theirs, delta, ops.vector(weight), 1e-5, gain or 1)
+    assert_same_rows(ours, theirs, 1e-6 if gain == 0.22 else 0)
     assert_same_rows(found, expected)
 
 
+@without_fp8
+@pytest.mark.parametrize(("factor", "cap"), [(12, 0), (0.125, 30)])
+def test_scale_matches_the_reference_and_keeps_nan(ops, factor, cap):
+    values = torch.randn(7, 300) * torch.logspace(1, 7, 7)[:, None]
+    found, expected = filled(ops, values), filled(ops, values)
+    launch(ops, 8, "scale", found, factor, cap)
+    ops.reference.scale(expected, factor, cap)
+    assert_same_rows(found, expected, 1e-5)
+    broken = blank(ops, found, 3)
+    launch(ops, 8, "scale", broken, factor, cap)
+    assert broken.live.isnan().all()
+
+
+@pytest.mark.parametrize("width", [1, 128, 300])
+@pytest.mark.parametrize("gate", Gate)
+def test_combine_matches_the_reference(ops, width, gate):
+    values = 2 * torch.randn(2, 7, 2 * width if gate else width)
+    x, delta = (filled(ops, each, Kind.NARROW) for each in values)
+    expected = blank(ops, x, width, Kind.NARROW)
+    found = blank(ops, x, width, Kind.OPERAND) if gate else x
+    ops.reference.combine(expected, x, delta, gate)
+    launch(ops, 8, "combine", found, x, delta, gate)
+    assert_same_rows(found, expected)
+
+
+@without_fp8
+@pytest.mark.parametrize("gate", [Gate.SILU, Gate.GELU])
+def test_the_activations_are_exact_to_float32(ops, gate):
+    """16 bits would hide a wrong constant."""
+    x = filled(ops, torch.stack([torch.linspace(-3, 12, 61), torch.ones(61)], 1))
+    found, expected = (blank(ops, x, 1) for _ in "12")
+    launch(ops, 64, "combine", found, x, filled(ops, torch.zeros(61, 2)), gate)
+    ops.reference.combine(expected, x, filled(ops, torch.zeros(61, 2)), gate)
+    assert_same_rows(found, expected, 1e-5)
+
+
+@without_fp8
 def test_angles_match_the_reference_at_any_position(ops):
     positions = ints([0, 1, 2, 3, 355, 4097, 131071, 10**6, 2**24])
     frequencies = ops.vector(1e4 ** -torch.linspace(0, 1, 40))
@@ -62,6 +110,7 @@ def draws(ops, logits, settings):
     return found.tolist(), expected.tolist()
 
 
+@without_fp8
 @pytest.mark.parametrize("size", [1, 45, 4500] + [151936] * ON_GPU)
 @pytest.mark.parametrize("spread", [0, 3])
 def test_draws_equal_the_references(ops, size, spread):
@@ -73,6 +122,7 @@ def test_draws_equal_the_references(ops, size, spread):
     assert found == expected
 
 
+@without_fp8
 @pytest.mark.parametrize("setting", [(0, 0, 1), (1, 2, 0.9)])
 def test_broken_logits_are_reported_and_masked_ones_never_drawn(ops, setting):
     inf = torch.inf

@@ -20,7 +20,8 @@ from triton.backends.compiler import GPUTarget
 import octavo_kernels
 from octavo_kernels.gpu.launch import Card
 from octavo_kernels.gpu.ops import TritonOps
-from octavo_kernels.ops import FP8, Batch, CacheShape, Kind, Sampling
+from octavo_kernels.ops import FP8, Batch, CacheShape, Gate, Kind, Sampling
+from tests.gpu.test_mamba import layer_of
 from tests.gpu.test_matmul import FORMATS, matrix_of
 
 # An A100, an L4, an H100 and a B200.
@@ -31,10 +32,18 @@ CARDS = {
     100: Card(10, 148, 232448, 180 << 30),
 }
 HEAD_DIMS = 64, 96, 128, 256
+CAPPED_HEAD_DIMS = 128, 256  # Gemma 2's
+RECURRENCES = (48, 32, 128, 4), (48, 64, 256, 4), (48, 64, 128, 4)
 TOKENS, WIDTH = 2048, 1280
-# By head size, bytes of a cached value, and whether the spans are spread over programs, which
-# mostly takes more registers and shared memory.
-COVERING_ATTENTION = {(64, 2, True), (96, 1, True), (128, 2, True), (128, 1, False), (256, 2, True)}
+# By head size, bytes of a cached value, whether the spans are spread over programs, which mostly
+# takes more registers and shared memory, and whether scores are capped.
+COVERING_ATTENTION = {
+    (64, 2, True, False),
+    (96, 1, True, False),
+    (128, 2, True, False),
+    (128, 1, False, False),
+    (256, 2, True, True),
+}
 
 
 def every_call(ops):
@@ -50,29 +59,44 @@ def every_call(ops):
         yield "linear", narrow, operand, weight
         if kind != "int8":
             yield "linear", pairs[Kind.NARROW], operand, weight, routing
-    gated = ops.weight([matrix_of("bfloat16", WIDTH, WIDTH, 2)], None, True)
+    both, doubled = (
+        matrix_of("bfloat16", WIDTH, WIDTH, 2),
+        ops.rows(TOKENS, 2 * WIDTH, count, Kind.NARROW),
+    )
+    yield "combine", narrow, narrow, narrow, Gate.NONE
+    yield "norm", narrow, narrow, None, floats, 1e-6
     for out in narrow, operand:
-        yield "linear", out, out, gated
+        for gate in Gate.SILU, Gate.GELU:
+            yield "linear", out, out, ops.weight([both], None, gate)
+            yield "combine", out, doubled, doubled, gate
         yield "norm", out, exact, None, floats, 1e-6
         yield "norm", out, exact, narrow, floats, 1e-6
     for each in rows.values():
         yield "gather", each, each, index
     for experts in 128, 256, 512:
         yield "route", ops.routing(TOKENS, experts, 2), exact, True
-    for shared in None, narrow:
-        yield "mix", narrow, pairs[Kind.NARROW], routing, shared, exact
+    for shared, logits in (None, 2), (narrow, 2), (narrow, 3):
+        yield "mix", narrow, pairs[Kind.NARROW], routing, shared, ops.rows(TOKENS, logits, count)
+    for cap in 0, 30:
+        yield "scale", exact, 2, cap
     yield "angles", exact, index, floats, 1.0
     yield "sample", index, exact, Sampling(floats, floats, index, index.long())
-    batch = Batch(count, index, index, index, index[:256], index, 4096)
+    batch = Batch(count, index, index, index, index[:256], index, 4096, index)
+    for sizes in RECURRENCES:
+        layer = layer_of(ops, *sizes)
+        yield "convolve", narrow, narrow, layer, floats, batch
+        yield "scan", exact, narrow, narrow, layer, floats, batch
     for head_dim, dtype in itertools.product(HEAD_DIMS, [torch.bfloat16, FP8]):
         (cache,) = ops.cache(CacheShape(1, 2, head_dim, 16, dtype), 1)
         qkv = ops.rows(TOKENS, 12 * head_dim, count, Kind.NARROW)
-        for angles, norms in itertools.product(
-            [None, ops.rows(TOKENS, head_dim, count)], [None, (floats, floats)]
-        ):
+        whole, partial = (ops.rows(TOKENS, n, count) for n in (head_dim, head_dim * 3 // 4))
+        for angles, norms in itertools.product([None, whole], [None, (floats, floats)]):
             yield "rotary", qkv, angles, norms, 1e-6, cache, batch
-        for kind in Kind.NARROW, Kind.OPERAND:
-            yield "attention", ops.rows(TOKENS, 8 * head_dim, count, kind), qkv, cache, batch, 0
+        yield "rotary", qkv, partial, None, 1e-6, cache, batch
+        caps = [0, 50] if head_dim in CAPPED_HEAD_DIMS else [0]
+        for kind, cap in itertools.product([Kind.NARROW, Kind.OPERAND], caps):
+            out = ops.rows(TOKENS, 8 * head_dim, count, kind)
+            yield "attention", out, qkv, cache, batch, 0, None, cap
 
 
 def every_launch(sm):
@@ -93,7 +117,8 @@ def cases_of(launch):
         tile = constants["OUTPUTS"], constants["TOKENS"], given["x"].dtype
         return [(name, tile), (name, given["weights"].dtype, constants["SCALE_ROWS"])]
     if name == "_attend":
-        case = constants["HEAD_DIM"], given["cache"].itemsize, given["parts"] is not None
+        spread, capped = given["parts"] is not None, bool(constants["CAP"])
+        case = constants["HEAD_DIM"], given["cache"].itemsize, spread, capped
         return [(name, case)] if case in COVERING_ATTENTION else []
     return [name]
 

@@ -227,7 +227,8 @@ def attention(
     dims = max(16, triton.next_power_of_2(head_dim))
     keys, slices = 64 if dims <= 128 and bucket.card.generation >= 9 else 32, max(1, dims // 128)
     # Hopper leaves the queries in shared memory. Elsewhere four warps mostly lack the registers.
-    roomy = dims <= {8: 32 * cache.data.itemsize, 9: 128}.get(bucket.card.generation, 32)
+    hopper = 64 if cap and cache.data.itemsize == 1 else 128  # a cap and widening both take some
+    roomy = dims <= {8: 32 * cache.data.itemsize, 9: hopper}.get(bucket.card.generation, 32)
     attend = Launch(
         _attend,
         (tiles, kv_heads * slices, 1 if parts is None else ways),

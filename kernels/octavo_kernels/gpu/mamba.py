@@ -47,8 +47,8 @@ def _inputs(
 ) -> Value:
     """A negative token is one before the chunk."""
     new = tl.load(chunk + token.to(tl.int64) * stride, mask=mask & (token >= 0), other=0.0)
-    old = tl.load(history_end + token * CHANNELS, mask=mask & (token < 0) & resumed, other=0.0)
-    return tl.where(token < 0, old, new.to(tl.float32))
+    old = tl.load(history_end + token * CHANNELS, mask=mask & (token < 0), other=0.0)
+    return tl.where(token < 0, tl.where(resumed, old, 0.0), new.to(tl.float32))
 
 
 @triton.jit
@@ -136,7 +136,7 @@ def _scan(
     channel, lane = (head * HEAD_DIM + dim)[:, None], tl.arange(0, LANES)[None, :]
     in_head, in_state = (dim < HEAD_DIM)[:, None], lane < STATE_SIZE
     place = states + slot * SLOT + HISTORY + channel * STATE_SIZE + lane
-    state = tl.load(place, mask=in_head & in_state & resumed, other=0.0)
+    state = tl.where(resumed, tl.load(place, mask=in_head & in_state, other=0.0), 0.0)
     offset, skip = tl.load(step_bias + head), tl.load(skips + head)
     rate = tl.load(rates + head) * LOG2E
 
