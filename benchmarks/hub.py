@@ -66,6 +66,8 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             status = 404
         self.send_response(status)
+        if status == 401:
+            self.send_header("X-Error-Code", "GatedRepo")
         self.send_header("Content-Length", str(len(content)))
         self.send_header("ETag", f'"{_tag(name)}"')
         self.send_header("X-Repo-Commit", _COMMIT)

@@ -7,6 +7,7 @@ import argparse
 import itertools
 import time
 from dataclasses import replace
+from typing import cast
 from unittest import mock
 
 from tokenizers import Tokenizer
@@ -18,6 +19,7 @@ from octavo.engine.engine import Engine
 from octavo.engine.loader import load_engine
 from octavo.engine.messages import Request, SamplingParams
 from octavo.engine.ranks import Ranks
+from octavo.engine.runner import Runner
 from octavo.settings import Settings
 
 
@@ -52,7 +54,7 @@ def main() -> None:
             one, many = (_decoding_speed(each, streams) for each in (alone, engine))
             print(f"{streams:2} stream(s): {one:.0f} tokens/s on one rank, {many:.0f} on all")
 
-    layers = len(alone.runner.caches)
+    layers = len(cast(Runner, alone.runner).caches)
     calls, add_up = itertools.cycle(range(2 * layers + 1)), Ranks.add_up
 
     def leaky(ranks: Ranks, rows: Tensor) -> None:

@@ -15,22 +15,13 @@ from torch.nn.functional import pad
 
 from benchmarks import hub
 from benchmarks.onnx_exports import export, quantize, save, save_hybrid
-from octavo.engine.config import EngineConfig
-from octavo.engine.loader import load_engine
 from octavo.errors import StartupError
 from octavo.models.onnx_graph import OnnxStepper
 from octavo.models.source import ModelSource
 from tests.api.rig import serving
 from tests.deployments.live import QUESTION, fetch
-from tests.support import (
-    ROOT,
-    VOCABULARY,
-    logits_of,
-    random_ids,
-    relative_error,
-    request,
-    save_tiny,
-)
+from tests.models.guests import PROMPT, assert_matches, engine_of, neighbours, torch_logits
+from tests.support import ROOT, VOCABULARY, relative_error, save_tiny
 
 # Each graph's model, and how it is exported.
 GRAPHS = {
@@ -42,7 +33,6 @@ GRAPHS = {
     "hybrid_fused": ("hybrid", {"fused": True}),
     "hybrid_restarting": ("hybrid", {"fused": True, "restarts": True}),
 }
-PROMPT = random_ids(45)
 
 
 @pytest.fixture(scope="module")
@@ -83,11 +73,6 @@ def prompt_logits(stepper):
     return prompt_step(stepper, PROMPT)[0][0]
 
 
-def torch_logits(model, ids, keep):
-    with torch.no_grad():
-        return model(torch.tensor([ids]), use_cache=False).logits[0, -keep:]
-
-
 def edited(change):
     def edit(path):
         proto = onnx.load(path)
@@ -101,11 +86,6 @@ def named(values, name):
     return next(value for value in values if value.name == name)
 
 
-def engine_of(exports, name, **settings):
-    source = ModelSource(str(exports[name][0]), onnx_file=name)
-    return load_engine(EngineConfig(source, **{"num_blocks": 256, "threads": 1} | settings))
-
-
 @pytest.fixture
 def shapes(monkeypatch):
     """Of the ids in each call of a graph."""
@@ -116,19 +96,17 @@ def shapes(monkeypatch):
     return seen
 
 
+def engine_for(exports, name, **settings):
+    return engine_of(exports[name][0], onnx_file=name, **settings)
+
+
 def assert_matches_torch(exports, name, engine, *others):
-    logits, output = logits_of(engine, *others, request("target", PROMPT, 12))
-    expected = torch_logits(exports[name][1], PROMPT + output.tokens[:-1], 12)
-    assert relative_error(logits, expected, 1).max() < (3e-3 if "half" in name else 1e-4)
-
-
-def neighbours(*lengths, tokens=9):
-    return [request(str(n), random_ids(n, n), tokens + n % 7) for n in lengths]
+    assert_matches(exports[name][1], engine, *others, tolerance=3e-3 if "half" in name else 1e-4)
 
 
 @pytest.mark.parametrize("name", GRAPHS)
 def test_logits_match_torch_alone_and_in_a_ragged_batch(exports, shapes, name):
-    engine = engine_of(exports, name)
+    engine = engine_for(exports, name)
     shapes.clear()
     assert_matches_torch(exports, name, engine)
     assert_matches_torch(exports, name, engine, *neighbours(1, 70, 18))
@@ -137,7 +115,7 @@ def test_logits_match_torch_alone_and_in_a_ragged_batch(exports, shapes, name):
 
 @pytest.mark.parametrize("name", GRAPHS)
 def test_a_prompt_runs_in_chunks_only_where_the_graph_can_continue_a_cache(exports, shapes, name):
-    engine = engine_of(exports, name, max_num_batched_tokens=16, max_num_seqs=4)
+    engine = engine_for(exports, name, max_num_batched_tokens=16, max_num_seqs=4)
     shapes.clear()
     assert_matches_torch(exports, name, engine, *neighbours(5))
     assert max(tokens for _, tokens in shapes) <= 16 or "restarting" in name
@@ -145,7 +123,7 @@ def test_a_prompt_runs_in_chunks_only_where_the_graph_can_continue_a_cache(expor
 
 @pytest.mark.parametrize("name", ["llama", "hybrid_fused", "hybrid_restarting"])
 def test_a_preempted_request_goes_on_with_the_same_logits(exports, name):
-    engine = engine_of(exports, name, num_blocks=7, max_model_len=96)
+    engine = engine_for(exports, name, num_blocks=8, max_model_len=96)
     assert_matches_torch(exports, name, engine, *neighbours(58, tokens=30))
     assert engine.scheduler.preemptions
 

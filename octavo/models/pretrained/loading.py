@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from octavo.errors import StartupError, one_line
 from octavo.models.source import read_json
@@ -48,7 +49,11 @@ def load_pretrained(
             load_in_4bit=bitsandbytes != "bnb-int8",
             bnb_4bit_quant_type="fp4" if bitsandbytes == "fp4" else "nf4",
         )
-    if bitsandbytes or stored_method(config):
+    # transformers would skip a method that it does not know. A package's own code may know it.
+    method = stored_method(config)
+    if method and not remote_code and method not in ("bitsandbytes", *AUTO_QUANTIZER_MAPPING):
+        raise StartupError(f"neither octavo nor transformers knows the quantisation {method!r}")
+    if bitsandbytes or method:
         options["device_map"] = {"": device}
     with _one_line("the model"):
         loaded = transformers.AutoModelForCausalLM.from_pretrained(
@@ -81,7 +86,7 @@ def stored_method(config: Any) -> str | None:
     given = getattr(config, "quantization_config", None)
     given = given if given is None or isinstance(given, dict) else given.to_dict()
     method = given and given.get("quant_method", "bitsandbytes")
-    return getattr(method, "value", method) or None
+    return str(getattr(method, "value", method)) if method else None
 
 
 def has_own_runtime(model: Any) -> bool:

@@ -121,7 +121,7 @@ class _Attention:
         ]
         torch.cat(parts, 1, out=self._qkv[:, :count].transpose(1, 2))
         self._replay(count)
-        mixed = self._out[:, :count, :, :size]
+        mixed: Tensor = self._out[:, :count, :, :size]
         return mixed.to(queries.dtype, copy=True, memory_format=torch.contiguous_format)
 
 
@@ -137,7 +137,7 @@ def _trace(pretrained: Pretrained, context_length: int) -> list[Call]:
         attend = torch.nn.functional.scaled_dot_product_attention
         return attend(queries, keys, values, enable_gqa=True).transpose(1, 2).contiguous()
 
-    class Elsewhere(transformers.DynamicCache):
+    class Elsewhere(transformers.DynamicCache):  # type: ignore[misc]
         """Keeps nothing, and claims to hold a long text."""
 
         def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
