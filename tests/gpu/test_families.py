@@ -16,11 +16,12 @@ GEMMA |= {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}
 HYBRID = {"layer_types": ["mamba", "attention"], "mamba_n_heads": 2, "mamba_d_state": 10}
 HYBRID |= {"num_local_experts": 2, "shared_intermediate_size": 50, "residual_multiplier": 0.6}
 HYBRID |= {"attention_multiplier": 0.1, "embedding_multiplier": 3.0, "logits_scaling": 2.0}
+HYBRID |= {"hidden_size": 24}
 # Each family's changes, and the layers that its adapter has.
 FAMILIES = {
     "gemma2": (GEMMA | {"num_hidden_layers": 1}, ("v_proj", "gate_proj")),
     "phi3": ({"partial_rotary_factor": 0.5, "num_hidden_layers": 1}, ("qkv_proj", "gate_up_proj")),
-    "granitemoehybrid": (HYBRID, ("in_proj",)),
+    "granitemoehybrid": (HYBRID, ("in_proj", "out_proj")),
 }
 CASES = zip(["triton-bf16", "triton-fp8", "triton-bf16"], FAMILIES, strict=True)
 CASES = list(itertools.product(NAMES, FAMILIES) if ON_GPU else CASES)
@@ -37,7 +38,7 @@ def logits(engine, ids, count, *others, adapter="tuned"):
 @pytest.mark.parametrize(("kernels", "family"), CASES)
 def test_adapted_logits_match_the_reference_and_ignore_batch_and_chunks(tmp_path, kernels, family):
     changes, layers = FAMILIES[family]
-    model = save_tiny(tmp_path, family, torch.bfloat16, **changes)
+    model = save_tiny(tmp_path, family, torch.bfloat16, intermediate_size=100, **changes)
     adapters = {"tuned": save_plain_adapter(tmp_path / "tuned", model, layers)}
     engine, reference = (
         load(tmp_path, kernels=each, lora_modules=adapters, **SETTINGS)

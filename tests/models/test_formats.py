@@ -243,7 +243,8 @@ def group(**weights):
     [
         ({"quant_method": "gptq", "bits": 4}, "gptq"),
         ({"quant_method": "mxfp4"}, "mxfp4"),
-        ({"load_in_4bit": True}, "load_in_4bit"),
+        ({"load_in_4bit": True}, "bitsandbytes"),
+        ({"bits": 4}, "quantization_config of bits"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
         ({"quant_method": "fp8", "weight_block_size": [1, 32]}, "1x32"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
