@@ -19,12 +19,12 @@ def isolated(function: Callable[..., list[Result]], *arguments: object) -> list[
         return pool.submit(function, *arguments).result()
 
 
-def measure_engine(model: str, loads: list[Load]) -> list[Result]:
+def measure_engine(model: str, quantization: str, loads: list[Load]) -> list[Result]:
     from octavo.engine.config import EngineConfig
     from octavo.engine.loader import load_engine
     from octavo.engine.messages import Request, SamplingParams
 
-    engine = load_engine(EngineConfig(ModelSource(model)))
+    engine = load_engine(EngineConfig(ModelSource(model), quantization=quantization))
 
     def add(key: int, job: Job) -> None:
         sampling = SamplingParams(job.max_tokens, TEMPERATURE, TOP_P, seed=key)

@@ -31,6 +31,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "none": {"quantization": "none"},
     "fp8": {},
     "fp8, with an FP8 cache": {"kv_cache_dtype": "fp8"},
+    **{name: {"quantization": name} for name in ("bnb-int8", "nf4", "fp4")},
 }
 
 
@@ -39,6 +40,7 @@ class Quality:
     mean_kl: float
     perplexity_change: float  # as a share of transformers' perplexity
     same_top_token: float
+    perplexity: float
 
 
 def python_manual() -> str:
@@ -78,7 +80,7 @@ def measure(
     engines = {
         name: load_engine(EngineConfig(ModelSource(model), **SETTINGS[name])) for name in names
     }
-    totals = {name: torch.zeros(3, dtype=torch.float64) for name in engines}
+    totals = {name: torch.zeros(4, dtype=torch.float64) for name in engines}
     for start in range(0, tokens, WINDOW):
         window, targets = ids[start : start + WINDOW], ids[start + 1 : start + WINDOW + 1]
         with torch.inference_mode():
@@ -90,10 +92,14 @@ def measure(
                 (expected.exp() * gap).sum(),
                 gap[range(WINDOW), targets].sum(),
                 (expected.argmax(-1) == found.argmax(-1)).sum(),
+                -found[range(WINDOW), targets].sum(),
             ]
             totals[name] += torch.tensor(sums)
     means = {name: (total / tokens).tolist() for name, total in totals.items()}
-    return {name: Quality(kl, math.expm1(loss), same) for name, (kl, loss, same) in means.items()}
+    return {
+        name: Quality(kl, math.expm1(lost), same, math.exp(loss))
+        for name, (kl, lost, same, loss) in means.items()
+    }
 
 
 def main() -> None:

@@ -57,9 +57,10 @@ def entries(arguments: argparse.Namespace) -> list[Entry]:
     if arguments.url:
         found = [Entry("server", arguments.url, partial(servers.measure_url, arguments.url, model))]
     else:
+        command = [*servers.OCTAVO, model, "--quantization", arguments.quantization]
         found = [
-            Entry("octavo", "", partial(servers.measure_command, [*servers.OCTAVO, model], model)),
-            Entry(ENGINE, "", library(libraries.measure_engine, model)),
+            Entry("octavo", "", partial(servers.measure_command, command, model)),
+            Entry(ENGINE, "", library(libraries.measure_engine, model, arguments.quantization)),
         ]
     if "openvino" in arguments.peers:
         for step, properties in OPENVINO_SETTINGS:
@@ -161,6 +162,7 @@ def report(results: dict[str, dict[Entry, list[Result]]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=Settings().model, help="a hub id or a folder")
+    parser.add_argument("--quantization", default=Settings().quantization, help="octavo's")
     parser.add_argument("--url", help="measure this running server in octavo's place")
     parser.add_argument("--llama-server", help="the path of llama-server, built for this CPU")
     parser.add_argument("--gguf", help="the model as a Q8_0 GGUF file")

@@ -1,6 +1,7 @@
 """Builds an engine around a model that transformers or ONNX Runtime runs."""
 
 import functools
+import gc
 import logging
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -59,6 +60,7 @@ def load_transformers(config: EngineConfig, plan: Plan, progress: Progress | Non
     ops, limits = provision.choose_ops(config, graphs=False), _limits(config)
     with capacity.allocating(config, "weights"):
         hosted = host(config, plan, ops, limits, progress)
+    gc.collect()
     machine.return_freed_memory()
     with capacity.running(config), checking(ops):
         pretrained = Pretrained(hosted.model, ops.device)

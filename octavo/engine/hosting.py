@@ -69,7 +69,7 @@ def host(
         Swapper(products, activations, quantization == "fp8").swap(model, progress)
         if on_cpu and ops.name != "reference" and not bitsandbytes:
             torch.set_num_threads(1)  # its threads would spin on the cores that our kernels need
-    if activations != dtype:
+    if on_cpu and not untouched:
         widen(model)
     if bitsandbytes:
         loading.prepare_bitsandbytes(model, activations)

@@ -27,9 +27,11 @@ TOKENISER = """
 import tokenizers, transformers
 
 class Quiet(transformers.TokenizersBackend):
-    def __init__(self, *arguments, **options):
-        super().__init__(*arguments, **options)
-        self.backend_tokenizer.normalizer = tokenizers.normalizers.Lowercase()
+    @classmethod
+    def from_pretrained(cls, *arguments, **options):
+        made = super().from_pretrained(*arguments, **options)
+        made.backend_tokenizer.normalizer = tokenizers.normalizers.Lowercase()
+        return made
 """
 
 

@@ -136,10 +136,10 @@ class Swapper:
 
 
 def widen(model: nn.Module) -> None:
-    """Makes float32 of all 16-bit tensors. `model.float()` would be refused if it is quantised."""
+    """Copies all floats as float32, since any one would keep the checkpoint's whole file mapped."""
     for tensor in *model.parameters(), *model.buffers():
-        if tensor.dtype in (torch.bfloat16, torch.float16):
-            tensor.data = tensor.data.float()
+        if tensor.dtype in (torch.bfloat16, torch.float16, torch.float32):
+            tensor.data = tensor.data.to(torch.float32, copy=True)
 
 
 def _plain(module: Any, *classes: type) -> bool:

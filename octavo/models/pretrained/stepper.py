@@ -9,6 +9,7 @@ import transformers
 from torch import Tensor
 
 _CACHE_NAMES = "cache", "past_key_values", "cache_params", "state"
+_OUTPUTS = "logits", "cache"  # of a model that gives a tuple
 
 
 class Pretrained:
@@ -61,8 +62,8 @@ class Pretrained:
             picked = self._rows is None
         finally:
             self._rows = None
-        if not isinstance(output, dict):
-            output = dict(zip(("logits", "cache"), output, strict=False))
+        pairs = output.items() if isinstance(output, dict) else zip(_OUTPUTS, output, strict=False)
+        output = dict(pairs)
         logits = output["logits"] if picked else output["logits"][:, rows]
         return logits, next((output[name] for name in _CACHE_NAMES if name in output), None)
 
