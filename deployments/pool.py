@@ -104,14 +104,17 @@ class Pool:
     async def prefill(self, wanted: dict[str, str], request: Request) -> Output | RequestError:
         """The parcel comes through Ray's object store, which only the actor transport uses."""
         seat = _Choice(self, [request], wanted)
+
+        def check() -> None:
+            # Serve says that a pool has failed or is gone only as a call is made.
+            if not (seat.routed or self.running()):
+                raise RequestError("no prefill replica is up", status=429)
+
         response = self._prefill.remote(self._caller, wanted, request, seat=seat)
-        answer = asyncio.ensure_future(response)
         try:
-            while not (await asyncio.wait([answer], timeout=_UNPLACED_SECONDS))[0]:
-                if not (seat.routed or self.running()):
-                    # Serve says that a pool has failed or is gone only as a call is made.
-                    return RequestError("no prefill replica is up", status=429)
-            outcome: Output | RequestError = answer.result()
+            outcome: Output | RequestError = await _watched(response, _UNPLACED_SECONDS, check)
+        except RequestError as error:
+            return error
         except DeploymentUnavailableError as error:
             return RequestError(one_line(error), status=503)
         except asyncio.CancelledError:
@@ -123,8 +126,6 @@ class Pool:
             raise
         finally:
             self.release(seat.ids)
-            if answer.cancel():
-                response.cancel()
         return outcome
 
     async def abort(self, ids: list[str]) -> None:
@@ -185,18 +186,28 @@ class Pool:
         return own + max(0, int(stats.get("requests", 0) - counted))
 
     async def _ask(self, replica: str, seconds: float, method: str, *arguments: Any) -> Any:
+        deadline = time.monotonic() + seconds
+
+        def check() -> None:
+            if replica not in self.running():  # the call would hold one of few routing tasks
+                raise ConnectionError("the replica is gone")
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"no answer in {seconds} s")
+
         response = getattr(self.handle, method).remote(*arguments, seat=Seat(replica))
-        answer, deadline = asyncio.ensure_future(response), time.monotonic() + seconds
-        try:
-            while not (await asyncio.wait([answer], timeout=_LOOK_SECONDS))[0]:
-                if replica not in self.running():  # the call would hold one of few routing tasks
-                    raise ConnectionError("the replica is gone")
-                if time.monotonic() > deadline:
-                    raise TimeoutError(f"no answer in {seconds} s")
-            return answer.result()
-        finally:
-            if answer.cancel():
-                response.cancel()
+        return await _watched(response, _LOOK_SECONDS, check)
+
+
+async def _watched(response: Any, period: float, check: Callable[[], None]) -> Any:
+    """A call's answer, unless `check` raises first. A call that is given up is cancelled."""
+    answer = asyncio.ensure_future(response)
+    try:
+        while not (await asyncio.wait([answer], timeout=period))[0]:
+            check()
+        return answer.result()
+    finally:
+        if answer.cancel():
+            response.cancel()
 
 
 class _Choice(Seat):
