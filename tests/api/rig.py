@@ -205,6 +205,7 @@ def serving(folder, keys=(), **given):
     thread = threading.Thread(target=asyncio.run, args=[main()], daemon=True)
     thread.start()
     eventually(lambda: (rig.server and rig.server.started) or not thread.is_alive(), 120)
+    assert thread.is_alive(), "the server failed to start"
     try:
         yield rig
         eventually(lambda: rig.stages.loop.idle and not rig.stages.loop.stats().used_blocks)

@@ -19,6 +19,16 @@ from tests.support import eventually
 
 BIN = Path(sysconfig.get_path("scripts"))
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+# What Ray would spend on logs, metrics and spare workers that no test of a cluster reads or uses.
+FRUGAL = {
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
+    "LOG_NAME_UPDATE_INTERVAL_S": "3600",
+    "REPORTER_UPDATE_INTERVAL_MS": "3600000",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+}
 
 
 class Process:
@@ -116,23 +126,13 @@ def health(url):
     return (status, report["status"]) if isinstance(report, dict) else None
 
 
-def read_stats(address):
-    """For a process of its own, since Serve's handles do not outlive `serve shutdown`."""
-    import ray
-    from ray import serve
-
-    if not ray.is_initialized():
-        ray.init(address, log_to_driver=False)
-    return serve.get_deployment_handle("Generator", "octavo").describe.remote().result()[1]
-
-
 def client_of(url, key="unused"):
     return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=200)
 
 
-def check_chats_and_streams(url):
-    client = client_of(url)
-    (model,) = client.models.list()
+def check_chats_and_streams(url, key="unused"):
+    client = client_of(url, key)
+    model, *_ = client.models.list()
     asked = {"model": model.id, "messages": QUESTION, "temperature": 0, "max_tokens": 12}
     text = client.chat.completions.create(**asked).choices[0].message.content
     assert "Paris" in text

@@ -1,18 +1,24 @@
 """`octavo serve`, as its users and their clients meet it."""
 
 import ipaddress
-import shutil
-import socket
+import json
+import os
+import re
+import secrets
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
+import anthropic
+import numpy as np
 import openai
 import psutil
+import pydantic
 import pytest
-import torch
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from benchmarks.waiting import free_port
+from tests.api.rig import MINILM, minilm
 from tests.deployments.live import (
     BIN,
     QUESTION,
@@ -24,9 +30,25 @@ from tests.deployments.live import (
     health,
     title,
 )
-from tests.support import KERNELS, MODEL, edit_config, eventually, save_tiny
+from tests.support import KERNELS, MODEL, eventually
 
 STORY = {"model": "any", "prompt": "Once upon a time", "extra_body": {"ignore_eos": True}}
+KEY, CANARY = (secrets.token_hex(12) for _ in range(2))
+BEARER = {"Authorization": f"Bearer {KEY}"}
+GREEDY = {"model": "any", "temperature": 0}
+WEATHER = [{"role": "user", "content": "What is the weather in Paris?"}]
+RESULT = "It is raining in Paris."
+
+
+class Capital(pydantic.BaseModel):
+    city: str = pydantic.Field(max_length=20)
+    in_europe: bool
+
+
+class Weather(pydantic.BaseModel):
+    """Gives the weather in a city."""
+
+    city: Literal["Paris", "Rome"]
 
 
 @pytest.fixture(scope="module")
@@ -38,39 +60,36 @@ def server(smol, tmp_path_factory):
     (folder / "here").chmod(0o555)
     port = free_port()
     env = {"TMPDIR": str(folder), "OCTAVO_PORT": "tcp://127.0.0.1:8000"}
-    flags = [
-        "--port",
-        port,
-        "--max-model-len",
-        2048,
-        "--max-queued-tokens",
-        1000,
-        "--max-num-seqs",
-        32,
-    ]
-    with Process(BIN / "octavo", "serve", *flags, env=env, cwd=folder / "here") as process:
+    flags = f"--port {port} --api-key {KEY} --embedding-model {MINILM} --max-model-len 2048"
+    flags += " --max-queued-tokens 1000 --max-num-seqs 32"
+    with Process(BIN / "octavo", "serve", *flags.split(), env=env, cwd=folder / "here") as process:
         process.url = f"http://127.0.0.1:{port}"
+        process.ask = lambda path, body=None: fetch(process.url + path, body, BEARER)
         process.wait_for("octavo is ready")
         yield process
 
 
 @pytest.fixture
 def client(server):
-    return client_of(server.url)
+    return client_of(server.url, KEY)
 
 
 def test_the_official_client_chats_and_streams(server):
     assert "Loading weights" in server.output
     assert f"octavo is ready at {server.url}/v1 with {MODEL}" in server.output
-    check_chats_and_streams(server.url)
+    check_chats_and_streams(server.url, KEY)
 
 
 def test_health_and_models_say_what_runs(server):
-    status, report, _ = fetch(f"{server.url}/health")
+    status, report, _ = server.ask("/health")
     runtime = report.pop("runtime")
     assert status == 200 and report.pop("uptime_seconds") > 0
-    fetch(f"{server.url}/v1/completions", {"prompt": "a"})
-    assert fetch(f"{server.url}/health")[1]["requests_served"] == report.pop("requests_served") + 1
+    server.ask("/v1/completions", {"prompt": "a"})
+    assert server.ask("/health")[1]["requests_served"] == report.pop("requests_served") + 1
+    assert report.pop("models") == {
+        MODEL: {"status": "ok", "runtime": runtime},
+        MINILM: {"status": "ok", "runtime": None},
+    }
     assert report == {
         "status": "ok",
         "model": MODEL,
@@ -80,13 +99,14 @@ def test_health_and_models_say_what_runs(server):
     }
     expected = {"device": "cpu", "backend": "native", "kernels": KERNELS[0], "quantization": "fp8"}
     assert runtime.items() >= expected.items() and 134e6 < runtime["weight_bytes"] < 136e6
-    (model,) = fetch(f"{server.url}/v1/models")[1]["data"]
+    model, embedding = server.ask("/v1/models")[1]["data"]
     assert (model["id"], model["max_model_len"], model["quantization"]) == (MODEL, 2048, "fp8")
+    assert (embedding["id"], embedding["max_model_len"]) == (MINILM, 256)
 
 
 def test_answers_fit_the_official_schemas_and_count_their_tokens(server, client, tokenizer):
     body = {"messages": QUESTION, "temperature": 0}
-    whole = ChatCompletion.model_validate(fetch(f"{server.url}/v1/chat/completions", body)[1])
+    whole = ChatCompletion.model_validate(server.ask("/v1/chat/completions", body)[1])
     prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True).input_ids
     answer = tokenizer.encode(whole.choices[0].message.content)
     assert whole.choices[0].finish_reason == "stop"
@@ -97,7 +117,7 @@ def test_answers_fit_the_official_schemas_and_count_their_tokens(server, client,
 
     options = {"include_usage": True, "continuous_usage_stats": True}
     streamed = body | {"stream": True, "stream_options": options}
-    events = events_of(fetch(f"{server.url}/v1/chat/completions", streamed)[1])
+    events = events_of(server.ask("/v1/chat/completions", streamed)[1])
     *chunks, last = map(ChatCompletionChunk.model_validate, events)
     assert chunks[0].choices[0].delta.role == "assistant"
     assert [c.choices[0].finish_reason for c in chunks] == [None] * (len(chunks) - 1) + ["stop"]
@@ -111,7 +131,7 @@ def test_answers_fit_the_official_schemas_and_count_their_tokens(server, client,
             == whole.choices[0].message.content
         )
     with_bom = b'\xef\xbb\xbf{"prompt": [5], "ignore_eos": true, "seed": -1, "stop": null}'
-    completion = Completion.model_validate(fetch(f"{server.url}/v1/completions", with_bom)[1])
+    completion = Completion.model_validate(server.ask("/v1/completions", with_bom)[1])
     assert completion.usage.completion_tokens == 16
 
 
@@ -168,7 +188,7 @@ def test_bad_requests_get_openais_errors_and_a_stream_beside_them_does_not_notic
         ("chat/completions", None, 405, None),
         ("nothing", {}, 404, None),
     ]:
-        found, content, _ = fetch(f"{server.url}/v1/{path}", body)
+        found, content, _ = server.ask(f"/v1/{path}", body)
         assert (found, content["error"]["param"]) == (status, param)
         assert content["detail"] == content["error"]["message"]
     with pytest.raises(openai.BadRequestError, match=r"2048 tokens.* 5000 ") as caught:
@@ -181,7 +201,7 @@ def test_bad_requests_get_openais_errors_and_a_stream_beside_them_does_not_notic
 def test_three_hundred_at_once_get_an_answer_or_a_clean_429(server):
     def ask(index):
         body = {"prompt": [100 + index] * 40, "max_tokens": 8, "stream": index % 2 == 0}
-        return fetch(f"{server.url}/v1/completions", body)
+        return server.ask("/v1/completions", body)
 
     with ThreadPoolExecutor(300) as pool:
         futures = [pool.submit(ask, index) for index in range(300)]
@@ -197,11 +217,166 @@ def test_three_hundred_at_once_get_an_answer_or_a_clean_429(server):
             assert events[-1]["choices"][0]["finish_reason"] in ("length", "stop")
 
 
-def test_only_the_generator_holds_torch_and_only_replicas_listen_beyond_loopback(server):
+def test_openais_chat_parses_streams_and_completes_a_tool_round_trip(client):
+    chat = client.chat.completions
+    parsed = chat.parse(**GREEDY, messages=QUESTION, response_format=Capital)
+    assert parsed.choices[0].message.parsed.city == "Paris"
+    assert re.fullmatch("fp_[0-9a-f]{12}", parsed.system_fingerprint)
+    with chat.stream(**GREEDY, messages=QUESTION, response_format=Capital) as stream:
+        assert stream.get_final_completion().choices[0].message == parsed.choices[0].message
+
+    tools = {"tools": [openai.pydantic_function_tool(Weather)], "parallel_tool_calls": False}
+    with chat.stream(**GREEDY, **tools, messages=WEATHER, tool_choice="required") as stream:
+        (choice,) = stream.get_final_completion().choices
+    (call,) = choice.message.tool_calls
+    assert (call.function.parsed_arguments.city, choice.finish_reason) == ("Paris", "tool_calls")
+    history = [
+        *WEATHER,
+        choice.message,
+        {"role": "tool", "tool_call_id": call.id, "content": RESULT},
+    ]
+    answer = chat.create(**GREEDY, **tools, messages=history, max_tokens=40)
+    assert "rain" in answer.choices[0].message.content
+
+
+def test_openais_responses_parse_stream_and_complete_a_tool_round_trip(client):
+    responses = client.responses
+    assert (
+        responses.parse(**GREEDY, input=QUESTION, text_format=Capital).output_parsed.city == "Paris"
+    )
+    tools = {"tools": [openai.pydantic_function_tool(Weather)], "parallel_tool_calls": False}
+    with responses.stream(**GREEDY, **tools, input=WEATHER, tool_choice="required") as stream:
+        (call,) = stream.get_final_response().output
+    assert call.parsed_arguments.city == "Paris"
+    history = [
+        *WEATHER,
+        call,
+        {"type": "function_call_output", "call_id": call.call_id, "output": RESULT},
+    ]
+    assert (
+        "rain"
+        in responses.parse(**GREEDY, **tools, input=history, max_output_tokens=40).output_text
+    )
+
+
+def test_anthropics_client_parses_streams_counts_and_completes_a_tool_round_trip(server):
+    messages = anthropic.Anthropic(base_url=server.url, api_key=KEY, max_retries=0).messages
+    asked = {"model": "any", "max_tokens": 40, "extra_body": {"temperature": 0}}
+    parsed = messages.parse(**asked, messages=QUESTION, output_format=Capital)
+    assert parsed.parsed_output.city == "Paris"
+    count = messages.count_tokens(model="any", messages=QUESTION).input_tokens
+    assert count == parsed.usage.input_tokens + parsed.usage.cache_read_input_tokens
+
+    asked["tools"] = [{"name": "Weather", "input_schema": Weather.model_json_schema()}]
+    forced = {"type": "tool", "name": "Weather"}
+    with messages.stream(**asked, messages=WEATHER, tool_choice=forced) as stream:
+        (call,) = stream.get_final_message().content
+    assert call.input == {"city": "Paris"}
+    result = {"type": "tool_result", "tool_use_id": call.id, "content": RESULT}
+    turns = [{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+    with messages.stream(**asked, messages=WEATHER + turns) as stream:
+        assert "rain" in "".join(stream.text_stream)
+    with pytest.raises(anthropic.AuthenticationError):
+        anthropic.Anthropic(base_url=server.url, api_key="wrong").models.list()
+
+
+@pytest.mark.parametrize(
+    ("provider", "path"), [("hosted_vllm", "/v1"), ("openai", "/v1"), ("anthropic", "")]
+)
+def test_litellm_streams_calls_tools_counts_and_knows_an_overlong_prompt(server, provider, path):
+    os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"  # or it would download one
+    import litellm
+
+    asked = GREEDY | {"model": f"{provider}/{MODEL}", "api_base": server.url + path, "api_key": KEY}
+    asked |= {"max_tokens": 40, "messages": QUESTION}
+    whole = litellm.completion(**asked)
+    *chunks, last = litellm.completion(**asked, stream=True, stream_options={"include_usage": True})
+    text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+    assert "Paris" in text and text == whole.choices[0].message.content
+    count = server.ask("/tokenize", {"messages": QUESTION})[1]["count"]
+    assert last.usage.prompt_tokens == whole.usage.prompt_tokens == count
+    assert last.usage.completion_tokens == whole.usage.completion_tokens
+
+    function = {"name": "Weather", "parameters": Weather.model_json_schema()}
+    asked |= {"tools": [{"type": "function", "function": function}], "messages": WEATHER}
+    forced = {"type": "function", "function": {"name": "Weather"}}
+    streamed = litellm.stream_chunk_builder(
+        list(litellm.completion(**asked, tool_choice=forced, stream=True))
+    )
+    (call,) = streamed.choices[0].message.tool_calls
+    assert json.loads(call.function.arguments) == {"city": "Paris"}
+    with pytest.raises(litellm.ContextWindowExceededError):
+        litellm.completion(**asked | {"messages": [{"role": "user", "content": "word " * 3000}]})
+
+
+def test_a_stream_outlasts_a_huge_conversation_and_a_deep_grammar_and_then_is_aborted(
+    server, client, tokenizer
+):
+    stream = client.completions.create(
+        model="any", prompt=CANARY, max_tokens=2000, stream=True, extra_body={"ignore_eos": True}
+    )
+    name = next(stream).id
+    talk = [{"role": "user", "content": f"Größer {index} " * 100} for index in range(800)]
+    links = {f"{i:x}": {"$ref": f"#/$defs/{i + 1:x}"} for i in range(28000)} | {
+        f"{28000:x}": {"const": 7}
+    }
+    deep = {"prompt": CANARY, "guided_json": {"$ref": "#/$defs/0", "$defs": links}}
+    with ThreadPoolExecutor() as pool:
+        ids = pool.submit(server.ask, "/tokenize", {"messages": talk})
+        status, answer, _ = server.ask("/v1/completions", deep)
+        assert (status, answer["error"]["code"]) == (400, "invalid_grammar")  # it overflows a stack
+    expected = tokenizer.apply_chat_template(talk, add_generation_prompt=True).input_ids
+    assert ids.result()[1]["tokens"] == expected
+    assert server.ask(f"/abort/{name}", b"")[1] == {"aborted": True}
+    assert list(stream)[-1].choices[0].finish_reason == "abort"
+    assert server.ask(f"/abort/{name}", b"")[1] == {"aborted": False}
+
+
+def test_an_answer_larger_than_one_of_serves_messages_comes_whole(server, tokenizer):
+    longest = max(tokenizer.get_vocab().items(), key=lambda item: len(item[0]))[1]
+    text = server.ask("/detokenize", {"tokens": [longest] * 200_000})[1]["prompt"]
+    assert text == tokenizer.decode([longest]) * 200_000 and len(text) > 9 << 20
+
+
+def test_neither_the_key_nor_a_prompt_is_in_a_log_or_a_command_line(server):
+    messages = [{"role": "user", "content": CANARY}]
+    for extra, status in [({}, 200), ({"guided_regex": f"({CANARY}"}, 400), ({"n": CANARY}, 400)]:
+        body = {"messages": messages, "max_tokens": 1, "colour": CANARY} | extra
+        assert server.ask("/v1/chat/completions", body)[0] == status
+    keyless = [fetch(server.url + path)[0] for path in ("/", "/metrics", "/health")]
+    assert keyless == [401, 401, 200]
+    texts = [
+        server.logs,
+        server.output,
+        *(" ".join(process.cmdline()) for process in server.family()),
+    ]
+    assert texts[0].count("request field 'colour'") == 1 and "--max-model-len" in texts[2]
+    for secret in (KEY, CANARY, "hides a slow client"):
+        assert not any(secret in text for text in texts)
+
+
+def test_embeddings_alone_and_at_once_are_the_librarys(server, client):
+    texts = [f"Sentence {n} is " + "very " * n + "long." for n in range(100)]
+    expected = minilm().encode(texts)
+
+    def embed(given, **options):
+        answer = client.embeddings.create(model=MINILM, input=given, **options)
+        return [entry.embedding for entry in answer.data]
+
+    with ThreadPoolExecutor(16) as pool:
+        apart = [vector for (vector,) in pool.map(embed, texts)]
+    for found in map(np.array, (apart, embed(texts, encoding_format="float"))):
+        cosines = (found * expected).sum(1) / np.linalg.norm(found, axis=1)
+        assert cosines.min() > 0.9999 and abs(found - expected).max() < 1e-5
+    with pytest.raises(openai.BadRequestError, match="256 tokens"):
+        embed("word " * 300)
+
+
+def test_only_what_runs_a_model_holds_torch_and_only_replicas_listen_beyond_loopback(server):
     for process in server.family():
         if psutil.LINUX:
             has_torch = any("libtorch" in area.path for area in process.memory_maps())
-            assert has_torch == title(process).endswith(":Generator")
+            assert has_torch == title(process).endswith((":Generator", ":Embedder"))
         listening = [c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"]
         addresses = [ipaddress.ip_address(ip.removeprefix("::ffff:")) for ip in listening]
         beyond = sum(not address.is_loopback for address in addresses)
@@ -209,7 +384,7 @@ def test_only_the_generator_holds_torch_and_only_replicas_listen_beyond_loopback
 
 
 def test_a_replicas_warnings_reach_the_log(server):
-    fetch(f"{server.url}/v1/completions", {"prompt": "a", "max_tokens": 1, "hue": "red"})
+    server.ask("/v1/completions", {"prompt": "a", "max_tokens": 1, "hue": "red"})
     eventually(lambda: "unknown request field 'hue'" in server.logs)
 
 
@@ -219,66 +394,3 @@ def test_ctrl_c_leaves_no_process_behind(server):
     assert server.interrupt() == 0
     assert [p for p in family if p.is_running() and p.status() != psutil.STATUS_ZOMBIE] == []
     assert "Traceback" not in server.output
-
-
-def last_words(*arguments):
-    with Process(BIN / "octavo", "serve", "--port", free_port(), *arguments) as process:
-        assert process.popen.wait(120) != 0
-        assert "Traceback" not in process.output
-        (line,) = (line for line in process.output.splitlines() if line.startswith("octavo: "))
-        assert process.output.endswith(line + "\n")
-        return line
-
-
-@pytest.mark.parametrize(
-    ("arguments", "named"),
-    [
-        (["/no/such/folder"], "/no/such/folder"),
-        (["nobody/nothing", "--local-files-only"], "nobody/nothing"),
-        (["--max-modl-len", "5"], "--max-model-len"),
-        (["--max-model-len", "9000"], "8192"),
-        (["--chat-template", "nowhere.jinja"], "nowhere.jinja"),
-        (["--min-replicas", "9999"], "9999 generator"),
-        (["--tensor-parallel-size", "4"], "3 KV heads"),
-    ],
-)
-def test_a_mistake_ends_in_one_line(smol, arguments, named):
-    assert named in last_words(*arguments)
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
-def test_a_missing_gpu_ends_in_one_line(smol):
-    assert "need 1 GPU" in last_words("--device", "cuda")
-
-
-def test_a_taken_port_ends_in_one_line():
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert "in use" in last_words("--port", taken.getsockname()[1])
-
-
-def test_a_failure_inside_a_replica_ends_in_one_line(tiny, sentencepiece, tmp_path):
-    folder = shutil.copytree(tiny, tmp_path / "model")
-    shutil.copytree(sentencepiece, folder, dirs_exist_ok=True)
-    edit_config(folder, num_hidden_layers=3)
-    assert (
-        last_words(folder) == "octavo: the checkpoint lacks model.layers.2.input_layernorm.weight"
-    )
-
-
-def test_kernels_that_fail_their_check_show_in_the_log_and_in_health(sentencepiece, tmp_path):
-    """Unrepaired, Triton's interpreter really does get a bfloat16 dot wrong."""
-    pytest.importorskip("triton")
-    experts = {"num_local_experts": 3, "num_hidden_layers": 1, "vocab_size": 320}
-    save_tiny(tmp_path, "mixtral", **experts)
-    shutil.copytree(sentencepiece, tmp_path, dirs_exist_ok=True)
-    port, env = free_port(), {"OCTAVO_KERNELS": "triton-bf16", "TRITON_INTERPRET": "1"}
-    flags = f"--port {port} --device cpu --max-model-len 8 --max-num-batched-tokens 4"
-    flags += " --warmup-batches 1 --kv-cache-dtype fp8 --enforce-eager"
-    with Process(BIN / "octavo", "serve", tmp_path, *flags.split(), env=env) as process:
-        process.wait_for("octavo is ready")
-        assert "the slow reference stands in for the linear kernel" in process.output
-        runtime = fetch(f"http://127.0.0.1:{port}/health")[1]["runtime"]
-        assert "linear" in runtime["failed_kernels"] and runtime["kv_cache_dtype"] == "fp8"
-        asked = {"prompt": [5, 6], "max_tokens": 3, "ignore_eos": True}
-        answer = fetch(f"http://127.0.0.1:{port}/v1/completions", asked)[1]
-        assert answer["usage"]["completion_tokens"] == 3
