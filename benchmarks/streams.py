@@ -17,6 +17,7 @@ class Answer:
     arrivals: list[float] = field(default_factory=list)
     text: str = ""
     id: str = ""
+    fingerprints: set[str] = field(default_factory=set)
     finish_reason: str | None = None
     usage: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
@@ -28,6 +29,7 @@ class Answer:
                 if "error" in event:
                     raise ValueError(event["error"])
                 self.id, self.usage = event["id"], event.get("usage") or self.usage
+                self.fingerprints |= set(filter(None, [event.get("system_fingerprint")]))
                 for choice in event["choices"]:
                     self.arrivals.append(time.monotonic())
                     self.text += choice.get("text") or choice.get("delta", {}).get("content") or ""

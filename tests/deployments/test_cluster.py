@@ -13,12 +13,13 @@ import pytest
 from benchmarks.chaos import Chaos, body_of, differing
 from benchmarks.cluster import cluster
 from benchmarks.streams import Answer, Traffic
-from tests.deployments.live import fetch, health
+from tests.api.rig import save_adapter
+from tests.deployments.live import FRUGAL, fetch, health
 from tests.support import ROOT, eventually, save_tiny
 
 BRAKED = "tests.deployments.braked:build"
-SHARED = {"threads": 1, "num_blocks": 2048, "stream_interval_ms": 300, "warmup_batches": []}
-SHARED |= {"upscale_delay_s": 1, "downscale_delay_s": 4}
+SHARED = {"threads": 1, "num_blocks": 2048, "stream_interval_ms": 500, "warmup_batches": []}
+SHARED |= {"upscale_delay_s": 3, "downscale_delay_s": 4}
 SHORT = {"prompt": "the quick brown fox " * 9, "max_tokens": 2, "seed": 1}
 
 
@@ -30,10 +31,16 @@ def model(sentencepiece, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def nodes(model):
-    with cluster(workers=4, idle_seconds=3, variables={"PYTHONPATH": str(ROOT)}) as made:
+def tuned(tmp_path_factory):
+    return {"lora_modules": {"tuned": save_adapter(tmp_path_factory.mktemp("adapter"), 72)}}
+
+
+@pytest.fixture(scope="module")
+def nodes(model, tuned):
+    """With less time to idle, a slow machine takes a new node away before a replica lands on it."""
+    with cluster(workers=4, idle_seconds=8, variables=FRUGAL | {"PYTHONPATH": str(ROOT)}) as made:
         scaling = {"min_replicas": 0, "max_replicas": 2, "max_num_seqs": 12, "ingress_replicas": 2}
-        made.deploy(BRAKED, model=model, routing_policy="manual", **SHARED | scaling)
+        made.deploy(BRAKED, model=model, routing_policy="manual", **SHARED | scaling | tuned)
         eventually(made.settled, 180)
         yield made
 
@@ -46,9 +53,13 @@ def load(nodes):
     assert nodes.settled() and not nodes.replicas("Generator") and not nodes.workers()
     with contextlib.ExitStack() as stack:
         stack.heavy = stack.enter_context(contextlib.ExitStack())
-        stack.few = stack.enter_context(Traffic(nodes.url, 4, body_of))
-        stack.many = stack.heavy.enter_context(Traffic(nodes.url, 12, body_of))
+        stack.few = stack.enter_context(Traffic(nodes.url, 4, one_of_twelve))
+        stack.many = stack.heavy.enter_context(Traffic(nodes.url, 12, one_of_twelve))
         yield stack
+
+
+def one_of_twelve(number):
+    return body_of(number % 12)
 
 
 def wait_for(nodes, count):
@@ -82,13 +93,13 @@ def test_sticky_keys_and_aborts_do_not_depend_on_the_ingress(nodes, load):
     assert [answer.finish_reason for answer in endless] == ["abort"] * 6
 
 
-def test_streams_outlive_each_stage_and_a_node(nodes, load):
+def test_streams_outlive_a_generator_and_a_node(nodes, load):
     chaos = Chaos(nodes, load.many)
-    for victim in ("Generator", "Tokenizer", "Detokenizer"):
-        chaos.strike(victim)
+    chaos.strike("Generator")
     wait_for(nodes, 2)
     chaos.strike("node")
     assert load.few.errors() + load.many.errors() == []
+    assert len({mark for answer in load.many.answers for mark in answer.fingerprints}) == 1
 
 
 def test_less_load_takes_a_generator_and_its_node_away(nodes, load):
@@ -108,24 +119,46 @@ def test_a_mistaken_redeploy_leaves_the_old_one_serving(nodes, load):
     assert health(nodes.url) == (200, "ok") and not Answer(SHORT).read(nodes.url).error
 
 
-def test_a_redeploy_to_two_pools_and_two_models_changes_no_text(nodes, load, model, tiny, smol):
+def test_a_redeploy_to_two_pools_and_two_models_loses_no_stream(
+    nodes, load, model, tiny, smol, tuned
+):
     other = shutil.copytree(tiny, f"{model}-other")
     for file in smol.glob("tokenizer*"):
         shutil.copy(file, other)
     pools = {"prefill_replicas": "0:1", "decode_replicas": "0:1", "downscale_delay_s": 600}
     gang = {"tensor_parallel_size": 2, "min_replicas": 0}
     models = [
-        {"model": model, "served_model_name": "first"} | pools,
+        {"model": model, "served_model_name": "first"} | pools | tuned,
         {"model": other, "served_model_name": "second"} | gang,
     ]
     replaced = Chaos(nodes, load.few).redeploy(
         lambda: nodes.deploy(BRAKED, models=models, **SHARED)
     )
+    assert replaced == 5 and load.few.errors() == []
+
+
+def test_streams_outlive_the_text_stages(nodes, load):
+    """While one is down the generators idle. Any earlier, they would be scaled away for it."""
+    for victim in ("Tokenizer", "Detokenizer"):
+        Chaos(nodes, load.few).strike(victim)
+    assert load.few.errors() == []
+
+
+def test_none_of_that_changed_a_text_and_the_prefill_pool_did_its_part(nodes, load):
     load.close()
-    assert replaced == 5 and differing(nodes.url, load.few.answers + load.many.answers) == []
+    assert differing(nodes.url, load.few.answers + load.many.answers) == []
     (decode,), (prefill,) = (nodes.stats(name).values() for name in ("Generator", "Prefill"))
     assert decode.received_blocks > 100 and prefill.prefilled_tokens > 1000
     assert decode.prefilled_tokens < 16 * decode.admitted  # what is left of a cached prompt
+
+
+def test_an_adapter_has_its_own_text_and_takes_none_of_its_bases_blocks(nodes):
+    body = {"prompt": [11] * 65, "max_tokens": 20, "seed": 1, "ignore_eos": True}
+    (before,) = nodes.stats().values()
+    base, tuned = (Answer(body | {"model": name}).read(nodes.url) for name in ("first", "tuned"))
+    (after,) = nodes.stats().values()
+    assert not (base.error or tuned.error) and base.text != tuned.text
+    assert after.received_blocks - before.received_blocks == 2 * 4
 
 
 def test_a_client_that_leaves_frees_the_prefill_replica(nodes):
@@ -142,12 +175,10 @@ def test_a_client_that_leaves_frees_the_prefill_replica(nodes):
 
 
 def test_each_model_answers_to_its_name_and_scales_on_its_own(nodes):
-    assert [entry["id"] for entry in fetch(f"{nodes.url}/v1/models")[1]["data"]] == [
-        "first",
-        "second",
-    ]
+    names = [entry["id"] for entry in fetch(f"{nodes.url}/v1/models")[1]["data"]]
+    assert names == ["first", "tuned", "second"]
     status, refusal, _ = fetch(f"{nodes.url}/v1/completions", SHORT | {"model": "third"})
-    assert status == 404 and "first, second" in refusal["detail"]
+    assert status == 404 and "first, tuned, second" in refusal["detail"]
     counts = [
         fetch(f"{nodes.url}/tokenize", SHORT | {"model": m})[1]["count"]
         for m in ("first", "second")
@@ -170,6 +201,9 @@ def test_a_dead_rank_replaces_its_gang_and_an_idle_gang_leaves_with_its_nodes(no
         rank.kill()
         killed = time.monotonic()
         assert not psutil.wait_procs([leader], 20)[1]
+        eventually(lambda: health(nodes.url) == (503, "loading"), 30)
+        assert fetch(f"{nodes.url}/health?model=first")[0] == 200
     assert answer.arrivals[-1] > killed and differing(nodes.url, [answer]) == []
+    assert len(answer.fingerprints) == 1
     assert fetch(f"{nodes.url}/health?model=second")[1]["runtime"]["ranks"] == 2
     eventually(lambda: len(nodes.workers()) == 2 and not nodes.titled("ray::Rank"), 120)
