@@ -13,7 +13,7 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from octavo.api.asgi import EventStream, ScopedResponse
 from octavo.api.body import Schema, read_json, validate
-from octavo.api.catalog import Catalog
+from octavo.api.catalog import Catalog, Offer
 from octavo.api.dialects import anthropic_answer, native, openai_answer, responses_answer, sglang
 from octavo.api.dialects.anthropic_request import CountBody, MessagesBody
 from octavo.api.dialects.embeddings import EmbeddingBody
@@ -93,24 +93,25 @@ def add(app: FastAPI, catalog: Catalog, cancel_anywhere: Callable[[str], Awaitab
             return Response(b"".join(chunks), media_type="application/json")
         return StreamingResponse(chunks, media_type="application/json")
 
+    def base(name: object) -> Offer:
+        return catalog.find(name)[0]
+
     @post("/v1/messages/count_tokens", CountBody)
     async def count_tokens(request: Request) -> Response:
-        (offer, _), job = await _read(request, catalog.find, lambda v: validate(CountBody, v).job())
+        offer, job = await _read(request, base, lambda v: validate(CountBody, v).job())
         (encoded,) = await offer.pipeline.encode([job])
         return JSONResponse({"input_tokens": len(encoded.ids)})
 
     @post("/tokenize", TokenizeBody)
     async def tokenize(request: Request) -> Response:
-        (offer, _), job = await _read(
-            request, catalog.find, lambda v: validate(TokenizeBody, v).job()
-        )
+        offer, job = await _read(request, base, lambda v: validate(TokenizeBody, v).job())
         (encoded,) = await offer.pipeline.encode([job])
         sizes = {"count": len(encoded.ids), "max_model_len": offer.model.context_length}
         return JSONResponse(sizes | {"tokens": encoded.ids, "token_strs": encoded.pieces})
 
     @post("/detokenize", DetokenizeBody)
     async def detokenize(request: Request) -> Response:
-        (offer, _), body = await _read(request, catalog.find, lambda v: validate(DetokenizeBody, v))
+        offer, body = await _read(request, base, lambda v: validate(DetokenizeBody, v))
         return JSONResponse({"prompt": await offer.pipeline.detokenize(body.tokens)})
 
     @app.post("/abort/{request_id:path}")

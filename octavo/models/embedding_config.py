@@ -150,7 +150,7 @@ def _read(name: str, source: ModelSource, folder: Path) -> EmbeddingConfig:
 
 def _modules(file: Path) -> list[tuple[str, str]]:
     """Each one's class and path."""
-    modules = []
+    modules: list[tuple[str, str]] = []
     for entry in json.loads(file.read_bytes()):
         package, _, kind = entry["type"].rpartition(".")
         place = PurePosixPath(entry["path"])
