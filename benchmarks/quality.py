@@ -4,7 +4,6 @@ python -m benchmarks.quality [--model MODEL] [--text FILE]
 """
 
 import argparse
-import copy
 import math
 import re
 from array import array
@@ -57,13 +56,8 @@ def logits_at_each_position(engine: Engine, ids: list[int]) -> Tensor:
     whole.blocks = array("i", range(math.ceil(len(ids) / limits.block_size)))
     parts = []
     for start in range(0, len(ids), limits.max_sequences):
-        # Only a chunk's last token gets logits, so each token is a chunk.
-        chunks = []
-        for position in range(start, min(start + limits.max_sequences, len(ids))):
-            view = copy.copy(whole)
-            view.computed = position
-            chunks.append(Chunk(view, 1, True))
-        engine.runner.forward(chunks)
+        positions, whole.computed = range(start, min(start + limits.max_sequences, len(ids))), start
+        engine.runner.forward([Chunk(whole, len(positions), False, positions)])
         parts.append(engine.runner.logits.live.to("cpu", copy=True))
     return torch.cat(parts)
 

@@ -35,7 +35,7 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_collection_modifyitems(items):
     """The longest files start first, so that the short ones keep every worker busy to the end."""
     longest = {"test_serve_config", "test_compile", "test_octavo_serve", "test_install"}
-    longest |= {"test_cluster", "test_clients", "test_fuzz"}
+    longest |= {"test_cluster", "test_bad_starts", "test_fuzz"}
     items.sort(key=lambda item: item.path.stem not in longest)
 
 

@@ -13,8 +13,6 @@ from benchmarks.waiting import until
 from octavo.engine.config import EngineConfig
 from octavo.engine.loader import load_engine
 from octavo.engine.messages import Request, SamplingParams
-from octavo.engine.scheduler import Chunk
-from octavo.engine.sequence import Sequence
 from octavo.models.source import ModelSource
 
 ROOT = Path(__file__).parent.parent
@@ -103,16 +101,3 @@ def relative_error(found, expected, dim=None):
 
 def eventually(condition, seconds=10):
     return until(condition, seconds)
-
-
-def every_logit(engine, ids):
-    """At each position of one sequence, in order, as recurrent layers need. The engine is idle."""
-    limits, sequence = engine.scheduler.limits, Sequence(request("text", ids))
-    sequence.blocks.extend(range(-(-len(ids) // limits.block_size)))
-    parts = []
-    for start in range(0, len(ids), limits.max_sequences):
-        positions = range(start, min(start + limits.max_sequences, len(ids)))
-        sequence.computed = start
-        engine.runner.forward([Chunk(sequence, len(positions), False, positions)])
-        parts.append(engine.runner.logits.live.to("cpu", copy=True))
-    return torch.cat(parts)

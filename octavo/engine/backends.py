@@ -139,6 +139,9 @@ def _stored_bitsandbytes(raw: dict[str, Any]) -> str | None:
 
 def _context(config: EngineConfig, text: dict[str, Any]) -> int:
     reach = next((int(text[key]) for key in _LENGTH_KEYS if (text.get(key) or 0) > 0), None)
+    # Gemma 3's text_config leaves out whatever has its default.
+    if reach is None and (family := FAMILIES.get(text["model_type"])):
+        reach = family.defaults["max_position_embeddings"]
     if reach is None:
         return config.max_model_len or _UNSTATED_LENGTH
     rope = text.get("rope_scaling") or text.get("rope_parameters") or {}

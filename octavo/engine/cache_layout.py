@@ -21,6 +21,15 @@ class Held(NamedTuple):
     width: int  # the longest row's tokens
 
 
+class _Source(NamedTuple):
+    """A cache that gives some of its rows to a new one."""
+
+    first: Held
+    rows: Tensor
+    places: Tensor
+    longest: int
+
+
 class CacheLayout:
     """Learnt by comparing the cache of one row of n tokens with that of two rows of n + 1."""
 
@@ -36,21 +45,28 @@ class CacheLayout:
 
     def join(self, parts: Sequence[Held], side: Side) -> Any:
         """A copy, with no more padding than its longest row calls for."""
+        places: dict[int, list[int]] = {}  # most parts come from the last step's one cache
+        for place, part in enumerate(parts):
+            places.setdefault(id(part.cache), []).append(place)
+        sources = [
+            _Source(
+                parts[own[0]],
+                torch.tensor([parts[place].row for place in own]),
+                torch.tensor(own),
+                max(parts[place].length for place in own),
+            )
+            for own in places.values()
+        ]
+        shift = max(source.longest for source in sources) - parts[0].width
 
         def joined(path: Path, leaves: list[Any]) -> Any:
             if path in self._counters:
-                return leaves[0] + (max(part.length for part in parts) - parts[0].width)
-            if path not in self._batched:
-                return leaves[0].clone() if isinstance(leaves[0], Tensor) else leaves[0]
-            rows = [
-                leaf.unflatten(0, (part.rows, -1))[part.row]
-                for leaf, part in zip(leaves, parts, strict=True)
-            ]
-            if (axis := self._batched[path]) is None:
-                return torch.cat(rows)
-            return _padded(rows, [part.length for part in parts], axis, side)
+                return leaves[0] + shift
+            if path in self._batched:
+                return _gather(leaves, sources, len(parts), self._batched[path], side)
+            return leaves[0].clone() if isinstance(leaves[0], Tensor) else leaves[0]
 
-        return _walk(joined, [part.cache for part in parts])
+        return _walk(joined, [source.first.cache for source in sources])
 
     def _learn(self, path: Path, leaves: list[Any]) -> None:
         small, large = leaves
@@ -66,15 +82,25 @@ class CacheLayout:
             self.token_bytes += large.nbytes // 2 - small.nbytes
 
 
-def _padded(rows: list[Tensor], lengths: list[int], axis: int, side: Side) -> Tensor:
-    # A sliding window's layer holds fewer tokens than its sequence has.
-    sizes = [min(row.shape[axis], length) for row, length in zip(rows, lengths, strict=True)]
-    shape = list(rows[0].shape)
-    shape[axis] = max(sizes)
-    batch = rows[0].new_zeros(len(rows), *shape)
-    for place, row, size in zip(batch, rows, sizes, strict=True):
-        start = -size if side == "left" else 0
-        place.narrow(axis, start, size).copy_(row.narrow(axis, start, size))
+def _gather(
+    leaves: list[Tensor], sources: list[_Source], count: int, axis: int | None, side: Side
+) -> Tensor:
+    def end(tensor: Tensor, size: int) -> Tensor:
+        if axis is None:
+            return tensor
+        return tensor.narrow(axis + 1, -size if side == "left" else 0, size)
+
+    # [rows, a row's share of the first dimension, ...]
+    leaves = [
+        leaf.unflatten(0, (s.first.rows, -1)) for leaf, s in zip(leaves, sources, strict=True)
+    ]
+    shape, sizes = [count, *leaves[0].shape[1:]], [0] * len(leaves)
+    if axis is not None:  # a sliding window's layer holds fewer tokens than its sequence has
+        sizes = [min(t.shape[axis + 1], s.longest) for t, s in zip(leaves, sources, strict=True)]
+        shape[axis + 1] = max(sizes)
+    batch = leaves[0].new_zeros(shape)
+    for leaf, source, size in zip(leaves, sources, sizes, strict=True):
+        end(batch, size)[source.places] = end(leaf, size)[source.rows]
     return batch.flatten(0, 1)
 
 

@@ -53,7 +53,7 @@ def load_onnx(config: EngineConfig, plan: Plan) -> Engine:
 def load_transformers(config: EngineConfig, plan: Plan, progress: Progress | None) -> Engine:
     # Here, because importing transformers' models takes seconds.
     from octavo.engine.hosting import host
-    from octavo.models.pretrained.paged import NotPagedError, Paged
+    from octavo.models.pretrained.paged import CachePositionsError, NotPagedError, Paged
     from octavo.models.pretrained.stepper import Pretrained
 
     logger.info("transformers runs this model, since %s", plan.reason)
@@ -73,7 +73,7 @@ def load_transformers(config: EngineConfig, plan: Plan, progress: Progress | Non
             raise
         except Exception as error:  # its code meets a mask and a cache that it may not expect
             logger.warning("the model gets no paged attention: %s", one_line(error))
-            paged = None
+            paged, trial.may_pad = None, not isinstance(error, CachePositionsError)
     hosted.products.forget()
     runtime = replace(
         _runtime(config, plan, ops, hosted.weight_bytes, str(hosted.dtype).removeprefix("torch.")),

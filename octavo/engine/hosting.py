@@ -12,7 +12,7 @@ from octavo.engine.config import EngineConfig
 from octavo.engine.scheduler import Limits
 from octavo.errors import StartupError
 from octavo.models.pretrained import loading
-from octavo.models.pretrained.layers import Swapper, widen
+from octavo.models.pretrained.layers import Swapper, floats_of
 from octavo.models.pretrained.products import Products
 from octavo.models.tensors import Progress, survey
 from octavo_kernels.ops import Ops
@@ -65,12 +65,17 @@ def host(
     activations = torch.float32 if on_cpu and not untouched else dtype
     if untouched:
         quantization = "own" if own else str(stored)
-    elif quantization == "fp8" or (on_cpu and ops.name != "reference"):
-        Swapper(products, activations, quantization == "fp8").swap(model, progress)
-        if on_cpu and ops.name != "reference" and not bitsandbytes:
-            torch.set_num_threads(1)  # its threads would spin on the cores that our kernels need
+    else:
+        swapper = Swapper(products, activations, quantization == "fp8")
+        if quantization == "fp8" or ops.name != "reference":
+            swapper.swap_tables(model)
+        if quantization == "fp8" or (on_cpu and ops.name != "reference"):
+            swapper.swap_layers(model, progress)
+        loading.require_finite(model)
     if on_cpu and not untouched:
-        widen(model)
+        _widen(config, floats_of(model))
+        if ops.name != "reference" and not bitsandbytes:
+            torch.set_num_threads(1)  # its threads would spin on the cores that our kernels need
     if bitsandbytes:
         loading.prepare_bitsandbytes(model, activations)
     elif not stored:
@@ -82,6 +87,13 @@ def host(
     kv = torch.float16 if config.dtype == "auto" and quantization != "none" else dtype
     kv = kv if dtype == torch.float32 else dtype
     return Hosted(model, products, activations, kv, quantization, stored, size, parameters, report)
+
+
+def _widen(config: EngineConfig, tensors: list[torch.Tensor]) -> None:
+    """Copies even those in float32, since any one would keep the checkpoint's whole file mapped."""
+    capacity.require_for_weights(config, 4 * sum(tensor.numel() for tensor in tensors))
+    for tensor in tensors:
+        tensor.data = tensor.data.to(torch.float32, copy=True)
 
 
 def _stated(described: Any) -> torch.dtype | None:

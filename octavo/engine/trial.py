@@ -37,6 +37,7 @@ class Trial:
 
     def __init__(self, stepper: Stepper, exact: bool) -> None:
         self.driver = plain = Driver(stepper)
+        self.may_pad = True
         self.vocabulary = plain.extend([0], None, 1)[0].shape[1]
         # Special tokens are at either end, and may ask for an image.
         ordinary = range(self.vocabulary // 8, self.vocabulary // 2 + 1)
@@ -55,7 +56,7 @@ class Trial:
             return self.driver
         driver = replace(self.driver, layout=self._layout())
         driver = replace(driver, continues=self._passes(lambda: self._continue(driver)))
-        for side in _SIDES:
+        for side in _SIDES * self.may_pad:
             if self._decodes_together(padded := replace(driver, padding=side)):
                 return padded
         return driver

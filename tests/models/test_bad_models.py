@@ -63,6 +63,9 @@ def test_a_weight_that_is_not_finite_is_refused(tmp_path):
     save_file(tensors, tmp_path / "model.safetensors")
     assert "h.1.mlp.c_fc holds NaN" in refusal(tmp_path, quantization="fp8")
     assert "not finite" in refusal(tmp_path)
+    tensors["transformer.wpe.weight"][100, 0] = torch.inf
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert "wpe.weight holds NaN or infinity" in refusal(tmp_path)
 
 
 @pytest.mark.parametrize("kind", ["BertModel", "BertForMaskedLM", "BertLMHeadModel"])

@@ -7,13 +7,14 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from benchmarks.quality import logits_at_each_position
 from octavo.errors import StartupError
 from octavo.models.export import export_fp8
 from octavo.models.source import ModelSource
 from tests.deployments.live import BIN
 from tests.models.families import FAMILIES, save_family, save_with_vision
 from tests.models.test_formats import IDS, logits, read_back
-from tests.support import every_logit, load, relative_error, save_tiny
+from tests.support import load, relative_error, save_tiny
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
 
@@ -34,7 +35,7 @@ def test_transformers_and_octavo_read_the_same_model_from_it(tmp_path, family, c
     assert len(list(tmp_path.glob("out/*.safetensors"))) > 1
     expected = read_back(tmp_path / "out", transformers.CompressedTensorsConfig(dequantize=True))
     assert 0.01 < relative_error(expected, logits(model), dim=1).median() < 0.2
-    found = every_logit(load(tmp_path / "out", dtype="float32"), IDS)
+    found = logits_at_each_position(load(tmp_path / "out", dtype="float32"), IDS)
     assert relative_error(found, expected, dim=1).median() < 2e-3
 
 

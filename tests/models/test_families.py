@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+from benchmarks.quality import logits_at_each_position
 from octavo.errors import StartupError
 from octavo.models.config import parse_config
 from tests.models.families import (
@@ -18,7 +19,6 @@ from tests.models.families import (
 )
 from tests.support import (
     KERNELS,
-    every_logit,
     load,
     logits_of,
     random_ids,
@@ -46,7 +46,7 @@ def test_float32_logits_match_transformers(saved):
     folder, model = saved
     expected = logits(model, IDS)
     for kernels in KERNELS:
-        assert_close(every_logit(load(folder, kernels=kernels, **EXACT), IDS), expected)
+        assert_close(logits_at_each_position(load(folder, kernels=kernels, **EXACT), IDS), expected)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,9 @@ def test_float32_logits_match_transformers(saved):
 )
 def test_narrow_weights_stay_near_transformers(saved, settings, most):
     folder, model = saved
-    errors = relative_error(every_logit(load(folder, **settings), IDS), logits(model, IDS), dim=1)
+    errors = relative_error(
+        logits_at_each_position(load(folder, **settings), IDS), logits(model, IDS), dim=1
+    )
     assert errors.median() < most  # a near tie may send a token to another expert
 
 
@@ -81,15 +83,17 @@ def test_alone_batched_chunked_and_preempted_give_the_same_bits(saved, settings)
 @pytest.mark.parametrize("original_names", [True, False])
 def test_gemma3_with_a_vision_tower_serves_its_text(tmp_path, original_names):
     model = save_with_vision(tmp_path, save_original_format=original_names)
-    assert_close(every_logit(load(tmp_path, backend="native", **EXACT), IDS), logits(model, IDS))
+    assert_close(
+        logits_at_each_position(load(tmp_path, backend="native", **EXACT), IDS), logits(model, IDS)
+    )
 
 
 def test_longrope_takes_its_long_factors_only_for_a_long_context(tmp_path):
     model = save_family(tmp_path, "phi4-mini", original_max_position_embeddings=64)
     short, long = load(tmp_path, **EXACT), load(tmp_path, max_model_len=2048, **EXACT)
     assert (short.context_length, long.context_length) == (64, 2048)
-    assert_close(every_logit(short, IDS[:64]), logits(model, IDS[:64]))
-    assert_close(every_logit(long, IDS), logits(model, IDS))
+    assert_close(logits_at_each_position(short, IDS[:64]), logits(model, IDS[:64]))
+    assert_close(logits_at_each_position(long, IDS), logits(model, IDS))
 
 
 SIZES = {"vocab_size": 512, "hidden_size": 1536, "intermediate_size": 512}

@@ -15,7 +15,6 @@ from tests.models.families import save_family
 from tests.support import (
     KERNELS,
     edit_config,
-    every_logit,
     load,
     random_ids,
     relative_error,
@@ -199,7 +198,10 @@ def test_stacked_experts_and_mamba_with_a_scale_for_each_row(tmp_path):
     save_file(stored | tensors, tmp_path / "model.safetensors", {"format": "pt"})
     edit_config(tmp_path, quantization_config=group(type="float", num_bits=8, strategy="channel"))
     assert relative_error(unquantised, expected) > 0.03
-    assert relative_error(every_logit(load(tmp_path, dtype="float32"), IDS), expected) < 4e-3
+    assert (
+        relative_error(logits_at_each_position(load(tmp_path, dtype="float32"), IDS), expected)
+        < 4e-3
+    )
 
 
 def test_the_checkpoints_scales_reach_an_fp8_cache(tmp_path):

@@ -26,6 +26,9 @@ from tests.support import load, logits_of, random_ids, relative_error, request, 
 EXPERTS = {"hidden_size": 96, "intermediate_size": 64, "num_experts_per_tok": 2}
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16}
 TWO_SIZES = {"head_dim": 8, "global_head_dim": 40, "hidden_size_per_layer_input": 0}
+CHUNKS = {"attention_chunk_size": 40, "moe_layers": [], "head_dim": 16}
+SHARING = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "sliding_window": 20}
+SHARING |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
 MAMBA = {"mamba_n_heads": 6, "mamba_d_state": 8, "mamba_d_ssm": 48, "mamba_chunk_size": 16}
 # Each family's cache, whether it is batched, and its sizes. Each has a trait that no other has.
 FAMILIES = {
@@ -34,10 +37,10 @@ FAMILIES = {
     "cohere2": ("paged", True, {"sliding_window": 20, "sliding_window_pattern": 2}),
     "vaultgemma": ("paged", True, {"head_dim": 12, "attn_logit_softcapping": 0.3}),
     "minicpm3": ("paged", True, LATENT | {"v_head_dim": 12, "num_key_value_heads": 6}),
-    "gemma4_text": ("paged", True, TWO_SIZES | {"sliding_window": 20}),
+    "gemma4_text": ("paged", True, TWO_SIZES | SHARING),
     "bloom": ("own", True, {}),
     "gpt_oss": ("own", True, EXPERTS | {"num_local_experts": 4, "sliding_window": 20}),
-    "llama4_text": ("own", True, {"attention_chunk_size": 40, "moe_layers": [], "head_dim": 16}),
+    "llama4_text": ("own", False, CHUNKS | {"floor_scale": 50, "no_rope_layer_interval": 2}),
     "lfm2": ("own", True, {"layer_types": ["conv", "full_attention"]}),
     "falcon_h1": ("own", True, MAMBA),
     "mamba": ("own", True, {}),
@@ -175,6 +178,18 @@ def test_the_trial_drops_just_the_shortcut_that_a_model_gets_wrong(saved, spoil,
     assert (driver.layout is not None, driver.continues, driver.padding) == kept
 
 
+def test_a_mask_of_chunks_is_found_beyond_the_trials_length(tmp_path):
+    model = save_tiny(tmp_path, "llama4_text", attn_temperature_tuning=False, **CHUNKS)
+    engine = engine_of(tmp_path)
+    assert (engine.runtime.cache, engine.runtime.batched) == ("own", True)
+    assert_matches(model, engine, *neighbours(70))
+
+
+def test_overrides_apply_to_a_config_with_an_infinity(saved):
+    folder, model = saved("falcon_h1")
+    assert error_of(model, engine_of(folder, hf_overrides={"lm_head_multiplier": 2.0})).min() > 0.99
+
+
 def test_a_model_that_mixes_tokens_outside_attention_gets_no_paged_attention(saved, monkeypatch):
     block = transformers.models.gpt2.modeling_gpt2.GPT2MLP
     forward = block.forward
@@ -199,6 +214,15 @@ def test_pickled_weights_load(tiny, tmp_path, backend):
     (folder / "model.safetensors").unlink()
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny)
     assert_matches(model, engine_of(folder, backend=backend, dtype="float32"))
+
+
+def test_four_bits_load_from_float_storage_and_in_odd_sizes(tmp_path):
+    full = save_tiny(tmp_path, hidden_size=192, intermediate_size=144, initializer_range=0.05)
+    options = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_storage="bfloat16")
+    transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, quantization_config=options, device_map="cpu", dtype=torch.bfloat16
+    ).save_pretrained(tmp_path / "stored")
+    assert error_of(full, engine_of(tmp_path / "stored")).median() < 0.4
 
 
 @pytest.mark.parametrize("form", ["nf4", "fp4", "bnb-int8"])

@@ -15,12 +15,16 @@ from tests.models.guests import assert_matches, engine_of, neighbours
 from tests.support import ROOT, edit_config, save_tiny
 
 SUBCLASS = """
-import transformers
+import torch, transformers
 
 class Halved(transformers.LlamaForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        self.register_buffer("divisor", torch.full([config.vocab_size], 2.0), persistent=False)
+
     def forward(self, *arguments, **options):
         output = super().forward(*arguments, **options)
-        output.logits = output.logits / 2
+        output.logits = output.logits / self.divisor
         return output
 """
 TOKENISER = """
@@ -83,7 +87,7 @@ def test_its_report_is_in_health_and_it_answers_as_it_does_alone(tmp_path, token
     assert answer["content"] == tokenizer.decode(ids[-6:])
 
 
-def test_own_code_on_a_native_family_runs_and_gets_paged_attention(tmp_path):
+def test_own_code_on_a_native_family_keeps_its_buffers_and_gets_paged_attention(tmp_path):
     model = save_tiny(tmp_path)
     model.lm_head.weight.data /= 2
     (tmp_path / "halved.py").write_text(SUBCLASS)

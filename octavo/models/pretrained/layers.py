@@ -16,6 +16,7 @@ from octavo.models.pretrained.products import Packed, Products
 from octavo_kernels.ops import FP8
 
 _ROUTER = re.compile(r"\b(gate|router)\b|_gate$")  # small, and a near tie decides which experts run
+_FLOATS = torch.bfloat16, torch.float16, torch.float32
 _EXPERT_ERROR = 0.2  # FP8 makes about a quarter of it
 
 
@@ -23,6 +24,7 @@ class Unpacked(Tensor):
     """Stands for a packed weight. Many models ask for its dtype, and only a few for its values."""
 
     values_of: Callable[[], Tensor]
+    rows_of: Callable[[Tensor], Tensor]
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
@@ -38,6 +40,7 @@ class Unpacked(Tensor):
         shape = (packed.inputs, packed.outputs) if transposed else (packed.outputs, packed.inputs)
         made: Unpacked = cls._make_wrapper_subclass(cls, shape, dtype=dtype, device=products.device)
         made.values_of = functools.cache(values)
+        made.rows_of = functools.partial(products.embed, packed, dtype=dtype)
         return made
 
     def __init__(self, *arguments: object) -> None:
@@ -45,6 +48,8 @@ class Unpacked(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if op is torch.ops.aten.embedding.default:
+            return args[0].rows_of(args[1])
         args, kwargs = tree_map_only(cls, lambda each: each.values_of(), (args, kwargs or {}))
         return op(*args, **kwargs)
 
@@ -58,17 +63,19 @@ class Swapper:
     def __init__(self, products: Products, dtype: torch.dtype, quantize: bool) -> None:
         self._products, self._dtype, self._quantize = products, dtype, quantize
 
-    def swap(self, model: Any, progress: Callable[[int, int], None] | None) -> None:
+    def swap_tables(self, model: Any) -> None:
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         table = None
         if _plain(head, nn.Linear):
             tied = head.weight is getattr(embedding, "weight", None) and head.bias is None
             packed = self._linear("output layer", head, True)
             table = packed if tied else None
-        if _plain(embedding, nn.Embedding) and embedding.max_norm is None:
-            table = table or self._pack("embedding", embedding.weight, None, True)
-            embedding.forward = functools.partial(self._products.embed, table, dtype=self._dtype)
-            self._stand_in(embedding, table)
+        if isinstance(embedding, nn.Embedding) and embedding.max_norm is None:
+            self._stand_in(
+                embedding, table or self._pack("embedding", embedding.weight, None, True)
+            )
+
+    def swap_layers(self, model: Any, progress: Callable[[int, int], None] | None) -> None:
         modules = list(model.named_modules())
         for done, (name, module) in enumerate(modules, 1):
             if _plain(module, nn.Linear, Conv1D) and not _ROUTER.search(name):
@@ -135,11 +142,10 @@ class Swapper:
         vars(module)["weight"] = Unpacked(self._products, packed, self._dtype, transposed)
 
 
-def widen(model: nn.Module) -> None:
-    """Copies all floats as float32, since any one would keep the checkpoint's whole file mapped."""
-    for tensor in *model.parameters(), *model.buffers():
-        if tensor.dtype in (torch.bfloat16, torch.float16, torch.float32):
-            tensor.data = tensor.data.to(torch.float32, copy=True)
+def floats_of(model: nn.Module) -> list[Tensor]:
+    """bitsandbytes may store its codes under a float's type."""
+    tensors = *model.parameters(), *model.buffers()
+    return [t for t in tensors if t.dtype in _FLOATS and not hasattr(t, "quant_state")]
 
 
 def _plain(module: Any, *classes: type) -> bool:

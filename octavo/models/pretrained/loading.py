@@ -1,6 +1,7 @@
 """Loads a model through transformers, and refuses one that it would fill in with noise."""
 
 import contextlib
+import copy
 import json
 import logging
 from collections.abc import Iterator, Mapping
@@ -27,7 +28,15 @@ def read_pretrained_config(folder: Path, overrides: Mapping[str, Any], remote_co
         )
     with _one_line("config.json"):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=remote_code)
-        config = type(config).from_dict(raw) if overrides else config
+        if overrides:
+            stated, _ = transformers.PreTrainedConfig.get_config_dict(folder)
+            config = type(config).from_dict(stated | dict(overrides))
+    # A text model's layers lack the names that they had beside a vision tower.
+    given = getattr(config, "quantization_config", None)
+    if isinstance(given, dict) and (skipped := given.get("llm_int8_skip_modules")):
+        given["llm_int8_skip_modules"] = skipped + [
+            n.replace("language_model.", "") for n in skipped
+        ]
     if not remote_code and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise StartupError(f"transformers has no causal language model for {config.model_type!r}")
     return config
@@ -78,6 +87,8 @@ def load_pretrained(
         if name := _extra_layer(unused, model):
             raise StartupError(f"the checkpoint has {name}, which config.json has no use for")
         logger.warning("the model has no use for %d tensors, such as %s", len(unused), min(unused))
+    if remote_code:
+        _restore_buffers(model, dtype)
     return model.eval().requires_grad_(False)
 
 
@@ -109,6 +120,33 @@ def prepare_bitsandbytes(model: Any, dtype: torch.dtype) -> None:
     for module in model.modules():
         if hasattr(module, "compute_type_is_set"):
             module.compute_dtype, module.compute_type_is_set = dtype, True
+            if (
+                module.out_features % 32 or module.in_features % 64
+            ):  # which its fast CPU kernel refuses
+                module.support_avx512bf16_for_cpu = False
+
+
+def require_finite(model: Any) -> None:
+    for name, tensor in model.named_parameters():
+        if not hasattr(tensor, "quant_state") and not tensor.isfinite().all():
+            raise StartupError(f"the checkpoint's {name} holds NaN or infinity")
+
+
+def _restore_buffers(model: Any, dtype: torch.dtype) -> None:
+    """transformers 5 leaves noise in those that older code computes and the checkpoint lacks."""
+    import accelerate
+
+    places = [(p, n) for p, each in model.named_modules() for n in each._non_persistent_buffers_set]
+    if not places:
+        return
+    with _one_line("the model's buffers"), accelerate.init_empty_weights(include_buffers=False):
+        fresh = dict(
+            type(model)._from_config(copy.deepcopy(model.config), dtype=dtype).named_modules()
+        )
+    for place, name in places:
+        module, made = model.get_submodule(place), getattr(fresh.get(place), name, None)
+        if made is not None and not made.is_meta and (loaded := getattr(module, name)) is not None:
+            setattr(module, name, made.to(loaded.device))
 
 
 def _extra_layer(unused: set[str], model: Any) -> str | None:

@@ -5,6 +5,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +28,10 @@ class NotPagedError(Exception):
     """The model needs something of its cache, or of attention, that the paged kind lacks."""
 
 
+class CachePositionsError(NotPagedError):
+    """Padding would move its positions too, perhaps only in texts too long for a trial."""
+
+
 class Call(NamedTuple):
     """One of the times that a forward pass asks for attention."""
 
@@ -38,8 +43,28 @@ class Call(NamedTuple):
     cap: float
 
 
-class _Mask(NamedTuple):
+@dataclass(frozen=True)
+class _Mask:
     allows: Callable[..., Tensor]  # takes a row, a head, a query's position and a key's
+
+    def __getitem__(self, parts: Any) -> "_Mask":
+        if not all(part in (slice(None), slice(0, None)) for part in parts):
+            raise TypeError("only a slice of everything leaves a mask as it is")
+        return self
+
+
+class _Elsewhere(transformers.DynamicCache):  # type: ignore[misc]
+    """Keeps nothing, and claims to hold a long text."""
+
+    def __init__(self, length: int) -> None:
+        super().__init__()
+        self._length = length
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        return keys, values
+
+    def get_seq_length(self, *_: Any, **__: Any) -> int:
+        return self._length
 
 
 class Paged:
@@ -130,24 +155,19 @@ def _trace(pretrained: Pretrained, context_length: int) -> list[Call]:
 
     def note(queries: Tensor, keys: Tensor, values: Tensor, mask: Any, **options: Any) -> Tensor:
         calls.append(_call(queries, keys, values, _window(mask, context_length), options))
-        return mix(queries, keys, values)
-
-    def mix(queries: Tensor, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> Tensor:
-        """Any function of all three serves."""
-        attend = torch.nn.functional.scaled_dot_product_attention
-        return attend(queries, keys, values, enable_gqa=True).transpose(1, 2).contiguous()
-
-    class Elsewhere(transformers.DynamicCache):  # type: ignore[misc]
-        """Keeps nothing, and claims to hold a long text."""
-
-        def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-            return keys, values
-
-        def get_seq_length(self, *_: Any, **__: Any) -> int:
-            return context_length - _TOKENS
+        return _mix(queries, keys, values)
 
     ids = torch.arange(_TOKENS, device=pretrained.device)[None]
     run = functools.partial(pretrained.forward, ids + 3, slice(None), position_ids=ids)
+    stateful = None
+    with _attending(pretrained, _SERVING, _mix):
+        try:
+            without = run(None, use_cache=False)[0]
+            far = run(_Elsewhere(context_length - _TOKENS), use_cache=True)[0]
+        except Exception as error:  # from a layer that looks for its state
+            stateful = error
+    if not stateful and not far.allclose(without, 1e-3, 1e-3):
+        raise CachePositionsError("it reads positions from its cache")
     with _attending(pretrained, _TRACING, note):
         try:
             run(None, use_cache=False, attention_mask=torch.ones_like(ids))
@@ -155,15 +175,15 @@ def _trace(pretrained: Pretrained, context_length: int) -> list[Call]:
             raise NotPagedError("it applies its attention mask itself") from error
     if not calls:
         raise NotPagedError("it does not use transformers' attention interface")
-    with _attending(pretrained, _SERVING, mix):
-        without = run(None, use_cache=False)[0]
-        try:
-            same = run(Elsewhere(), use_cache=True)[0].allclose(without, 1e-3, 1e-3)
-        except Exception as error:  # from a layer that looks for its state
-            raise NotPagedError("its cache holds more than keys and values") from error
-    if not same:
-        raise NotPagedError("it reads positions from its cache")
+    if stateful:
+        raise NotPagedError("its cache holds more than keys and values") from stateful
     return calls
+
+
+def _mix(queries: Tensor, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> Tensor:
+    """Any function of all three serves a trace."""
+    attend = torch.nn.functional.scaled_dot_product_attention
+    return attend(queries, keys, values, enable_gqa=True).transpose(1, 2).contiguous()
 
 
 def _call(

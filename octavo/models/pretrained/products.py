@@ -63,7 +63,10 @@ class Products:
             if experts is not None:
                 choice = self._rows("choice", len(source), packed.experts).data[:count]
                 choice.zero_().scatter_(1, experts[start : start + count, None], 1)
-            parts.append(self._run(replay, count, result, x.dtype))
+            # In bfloat16, GPT-2's logits would be half a unit apart.
+            parts.append(
+                self._run(replay, count, result, result.dtype if packed.table else x.dtype)
+            )
         return (parts[0] if len(parts) == 1 else torch.cat(parts)).view(
             *x.shape[:-1], packed.outputs
         )
