@@ -38,8 +38,9 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     model = parser.parse_args().model
     prompts = Prompts(Tokenizer.from_file(str(ModelSource(model).folder() / "tokenizer.json")))
-    rng, solo = random.Random(0), replace(WORKLOADS["solo"], requests=2)
-    loads = [prompts.draw(workload, rng) for workload in (WARM_UP, solo, WORKLOADS["chat"])]
+    rng, solo = random.Random(0), replace(WORKLOADS["solo"], requests=1)
+    chat = replace(WORKLOADS["chat"], requests=16)
+    loads = [prompts.draw(workload, rng) for workload in (WARM_UP, solo, chat)]
     served = {name: _serve(model, name, loads) for name in quality.SETTINGS}
     runs = [
         libraries.isolated(libraries.measure_transformers, model, dtype, loads)[1:]

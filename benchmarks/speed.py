@@ -85,8 +85,9 @@ def entries(arguments: argparse.Namespace) -> list[Entry]:
             ("float32", EVERY),
             ("bfloat16", EVERY if has_bfloat16() else ("solo",)),
         ]:
-            measure = library(libraries.measure_transformers, model, dtype)
-            found.append(Entry("transformers", dtype, measure, workloads))
+            if arguments.transformers_dtype in (None, dtype):
+                measure = library(libraries.measure_transformers, model, dtype)
+                found.append(Entry("transformers", dtype, measure, workloads))
     return found
 
 
@@ -167,6 +168,7 @@ def main() -> None:
     parser.add_argument("--llama-server", help="the path of llama-server, built for this CPU")
     parser.add_argument("--gguf", help="the model as a Q8_0 GGUF file")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--transformers-dtype", choices=["float32", "bfloat16"], help="not both")
     parser.add_argument("--workloads", nargs="+", choices=EVERY, default=EVERY)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seed", type=int, help="of the prompts, which are otherwise fresh")

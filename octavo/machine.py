@@ -14,6 +14,7 @@ from typing import Any
 psutil: Any = importlib.util.find_spec("psutil") and importlib.import_module("psutil")
 
 ROOT = Path("/")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def usable_cores(root: Path = ROOT) -> int:
@@ -68,6 +69,13 @@ def return_freed_memory() -> None:
     """glibc keeps what loading freed unless it is asked."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
+
+
+def reuse_freed_memory() -> None:
+    """Torch allocates each result anew, and glibc would hand a large one fresh pages every time."""
+    if sys.platform == "linux" and (option := getattr(ctypes.CDLL(None), "mallopt", None)):
+        option(_M_MMAP_THRESHOLD, 32 << 20)
+        option(_M_TRIM_THRESHOLD, 128 << 20)
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

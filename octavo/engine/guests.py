@@ -62,6 +62,7 @@ def load_transformers(config: EngineConfig, plan: Plan, progress: Progress | Non
         hosted = host(config, plan, ops, limits, progress)
     gc.collect()
     machine.return_freed_memory()
+    machine.reuse_freed_memory()
     with capacity.running(config), checking(ops):
         pretrained = Pretrained(hosted.model, ops.device)
         trial = Trial(pretrained, hosted.dtype == torch.float32)
