@@ -22,7 +22,7 @@ def main() -> None:
     parser.add_argument("--model", default=Settings().model)
     parser.add_argument("--download-seconds", type=float, default=0)
     options = parser.parse_args()
-    folder = Path(Settings(model=options.model).source.weight_files()[0]).parent
+    folder = Path(Settings(model=options.model).source.pinned().weight_files()[0]).parent
     with (
         tempfile.TemporaryDirectory() as cache,
         hub.hub(folder, options.download_seconds) as source,

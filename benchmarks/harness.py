@@ -72,7 +72,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=Settings().model)
     model = parser.parse_args().model
-    folder = ModelSource(model).weight_files()[0].parent
+    folder = ModelSource(model).pinned().weight_files()[0].parent
     with tempfile.TemporaryDirectory() as scratch:
         task = write_task(Path(scratch))
         with serving([*OCTAVO, model, "--quantization", "none"]) as (url, _):

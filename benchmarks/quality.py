@@ -66,7 +66,7 @@ def measure(
     model: str, text: str, names: Iterable[str] = SETTINGS, tokens: int = TOKENS
 ) -> dict[str, Quality]:
     """By the name in SETTINGS."""
-    folder = ModelSource(model).weight_files()[0].parent
+    folder = ModelSource(model).pinned().weight_files()[0].parent
     ids = transformers.AutoTokenizer.from_pretrained(folder)(text, verbose=False).input_ids
     if len(ids) <= tokens:
         raise ValueError(f"the text has {len(ids)} tokens, and more than {tokens} are needed")

@@ -50,7 +50,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smol():
     """The folder of the real chat model."""
-    return ModelSource(MODEL).weight_files()[0].parent
+    return ModelSource(MODEL).pinned().weight_files()[0].parent
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""The native architectures: what each assumes where config.json is silent, and its tensors' names."""
+"""The native architectures: what each assumes where config.json is silent, and its tensor names."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple

@@ -81,6 +81,6 @@ def _compressed_blocks(given: Mapping[str, Any]) -> list[Any]:
 
 def _refuse(what: str, error: type[StartupError] = StartupError) -> NoReturn:
     raise error(
-        f"the checkpoint is quantised as {what}, which has no native code: serve one in FP8 (E4M3), "
-        "or the unquantised one, which is quantised at load"
+        f"the checkpoint is quantised as {what}, which has no native code: serve one in FP8 "
+        "(E4M3), or the unquantised one, which is quantised at load"
     )
