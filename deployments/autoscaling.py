@@ -13,5 +13,7 @@ def by_engine_load(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
     reported: Any = context.aggregated_metrics or {}
     needs = {kind: sum(reported.get(kind, {}).values()) for kind in KINDS}
     config: Any = context.config
-    needs["requests"] += (context.total_queued_requests or 0) / config.target_ongoing_requests
+    # Once a generator runs, calls only pass through the queue, and a watcher's would keep it up.
+    if not (context.running_replicas and reported):
+        needs["requests"] += (context.total_queued_requests or 0) / config.target_ongoing_requests
     return math.ceil(max(needs.values())), {}

@@ -27,6 +27,7 @@ from octavo.engine.config import EngineConfig
 from octavo.engine.messages import Output, Receipt, Request, Runtime, Stats
 from octavo.engine.pressure import Pressure
 from octavo.errors import RequestError, StartupError
+from octavo.observe.journal import Ask, Report
 from octavo.settings import Settings
 from octavo.text.vocabulary import GrammarVocabulary
 
@@ -87,6 +88,7 @@ class Generator:
             on_death=lambda: _exit("the engine's thread died"),
             interval=settings.stream_interval_ms / 1e3,
             max_queued_tokens=settings.max_queued_tokens,
+            replica=serve.get_replica_context().replica_id.unique_id,
         )
         self._handovers = None
         if prefill:
@@ -129,6 +131,9 @@ class Generator:
 
     async def describe(self, seat: None = None) -> tuple[Runtime, Stats]:
         return self._runtime, self._loop.stats()
+
+    async def observe(self, ask: Ask, seat: None = None) -> Report:
+        return self._loop.observer.report(ask)
 
     async def record_replica_metadata(self) -> dict[str, str]:
         return self._marks

@@ -35,14 +35,14 @@ class Handles:
         pools: list[PoolLink],
     ) -> None:
         """The last of `pools` takes the requests. Any before it is its prefill pool."""
-        self._model, self._pools = model, list(map(Pool, pools))
+        self._model, self.pools = model, list(map(Pool, pools))
         # During a redeploy a pool may hold another model. A lone one answers to any name.
         self._wanted = {"vocabulary": model.vocabulary} | ({} if alone else {"name": model.name})
         self._tokenizer = tokenizer.options(_by_reference=False)
         self._detokenizer = detokenizer.options(_by_reference=False)
         self._detokenize = self._tokenizer.options(method_name="detokenize")
         self._waking: asyncio.Task[None] | None = None
-        self.health = HealthProbe(["Tokenizer", "Detokenizer"], self._pools)
+        self.health = HealthProbe(["Tokenizer", "Detokenizer"], self.pools)
 
     async def encode(self, jobs: list[EncodeJob]) -> list[Encoded] | RequestError:
         encoded: list[Encoded] | RequestError = await _call_stateless(
@@ -57,12 +57,12 @@ class Handles:
         return text
 
     def generate(self, requests: list[Request]) -> AsyncGenerator[Receipt | list[Output], None]:
-        if len(self._pools) > 1 and not any(pool.running() for pool in self._pools):
+        if len(self.pools) > 1 and not any(pool.running() for pool in self.pools):
             self._wake_prefill()
-        return self._pools[-1].generate(self._wanted, requests)
+        return self.pools[-1].generate(self._wanted, requests)
 
     async def abort(self, ids: list[str]) -> None:
-        await self._pools[-1].abort(ids)
+        await self.pools[-1].abort(ids)
 
     async def decode(self, jobs: list[DecodeJob]) -> list[Decoded]:
         decoded: list[Decoded] = await _call_stateless(
@@ -78,7 +78,7 @@ class Handles:
 
         async def call() -> None:
             with contextlib.suppress(RayActorError, grpc.RpcError, DeploymentUnavailableError):
-                await self._pools[0].handle.describe.remote()
+                await self.pools[0].handle.describe.remote()
 
         if self._waking is None or self._waking.done():
             self._waking = asyncio.create_task(call(), context=contextvars.Context())

@@ -14,20 +14,21 @@ from octavo.api.catalog import Health, ReplicaCheck
 from octavo.engine.messages import Runtime, Stats
 
 T = TypeVar("T")
-_FRESH_SECONDS = 0.5
 _TIMEOUT_SECONDS = 5
 _REMOVED = "REMOVED"
 
 
-class _Shared(Generic[T]):
+class Shared(Generic[T]):
     """However many ask, one look is under way at a time."""
 
-    def __init__(self, look: Callable[[], Coroutine[None, None, T]]) -> None:
-        self._look, self._looked_at = look, 0.0
+    def __init__(
+        self, look: Callable[[], Coroutine[None, None, T]], fresh_seconds: float = 0.5
+    ) -> None:
+        self._look, self._fresh_seconds, self._looked_at = look, fresh_seconds, 0.0
         self._task: asyncio.Task[T] | None = None
 
     async def __call__(self) -> T:
-        stale = time.monotonic() - self._looked_at > _FRESH_SECONDS
+        stale = time.monotonic() - self._looked_at > self._fresh_seconds
         if self._task is None or (self._task.done() and stale):
             self._looked_at = time.monotonic()
             self._task = asyncio.create_task(self._look(), context=contextvars.Context())
@@ -39,8 +40,8 @@ class HealthProbe:
         self._needed = ["Ingress", *stages, *(pool.name for pool in pools)]
         self._application, self._pools = serve.get_replica_context().app_name, pools
         self._runtime: Runtime | None = None
-        self._absent = _Shared(self._find_absent)
-        self._health, self._checks = _Shared(self._find), _Shared(self._check)
+        self._absent = Shared(self._find_absent)
+        self._health, self._checks = Shared(self._find), Shared(self._check)
 
     async def look(self) -> Health:
         return await self._health()
@@ -71,7 +72,7 @@ class HealthProbe:
         if set(absent.values()) - {"HEALTHY", "DOWNSCALING"}:
             return Health("loading", self._runtime)
         awake = (pool for pool in self._pools if pool.name not in absent)
-        reports = await asyncio.gather(*map(_describe, awake))
+        reports = await asyncio.gather(*map(describe, awake))
         if not all(reports):
             return Health("loading", self._runtime)
         generators = tuple(report for pool in reports for report in pool)
@@ -87,7 +88,7 @@ class HealthProbe:
         ]
 
 
-async def _describe(pool: Pool) -> list[tuple[Runtime, Stats]]:
+async def describe(pool: Pool) -> list[tuple[Runtime, Stats]]:
     try:
         answers = await pool.handle.broadcast("describe").results_async(
             timeout_s=_TIMEOUT_SECONDS, return_exceptions=True

@@ -5,20 +5,23 @@ import contextvars
 from typing import Any
 
 from ray import serve
-from ray.serve.exceptions import DeploymentUnavailableError
 from starlette.types import ASGIApp
 
 from deployments.back_pressure import BackPressure
 from deployments.handles import EmbedderHandles, Handles
+from deployments.ledger import SharedLedger
 from deployments.logs import join_serves_log
-from deployments.pool import PoolLink
+from deployments.pool import Pool, PoolLink
+from deployments.replicas import Replicas
 from octavo import machine
 from octavo.api.app import create_app
 from octavo.api.catalog import Catalog, EmbeddingOffer, Offer
 from octavo.api.embeddings import EmbeddingPipeline
+from octavo.api.observing import Observatory
 from octavo.api.pipeline import Pipeline
 from octavo.keys import read_keys
 from octavo.models.embedding_config import EmbeddingConfig
+from octavo.observe.journal import Ask, Report
 from octavo.served import ServedModel
 from octavo.settings import Settings
 
@@ -35,17 +38,23 @@ class Ingress:
         join_serves_log()
         machine.prepare_threads()
         offers = []
+        watched: list[tuple[str, Pool]] = []
         for model, own, pools in models:
             handles = Handles(model, len(models) == 1, tokenizer, detokenizer, pools)
             offers.append(Offer(model, own, Pipeline(handles, model, own), handles.health))
+            watched += [(model.name, pool) for pool in handles.pools]
         embedding = None
         if embedder:
             config, embedders = embedder[0], EmbedderHandles(*embedder)
             pipeline = EmbeddingPipeline(embedders, config, settings)
             embedding = EmbeddingOffer(config, pipeline, embedders.health)
         self._catalog, keys = Catalog(offers, embedding), read_keys(settings.api_key_file)
-        self._peers: Any = None
-        self._app = create_app(self._catalog, settings, self._cancel_anywhere, keys)
+        self._replicas = Replicas(watched, embedding.model.name if embedding else None)
+        ledger = SharedLedger(serve.get_replica_context().app_name)
+        self._observatory = Observatory(self._replicas, ledger, settings)
+        self._app = create_app(
+            self._catalog, self._observatory, settings, self._cancel_anywhere, keys
+        )
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return BackPressure(self._app)
@@ -53,16 +62,11 @@ class Ingress:
     async def cancel(self, name: str) -> bool:
         return self._catalog.cancel(name)
 
-    async def _cancel_anywhere(self, name: str) -> bool:
-        async def ask_all() -> list[Any]:
-            if self._peers is None:
-                own = serve.get_replica_context()
-                self._peers = serve.get_deployment_handle(own.deployment, own.app_name)
-            answers = self._peers.broadcast("cancel", name)
-            try:
-                return list(await answers.results_async(timeout_s=5, return_exceptions=True))
-            except (DeploymentUnavailableError, TimeoutError):
-                return []
+    async def observe(self, ask: Ask) -> Report:
+        return self._observatory.accounts.journal.read(ask.cursors or {})
 
+    async def _cancel_anywhere(self, name: str) -> bool:
         here = self._catalog.cancel(name)  # no broadcast reaches a replica that is draining
-        return True in await asyncio.create_task(ask_all(), context=contextvars.Context()) or here
+        asking = self._replicas.broadcast(5, "cancel", name)
+        answers = await asyncio.create_task(asking, context=contextvars.Context())
+        return True in (answers or ()) or here

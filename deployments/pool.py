@@ -7,7 +7,7 @@ import time
 import uuid
 from array import array
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import xxhash
@@ -86,7 +86,7 @@ class Pool:
             admitted, replica = receipt.refusal is None, str(seat.replica)
             if not admitted:
                 self.release(seat.ids)
-            yield receipt
+            yield replace(receipt, replica=replica)
             async for outputs in messages:
                 self.release(output.id for output in outputs if output.finish_reason)
                 self.place((o.id for o in outputs if not o.finish_reason), replica)
@@ -135,14 +135,14 @@ class Pool:
             if (replica := self._replica_of.get(key)) in running:
                 at[replica].append(key)
         self.release(ids)
-        await asyncio.gather(*(self._ask(name, _ABORT_SECONDS, "abort", at[name]) for name in at))
+        await asyncio.gather(*(self.ask(name, _ABORT_SECONDS, "abort", at[name]) for name in at))
 
     async def probe(self) -> dict[str, str | None]:
         """Each running replica, and why it generates no token."""
 
         async def one(name: str) -> str | None:
             try:
-                fault: str | None = await self._ask(name, _PROBE_SECONDS, "probe")
+                fault: str | None = await self.ask(name, _PROBE_SECONDS, "probe")
             except Exception as error:
                 return one_line(error)
             return fault
@@ -185,7 +185,7 @@ class Pool:
         counted = stats["most"] if stats.get("caller") == self._caller else own
         return own + max(0, int(stats.get("requests", 0) - counted))
 
-    async def _ask(self, replica: str, seconds: float, method: str, *arguments: Any) -> Any:
+    async def ask(self, replica: str, seconds: float, method: str, *arguments: Any) -> Any:
         deadline = time.monotonic() + seconds
 
         def check() -> None:

@@ -26,6 +26,7 @@ from octavo.flags import join_adapters, takes_settings
 from octavo.keys import VARIABLE, read_keys
 from octavo.models.adapter_config import adapter_weights
 from octavo.models.source import ModelSource
+from octavo.observe.files import prepare, prepare_recording
 from octavo.served import resolve
 from octavo.served_embedding import resolve_embedding
 from octavo.settings import read_settings
@@ -69,12 +70,16 @@ def serve(
         raise StartupError(f"two models are given: {name!r} and --model {flags['model']!r}")
     if api_key is not None:
         _restart_without_key(api_key, flags["api_key_file"])
-    if flags["api_key_file"]:
-        flags["api_key_file"] = str(Path(flags["api_key_file"]).expanduser().absolute())
+    for key in filter(flags.get, ("api_key_file", "record", "request_log")):
+        flags[key] = str(Path(flags[key]).expanduser().absolute())
     settings = read_settings(flags | {"model": name or flags["model"]})
     if not read_keys(settings.api_key_file) and host not in ("127.0.0.1", "::1", "localhost"):
         _warn(f"whoever reaches {host} can use this server; --api-key would stop that")
     _check_port(host, port)
+    if settings.record:
+        prepare_recording(settings.record)
+    if settings.request_log:
+        prepare(settings.request_log, "request_log")
     models = [resolve(each) for each in settings.each_model()]
     if embedding := resolve_embedding(settings):
         embedding.weight_files(progress=True)
@@ -179,6 +184,27 @@ def batch(
         run = run_batch(Server(url, api_key), source, out, concurrency, progress)
         answered, failed = asyncio.run(run)
     print(f"{out} has {answered} answers and {failed} errors")
+
+
+@app.command()
+def replay(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="Written by --record.")],
+    host: Host = "127.0.0.1",
+    port: Port = 8001,
+    export: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write a page that needs no server.")
+    ] = None,
+) -> None:
+    """Play a recording in the browser."""
+    from octavo.web import page, recording, replay
+
+    player = page.render(recording.pack(file))
+    if export:
+        print(f"Wrote {replay.export(player, export)}")
+        return
+    with replay.ReplayServer(player, host, port) as server:
+        print(f"The replay is at {server.url}", flush=True)
+        server.serve_forever()
 
 
 def _restart_without_key(key: str, file: str | None) -> None:

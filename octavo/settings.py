@@ -26,7 +26,13 @@ VARIABLES = {
 }
 # These belong to the server, and the rest to each model.
 _SERVER_WIDE = {"models", "api_key_file", "public_metrics", "allowed_origins", "ingress_replicas"}
-_SERVER_WIDE |= {"embedding_model", "embedding_replicas"}
+_SERVER_WIDE |= {
+    "embedding_model",
+    "embedding_replicas",
+    "record",
+    "events_show_text",
+    "request_log",
+}
 # vLLM has users name a checkpoint's format. Here it is read from the checkpoint.
 _STORED_FP8 = dict.fromkeys(["compressed-tensors", "fbgemm_fp8", "modelopt"], "fp8")
 _BITSANDBYTES = {"bitsandbytes": "nf4", "bnb_int8": "bnb-int8"}
@@ -213,6 +219,15 @@ class Settings(BaseModel):
         description="A file of API keys, one a line, on every node that runs an ingress.",
     )
     public_metrics: bool = Field(default=False, description="`/metrics` needs no API key.")
+    record: Name | None = Field(
+        default=None, description="A file to append the engine's events to, for `octavo replay`."
+    )
+    events_show_text: bool = Field(
+        default=False, description="Events and recordings hold the text of everyone's answers."
+    )
+    request_log: Name | None = Field(
+        default=None, description="A file for each request's line, in place of the ingress's log."
+    )
     allowed_origins: Annotated[tuple[str, ...], BeforeValidator(_origins)] = Field(
         default=(), description="The web origins that may call the API, or `*`. By default none."
     )
@@ -353,6 +368,8 @@ class Settings(BaseModel):
             raise ValueError(f"an adapter has the model's own name, {self.name!r}")
         if self.embedding_replicas and not self.embedding_model:
             raise ValueError("embedding_replicas is given, but no embedding_model")
+        if self.record and self.record == self.request_log:
+            raise ValueError("record and request_log cannot be one file")
         if self.models and "model" in self.model_fields_set:
             raise ValueError("give model or models, not both")
         return self

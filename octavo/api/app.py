@@ -8,7 +8,8 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
 import octavo
-from octavo.api import routes, status
+from octavo.api import observing, routes, status
+from octavo.api.accounting import Accounting
 from octavo.api.catalog import Catalog
 from octavo.api.guards import ReadBody, RequireKey, error_response
 from octavo.errors import RequestError
@@ -17,6 +18,7 @@ from octavo.settings import Settings
 
 def create_app(
     catalog: Catalog,
+    observatory: observing.Observatory,
     settings: Settings,
     cancel_anywhere: Callable[[str], Awaitable[bool]],
     keys: Collection[str] = (),
@@ -25,11 +27,13 @@ def create_app(
     app = FastAPI(title="octavo", version=octavo.__version__, docs_url=None, redoc_url=None)
     routes.add(app, catalog, cancel_anywhere)
     status.add(app, catalog)
+    observing.add(app, catalog, observatory)
 
     app.add_middleware(ReadBody)
     if keys:
         open_paths = {"/health", "/metrics"} if settings.public_metrics else {"/health"}
         app.add_middleware(RequireKey, keys=keys, open_paths=open_paths)
+    app.add_middleware(Accounting, accounts=observatory.accounts, counted=routes.MODEL_PATHS)
     app.add_middleware(
         CORSMiddleware,
         allow_origins=settings.allowed_origins,

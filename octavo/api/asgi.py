@@ -31,8 +31,11 @@ class ScopedResponse(Response):
 class EventStream(Response):
     """Each item is one write of whole events. Comments fill a silence, or proxies would hang up."""
 
-    def __init__(self, events: AsyncIterator[str]) -> None:
+    def __init__(
+        self, events: AsyncIterator[str], seconds: float | None = None, comment: str = "keep-alive"
+    ) -> None:
         super().__init__()
+        self._seconds, self._comment = seconds or _KEEP_ALIVE_SECONDS, comment
         self._events, self._written_at = events, time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -48,10 +51,10 @@ class EventStream(Response):
 
     async def _keep_alive(self, send: Send) -> None:
         while True:
-            if (wait := self._written_at + _KEEP_ALIVE_SECONDS - time.monotonic()) > 0:
+            if (wait := self._written_at + self._seconds - time.monotonic()) > 0:
                 await asyncio.sleep(wait)
             else:
-                await self._write(send, ": keep-alive\n\n")
+                await self._write(send, f": {self._comment}\n\n")
 
     async def _write(self, send: Send, text: str) -> None:
         self._written_at = time.monotonic()

@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import replace
 
+from octavo.api.account import Account
 from octavo.api.choice import Choice
 from octavo.api.generation import Generation
 from octavo.engine.messages import MOST_STRIKES, Request
@@ -13,8 +14,8 @@ _MOST_LOSSES = 32
 class Flight:
     """A choice's key never changes. To an engine it goes by a new id on each attempt."""
 
-    def __init__(self, generation: Generation, adapter: str | None) -> None:
-        self.generation, self.adapter = generation, adapter
+    def __init__(self, generation: Generation, adapter: str | None, account: Account) -> None:
+        self.generation, self.adapter, self.account = generation, adapter, account
         self.choices: dict[str, Choice] = {}  # those whose last text is not yet written
         self.labels: dict[str, str] = {}  # the client's names for them
         self.fingerprint: str | None = None  # of the generator that gave its first token

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from octavo.api.dialects import anthropic_answer, openai_answer
 from octavo.errors import RequestError
 
+ACCOUNT = "octavo.account"  # in the scope of a POST
 LARGEST_BODY = 16 << 20
 _SMALL_BODY = 64 << 10  # is let in however much the others hold
 _MOST_HELD = 32 * LARGEST_BODY
@@ -18,7 +19,9 @@ _MOST_DISCARDED = 4 * LARGEST_BODY
 
 
 def error_response(scope: Scope, error: RequestError) -> Response:
-    dialect = anthropic_answer if _path(scope).startswith("/v1/messages") else openai_answer
+    if account := scope.get(ACCOUNT):
+        account.error = error
+    dialect = anthropic_answer if path_of(scope).startswith("/v1/messages") else openai_answer
     headers = {"Retry-After": "1"} if error.status in (429, 503) else {}
     headers |= {"WWW-Authenticate": "Bearer"} if error.status == 401 else {}
     return JSONResponse(dialect.error_body(error), error.status, headers)
@@ -32,11 +35,15 @@ class RequireKey:
         self._keys = [key.encode() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or _path(scope) in self._open_paths or self._has_key(scope):
+        if scope["type"] != "http" or self._is_open(scope) or self._has_key(scope):
             return await self._app(scope, receive, send)
         message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
         error = RequestError(message, code="invalid_api_key", status=401)
         return await error_response(scope, error)(scope, receive, send)
+
+    def _is_open(self, scope: Scope) -> bool:
+        """The page holds nothing of this server's, and is what asks a person for the key."""
+        return path_of(scope) in self._open_paths or wants_page(scope)
 
     def _has_key(self, scope: Scope) -> bool:
         headers = Headers(scope=scope)
@@ -100,6 +107,11 @@ class ReadBody:
         return route.result() if route.done() else None
 
 
-def _path(scope: Scope) -> str:
+def wants_page(scope: Scope) -> bool:
+    at_root = scope["method"] == "GET" and path_of(scope) in ("", "/")
+    return at_root and "text/html" in Headers(scope=scope).get("accept", "").lower()
+
+
+def path_of(scope: Scope) -> str:
     """Less the application's route prefix."""
     return str(scope["path"]).removeprefix(scope.get("root_path", ""))

@@ -13,6 +13,7 @@ from dataclasses import replace
 from typing import Protocol, TypeVar
 
 from octavo import fingerprint
+from octavo.api.account import Account
 from octavo.api.choice import Choice
 from octavo.api.flight import Flight, key_of
 from octavo.api.generation import Generation, GenerationRequest
@@ -73,13 +74,16 @@ class Pipeline:
         streamed: bool,
         route: Route | None = None,
         adapter: str | None = None,
+        account: Account | None = None,
     ) -> AsyncIterator[Generation]:
         """Refuses before it yields, unless a stream waits long. Leaving aborts the generation."""
         jobs = [EncodeJob(r.prompt, r.shape, r.echo, r.add_special_tokens) for r in requests]
         loop = asyncio.get_running_loop()
         deadline = loop.time() + self._timeout
         prompts = await self.encode(jobs)
-        flight = self._take_off(requests, prompts, streamed, route or Route(), adapter)
+        flight = self._take_off(
+            requests, prompts, streamed, route or Route(), adapter, account or Account()
+        )
         alarm = loop.call_at(deadline, lambda: self._fail(flight, timed_out(self._timeout)))
         watch = asyncio.create_task(self._await(flight, flight.accepted))
         try:
@@ -123,12 +127,13 @@ class Pipeline:
         streamed: bool,
         route: Route,
         adapter: str | None,
+        account: Account,
     ) -> Flight:
         if sum(self._unrouted.values()) + sum(request.n for request in requests) > MOST_WAITING:
             message = "Too many requests are waiting for a generator. Try again shortly."
             raise RequestError(message, code="queue_full", status=429)
         generation = Generation(requests, adapter or self._model.name, streamed)
-        flight = Flight(generation, adapter)
+        flight = Flight(generation, adapter, account)
         for request, encoded in zip(requests, prompts, strict=True):
             generation.hold(request.n * len(encoded.ids) if encoded.echo else 0)
             for sampling in self._sampling(request, encoded):
@@ -139,6 +144,7 @@ class Pipeline:
                 )
                 flight.add(Choice(index, request, encoded), work, request.label)
         generation.start([choice.usage for choice in flight.choices.values()])
+        account.tokenized(generation, len(flight.choices))
         self._flights |= dict.fromkeys(flight.choices, flight)
         self._submit(flight)
         return flight
@@ -153,6 +159,7 @@ class Pipeline:
         self._abort(*map(flight.engine_id, flight.choices))
         if flight.note_loss():
             logger.warning("resuming a request that lost its generator: %r", cause)
+            flight.account.lost(sum(len(c.answered) for c in flight.choices.values()))
             flight.end_attempt()
             self._detach(self._resume(flight, _PATIENCE_SECONDS * flight.suspect))
         else:
@@ -219,6 +226,7 @@ class Pipeline:
             self._lose(flight, None)
         else:
             flight.carrier = receipt.carrier
+            flight.account.placed(receipt.replica)
             flight.accepted.set()
             self._abort(*flight.dropped)
 
@@ -239,6 +247,7 @@ class Pipeline:
                 self._abort(output.id)  # again: the first may have come too early, or been lost
             return
         flight.note_output()
+        flight.account.heard(output)
         generation, choice = flight.generation, flight.choices[key]
         if flight.fingerprint is None:
             flight.fingerprint, text_side = maker, self._model.fingerprint + (flight.adapter or "")
@@ -287,6 +296,7 @@ class Pipeline:
 
     def _write(self, flight: Flight, key: str, decoded: Decoded) -> None:
         if delta := flight.choices[key].write(decoded):
+            flight.account.wrote(delta)
             flight.generation.write(delta)
             if delta.finish_reason:
                 self.served += flight.generation.finished

@@ -23,6 +23,7 @@ from octavo.api.dialects.openai_request import ChatBody, CompletionBody
 from octavo.api.dialects.responses_request import ResponsesBody
 from octavo.api.dialects.tokenize import DetokenizeBody, TokenizeBody
 from octavo.api.generation import Delta, Generation
+from octavo.api.guards import ACCOUNT
 from octavo.errors import RequestError
 from octavo.routing.policies import read_route
 
@@ -43,6 +44,7 @@ _GENERATING: dict[str, dict[type[Asking], Callable[[Any, Generation], Writer]]] 
     "/chat/stream": {native.StreamedChatBody: native.PlainChatWriter},
     "/generate": {sglang.SglangBody: sglang.SglangWriter, native.PromptBody: native.PromptWriter},
 }
+MODEL_PATHS = {*_GENERATING, "/v1/embeddings"}
 
 
 def add(app: FastAPI, catalog: Catalog, cancel_anywhere: Callable[[str], Awaitable[bool]]) -> None:
@@ -63,13 +65,14 @@ def add(app: FastAPI, catalog: Catalog, cancel_anywhere: Callable[[str], Awaitab
 
         async def endpoint(request: Request) -> Response:
             (offer, adapter), (body, requests) = await _read(request, catalog.find, translate)
+            (account := request.scope[ACCOUNT]).model = adapter or offer.model.name
             requests, route = body.in_legs(
                 requests, read_route(request.headers), len(offer.settings.pools)
             )
 
             @contextlib.asynccontextmanager
             async def respond() -> AsyncIterator[Response]:
-                opened = offer.pipeline.open(requests, body.streamed, route, adapter)
+                opened = offer.pipeline.open(requests, body.streamed, route, adapter, account)
                 async with opened as generation:
                     writer = writers[type(body)](body, generation)
                     if body.streamed:
@@ -88,7 +91,10 @@ def add(app: FastAPI, catalog: Catalog, cancel_anywhere: Callable[[str], Awaitab
     async def embeddings(request: Request) -> Response:
         read = functools.partial(validate, EmbeddingBody)
         offer, body = await _read(request, catalog.find_embedding, read)
-        chunks = body.answer(offer.model.name, await offer.pipeline.embed(body.translate()))
+        (account := request.scope[ACCOUNT]).model = offer.model.name
+        embedded = await offer.pipeline.embed(body.translate())
+        account.embedded(embedded.tokens)
+        chunks = body.answer(offer.model.name, embedded)
         if len(body.input) <= _QUICK_TO_WRITE:
             return Response(b"".join(chunks), media_type="application/json")
         return StreamingResponse(chunks, media_type="application/json")

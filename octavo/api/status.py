@@ -3,22 +3,16 @@
 import asyncio
 import dataclasses
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fastapi import FastAPI, Request
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
-from prometheus_client.core import GaugeMetricFamily
-from starlette.responses import JSONResponse, Response
+from starlette.responses import HTMLResponse, JSONResponse, Response
 
 import octavo
 from octavo.api.catalog import Catalog, EmbeddingOffer, Health, Offer
-
-_GAUGES = {
-    "num_requests_running": "Requests in a batch.",
-    "num_requests_waiting": "Requests in a queue.",
-    "kv_cache_usage_perc": "The share of KV blocks in use, from 0 to 1.",
-}
+from octavo.api.guards import wants_page
+from octavo.web import page
 
 
 def add(app: FastAPI, catalog: Catalog) -> None:
@@ -46,9 +40,14 @@ def add(app: FastAPI, catalog: Catalog) -> None:
         return [catalog.find_any(name)] if name else catalog.everything
 
     @app.get("/")
-    async def root() -> Response:
-        name, status = catalog.offers[0].model.name, _worst(await _look(catalog.everything))
-        return JSONResponse({"model": name, "version": octavo.__version__, "status": status})
+    async def root(request: Request) -> Response:
+        varies = {"Vary": "Accept"}
+        if wants_page(request.scope):
+            live = page.render()
+            return HTMLResponse(live.html, headers=live.headers | varies)
+        name, status = catalog.offers[0].model.name, worst(await look(catalog.everything))
+        about = {"model": name, "version": octavo.__version__, "status": status}
+        return JSONResponse(about, headers=varies)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -61,7 +60,7 @@ def add(app: FastAPI, catalog: Catalog) -> None:
 
     @app.get("/health")
     async def health(request: Request) -> Response:
-        found = await _look(offers := asked_for(request))
+        found = await look(offers := asked_for(request))
         stats = (stats for each in found.values() for _, stats in each.generators)
         briefs = {
             name: {"status": it.status, "runtime": it.runtime and dataclasses.asdict(it.runtime)}
@@ -69,7 +68,7 @@ def add(app: FastAPI, catalog: Catalog) -> None:
         }
         settings = (offers[0] if isinstance(offers[0], Offer) else catalog.offers[0]).settings
         report = {
-            "status": _worst(found),
+            "status": worst(found),
             "model": offers[0].model.name,
             "uptime_seconds": round(time.time() - started, 3),
             "requests_served": sum(offer.pipeline.served for offer in offers),
@@ -91,40 +90,15 @@ def add(app: FastAPI, catalog: Catalog) -> None:
             for pool, index, name, error in found
         ]
         failed = [replica["id"] for replica in replicas if replica["error"]]
-        status = "failed" if failed else _worst(await _look(offers))
+        status = "failed" if failed else worst(await look(offers))
         report = {"status": status, "failed": failed, "replicas": replicas}
         return JSONResponse(report, 200 if status == "ok" else 503)
 
-    @app.get("/metrics", response_class=Response)
-    async def metrics() -> Response:
-        gauges: Any = _Gauges(await _look(catalog.offers))
-        return Response(generate_latest(gauges), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-
-async def _look(offers: Sequence[Offer | EmbeddingOffer]) -> dict[str, Health]:
+async def look(offers: Sequence[Offer | EmbeddingOffer]) -> dict[str, Health]:
     found = await asyncio.gather(*(offer.probe.look() for offer in offers))
     return {offer.model.name: health for offer, health in zip(offers, found, strict=True)}
 
 
-def _worst(found: Mapping[str, Health]) -> str:
+def worst(found: Mapping[str, Health]) -> str:
     return max((health.status for health in found.values()), key=["ok", "loading", "failed"].index)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Gauges:
-    """Over each model's generators, under the names that gateways route by."""
-
-    models: Mapping[str, Health]
-
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        gauges = [
-            GaugeMetricFamily(f"vllm:{n}", t, labels=["model_name"]) for n, t in _GAUGES.items()
-        ]
-        for model, health in self.models.items():
-            stats = [stats for _, stats in health.generators]
-            blocks = sum(runtime.num_blocks for runtime, _ in health.generators)
-            used = sum(each.used_blocks for each in stats) / max(blocks, 1)
-            values = sum(s.running for s in stats), sum(s.waiting for s in stats), used
-            for gauge, value in zip(gauges, values, strict=True):
-                gauge.add_metric([model], value)
-        return iter(gauges)

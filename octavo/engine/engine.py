@@ -7,6 +7,7 @@ Penalties and grammars need the last token, so they wait for it between `forward
 """
 
 import logging
+import time
 import warnings
 from collections.abc import Callable
 from typing import NamedTuple
@@ -163,7 +164,8 @@ class Engine:
     def _pack(self, sequence: Sequence) -> None:
         if (first := sequence.export_from) is not None:
             shards = self.runner.read_blocks(sequence.blocks[first:].tolist())
-            sequence.parcel = Parcel(first, [shard.numpy() for shard in shards], sequence.cached)
+            arrays, seconds = [s.numpy() for s in shards], time.monotonic() - sequence.started
+            sequence.parcel = Parcel(first, arrays, sequence.cached, seconds)
 
     def _collect(self) -> list[Output]:
         flight, self._flight = self._flight, None
@@ -184,6 +186,7 @@ class Engine:
         if token < 0:
             return self._finish(sequence, [], "error", "the model's logits are not finite")
         sequence.tokens[-1] = token
+        sequence.prefill_seconds = sequence.prefill_seconds or time.monotonic() - sequence.started
         if not sampling.max_tokens:
             output = self._finish(sequence, [], "length")._replace(parcel=sequence.parcel)
         elif token in sampling.stop_token_ids:
@@ -191,7 +194,7 @@ class Engine:
         elif self._full(sequence):
             output = self._finish(sequence, [token], "length")
         else:
-            output = Output(sequence.id, [token], sequence.cached)
+            output = _output(sequence, [token])
             if matcher:
                 matcher.advance(token)
             if sequence.penalties:
@@ -215,4 +218,21 @@ class Engine:
         if not self._full(sequence):
             self.scheduler.remove(sequence)
         del self._sequences[sequence.id]
-        return Output(sequence.id, tokens, sequence.cached, reason, error)
+        return _output(sequence, tokens, reason, error)
+
+
+def _output(
+    sequence: Sequence,
+    tokens: list[int],
+    reason: FinishReason | None = None,
+    error: str | None = None,
+) -> Output:
+    return Output(
+        sequence.id,
+        tokens,
+        sequence.cached,
+        reason,
+        error,
+        preemptions=sequence.preemptions,
+        prefill_seconds=sequence.prefill_seconds,
+    )

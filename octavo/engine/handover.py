@@ -139,7 +139,8 @@ class Handovers:
             try:
                 # A prompt that kills its replica looks just like those that shared its batch.
                 async with self._quarantine if strikes > 1 else contextlib.nullcontext():
-                    attempt = replace(order, id=uuid.uuid4().hex, export_from=cached)
+                    name = f"{asker.id}.{uuid.uuid4().hex}"  # events show whose it is
+                    attempt = replace(order, id=name, export_from=cached)
                     answer = await self._prefill(attempt)
             except Exception as error:
                 logger.warning("a prompt lost its prefill replica: %r", error)

@@ -10,6 +10,7 @@ import torch
 
 from octavo.engine.engine import Engine
 from octavo.engine.messages import MOST_WAITING, Output, Request, Stats
+from octavo.engine.observer import Observer
 from octavo.errors import RequestError
 
 logger = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ class EngineLoop:
         interval: float,
         max_queued_tokens: int | None = None,
         patience: float = 120,
+        replica: str = "",
     ) -> None:
         self._engine, self._deliver, self._on_death = engine, deliver, on_death
         self._interval, self._patience = interval, patience
@@ -42,6 +44,7 @@ class EngineLoop:
         self._held: dict[str, Output] = {}
         self._unanswered: set[str] = set()
         self._sent_at = 0.0
+        self.observer = Observer(engine, replica, lambda: self._inbox_requests)
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
@@ -127,10 +130,12 @@ class EngineLoop:
             while self._read_inbox():
                 self._step_started = started = time.monotonic()
                 outputs = self._engine.step()
-                self._step_started = None
-                self._slowest_step = max(self._slowest_step, time.monotonic() - started)
+                self._step_started, seconds = None, time.monotonic() - started
+                self._slowest_step = max(self._slowest_step, seconds)
+                drawn = sum(len(output.tokens) for output in outputs)  # pacing merges them
                 self.answered_steps += any(not output.error for output in outputs)
                 self._pace(outputs)
+                self.observer.stepped(seconds, drawn)
         except BaseException:
             logger.exception("the engine's thread died")
             self._on_death()
@@ -142,6 +147,7 @@ class EngineLoop:
                 return False
             if isinstance(message, set):
                 self._pace([output for key in message for output in self._engine.abort(key)])
+                self.observer.changed()
                 continue
             with self._lock:
                 for request in message:

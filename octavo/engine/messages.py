@@ -53,6 +53,7 @@ class Parcel(NamedTuple):
     first: int  # the place of the first in that sequence
     shards: "list[NDArray[np.uint8]]"  # for each rank, [layers, blocks, bytes]
     cached_tokens: int
+    seconds: float = 0.0  # that computing them took
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +89,8 @@ class Output(NamedTuple):
     scores: tuple[Score, ...] = ()  # one for each token
     prompt_scores: tuple[Score, ...] = ()  # from the prompt's second token on, in the first output
     parcel: Parcel | None = None
+    preemptions: int = 0  # so far
+    prefill_seconds: float = 0.0  # from its first turn to its first token
 
 
 @dataclass(frozen=True)
@@ -138,3 +141,4 @@ class Receipt:
     carrier: str
     fingerprint: str
     refusal: RequestError | None = None
+    replica: str = ""

@@ -3,6 +3,8 @@
 import bisect
 import math
 import operator
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -47,6 +49,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.waiting_tokens = 0
         self.preemptions = 0
+        self.on_preempt: Callable[[Sequence], None] = lambda sequence: None
         self.arrivals: list[Arrival] = []
         self._slots = list(reversed(range(limits.max_sequences)))  # a stack, like the blocks
 
@@ -131,6 +134,8 @@ class Scheduler:
             self.remove(victim)
             self.add(victim)
             self.preemptions += 1
+            victim.preemptions += 1
+            self.on_preempt(victim)
             if victim is sequence:
                 return
 
@@ -158,6 +163,7 @@ class Scheduler:
         sequence.computed = len(hits) * size
         cached = sequence.computed
         parcel, sequence.parcel = sequence.parcel, None
+        sequence.started = sequence.started or time.monotonic() - (parcel.seconds if parcel else 0)
         # It leaves out what was cached here when it was ordered, which may be gone by now.
         if parcel and parcel.first <= len(hits) and cached < (known := len(sequence.tokens) - 1):
             blocks = sequence.blocks[len(hits) : -(-known // size)]

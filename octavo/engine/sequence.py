@@ -27,12 +27,15 @@ class Sequence:
         "matcher",
         "parcel",
         "penalties",
+        "preemptions",
+        "prefill_seconds",
         "prompt_length",
         "prompt_scores",
         "rank",
         "sampling",
         "scored",
         "slot",
+        "started",
         "state",
         "tokens",
     )
@@ -55,6 +58,8 @@ class Sequence:
         # The positions whose logits have scored the prompt token after them.
         self.scored = 0 if request.sampling.scores_prompt else self.prompt_length - 1
         self.prompt_scores: list[Score] = []
+        self.preemptions = 0
+        self.started = self.prefill_seconds = 0.0  # its first turn, and from then to a token
         self.export_from = request.export_from
         self.parcel = request.parcel  # until it is unpacked, or the one that is to go out
 

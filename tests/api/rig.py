@@ -16,12 +16,14 @@ from safetensors.torch import save_file
 from octavo.api.app import create_app
 from octavo.api.catalog import Catalog, EmbeddingOffer, Health, Offer, ReplicaCheck
 from octavo.api.embeddings import EmbeddingPipeline
+from octavo.api.observing import Observatory
 from octavo.api.pipeline import Pipeline
 from octavo.engine.carriers import Carriers
 from octavo.engine.errands import Errands
 from octavo.engine.grammar import Grammars
 from octavo.engine.loader import load_engine
 from octavo.engine.loop import EngineLoop
+from octavo.observe.ledger import Ledger
 from octavo.served import resolve
 from octavo.served_embedding import resolve_embedding
 from octavo.settings import Settings
@@ -66,7 +68,9 @@ class Stages:
             self.grammars.attach, self.admit, lambda ids: self.way_in.abort(ids), "fingerprint"
         )
         call = asyncio.get_running_loop().call_soon_threadsafe
-        self.way_in = self.loop = EngineLoop(self.engine, lambda o: call(self.deliver, o), print, 0)
+        self.way_in = self.loop = EngineLoop(
+            self.engine, lambda o: call(self.deliver, o), print, 0, replica="only"
+        )
         self.errands = Errands(self.loop)
         self.aborts_to_lose, self.broken, self.decodes, self.calls = 0, False, 0, 0
         self.given_up, self.started, self.admitted = False, asyncio.Event(), []
@@ -148,6 +152,33 @@ class Probe:
         return [ReplicaCheck("generator", 0, "only", await self.stages.errands.probe())]
 
 
+class Alone:
+    """The replicas, as a hub of events sees them."""
+
+    name = "ingress"
+
+    def __init__(self, stages, model="org/wide"):
+        self.observer, self.names = (
+            stages.loop.observer,
+            {"deployment": "Generator", "model": model},
+        )
+        self.ledger = Ledger()
+
+    async def deployments(self):
+        up = {"status": "HEALTHY", "replicas": {"RUNNING": 1}}
+        return [{"name": "Generator", "kind": "generator", "model": self.names["model"]} | up]
+
+    async def generators(self, ask):
+        report = self.observer.report(ask)
+        return {report.replica: report._replace(state=report.state and report.state | self.names)}
+
+    async def other_ingresses(self, ask):
+        return []
+
+    async def post(self, sheet):
+        return self.ledger.post(sheet)
+
+
 class Embedders:
     """The embedder and its probe."""
 
@@ -197,7 +228,8 @@ def serving(folder, keys=(), **given):
         async def cancel(name):
             return catalog.cancel(name)
 
-        app = create_app(catalog, settings, cancel, keys)
+        alone = Alone(stages, model.name)
+        app = create_app(catalog, Observatory(alone, alone.post, settings), settings, cancel, keys)
         rig.server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False))
         await rig.server.serve([listener])
         stages.loop.stop()

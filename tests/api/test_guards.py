@@ -6,7 +6,6 @@ import socket
 import time
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from octavo.errors import StartupError
 from octavo.keys import read_keys
@@ -38,10 +37,15 @@ def test_the_key_covers_every_route_but_health_and_metrics_if_so_set(locked):
         assert {path for path in statuses if statuses[path] != 401} == {"/health", "/metrics"}
     for right in (KEY, {"Authorization": "bearer second"}, {"x-api-key": "second"}):
         assert fetch(f"{locked.url}/v1/models", headers=right)[0] == 200
-    gauges = text_string_to_metric_families(fetch(f"{locked.url}/metrics")[1])
-    assert {gauge.name: gauge.samples[0].value for gauge in gauges}[
-        "vllm:num_requests_running"
-    ] == 0
+    assert "vllm:num_requests_running" in fetch(f"{locked.url}/metrics")[1]
+
+
+def test_the_page_needs_no_key_and_says_nothing_of_the_server(locked):
+    browser = {"Accept": "text/html,*/*;q=0.8"}
+    status, page, headers = fetch(locked.url, headers=browser)
+    assert status == 200 and "org/wide" not in page and "Accept" in headers["Vary"]
+    for path in ("/engine/snapshot", "/engine/events", "/v1/models", "//"):
+        assert fetch(locked.url + path, headers=browser)[0] == 401
 
 
 def test_a_preflight_needs_no_key_and_only_allowed_origins_may_read(locked, rig):

@@ -6,6 +6,7 @@ import shutil
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -13,8 +14,10 @@ import pytest
 from benchmarks.chaos import Chaos, body_of, differing
 from benchmarks.cluster import cluster
 from benchmarks.streams import Answer, Traffic
+from octavo.web.recording import read_events
 from tests.api.rig import save_adapter
 from tests.deployments.live import FRUGAL, fetch, health
+from tests.observe.support import Metrics, Watcher, generators_after
 from tests.support import ROOT, eventually, save_tiny
 
 BRAKED = "tests.deployments.braked:build"
@@ -36,11 +39,18 @@ def tuned(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def nodes(model, tuned):
+def recording(tmp_path_factory):
+    """Its recorder asks the generators all the time, and must neither wake one nor keep one up."""
+    return {"record": str(tmp_path_factory.mktemp("events") / "run.jsonl")}
+
+
+@pytest.fixture(scope="module")
+def nodes(model, tuned, recording):
     """With less time to idle, a slow machine takes a new node away before a replica lands on it."""
     with cluster(workers=4, idle_seconds=8, variables=FRUGAL | {"PYTHONPATH": str(ROOT)}) as made:
         scaling = {"min_replicas": 0, "max_replicas": 2, "max_num_seqs": 12, "ingress_replicas": 2}
-        made.deploy(BRAKED, model=model, routing_policy="manual", **SHARED | scaling | tuned)
+        given = SHARED | scaling | tuned | recording
+        made.deploy(BRAKED, model=model, routing_policy="manual", **given)
         eventually(made.settled, 180)
         yield made
 
@@ -49,6 +59,9 @@ def nodes(model, tuned):
 def load(nodes):
     """Sixteen streams. Closing `load.heavy` leaves four of them."""
     assert health(nodes.url) == (200, "ok") and fetch(f"{nodes.url}/health_generate")[0] == 200
+    assert (
+        fetch(f"{nodes.url}/engine/snapshot")[1]["generators"] == [] and Metrics(nodes.url).samples
+    )
     time.sleep(2)
     assert nodes.settled() and not nodes.replicas("Generator") and not nodes.workers()
     with contextlib.ExitStack() as stack:
@@ -91,12 +104,21 @@ def test_sticky_keys_and_aborts_do_not_depend_on_the_ingress(nodes, load):
         for answer in endless:
             assert fetch(f"{nodes.url}/abort/{answer.id}", {})[1] == {"aborted": True}
     assert [answer.finish_reason for answer in endless] == ["abort"] * 6
+    counts = [Metrics(nodes.url)("vllm:generation_tokens_total") for _ in range(20)]
+    assert counts == sorted(counts) and counts[0] > 0
 
 
 def test_streams_outlive_a_generator_and_a_node(nodes, load):
     chaos = Chaos(nodes, load.many)
-    chaos.strike("Generator")
-    wait_for(nodes, 2)
+    with Watcher(nodes.url) as watcher:
+        first = set(nodes.replicas("Generator"))
+        assert set(generators_after(watcher.events)) == first
+        chaos.strike("Generator")
+        wait_for(nodes, 2)
+        both = set(nodes.replicas("Generator"))
+        eventually(lambda: set(generators_after(watcher.events)) == both)
+    assert {each["replica"] for each in watcher.of("failover")} == first - both
+    assert Metrics(nodes.url)("octavo_failovers_total") >= len(watcher.of("failover"))
     chaos.strike("node")
     assert load.few.errors() + load.many.errors() == []
     assert len({mark for answer in load.many.answers for mark in answer.fingerprints}) == 1
@@ -120,7 +142,7 @@ def test_a_mistaken_redeploy_leaves_the_old_one_serving(nodes, load):
 
 
 def test_a_redeploy_to_two_pools_and_two_models_loses_no_stream(
-    nodes, load, model, tiny, smol, tuned
+    nodes, load, model, tiny, smol, tuned, recording
 ):
     other = shutil.copytree(tiny, f"{model}-other")
     for file in smol.glob("tokenizer*"):
@@ -132,7 +154,7 @@ def test_a_redeploy_to_two_pools_and_two_models_loses_no_stream(
         {"model": other, "served_model_name": "second"} | gang,
     ]
     replaced = Chaos(nodes, load.few).redeploy(
-        lambda: nodes.deploy(BRAKED, models=models, **SHARED)
+        lambda: nodes.deploy(BRAKED, models=models, **SHARED | recording)
     )
     assert replaced == 5 and load.few.errors() == []
 
@@ -150,6 +172,21 @@ def test_none_of_that_changed_a_text_and_the_prefill_pool_did_its_part(nodes, lo
     (decode,), (prefill,) = (nodes.stats(name).values() for name in ("Generator", "Prefill"))
     assert decode.received_blocks > 100 and prefill.prefilled_tokens > 1000
     assert decode.prefilled_tokens < 16 * decode.admitted  # what is left of a cached prompt
+
+
+def test_every_ingress_that_there_was_is_in_the_counters_and_the_recording(nodes, load, recording):
+    """All were replaced, as were generators, but nothing counted before that is lost."""
+    answers = load.few.answers + load.many.answers
+    tokens = sum(answer.usage["completion_tokens"] for answer in answers)
+    assert Metrics(nodes.url)("vllm:generation_tokens_total") > tokens
+    events = list(read_events(Path(recording["record"])))
+    ended = [event["payload"]["request"] for event in events if event["type"] == "finish"]
+    assert len(ended) == len(set(ended))
+    assert sum(answer.id[-32:] in ended for answer in answers) > 0.8 * len(answers)
+    assert {each["deployment"] for each in generators_after(events).values()} == {
+        "Prefill",
+        "Generator",
+    }
 
 
 def test_an_adapter_has_its_own_text_and_takes_none_of_its_bases_blocks(nodes):

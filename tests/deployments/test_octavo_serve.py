@@ -5,6 +5,7 @@ import json
 import os
 import re
 import secrets
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
@@ -17,6 +18,7 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from benchmarks import browser as steps
 from benchmarks.waiting import free_port
 from tests.api.rig import MINILM, minilm
 from tests.deployments.live import (
@@ -30,6 +32,7 @@ from tests.deployments.live import (
     health,
     title,
 )
+from tests.observe.support import Metrics, needs, prometheus
 from tests.support import KERNELS, MODEL, eventually
 
 STORY = {"model": "any", "prompt": "Once upon a time", "extra_body": {"ignore_eos": True}}
@@ -62,9 +65,11 @@ def server(smol, tmp_path_factory):
     env = {"TMPDIR": str(folder), "OCTAVO_PORT": "tcp://127.0.0.1:8000"}
     flags = f"--port {port} --api-key {KEY} --embedding-model {MINILM} --max-model-len 2048"
     flags += " --max-queued-tokens 1000 --max-num-seqs 32"
+    flags += " --record ../files/run.jsonl --request-log ../files/requests.jsonl"
     with Process(BIN / "octavo", "serve", *flags.split(), env=env, cwd=folder / "here") as process:
         process.url = f"http://127.0.0.1:{port}"
         process.ask = lambda path, body=None: fetch(process.url + path, body, BEARER)
+        process.files = folder / "files"
         process.wait_for("octavo is ready")
         yield process
 
@@ -78,6 +83,16 @@ def test_the_official_client_chats_and_streams(server):
     assert "Loading weights" in server.output
     assert f"octavo is ready at {server.url}/v1 with {MODEL}" in server.output
     check_chats_and_streams(server.url, KEY)
+
+
+@needs("chromium")
+def test_in_a_browser_a_chat_streams_and_stops_and_blocks_are_shared_and_freed(server):
+    with steps.chromium() as browser, steps.visit(browser, server.url) as page:
+        page.get_by_label("API key").fill(KEY)
+        page.keyboard.press("Enter")
+        steps.tune(page, {"Temperature": "0"})
+        steps.a_chat_streams_and_is_stopped(page)
+        steps.blocks_fill_are_shared_and_free_up(page, server.url, BEARER)
 
 
 def test_health_and_models_say_what_runs(server):
@@ -201,20 +216,40 @@ def test_bad_requests_get_openais_errors_and_a_stream_beside_them_does_not_notic
 def test_three_hundred_at_once_get_an_answer_or_a_clean_429(server):
     def ask(index):
         body = {"prompt": [100 + index] * 40, "max_tokens": 8, "stream": index % 2 == 0}
+        body |= {"stream_options": {"continuous_usage_stats": True}} if body["stream"] else {}
         return server.ask("/v1/completions", body)
 
+    before = Metrics(server.url, BEARER)
     with ThreadPoolExecutor(300) as pool:
         futures = [pool.submit(ask, index) for index in range(300)]
         assert health(server.url) == (200, "ok")
     answers = [future.result() for future in futures]
     assert {status for status, _, _ in answers} == {200, 429}
+    after, usages = Metrics(server.url, BEARER), []
+    lines = map(json.loads, (server.files / "requests.jsonl").read_text().splitlines())
+    logged = {line["request_id"]: line for line in lines}
     for status, content, headers in answers:
+        assert (line := logged[headers["X-Request-Id"]])["status"] == status
         if status == 429:
             assert content["error"]["code"] == "queue_full" and int(headers["Retry-After"]) > 0
         else:
             events = events_of(content) if isinstance(content, str) else [content]
             assert all("choices" in event and "error" not in event for event in events)
             assert events[-1]["choices"][0]["finish_reason"] in ("length", "stop")
+            usages.append(events[-1]["usage"])
+            assert line["completion_tokens"] == usages[-1]["completion_tokens"] and line["replica"]
+    for name, field in ("prompt", "prompt_tokens"), ("generation", "completion_tokens"):
+        counter = f"vllm:{name}_tokens_total"
+        assert after(counter) - before(counter) == sum(usage[field] for usage in usages)
+
+
+@needs("prometheus")
+def test_prometheus_scrapes_and_every_query_of_the_dashboard_has_data(server, client, tmp_path):
+    with prometheus(tmp_path, server.url, KEY) as unanswered:
+        eventually(lambda: client.completions.create(**STORY) and not unanswered(), 90)
+    assert all(
+        "should not contain ':'" in line for line in Metrics(server.url, BEARER).complaints()
+    )
 
 
 def test_openais_chat_parses_streams_and_completes_a_tool_round_trip(client):
@@ -347,7 +382,7 @@ def test_neither_the_key_nor_a_prompt_is_in_a_log_or_a_command_line(server):
     assert keyless == [401, 401, 200]
     texts = [
         server.logs,
-        server.output,
+        server.output + "".join(file.read_text() for file in server.files.iterdir()),
         *(" ".join(process.cmdline()) for process in server.family()),
     ]
     assert texts[0].count("request field 'colour'") == 1 and "--max-model-len" in texts[2]
@@ -394,3 +429,16 @@ def test_ctrl_c_leaves_no_process_behind(server):
     assert server.interrupt() == 0
     assert [p for p in family if p.is_running() and p.status() != psutil.STATUS_ZOMBIE] == []
     assert "Traceback" not in server.output
+
+
+@needs("chromium")
+def test_its_recording_plays_from_a_file(server, tmp_path):
+    command = BIN / "octavo", "replay", server.files / "run.jsonl", "--export", tmp_path
+    subprocess.run(command, check=True)
+    with (
+        steps.chromium() as browser,
+        steps.visit(browser, (tmp_path / "index.html").as_uri()) as page,
+    ):
+        page.get_by_label("Position").press("End")
+        steps.blocks(page, r"0 in use, 0 shared, [1-9]")
+        assert page.locator("#graph strong").count() == 5

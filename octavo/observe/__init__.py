@@ -1,0 +1,1 @@
+"""What operators see: events, recordings and metrics."""

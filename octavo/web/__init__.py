@@ -1,0 +1,1 @@
+"""The page, and the replay of a recording in it."""

@@ -1,0 +1,91 @@
+// Makes and updates elements. Strings only ever become text nodes.
+
+export const byId = (id) => document.getElementById(id);
+
+/** `spec` is a tag with its classes, as in "span.chip.own". */
+export function el(spec, ...children) {
+  const [tag, ...classes] = spec.split(".");
+  const node = document.createElement(tag);
+  if (classes.length) node.className = classes.join(" ");
+  node.append(...children);
+  return node;
+}
+
+export function withAttributes(node, attributes) {
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  return node;
+}
+
+export function button(label, onClick) {
+  const node = withAttributes(el("button.quiet", label), { type: "button" });
+  node.addEventListener("click", onClick);
+  return node;
+}
+
+/** Leaves equal text alone, so that a selection stays and nothing is laid out again. */
+export function setText(node, text) {
+  if (node.textContent !== text) node.textContent = text;
+}
+
+/** Children that outlive updates, and so keep the pointer, the focus and what is unfolded. */
+export class KeyedList {
+  #views = new Map();
+
+  /** `make(item)` gives `{node, update?(item, ...context)}`. */
+  constructor(parent, keyOf, make) {
+    Object.assign(this, { parent, keyOf, make });
+  }
+
+  show(items, ...context) {
+    const wanted = new Map(items.map((item, index) => [this.keyOf(item, index), item]));
+    for (const [key, view] of this.#views) {
+      if (wanted.has(key)) continue;
+      view.node.remove();
+      this.#views.delete(key);
+    }
+    let next = this.parent.firstChild;
+    for (const [key, item] of wanted) {
+      if (!this.#views.has(key)) this.#views.set(key, this.make(item));
+      const view = this.#views.get(key);
+      if (view.node === next) next = next.nextSibling;
+      else this.parent.insertBefore(view.node, next);
+      view.update?.(item, ...context);
+    }
+  }
+}
+
+/** Gives a function that has `draw` run once, before the next frame. */
+export function oncePerFrame(draw) {
+  let asked = false;
+  return () => {
+    if (asked) return;
+    asked = true;
+    requestAnimationFrame(() => {
+      asked = false;
+      draw();
+    });
+  };
+}
+
+export function copyButton(textOf) {
+  const node = button("Copy", async () => {
+    node.textContent = (await copy(textOf())) ? "Copied" : "Not copied";
+    node.focus();
+    setTimeout(() => (node.textContent = "Copy"), 1500);
+  });
+  return node;
+}
+
+async function copy(text) {
+  try {
+    await navigator.clipboard.writeText(text);
+    return true;
+  } catch {
+    // A page that came over plain HTTP from another machine has no clipboard object.
+    const field = document.body.appendChild(el("textarea.unseen", text));
+    field.select();
+    const copied = document.execCommand("copy");
+    field.remove();
+    return copied;
+  }
+}

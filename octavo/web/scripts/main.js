@@ -1,0 +1,53 @@
+// Starts the page: a replay if it carries a recording, and else the chat and the live engine.
+
+import { Chat } from "./chat.js";
+import { byId, setText } from "./dom.js";
+import { engineView } from "./engine.js";
+import { timeOfDay } from "./format.js";
+import { Player, unpack } from "./player.js";
+import { EngineState } from "./state.js";
+import { Watch } from "./watch.js";
+
+const state = new EngineState();
+
+function report(kind, words) {
+  byId("link").dataset.kind = document.body.dataset.link = kind;
+  setText(byId("link"), words);
+}
+
+function live() {
+  const chat = new Chat();
+  const watch = new Watch(state, engineView(state, (request) => chat.textOf(request)), report);
+  const wide = matchMedia("(min-width: 1000px)");
+
+  function arrange() {
+    const asked = ["chat", "engine"].find((name) => location.hash === `#/${name}`);
+    const view = (document.body.dataset.view = asked ?? (wide.matches ? "both" : "chat"));
+    byId("chat").hidden = view === "engine";
+    byId("engine").hidden = view === "chat";
+    for (const link of byId("views").children) link.ariaCurrent = String(link.hash === `#/${view}`);
+    watch.active = view !== "chat" && !document.hidden;
+  }
+
+  addEventListener("hashchange", arrange);
+  document.addEventListener("visibilitychange", arrange);
+  wide.addEventListener("change", arrange);
+  arrange();
+}
+
+async function replay(packed) {
+  document.body.dataset.view = "replay";
+  byId("views").hidden = true;
+  byId("engine").hidden = false;
+  report("waiting", "Loading");
+  const lines = await unpack(packed);
+  const changed = engineView(state, () => undefined);
+  byId("link").ariaLive = "off";
+  new Player(lines, state, () => {
+    report("replay", `Recorded at ${timeOfDay(state.timestamp)}`);
+    changed();
+  });
+}
+
+if (byId("recording").textContent) replay(byId("recording").textContent);
+else live();

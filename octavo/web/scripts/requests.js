@@ -1,0 +1,86 @@
+// What is over: finished requests with where their time went, and preemptions and failovers.
+
+import { KeyedList, byId, el, withAttributes } from "./dom.js";
+import { duration, percent, plural, tail, timeOfDay, whole } from "./format.js";
+
+const STAGES = ["tokenize", "route", "queue", "prefill", "decode", "detokenize"];
+const MOST_ROWS = 12;
+
+const INCIDENTS = {
+  preempt: ({ request, replica, computed_tokens }) => [
+    "Preempted",
+    `${tail(request)} gave up the blocks of ${plural(computed_tokens, "token")} on ${replica}`,
+  ],
+  failover: ({ request, replica, generated_tokens }) => [
+    "Failover",
+    `${tail(request)} lost ${replica} after ${plural(generated_tokens, "token")}, and moves on`,
+  ],
+  gone: ({ replica }) => ["Gone", `${replica} no longer answers`],
+};
+
+export class Requests {
+  #finished = new KeyedList(byId("finished"), ({ serial }) => serial, finishedRow);
+  #incidents = new KeyedList(byId("incidents"), ({ serial }) => serial, incidentRow);
+
+  constructor() {
+    byId("stages").append(...STAGES.map((stage) => el("li", el(`i.swatch.${stage}`), stage)));
+  }
+
+  draw({ finished, incidents }, textOf) {
+    const slowest = () => finished.toSorted((a, b) => b.seconds.total - a.seconds.total);
+    const shown = (byId("order").value === "slowest" ? slowest() : finished).slice(0, MOST_ROWS);
+    this.#finished.show(shown, Math.max(1e-6, ...shown.map(({ seconds }) => seconds.total)), textOf);
+    this.#incidents.show(incidents);
+  }
+}
+
+function finishedRow(finish) {
+  const { request, seconds, prompt_tokens, cached_tokens, completion_tokens } = finish;
+  const sum = STAGES.reduce((total, stage) => total + seconds[stage], 0);
+  const share = (stage) => seconds[stage] / Math.max(sum, seconds.total, 1e-9);
+  const longest = STAGES.reduce((a, b) => (seconds[b] > seconds[a] ? b : a));
+  const parts = STAGES.map((stage) => {
+    const part = withAttributes(el(`i.${stage}`), { title: `${stage} ${duration(seconds[stage])}` });
+    part.style.width = `${100 * share(stage)}%`;
+    return part;
+  });
+  const notes = [
+    sum && `${percent(share(longest))} ${longest}`,
+    finish.preemptions && plural(finish.preemptions, "preemption"),
+    finish.failovers && plural(finish.failovers, "failover"),
+    finish.finish_reason,
+  ];
+  const [name, bar] = [el("span.chip", tail(request)), el("span.bar", ...parts)];
+  const summary = el(
+    "summary",
+    name,
+    el("span", bar),
+    el("span.figure", duration(seconds.total)),
+    el("span.muted", notes.filter(Boolean).join(" · ")),
+  );
+  const facts = [
+    ...[...STAGES, "first_token"].map((it) => [it.replace("_", " "), seconds[it] ? duration(seconds[it]) : "–"]),
+    ["prompt", `${plural(prompt_tokens, "token")}, ${whole(cached_tokens)} cached`],
+    ["answer", plural(completion_tokens, "token")],
+    ["ended", timeOfDay(finish.timestamp)],
+    ["model", finish.model],
+    ["replica", finish.replica || "–"],
+    ["request", request],
+  ];
+  const list = el("dl", ...facts.map(([term, value]) => el("div", el("dt", term), el("dd", value))));
+  return {
+    node: el("details", summary, list),
+    update(_, slowest, textOf) {
+      bar.style.width = `${((100 * seconds.total) / slowest).toFixed(1)}%`;
+      if (name.matches(".own") || !textOf(request).own) return;
+      name.classList.add("own");
+      name.textContent = "you";
+    },
+  };
+}
+
+function incidentRow(incident) {
+  const [kind, words] = INCIDENTS[incident.type](incident);
+  const time = el("span.figure.muted", timeOfDay(incident.timestamp));
+  return { node: el("li", time, el("strong", kind), el("span", words)) };
+}

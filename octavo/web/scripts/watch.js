@@ -1,0 +1,71 @@
+// Feeds the state from the server's events, for as long as somebody looks.
+
+import { call } from "./api.js";
+import { asCount } from "./fields.js";
+import { clamp } from "./format.js";
+import { parseOrNull, readLines } from "./lines.js";
+
+const SILENCE_MS = 40_000; // the server sends something every 15 s
+const RETRY_MS = { first: 500, longest: 8000 };
+const LATEST_SECONDS = 1; // that an event may seem to have come, whatever its node's clock says
+
+export class Watch {
+  #stopper = null;
+
+  /** `changed()` follows each event, and `report(kind, words)` each change of the connection. */
+  constructor(state, changed, report) {
+    Object.assign(this, { state, changed, report });
+  }
+
+  set active(wanted) {
+    if (wanted === Boolean(this.#stopper)) return;
+    this.#stopper?.abort();
+    this.#stopper = wanted ? new AbortController() : null;
+    if (wanted) this.#follow(this.#stopper.signal);
+    else this.report("off", "");
+  }
+
+  async #follow(signal) {
+    const ticking = setInterval(() => this.#tick(), 500);
+    this.report("waiting", "Connecting");
+    for (let pause = RETRY_MS.first; !signal.aborted; ) {
+      const heard = await this.#listen(signal);
+      if (signal.aborted) break;
+      this.report("lost", "Reconnecting");
+      pause = heard ? RETRY_MS.first : Math.min(2 * pause, RETRY_MS.longest);
+      await new Promise((resolve) => setTimeout(resolve, pause));
+    }
+    clearInterval(ticking);
+  }
+
+  /** Reads one connection to its end. Tells whether a snapshot came. */
+  async #listen(stopped) {
+    const silent = new AbortController();
+    const signal = AbortSignal.any([stopped, silent.signal]);
+    let timer, offset;
+    try {
+      const { body } = await call("engine/events", { signal });
+      for await (const line of readLines(body)) {
+        clearTimeout(timer);
+        timer = setTimeout(() => silent.abort(), SILENCE_MS);
+        const event = line.startsWith("data:") && parseOrNull(line.slice(5));
+        if (!event || signal.aborted) continue;
+        const [now, timestamp] = [this.#tick(), asCount(event.timestamp)];
+        if (event.type === "snapshot") {
+          offset = now - timestamp;
+          this.report("live", "Live");
+        }
+        this.state.apply(event, clamp(timestamp + (offset ?? 0), now - LATEST_SECONDS, now));
+      }
+    } catch (error) {
+      if (!signal.aborted) console.info(`The event stream failed: ${error.message}`);
+    }
+    clearTimeout(timer);
+    return offset !== undefined;
+  }
+
+  #tick() {
+    this.changed();
+    return (this.state.now = performance.now() / 1000);
+  }
+}
