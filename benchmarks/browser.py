@@ -156,12 +156,13 @@ def a_replay_plays(page: Page) -> None:
         page.evaluate("new Promise(done => requestAnimationFrame(() => setTimeout(done)))")
         expect(page.locator("#engine")).to_have_attribute("aria-busy", "false")
         page.evaluate("new Promise(done => requestAnimationFrame(() => setTimeout(done)))")
-        return str(page.locator("canvas.grid").get_attribute("aria-label"))
+        labels = "grids => grids.map(grid => grid.ariaLabel).join()"  # none before a generator
+        return str(page.locator("canvas.grid").evaluate_all(labels))
 
-    forwards = {at: counts_at(at) for at in (length * part / 8 for part in range(1, 9))}
+    forwards = {at: counts_at(at) for at in (length * part / 16 for part in range(1, 17))}
     assert forwards[length].startswith("Blocks: 0 in use, 0 shared")
     expect(page.locator("#finished summary").first).to_be_visible()
-    shared = next(at for at, counts in forwards.items() if " 0 shared" not in counts)
+    shared = next(at for at, counts in forwards.items() if re.search(r" [1-9]\d* shared", counts))
     assert counts_at(shared) == forwards[shared]
     assert pixels(page, "shared") > 0
 

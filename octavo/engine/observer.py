@@ -73,6 +73,8 @@ class Observer:
     def _note(self) -> None:
         assert self._last
         last, view = self._last, self._look()
+        if not self._steps and view.summary == last.summary:
+            return
         changed = np.flatnonzero(view.states != last.states)
         now = view.states[changed]
         changes = {letter: changed[now == ord(letter)].tolist() for letter in STATES}

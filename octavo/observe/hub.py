@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextvars
+import heapq
 import json
 import logging
 from collections.abc import AsyncGenerator, Iterable
@@ -93,15 +94,16 @@ class Hub:
             self.replicas.other_ingresses(ask),
         )
         ingresses = [self._journal.read(self._cursors), *(others or ())]
-        requests = _lines(each for report in ingresses for each in report.events or ())
-        lines = _lines([*self._changes(deployments, generators)]) + requests
+        requests = [each for report in ingresses for each in report.events or ()]
+        changes = self._changes(deployments, generators)
+        lines = _lines(heapq.merge(changes, requests, key=lambda each: each["timestamp"]))
         # A snapshot lacks a generator that is silent, which must therefore appear anew.
         silent = () if fresh else generators.keys() & self._cursors.keys()
         self._cursors = {name: self._cursors[name] for name in silent}
         self._cursors |= {r.replica: r.cursor for r in (*ingresses, *generators.values()) if r}
         if fresh:
             first = event("snapshot", self._snapshot(deployments, generators.values()))
-            opening = _lines([first]) + requests
+            opening = _lines([first, *requests])
         for watcher in list(self._watchers):
             if watcher in fresh:
                 watcher.rounds = collections.deque([opening])

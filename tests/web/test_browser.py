@@ -143,6 +143,9 @@ def test_a_recording_of_version_1_plays_from_a_file(browser, tmp_path):
     with visit(browser, exported(RECORDING, tmp_path)) as page:
         steps.a_replay_plays(page)
         expect(page.locator("#graph strong")).to_have_count(4)
+        page.get_by_label("Position").press("End")
+        expect(page.locator("#finished summary")).to_have_count(4)
+        expect(page.locator("#incidents li")).to_have_count(4)  # a failover, its loss, 2 preempted
 
 
 def test_markup_odd_ids_and_wrong_types_in_a_recording_do_no_harm(browser, tmp_path):
