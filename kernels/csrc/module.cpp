@@ -27,6 +27,8 @@ std::vector<const Kernels*> supported_kernels() {
   }
   // Every CPU with both also has F16C, which older compilers cannot ask about.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&avx2);
+#elif defined(__aarch64__)
+  found.push_back(&neon);
 #endif
   found.push_back(&portable);
   return found;

@@ -221,6 +221,6 @@ struct Kernels {
   Kernel<Sample> sample;
 };
 
-extern const Kernels portable, avx2, avx512, avx512vnni;
+extern const Kernels portable, neon, avx2, avx512, avx512vnni;
 
 }  // namespace octavo

@@ -11,6 +11,8 @@
 
 #if defined(OCTAVO_AVX512) || defined(OCTAVO_AVX2)
 #include <immintrin.h>
+#elif defined(OCTAVO_NEON)
+#include <arm_neon.h>
 #endif
 
 #define OCTAVO_INLINE inline __attribute__((always_inline))
@@ -25,6 +27,8 @@ namespace {
 constexpr int kLanes = 16, kRows = 12, kWideningRows = 12;
 #elif defined(OCTAVO_AVX2)
 constexpr int kLanes = 8, kRows = 6, kWideningRows = 4;
+#elif defined(OCTAVO_NEON)
+constexpr int kLanes = 4, kRows = 8, kWideningRows = 8;
 #else
 constexpr int kLanes = 4, kRows = 4, kWideningRows = 4;
 #endif
@@ -78,7 +82,8 @@ OCTAVO_INLINE Floats widen_bfloat16(const void* from) {
 
 // Each instruction set defines:
 //   fma(a, b, c)             a × b + c
-//   add_pairs(s, t, x, a, b) adds x.low × a.low + x.high × a.high to s, on int16 pairs; b to t
+//   add_pairs(s, t, x, a, b) adds x.low × a.low + x.high × a.high to s, on int16 pairs; b to t.
+//                            x has the same pair in every lane
 //   any(mask)
 //   round_to_ints(x)         to nearest
 //   narrow(a, b)             a's lanes, then b's, as int16
@@ -162,6 +167,33 @@ OCTAVO_INLINE void widen_fp8(Ushorts codes, Ints& low, Ints& high) {
   const __m256i p1 = (__m256i)look_up(small, e), p8 = (__m256i)look_up(large, e);
   low = (Ints)_mm256_maddubs_epi16(_mm256_unpacklo_epi8(p1, p8), _mm256_unpacklo_epi8(m1, m8));
   high = (Ints)_mm256_maddubs_epi16(_mm256_unpackhi_epi8(p1, p8), _mm256_unpackhi_epi8(m1, m8));
+}
+
+#elif defined(OCTAVO_NEON)
+
+OCTAVO_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+// The compiler parts the pairs of a and b once for all of a block's rows.
+OCTAVO_INLINE void add_pairs(Ints& s, Ints& t, Ints x, Ints a, Ints b) {
+  const int16x8_t lows = vuzp1q_s16((int16x8_t)a, (int16x8_t)b);
+  const int16x8_t highs = vuzp2q_s16((int16x8_t)a, (int16x8_t)b);
+  const int16x8_t pair = (int16x8_t)x;
+  s = vmlal_laneq_s16(vmlal_laneq_s16(s, vget_low_s16(lows), pair, 0), vget_low_s16(highs), pair,
+                      1);
+  t = vmlal_high_laneq_s16(vmlal_high_laneq_s16(t, lows, pair, 0), highs, pair, 1);
+}
+OCTAVO_INLINE bool any(Ints mask) { return vmaxvq_u32((uint32x4_t)mask); }
+OCTAVO_INLINE Ints round_to_ints(Floats x) { return vcvtnq_s32_f32(x); }
+OCTAVO_INLINE Shorts narrow(Ints a, Ints b) { return vqmovn_high_s32(vqmovn_s32(a), b); }
+OCTAVO_INLINE Floats widen_float16(const void* from) {
+  return vcvt_f32_f16(load<float16x4_t>(from));
+}
+OCTAVO_INLINE void widen_fp8(Ushorts codes, Ints& low, Ints& high) {
+  const int8x16_t table = {8, 9, 10, 11, 12, 13, 14, 15, -8, -9, -10, -11, -12, -13, -14, -15};
+  const uint8x16_t bytes = (uint8x16_t)codes;
+  const int16x8_t mantissas = (int16x8_t)vqtbl1q_s8(table, bytes & 15);
+  const int16x8_t exponents = (int16x8_t)(bytes >> 4);  // a shift reads its count's low byte
+  low = (Ints)vshlq_s16(vshrq_n_s16(vshlq_n_s16(mantissas, 8), 8), exponents);
+  high = (Ints)vshlq_s16(mantissas >> 8, exponents >> 8);
 }
 
 #else
