@@ -96,6 +96,7 @@ def report_steps(kernels: str, raw: dict[str, Any], plan: Plan, limits: Limits) 
         ModelSource("random"),
         device=plan.device,
         kernels=kernels,
+        disable_speculation=True,
         max_num_seqs=plan.batches[-1],
         max_num_batched_tokens=plan.step_tokens,
     )

@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-from benchmarks.workloads import TEMPERATURE, TOP_P, Job, Load, Result, Trace, summarise
+from benchmarks.workloads import Result, summarise
+from octavo.bench.driver import Trace
+from octavo.bench.workloads import TEMPERATURE, TOP_P, Job, Load
 from octavo.models.source import ModelSource
 
 Progress = Iterator[tuple[int, int, bool]]  # a request's key, its new tokens, and whether it ended
@@ -24,7 +26,8 @@ def measure_engine(model: str, quantization: str, loads: list[Load]) -> list[Res
     from octavo.engine.loader import load_engine
     from octavo.engine.messages import Request, SamplingParams
 
-    engine = load_engine(EngineConfig(ModelSource(model), quantization=quantization))
+    config = EngineConfig(ModelSource(model), quantization=quantization, disable_speculation=True)
+    engine = load_engine(config)
 
     def add(key: int, job: Job) -> None:
         sampling = SamplingParams(job.max_tokens, TEMPERATURE, TOP_P, seed=key)

@@ -28,6 +28,7 @@ from octavo.models.source import DEFAULT_MODEL, ModelSource
 TOKENS, WINDOW = 10_000, 1000
 SETTINGS: dict[str, dict[str, Any]] = {
     "none": {"quantization": "none"},
+    "int8": {"quantization": "int8"},
     "fp8": {},
     "fp8, with an FP8 cache": {"kv_cache_dtype": "fp8"},
     **{name: {"quantization": name} for name in ("bnb-int8", "nf4", "fp4")},

@@ -13,7 +13,8 @@ from tokenizers import Tokenizer
 
 from benchmarks import libraries, quality
 from benchmarks.servers import OCTAVO, measure_url, post, replica, serving
-from benchmarks.workloads import WARM_UP, WORKLOADS, Load, Prompts
+from benchmarks.workloads import Prompts
+from octavo.bench.workloads import WARM_UP, WORKLOADS, Load
 from octavo.models.source import DEFAULT_MODEL, ModelSource
 
 _QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -22,7 +23,7 @@ _QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 def _serve(model: str, name: str, loads: list[Load]) -> tuple[str, list[float], list[float]]:
     """The back end, MiB of weights and of the idle generator, and tokens per second."""
     flags = [f"--{key.replace('_', '-')}={value}" for key, value in quality.SETTINGS[name].items()]
-    with serving([*OCTAVO, model, *flags]) as (url, pid):
+    with serving([*OCTAVO, model, "--disable-speculation", *flags]) as (url, pid):
         resident = replica(pid, "Generator").memory_info().rss
         with urllib.request.urlopen(f"{url}/health") as response:
             runtime = json.load(response)["runtime"]

@@ -17,11 +17,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import aiohttp
 import psutil
 
 from benchmarks.waiting import free_port
-from benchmarks.workloads import TEMPERATURE, TOP_P, Job, Load, Result, Trace, summarise
+from benchmarks.workloads import Result, summarise
+from octavo.bench.driver import Target, drive
+from octavo.bench.workloads import Load
+from octavo.clients.server import Server
 
 OCTAVO = [str(Path(sysconfig.get_path("scripts"), "octavo")), "serve"]
 _START_SECONDS = 900
@@ -29,7 +31,8 @@ _START_SECONDS = 900
 
 def measure_url(url: str, model: str, loads: list[Load], **fields: Any) -> list[Result]:
     """`fields` go into every body."""
-    return [summarise(asyncio.run(_drive(url, fields | {"model": model}, load))) for load in loads]
+    target = Target(Server(url), fields | {"model": model})
+    return [summarise(asyncio.run(drive(target, load))) for load in loads]
 
 
 def post(url: str, body: dict[str, Any]) -> Any:
@@ -107,45 +110,3 @@ def _healthy(url: str) -> bool:
             return True
     except OSError:
         return False
-
-
-async def _drive(url: str, fields: dict[str, Any], load: Load) -> list[Trace]:
-    jobs = iter(load.jobs)
-    # Some servers close an idle connection just as it is reused.
-    connector = aiohttp.TCPConnector(force_close=True, limit=0)
-    timeout = aiohttp.ClientTimeout(total=1800)
-    async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
-
-        async def stream() -> list[Trace]:
-            return [await _complete(session, url, fields, job) for job in jobs]
-
-        streams = await asyncio.gather(*(stream() for _ in range(load.streams)))
-    return [trace for traces in streams for trace in traces]
-
-
-async def _complete(
-    session: aiohttp.ClientSession, url: str, fields: dict[str, Any], job: Job
-) -> Trace:
-    body = fields | {
-        "prompt": job.text,
-        "max_tokens": job.max_tokens,
-        "temperature": TEMPERATURE,
-        "top_p": TOP_P,
-        "ignore_eos": True,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
-    trace = Trace(job, time.perf_counter())
-    async with session.post(f"{url}/v1/completions", json=body) as response:
-        response.raise_for_status()
-        async for line in response.content:
-            if not line.startswith(b"data: {"):
-                continue
-            event = json.loads(line[6:])
-            if "error" in event:
-                raise RuntimeError(f"{url} failed a request: {event['error']}")
-            if any(choice["text"] or choice.get("finish_reason") for choice in event["choices"]):
-                trace.arrivals.append(time.perf_counter())
-            if usage := event.get("usage"):
-                trace.tokens = usage["completion_tokens"]
-    return trace

@@ -18,7 +18,8 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from benchmarks import libraries, servers
-from benchmarks.workloads import WARM_UP, WORKLOADS, Load, Prompts, Result
+from benchmarks.workloads import Prompts, Result
+from octavo.bench.workloads import WARM_UP, WORKLOADS, Load
 from octavo.machine import usable_cores
 from octavo.models.source import ModelSource
 from octavo.settings import Settings
@@ -58,6 +59,7 @@ def entries(arguments: argparse.Namespace) -> list[Entry]:
         found = [Entry("server", arguments.url, partial(servers.measure_url, arguments.url, model))]
     else:
         command = [*servers.OCTAVO, model, "--quantization", arguments.quantization]
+        command.append("--disable-speculation")
         found = [
             Entry("octavo", "", partial(servers.measure_command, command, model)),
             Entry(ENGINE, "", library(libraries.measure_engine, model, arguments.quantization)),

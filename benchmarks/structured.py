@@ -16,7 +16,8 @@ from tokenizers import Tokenizer
 
 from benchmarks.schemas import SCHEMAS
 from benchmarks.servers import OCTAVO, measure_url, post, serving, stream_beside
-from benchmarks.workloads import TEMPERATURE, TOP_P, WARM_UP, WORKLOADS, Prompts
+from benchmarks.workloads import Prompts
+from octavo.bench.workloads import TEMPERATURE, TOP_P, WARM_UP, WORKLOADS
 from octavo.models.source import ModelSource
 from octavo.settings import Settings
 

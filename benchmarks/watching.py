@@ -16,7 +16,8 @@ from collections.abc import Iterator
 from tokenizers import Tokenizer
 
 from benchmarks.servers import OCTAVO, measure_url, serving
-from benchmarks.workloads import WARM_UP, WORKLOADS, Prompts
+from benchmarks.workloads import Prompts
+from octavo.bench.workloads import WARM_UP, WORKLOADS
 from octavo.models.source import DEFAULT_MODEL, ModelSource
 
 _ROUNDS = 5

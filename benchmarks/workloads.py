@@ -1,47 +1,15 @@
-"""The workloads, and what is measured on them."""
+"""Prompts whose ids are known, and the figures that contestants are compared by."""
 
 import itertools
 import random
 import re
 import statistics
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
 from tokenizers import Tokenizer
 
-TEMPERATURE, TOP_P = 0.7, 0.9
-
-
-@dataclass(frozen=True)
-class Workload:
-    """Each stream sends its next request as soon as its last one ends."""
-
-    streams: int
-    requests: int
-    prompt: tuple[int, int]  # tokens, least and most
-    output: tuple[int, int]
-    shared: int = 0  # tokens before each prompt that all have in common
-
-
-WORKLOADS = {
-    "solo": Workload(streams=1, requests=3, prompt=(128, 128), output=(256, 256)),
-    "chat": Workload(streams=16, requests=48, prompt=(32, 256), output=(32, 224)),
-    "long": Workload(streams=2, requests=4, prompt=(2048, 2048), output=(16, 16)),
-    "prefix": Workload(streams=16, requests=32, prompt=(32, 32), output=(64, 64), shared=1024),
-}
-WARM_UP = Workload(streams=16, requests=16, prompt=(16, 64), output=(8, 16))
-
-
-@dataclass(frozen=True)
-class Job:
-    text: str
-    ids: list[int]
-    max_tokens: int
-
-
-@dataclass(frozen=True)
-class Load:
-    streams: int
-    jobs: list[Job]
+from octavo.bench.driver import Trace
+from octavo.bench.workloads import Job, Load, Workload, draw, text_of
 
 
 class Prompts:
@@ -53,31 +21,16 @@ class Prompts:
         self._words = sorted(p[1:] for p in pieces if re.fullmatch("[Ġ▁][a-z]{3,}", p))
 
     def draw(self, workload: Workload, rng: random.Random) -> Load:
-        shared = self._text(workload.shared, rng)
-        lengths = [rng.randint(*workload.prompt) for _ in range(workload.requests)]
-        texts = [shared + self._text(length, rng) for length in lengths]
-        return Load(workload.streams, [self._job(t, rng.randint(*workload.output)) for t in texts])
+        load = draw(workload, rng, self._words)
+        return Load(load.streams, [self._with(job, job.text) for job in load.jobs])
 
     def redraw(self, load: Load, rng: random.Random) -> Load:
         """The same lengths, in other words."""
-        jobs = [self._job(self._text(len(job.ids), rng), job.max_tokens) for job in load.jobs]
+        jobs = [self._with(job, text_of(len(job.ids), rng, self._words)) for job in load.jobs]
         return Load(load.streams, jobs)
 
-    def _text(self, count: int, rng: random.Random) -> str:
-        return "".join(f" {word}" for word in rng.choices(self._words, k=count))
-
-    def _job(self, text: str, max_tokens: int) -> Job:
-        return Job(text, self._tokenizer.encode(text).ids, max_tokens)
-
-
-@dataclass
-class Trace:
-    """One request: when it was sent, and when each piece of its answer came."""
-
-    job: Job
-    sent: float
-    arrivals: list[float] = field(default_factory=list)
-    tokens: int = 0
+    def _with(self, job: Job, text: str) -> Job:
+        return replace(job, text=text, ids=self._tokenizer.encode(text).ids)
 
 
 @dataclass(frozen=True)
@@ -89,9 +42,11 @@ class Result:
 
 def summarise(traces: list[Trace]) -> Result:
     for trace in traces:
+        if trace.error:
+            raise RuntimeError(f"a request failed: {trace.error}")
         if trace.tokens != trace.job.max_tokens:
             raise RuntimeError(f"asked for {trace.job.max_tokens} tokens and got {trace.tokens}")
-    seconds = max(t.arrivals[-1] for t in traces) - min(t.sent for t in traces)
+    seconds = max(t.ended or t.arrivals[-1] for t in traces) - min(t.sent for t in traces)
     gaps = (later - earlier for t in traces for earlier, later in itertools.pairwise(t.arrivals))
     return Result(
         tokens_per_second=sum(t.tokens for t in traces) / seconds,

@@ -105,6 +105,7 @@ def assemble(
         config = own.engine_config(
             source=model.source,
             lora_modules=model.adapters,
+            draft_model=model.draft,
             device=device,
             replicas_per_machine=sharing,
         )

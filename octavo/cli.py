@@ -86,7 +86,8 @@ def serve(
     for model in models:
         for adapter, source in model.adapters.items():
             adapter_weights(adapter, source, progress=True)
-        model.source.weight_files(progress=True)
+        for source in filter(None, (model.source, model.draft)):
+            source.weight_files(progress=True)
 
     with contextlib.ExitStack() as stack:
         with _progress("Starting Ray", "Loading weights") as progress:
@@ -184,6 +185,47 @@ def batch(
         run = run_batch(Server(url, api_key), source, out, concurrency, progress)
         answered, failed = asyncio.run(run)
     print(f"{out} has {answered} answers and {failed} errors")
+
+
+@app.command()
+def bench(
+    url: Url = _LOCAL,
+    api_key: ClientKey = None,
+    model: Annotated[str | None, typer.Option(help="By default the server's first.")] = None,
+    workload: Annotated[
+        list[str] | None, typer.Option(help="solo, chat, long or prefix. By default all.")
+    ] = None,
+    rate: Annotated[
+        list[str] | None, typer.Option(help="A sweep over requests a second, such as 1,2,4.")
+    ] = None,
+    requests: Annotated[int | None, typer.Option(min=1, max=100_000, help="In each run.")] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Use /v1/chat/completions.")] = False,
+    extra: Annotated[str, typer.Option(metavar="JSON", help="Fields for every body.")] = "{}",
+    seed: Annotated[int | None, typer.Option(help="Of the prompts, which are else new.")] = None,
+    report: Annotated[Path | None, typer.Option("--json", help="Write the figures here.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Write a .png, .svg or .pdf here.")] = None,
+) -> None:
+    """Measure any server that speaks OpenAI's API."""
+    from octavo.bench import driver, figures, run
+    from octavo.clients.server import Server
+
+    planned, fields = run.plan(workload or [], rate or [], requests, seed), run.read_fields(extra)
+    run.check_outputs(report, plot)
+    server = Server(url, api_key)
+    model = model or asyncio.run(server.first_model())
+    with _progress("Warming up", "Measuring", "requests") as progress:
+        target = driver.Target(server, {"model": model} | fields, chat)
+        runs, failure = asyncio.run(run.measure(target, planned, progress))
+    if runs:
+        Console().print(figures.table_of(runs))
+        run.save(runs, model, report, plot)
+    for each in runs:
+        if each.failed:
+            _warn(f"{each.name}: {each.failed} failed, the first with {each.first_error!r}")
+        if each.cut_short:
+            _warn(f"{each.name}: {each.cut_short} answers were shorter than was asked for")
+    if failure:
+        raise StartupError(failure)
 
 
 @app.command()

@@ -28,13 +28,17 @@ class ServedModel:
     vocabulary: str  # a hash of the tokeniser's files, which give the ids their meaning
     quantization: str  # as asked for, or as the checkpoint is stored
     adapters: dict[str, ModelSource]
+    draft: ModelSource | None
 
 
 def resolve(settings: Settings) -> ServedModel:
     template = read_template(settings.chat_template) if settings.chat_template else None
     source = settings.source.pinned()
     folder = source.folder()
-    plan = choose(settings.engine_config(source=source))
+    draft = settings.source_of(settings.draft_model).pinned() if settings.draft_model else None
+    plan = choose(settings.engine_config(source=source, draft_model=draft))
+    if draft:
+        _check_same_tokens(folder, draft)
     if len(settings.pools) > 1 and not plan.may_hand_over:
         raise StartupError(NO_HANDOVER)
     path = Path(folder, "generation_config.json")
@@ -71,4 +75,14 @@ def resolve(settings: Settings) -> ServedModel:
             name: pin_adapter(name, settings.source_of(path))
             for name, path in settings.lora_modules.items()
         },
+        draft=draft,
     )
+
+
+def _check_same_tokens(folder: Path, draft: ModelSource) -> None:
+    """Another tokeniser's guesses would do no harm, but would all be wrong."""
+    files = [place / "tokenizer.json" for place in (folder, draft.folder())]
+    if all(file.is_file() for file in files):
+        ours, its = (read_json(file).get("model", {}).get("vocab") for file in files)
+        if ours != its:
+            raise StartupError(f"the draft model {draft.model!r} has another tokeniser")

@@ -236,11 +236,12 @@ class Settings(BaseModel):
         Field(default="auto", description="`auto` takes a GPU where the cluster has one.")
     )
     quantization: Annotated[
-        Literal["fp8", "none", "nf4", "fp4", "bnb-int8"],
+        Literal["fp8", "int8", "none", "nf4", "fp4", "bnb-int8"],
         _words(false="none", no="none", off="none", **_STORED_FP8, **_BITSANDBYTES),
     ] = Field(
         default="fp8",
-        description="`none` keeps the weights in `dtype`. The last three are bitsandbytes'.",
+        description="`int8` is for CPUs, and `none` keeps the weights in `dtype`. "
+        "The last three are bitsandbytes'.",
     )
     kv_cache_dtype: Annotated[Literal["auto", "fp8"], _words(fp8_e4m3="fp8")] = Field(
         default="auto", description="`fp8` fits twice the tokens in the KV cache, at some accuracy."
@@ -280,6 +281,10 @@ class Settings(BaseModel):
     )
     enable_chunked_prefill: bool = Field(
         default=True, description="vLLM's switch for what is always on here."
+    )
+    disable_speculation: bool = Field(default=False, description="Guess no tokens ahead.")
+    draft_model: Name | None = Field(
+        default=None, description="A small model with the same tokeniser, to guess tokens ahead."
     )
     max_num_seqs: Count = Field(
         default=256, description="Requests that one generator runs at once."
@@ -368,6 +373,8 @@ class Settings(BaseModel):
             raise ValueError(f"an adapter has the model's own name, {self.name!r}")
         if self.embedding_replicas and not self.embedding_model:
             raise ValueError("embedding_replicas is given, but no embedding_model")
+        if self.draft_model and self.disable_speculation:
+            raise ValueError("draft_model is given, but disable_speculation is on")
         if self.record and self.record == self.request_log:
             raise ValueError("record and request_log cannot be one file")
         if self.models and "model" in self.model_fields_set:
@@ -426,7 +433,7 @@ class Settings(BaseModel):
         return replace(self.source_of(self.model), **own)
 
     def source_of(self, model: str) -> ModelSource:
-        """Of an adapter or an embedding model."""
+        """Of an adapter, a draft model or an embedding model."""
         return ModelSource(model, None, self.download_dir, self.local_files_only)
 
     def engine_config(self, **resolved: Any) -> EngineConfig:
@@ -434,6 +441,7 @@ class Settings(BaseModel):
         shared["disable_prefix_caching"] |= not self.enable_prefix_caching
         shared["source"] = self.source
         shared["lora_modules"] = {n: self.source_of(p) for n, p in self.lora_modules.items()}
+        shared["draft_model"] = self.draft_model and self.source_of(self.draft_model)
         return EngineConfig(**shared | resolved)
 
 

@@ -56,7 +56,9 @@ def edit_config(folder, remove=(), **changes):
 
 
 def load(folder, **settings):
-    return load_engine(EngineConfig(ModelSource(str(folder)), **{"num_blocks": 256} | settings))
+    """Without speculation, a step has one row of logits for each stream."""
+    defaults = {"num_blocks": 256, "disable_speculation": True}
+    return load_engine(EngineConfig(ModelSource(str(folder)), **defaults | settings))
 
 
 def random_ids(count, seed=0):

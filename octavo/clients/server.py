@@ -20,10 +20,11 @@ class Server:
         return base.rstrip("/").removesuffix("/v1") + path
 
     @contextlib.asynccontextmanager
-    async def session(self) -> AsyncIterator[aiohttp.ClientSession]:
+    async def session(self, reuse: bool = True) -> AsyncIterator[aiohttp.ClientSession]:
+        idle: Any = {"keepalive_timeout": 2} if reuse else {"force_close": True}
         async with aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {self.key}"} if self.key else None,
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+            connector=aiohttp.TCPConnector(limit=0, **idle),
             timeout=aiohttp.ClientTimeout(sock_connect=30),
             read_bufsize=1 << 20,
         ) as session:

@@ -47,12 +47,29 @@ def choose(config: EngineConfig) -> Plan:
         plan = _choose(config, raw)
     if plan.native and plan.native.mamba and config.tensor_parallel_size > 1:
         raise StartupError("tensor_parallel_size must be 1 for a model with Mamba layers")
+    if config.quantization == "int8" and (plan.backend == "onnx" or _is_stored(plan, raw)):
+        raise StartupError("the checkpoint is quantised already, or ONNX: leave quantization out")
+    if config.draft_model:
+        _check_draft_model(config, plan)
     if plan.native:
         Shard(0, config.tensor_parallel_size).narrow(plan.native)
     elif config.tensor_parallel_size > 1 or config.lora_modules:
         setting = "lora_modules" if config.lora_modules else "tensor_parallel_size above 1"
         raise StartupError(f"{setting} needs the native back end, but {plan.reason}")
     return plan
+
+
+def _is_stored(plan: Plan, raw: dict[str, Any]) -> bool:
+    return bool(plan.native.stored if plan.native else raw.get("quantization_config"))
+
+
+def _check_draft_model(config: EngineConfig, plan: Plan) -> None:
+    if config.tensor_parallel_size > 1:
+        raise StartupError("draft_model needs a tensor_parallel_size of 1")
+    for role, each in ("model", plan), ("draft model", choose(config.of_draft_model())):
+        if not each.native or each.native.mamba:
+            reason = each.reason or "it has Mamba layers"
+            raise StartupError(f"draft_model cannot be used with this {role}, since {reason}")
 
 
 def _choose(config: EngineConfig, raw: dict[str, Any]) -> Plan:

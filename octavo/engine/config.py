@@ -1,7 +1,7 @@
 """The engine's settings. octavo.settings documents them and checks their ranges."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from octavo.errors import StartupError
@@ -38,6 +38,18 @@ class EngineConfig:
     max_num_seqs: int = 256
     max_num_batched_tokens: int | None = None
     disable_prefix_caching: bool = False
+    disable_speculation: bool = False
+    draft_model: ModelSource | None = None
+
+    def of_draft_model(self) -> "EngineConfig":
+        assert self.draft_model
+        own: Any = {
+            "hf_overrides": {},
+            "lora_modules": {},
+            "max_model_len": None,
+            "draft_model": None,
+        }
+        return replace(self, source=self.draft_model, **own)
 
     def context_length(self, reach: int) -> int:
         if self.max_model_len and self.max_model_len > reach:

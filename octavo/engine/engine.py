@@ -4,8 +4,10 @@ A launched step's tokens stand in their sequences as -1 - row until they are col
 read such an id from the sampler's last output, so with `overlap` the next step is scheduled and
 launched while the device still works on this one. A sequence that stops has then wasted one row.
 Penalties and grammars need the last token, so they wait for it between `forward` and `sample`.
+A step with drafts overlaps with no other.
 """
 
+import itertools
 import logging
 import time
 import warnings
@@ -19,8 +21,9 @@ from octavo.engine.own_cache import OwnCacheRunner
 from octavo.engine.runner import Runner
 from octavo.engine.scheduler import Chunk, Scheduler
 from octavo.engine.scores import Scoring
-from octavo.engine.sequence import Sequence
+from octavo.engine.sequence import Drawing, Sequence
 from octavo.engine.shaping import Shaper
+from octavo.engine.speculation import Speculation
 from octavo.errors import RequestError, one_line
 
 logger = logging.getLogger(__name__)
@@ -30,7 +33,7 @@ warnings.filterwarnings("ignore", "The given NumPy array is not writable", modul
 
 class _Flight(NamedTuple):
     chunks: list[Chunk]
-    tokens: Callable[[], list[int]]  # waits for one for each chunk that samples
+    tokens: Callable[[], list[int]]  # waits for one for each chunk that samples, and each guess
     scoring: Scoring
 
 
@@ -44,16 +47,17 @@ class Engine:
         runtime: Runtime,
         context_length: int,
         overlap: bool = False,
+        speculation: Speculation | None = None,
     ) -> None:
         self.runner, self.scheduler, self.runtime = runner, scheduler, runtime
         self.context_length = context_length
         # The last token is sampled but never cached.
         self._longest = min(context_length, runtime.num_blocks * runtime.block_size + 1)
         self._sequences: dict[str, Sequence] = {}
-        self._overlap = overlap
+        self._overlap, self._speculation = overlap, speculation
         self._shaper = Shaper(runner.logits)
         self._flight: _Flight | None = None
-        self.prefilled_tokens = self.received_blocks = 0
+        self.prefilled_tokens = self.received_blocks = self.guesses = self.right_guesses = 0
 
     @property
     def busy(self) -> bool:
@@ -90,6 +94,7 @@ class Engine:
     def add(self, request: Request) -> None:
         """Takes a request that `check` has passed."""
         self._sequences[request.id] = sequence = Sequence(request)
+        sequence.most_tokens = min(sequence.most_tokens, self._longest - sequence.prompt_length)
         self.scheduler.add(sequence)
 
     def abort(self, request_id: str) -> list[Output]:
@@ -97,17 +102,24 @@ class Engine:
         return [] if sequence is None else [self._finish(sequence, [], "abort")]
 
     def step(self) -> list[Output]:
+        speculation = self._speculation
+        waits = self._flight and speculation and speculation.is_worth_waiting()
+        outputs = self._collect() if waits else []
         chunks = self.scheduler.schedule()
         while self.scheduler.arrivals:
             blocks, parcel = self.scheduler.arrivals.pop()
             shards = [torch.from_numpy(shard)[:, -len(blocks) :] for shard in parcel.shards]
             self.runner.write_blocks(blocks, shards)
             self.received_blocks += len(blocks)
-        return self._run(chunks, self._overlap) if chunks else self._collect()
+        if not chunks:
+            return outputs + self._collect()
+        if speculation and not self._flight:
+            chunks = speculation.extend(chunks, self._overlap)
+        return outputs + self._run(chunks, self._overlap and not any(c.draft for c in chunks))
 
     def _run(self, chunks: list[Chunk], overlap: bool, again: bool = False) -> list[Output]:
         outputs: list[Output] = []
-        sampled = [chunk.sequence for chunk in chunks if chunk.samples]
+        sampled = [each for c in chunks if c.samples for each in (c.sequence, *c.draft)]
         try:
             if again and self.runtime.state_slots:
                 self._rewind(chunks[0].sequence)
@@ -119,8 +131,8 @@ class Engine:
             self.runner.wait()
             outputs += self._collect()
             for chunk in filter(self._wanted, chunks):
-                if len(chunks) > 1:  # running each alone finds the culprit
-                    outputs += self._run([chunk], overlap=False, again=True)
+                if len(chunks) > 1 or chunk.draft:  # running each alone finds the culprit
+                    outputs += self._run([chunk._replace(draft=())], overlap=False, again=True)
                     continue
                 logger.exception("request %s failed", chunk.sequence.id)
                 outputs.append(self._finish(chunk.sequence, [], "error", one_line(error)))
@@ -139,9 +151,9 @@ class Engine:
         finally:
             sequence.computed = end
 
-    def _draw(self, chunks: list[Chunk], sampled: list[Sequence]) -> _Flight:
+    def _draw(self, chunks: list[Chunk], sampled: list[Drawing]) -> _Flight:
         self._shaper.apply(sampled)
-        scoring = Scoring(self.runner.logits, chunks)
+        scoring = Scoring(self.runner.logits, chunks, sampled)
         self._shaper.apply_min_p(sampled)
         tokens = self.runner.sample(sampled)
         scoring.pick(self.runner.drawn)
@@ -152,14 +164,17 @@ class Engine:
         self._flight, row = flight, 0
         for chunk in flight.chunks:
             if self._wanted(chunk):
-                self.scheduler.complete(chunk)
-                self.prefilled_tokens += chunk.length - chunk.samples
-                if chunk.samples:
-                    self._pack(chunk.sequence)
-                    chunk.sequence.tokens.append(-1 - row)
-                    if self._full(chunk.sequence):
-                        self.scheduler.remove(chunk.sequence)
-            row += chunk.samples
+                self._advance(chunk, row)
+            row += chunk.samples + len(chunk.draft)
+
+    def _advance(self, chunk: Chunk, row: int) -> None:
+        self.scheduler.complete(chunk)
+        self.prefilled_tokens += chunk.length - chunk.samples
+        if chunk.samples:
+            self._pack(chunk.sequence)
+            chunk.sequence.tokens.append(-1 - row)
+            if self._full(chunk.sequence):
+                self.scheduler.remove(chunk.sequence)
 
     def _pack(self, sequence: Sequence) -> None:
         if (first := sequence.export_from) is not None:
@@ -171,13 +186,27 @@ class Engine:
         flight, self._flight = self._flight, None
         if flight is None:
             return []
-        sampled = zip((c for c in flight.chunks if c.samples), flight.tokens(), strict=True)
-        scores = flight.scoring.collect()
-        return [
-            self._settle(chunk.sequence, token, scores.get(chunk.sequence))
-            for chunk, token in sampled
-            if self._wanted(chunk)
-        ]
+        tokens, scores, outputs = iter(flight.tokens()), flight.scoring.collect(), []
+        for chunk in (chunk for chunk in flight.chunks if chunk.samples):
+            token, *after_guesses = itertools.islice(tokens, 1 + len(chunk.draft))
+            if self._wanted(chunk):
+                outputs.append(self._settle(chunk.sequence, token, scores.get(chunk.sequence)))
+            if chunk.draft:
+                outputs += self._verify(chunk, after_guesses, scores)
+        return outputs
+
+    def _verify(self, chunk: Chunk, drawn: list[int], scores: dict[Drawing, Score]) -> list[Output]:
+        """Each right guess stands for a whole step of its own."""
+        sequence, outputs = chunk.sequence, []
+        for guess, token in zip(chunk.draft, drawn, strict=True):
+            sound = self._wanted(chunk) and not (guess.matcher and guess.matcher.error)
+            if not sound or sequence.tokens[-1] != guess.token:
+                break
+            self._advance(chunk, 0)
+            outputs.append(self._settle(sequence, token, scores.get(guess)))
+        self.guesses += len(chunk.draft)
+        self.right_guesses += len(outputs)
+        return outputs
 
     def _settle(self, sequence: Sequence, token: int, score: Score | None) -> Output:
         sampling, matcher = sequence.sampling, sequence.matcher
@@ -209,8 +238,7 @@ class Engine:
 
     def _full(self, sequence: Sequence) -> bool:
         """A full sequence left the scheduler when its last token was launched."""
-        most = min(sequence.sampling.max_tokens, self._longest - sequence.prompt_length)
-        return sequence.generated >= max(most, 1)
+        return sequence.generated >= max(sequence.most_tokens, 1)
 
     def _finish(
         self, sequence: Sequence, tokens: list[int], reason: FinishReason, error: str | None = None

@@ -1,10 +1,11 @@
 """Grammars, compiled by llguidance off the engine's thread, and followed token by token on it."""
 
 import asyncio
+import contextlib
 import functools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Protocol
@@ -31,17 +32,24 @@ class Vocabulary(Protocol):
 class Matcher:
     """One answer's place in its grammar."""
 
-    def __init__(self, inner: LLMatcher) -> None:
-        self._inner, self._credit = inner, _SPARE_SECONDS
+    def __init__(self, inner: LLMatcher, credit: float = _SPARE_SECONDS) -> None:
+        self._inner, self._credit = inner, credit
 
     def allowed(self) -> bytes:
         """A bit for each token that may come next. Past the vocabulary they mean nothing."""
-        start = time.thread_time()
-        mask = self._inner.compute_bitmask()
-        self._credit = min(self._credit + _MASK_SECONDS, _SPARE_SECONDS) - (
-            time.thread_time() - start
-        )
-        return mask
+        self._credit = min(self._credit + _MASK_SECONDS, _SPARE_SECONDS)
+        with self._charged():
+            return self._inner.compute_bitmask()
+
+    def forced(self) -> list[int]:
+        """The next tokens, as far as the grammar leaves no choice."""
+        with self._charged():
+            return self._inner.compute_ff_tokens()
+
+    def after(self, token: int) -> "Matcher":
+        later = Matcher(self._inner.deep_copy(), min(self._credit, _MASK_SECONDS))
+        later.advance(token)
+        return later
 
     def advance(self, token: int) -> None:
         self._inner.consume_token(token)
@@ -58,6 +66,12 @@ class Matcher:
             return None
         cause = one_line(self._inner.get_error().partition("<backtrace")[0])
         return f"the grammar cannot be followed: {cause[:500]}"
+
+    @contextlib.contextmanager
+    def _charged(self) -> Iterator[None]:
+        start = time.thread_time()
+        yield
+        self._credit -= time.thread_time() - start
 
 
 class Grammars:

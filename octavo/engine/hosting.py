@@ -17,7 +17,7 @@ from octavo.models.pretrained.products import Products
 from octavo.models.tensors import Progress, survey
 from octavo_kernels.ops import Ops
 
-_BYTES = {"fp8": 1, "bnb-int8": 1, "nf4": 0.5, "fp4": 0.5}  # of a weight, at the least
+_BYTES = {"fp8": 1, "int8": 1, "bnb-int8": 1, "nf4": 0.5, "fp4": 0.5}  # of a weight, at the least
 
 
 @dataclass(frozen=True)
@@ -66,10 +66,10 @@ def host(
     if untouched:
         quantization = "own" if own else str(stored)
     else:
-        swapper = Swapper(products, activations, quantization == "fp8")
-        if quantization == "fp8" or ops.name != "reference":
+        swapper = Swapper(products, activations, narrow := provision.WEIGHT_BYTES.get(quantization))
+        if narrow or ops.name != "reference":
             swapper.swap_tables(model)
-        if quantization == "fp8" or (on_cpu and ops.name != "reference"):
+        if narrow or (on_cpu and ops.name != "reference"):
             swapper.swap_layers(model, progress)
         loading.require_finite(model)
     if on_cpu and not untouched:

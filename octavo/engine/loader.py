@@ -17,6 +17,7 @@ from octavo.engine import capacity, guests, provision
 from octavo.engine.backends import BITSANDBYTES, choose
 from octavo.engine.block_pool import BlockPool
 from octavo.engine.config import EngineConfig
+from octavo.engine.draft_model import DraftModel
 from octavo.engine.engine import Engine
 from octavo.engine.gang import GangRunner
 from octavo.engine.messages import Request, Runtime, SamplingParams
@@ -24,6 +25,7 @@ from octavo.engine.profile import room_after_profiling
 from octavo.engine.ranks import Ranks
 from octavo.engine.runner import Runner
 from octavo.engine.scheduler import Limits, Scheduler
+from octavo.engine.speculation import Speculation
 from octavo.errors import StartupError
 from octavo.models.adapter_config import adapter_weights, read_adapter_config
 from octavo.models.adapters import Adapters
@@ -33,14 +35,25 @@ from octavo.models.llama import Llama
 from octavo.models.shards import Shard
 from octavo.models.source import read_json
 from octavo.models.tensors import Progress, Tensors, open_tensors
-from octavo_kernels.ops import FP8, CacheShape
+from octavo_kernels.ops import FP8, CacheShape, Ops
+
+# How many rows of a step cost as much as reading the weights does. Under experts, each row brings
+# weights of its own to read.
+_FREE_ROWS, _FREE_ROWS_WITH_EXPERTS = {"cpu": 5, "cuda": 64}, 1
+
+
+class _Weights(NamedTuple):
+    model: Llama
+    shape: CacheShape
+    size: int  # bytes
+    dtype: torch.dtype
 
 
 class _Loaded(NamedTuple):
     """A rank's weights, and the KV pool that it has room for."""
 
-    model: Llama
-    shape: CacheShape
+    weights: _Weights
+    draft: _Weights | None
     limits: Limits
     runtime: Runtime
     context_length: int
@@ -69,28 +82,26 @@ def load_engine(
 def load_shard(config: EngineConfig, shard: Shard, progress: Progress | None = None) -> _Loaded:
     model_config = read_config(config.source.folder(), config.hf_overrides, config.max_model_len)
     config.context_length(model_config.reach)  # before a download that it would waste
-    return _load(config, model_config, open_tensors(config.source.weight_files(), progress), shard)
+    return load_weights(
+        config, model_config, open_tensors(config.source.weight_files(), progress), shard
+    )
 
 
 def build_engine(config: EngineConfig, model_config: ModelConfig, tensors: Tensors) -> Engine:
-    return _assemble(config, _load(config, model_config, tensors, Shard()), None)
+    return _assemble(config, load_weights(config, model_config, tensors, Shard()), None)
 
 
-def _load(
+def load_weights(
     config: EngineConfig, model_config: ModelConfig, tensors: Tensors, shard: Shard
 ) -> _Loaded:
-    context_length, own = config.context_length(model_config.reach), shard.narrow(model_config)
+    context_length = config.context_length(model_config.reach)
     config = provision.on_device(config)
     ops = provision.choose_ops(config, graphs=not config.enforce_eager)
-    dtype = provision.choose_dtype(config, ops, tensors.dtype)
-    quantize = config.quantization == "fp8"
-    checkpoint = Checkpoint(
-        tensors, model_config.stored, ops, dtype, quantize, Adapters(config.lora_modules)
-    )
-    capacity.require_for_weights(config, own.parameters * (1 if quantize else dtype.itemsize))
-    with capacity.allocating(config, "weights"):
-        model = Llama(model_config, checkpoint, ops, shard)
-    machine.return_freed_memory()
+    model, shape, weight_bytes, dtype = weights = _read(config, model_config, tensors, ops, shard)
+    draft = None
+    if source := config.draft_model:
+        stored = read_config(source.folder(), {}, None), open_tensors(source.weight_files())
+        draft = _read(config.of_draft_model(), *stored, ops, Shard())
 
     width = 2 * model_config.heads * model_config.head_dim
     limits = provision.choose_limits(config, model_config.active_layer_parameters // width)
@@ -98,14 +109,6 @@ def _load(
         # A cached block would need the state at its end too, which is far larger.
         slots = capacity.count_slots(config, slot_bytes, limits.max_sequences)
         limits = replace(limits, max_sequences=slots, prefix_caching=False)
-    shape = CacheShape(
-        len(model.cache_scales),
-        own.kv_heads,
-        model_config.head_dim,
-        config.block_size,
-        FP8 if config.kv_cache_dtype == "fp8" else dtype,
-        model.cache_scales,
-    )
     caches, free = partial(ops.cache, shape), partial(capacity.free_memory, config)
     with capacity.allocating(config, "buffers"):
         room = room_after_profiling(model, caches, limits, context_length, free)
@@ -113,13 +116,23 @@ def _load(
         room -= slot_bytes * limits.max_sequences
     if shard.ranks > 1:  # rank 0 gathers all logits in pieces, and then joins them
         room = max(0, room - 2 * 4 * limits.max_sequences * model_config.vocab_size)
-    blocks = provision.choose_blocks(config, limits, context_length, room, ops.block_bytes(shape))
+    block_bytes = ops.block_bytes(shape)
+    if draft:  # its buffers take what they do from what is free
+        before, caches = free(), partial(ops.cache, draft.shape)
+        with capacity.allocating(config, "buffers"):
+            room -= before - room_after_profiling(draft.model, caches, limits, context_length, free)
+        block_bytes += ops.block_bytes(draft.shape)
+    blocks = provision.choose_blocks(config, limits, context_length, max(room, 0), block_bytes)
+    failed_kernels = dict(getattr(ops, "failures", {}))
+    # A recurrent state cannot forget a wrong guess, and the reference's sums follow the batch.
+    exact = not (slot_bytes or failed_kernels or ops.name == "reference")
+    guesser = "model" if draft else "lookup"
     runtime = Runtime(
         device=config.device,
         backend="native",
         kernels=ops.name,
         quantization=config.quantization,
-        weight_bytes=checkpoint.weight_bytes,
+        weight_bytes=weight_bytes,
         kv_cache_dtype=ops.cache_dtype(shape),
         threads=provision.threads_of(config),
         block_size=config.block_size,
@@ -127,12 +140,35 @@ def _load(
         dtype=str(dtype).removeprefix("torch."),
         checkpoint_format=model_config.stored.name if model_config.stored else None,
         cuda_graphs=getattr(ops, "graphs", False),
-        failed_kernels=dict(getattr(ops, "failures", {})),
+        failed_kernels=failed_kernels,
         prefix_caching=limits.prefix_caching,
         state_slots=limits.max_sequences if slot_bytes else 0,
         adapters=model.adapters,
+        speculation=guesser if exact and not config.disable_speculation else None,
     )
-    return _Loaded(model, shape, limits, runtime, context_length)
+    return _Loaded(weights, draft, limits, runtime, context_length)
+
+
+def _read(
+    config: EngineConfig, described: ModelConfig, tensors: Tensors, ops: Ops[Any, Any], shard: Shard
+) -> _Weights:
+    dtype, own = provision.choose_dtype(config, ops, tensors.dtype), shard.narrow(described)
+    quantize = provision.WEIGHT_BYTES.get(config.quantization)
+    adapters = Adapters(config.lora_modules)
+    checkpoint = Checkpoint(tensors, described.stored, ops, dtype, quantize, adapters)
+    capacity.require_for_weights(config, own.parameters * (quantize or dtype).itemsize)
+    with capacity.allocating(config, "weights"):
+        model = Llama(described, checkpoint, ops, shard)
+    machine.return_freed_memory()
+    shape = CacheShape(
+        len(model.cache_scales),
+        own.kv_heads,
+        described.head_dim,
+        config.block_size,
+        FP8 if config.kv_cache_dtype == "fp8" else dtype,
+        model.cache_scales,
+    )
+    return _Weights(model, shape, checkpoint.weight_bytes, dtype)
 
 
 def _in_common(reports: list[Any]) -> Runtime:
@@ -147,19 +183,29 @@ def _in_common(reports: list[Any]) -> Runtime:
         ranks=len(reports),
         weight_bytes=sum(report.weight_bytes for report in reports),
         num_blocks=min(report.num_blocks for report in reports),
+        speculation=first.speculation if all(report.speculation for report in reports) else None,
         failed_kernels={op: why for report in reports for op, why in report.failed_kernels.items()},
     )
 
 
 def _assemble(config: EngineConfig, loaded: _Loaded, ranks: Ranks | None) -> Engine:
-    model, shape, limits, runtime, context_length = loaded
+    (model, shape, size, _), draft, limits, runtime, context_length = loaded
+    drafter = None
     with capacity.allocating(replace(config, device=runtime.device), "KV cache"):
         parts = model, model.ops.cache(shape, runtime.num_blocks), limits, context_length
         runner = GangRunner(*parts, ranks) if ranks else Runner(*parts)
+        if draft:
+            caches = model.ops.cache(draft.shape, runtime.num_blocks)
+            small = Runner(draft.model, caches, limits, context_length)
+            drafter = DraftModel(small, limits, draft.model.config.reach, draft.size / size)
     # On a CPU, preparing a step early would only take a core from the kernels.
     overlap = runtime.device == "cuda" if config.overlap is None else config.overlap
     scheduler = Scheduler(limits, BlockPool(runtime.num_blocks))
-    return Engine(runner, scheduler, runtime, context_length, overlap)
+    speculation = None
+    if runtime.speculation:
+        free_rows = _FREE_ROWS_WITH_EXPERTS if model.config.experts else _FREE_ROWS[runtime.device]
+        speculation = Speculation(scheduler, free_rows, model.vocabulary, drafter)
+    return Engine(runner, scheduler, runtime, context_length, overlap, speculation)
 
 
 def fingerprint_of(config: EngineConfig, runtime: Runtime) -> str:

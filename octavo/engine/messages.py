@@ -116,6 +116,7 @@ class Runtime:
     prefix_caching: bool = True
     state_slots: int = 0  # for recurrent layers, one for each running request
     adapters: tuple[str, ...] = ()
+    speculation: str | None = None  # "lookup", or "model" with a draft model beside that
     report: Any = None  # from a model that brings its own FP8 runtime, as JSON values
 
 

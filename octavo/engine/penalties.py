@@ -1,5 +1,6 @@
 """A request's penalties and biases, as a short list of edits that grows with its answer."""
 
+import copy
 from array import array
 
 from octavo.engine.messages import Request, SamplingParams
@@ -38,6 +39,13 @@ class Penalties:
         penalty = sampling.presence_penalty + count * sampling.frequency_penalty
         self.factors[place] = sampling.repetition_penalty
         self.offsets[place] = sampling.logit_bias.get(token, 0) - penalty
+
+    def after(self, token: int) -> "Penalties":
+        later = copy.copy(self)
+        for name in ("ids", "factors", "offsets", "_places", "_counts"):
+            setattr(later, name, copy.copy(getattr(self, name)))
+        later.count(token)
+        return later
 
     def _place(self, token: int) -> int:
         if token not in self._places:

@@ -12,10 +12,11 @@ from octavo.engine import capacity
 from octavo.engine.config import KERNELS_NEED, EngineConfig
 from octavo.engine.scheduler import Limits
 from octavo.errors import StartupError
-from octavo_kernels.ops import Ops, ceil_div
+from octavo_kernels.ops import FP8, Ops, ceil_div
 
 logger = logging.getLogger(__name__)
 
+WEIGHT_BYTES = {"fp8": FP8, "int8": torch.int8}  # the quantisations of our own kernels
 _STEP_TOKENS = {"cpu": 384, "cuda": 2048}
 
 
@@ -32,6 +33,8 @@ def threads_of(config: EngineConfig) -> int:
 def choose_ops(config: EngineConfig, graphs: bool) -> Ops[Any, Any]:
     if config.device == "cuda" and not torch.cuda.is_available():
         raise StartupError("the generator is to run on a GPU, but this build of torch sees none")
+    if config.device == "cuda" and config.quantization == "int8":
+        raise StartupError("quantization int8 is for CPUs: on a GPU take fp8, or give --device cpu")
     wide = config.device == "cuda" and config.dtype == "float32"
     name = config.kernels or ("reference" if wide else None)
     try:

@@ -78,14 +78,18 @@ class Runner:
         self._forward = model.bind(inputs, caches, logits, add_up)
 
     def forward(self, chunks: list[Chunk]) -> None:
-        """Leaves a row of `logits` for each chunk that samples, then those that score prompts."""
+        """Leaves a row of `logits` for each token to draw, then those that score prompts."""
         host = self._staging.open()
         ids, positions, slots, tables = (host[n] for n in ("ids", "positions", "slots", "tables"))
         size, row, table, sampled = self._block_size, 0, 0, 0
         scoring: list[int] = []
-        for index, (sequence, count, samples, scores) in enumerate(chunks):
-            blocks, first, end = sequence.blocks, sequence.computed, row + count
-            ids[row:end] = sequence.tokens[first : first + count]
+        for index, (sequence, count, samples, scores, draft) in enumerate(chunks):
+            blocks, first = sequence.blocks, sequence.computed
+            tokens = sequence.tokens[first : first + count]
+            if draft:
+                tokens.extend([guess.token for guess in draft])
+            count, end = len(tokens), row + len(tokens)
+            ids[row:end] = tokens
             for at, position in enumerate(range(first, first + count), row):
                 positions[at] = position
                 slots[at] = blocks[position // size] * size + position % size
@@ -97,8 +101,8 @@ class Runner:
             if scores:
                 scoring += range(row + scores.start - first, row + scores.stop - first)
             host["row_starts"][index + 1] = row = end
-            if samples:
-                host["sampled_rows"][sampled] = end - 1
+            for at in range(end - samples - len(draft), end):
+                host["sampled_rows"][sampled] = at
                 sampled += 1
         for at in scoring:
             host["sampled_rows"][sampled] = at

@@ -1,13 +1,13 @@
 """Turns each sequence's logits into its next token."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from octavo.engine.messages import GREEDY_BELOW
-from octavo.engine.sequence import Sequence
+from octavo.engine.sequence import Drawing
 from octavo.engine.transfer import Staging, fetch
 from octavo_kernels.ops import Ops, Rows, Sampling
 
@@ -42,7 +42,7 @@ class Sampler:
         self._run = ops.record(lambda: ops.sample(drawn, drawing, sampling), rows)
         self._vocabulary = logits.width
 
-    def __call__(self, sequences: list[Sequence]) -> Callable[[], list[int]]:
+    def __call__(self, sequences: Sequence[Drawing]) -> Callable[[], list[int]]:
         """The result waits for one id for each row of logits, or -1 where they are not finite."""
         host = self._staging.open()
         host["count"][0] = len(sequences)
@@ -53,7 +53,7 @@ class Sampler:
             )
             host["top_p"][row] = params.top_p
             host["top_k"][row] = min(params.top_k, self._vocabulary)
-            host["keys"][row] = draw_key(params.seed, len(sequence.tokens))
+            host["keys"][row] = draw_key(params.seed, sequence.position)
         self._staging.send()
         self._run(len(sequences))
         return fetch(self.drawn[: len(sequences)])

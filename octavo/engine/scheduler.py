@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from octavo.engine.block_pool import BlockPool
 from octavo.engine.messages import Parcel
-from octavo.engine.sequence import Sequence
+from octavo.engine.sequence import Guess, Sequence
 
 _RANK = operator.attrgetter("rank")
 
@@ -22,6 +22,7 @@ class Chunk(NamedTuple):
     length: int
     samples: bool
     scores: range = range(0)  # the positions among them whose logits score the prompt
+    draft: tuple[Guess, ...] = ()  # these follow its last token, and each samples too
 
 
 class Arrival(NamedTuple):
@@ -116,6 +117,15 @@ class Scheduler:
             self.pool.publish(sequence.blocks[index], self._hash(sequence, index))
         sequence.computed += chunk.length
         sequence.scored += len(chunk.scores)
+
+    def stretch(self, sequence: Sequence, count: int) -> int:
+        """Finds room for up to so many tokens beyond its own, in blocks that nobody needs soon."""
+        size, length = self.limits.block_size, len(sequence.tokens)
+        while len(sequence.blocks) * size < length + count and self.pool.available > len(
+            self.running
+        ):
+            sequence.blocks.append(self.pool.allocate())
+        return min(count, len(sequence.blocks) * size - length)
 
     def cached_blocks(self, sequence: Sequence) -> int:
         """How many of its first blocks are cached. Any thread may ask."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from octavo.engine.messages import IMPOSSIBLE, MOST_ALTERNATIVES, Score
 from octavo.engine.scheduler import Chunk
-from octavo.engine.sequence import Sequence
+from octavo.engine.sequence import Drawing
 from octavo.engine.transfer import fetch, upload
 from octavo_kernels.ops import Rows
 
@@ -16,8 +16,7 @@ from octavo_kernels.ops import Rows
 class Scoring:
     """Made before the draw, since min_p edits the logits. Only `collect` waits for the device."""
 
-    def __init__(self, logits: Rows, chunks: list[Chunk]) -> None:
-        sampled = [chunk.sequence for chunk in chunks if chunk.samples]
+    def __init__(self, logits: Rows, chunks: list[Chunk], sampled: list[Drawing]) -> None:
         self._drawn = {r: s for r, s in enumerate(sampled) if s.sampling.alternatives is not None}
         self._prompts = [(c.sequence, c.sequence.tokens[at + 1]) for c in chunks for at in c.scores]
         self._logprobs: Tensor | None = None
@@ -38,7 +37,7 @@ class Scoring:
         values = torch.cat([logprobs.gather(1, tokens[:, None]), top], 1)
         self._results = [fetch(values.nan_to_num(IMPOSSIBLE).clamp(min=IMPOSSIBLE)), fetch(ids)]
 
-    def collect(self) -> dict[Sequence, Score]:
+    def collect(self) -> dict[Drawing, Score]:
         """The drawn tokens' scores. Those of prompts join their sequences' `prompt_scores`."""
         if not self._results:
             return {}

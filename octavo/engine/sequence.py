@@ -4,10 +4,13 @@ import functools
 import hashlib
 import itertools
 from array import array
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from octavo.engine.messages import Request, Score
+from octavo.engine.messages import Request, SamplingParams, Score
 from octavo.engine.penalties import Penalties
+
+if TYPE_CHECKING:
+    from octavo.engine.grammar import Matcher
 
 _arrivals = itertools.count()
 _digest = functools.partial(hashlib.blake2b, digest_size=16)
@@ -25,6 +28,7 @@ class Sequence:
         "export_from",
         "id",
         "matcher",
+        "most_tokens",
         "parcel",
         "penalties",
         "preemptions",
@@ -49,7 +53,8 @@ class Sequence:
         self.cached = 0  # prompt tokens that the prefix cache supplied
         self.blocks = array("i")
         self.slot = 0  # for recurrent state; no two running sequences have the same
-        self.state: Any = None  # of a model that keeps its own cache, for as long as it runs
+        self.state: Any = None  # of a model with its own cache, or of speculation, while it runs
+        self.most_tokens = request.sampling.max_tokens  # the engine may have room for fewer
         self._hashes: list[bytes] = []
         # Lower runs first. A stream that has begun elsewhere goes before those that have not.
         self.rank = request.priority, not request.answered, next(_arrivals)
@@ -68,6 +73,11 @@ class Sequence:
         return len(self.tokens) - self.prompt_length
 
     @property
+    def position(self) -> int:
+        """Of the next token."""
+        return len(self.tokens)
+
+    @property
     def reusable(self) -> int:
         """How many tokens may come from the prefix cache, since their logits are not wanted."""
         return self.scored if self.scored < self.prompt_length - 1 else len(self.tokens) - 1
@@ -82,3 +92,20 @@ class Sequence:
             digest.update(self.tokens[start : start + block_size])
             hashes.append(digest.digest())
         return hashes[index]
+
+
+class Guess:
+    """All that the draw needs of a sequence, as it would be after a token that is not yet drawn."""
+
+    __slots__ = ("generated", "matcher", "penalties", "position", "sampling", "token")
+
+    def __init__(self, before: "Drawing", token: int) -> None:
+        self.token = token
+        self.sampling: SamplingParams = before.sampling
+        self.generated: int = before.generated + 1
+        self.position: int = before.position + 1
+        self.matcher: Matcher | None = before.matcher and before.matcher.after(token)
+        self.penalties: Penalties | None = before.penalties and before.penalties.after(token)
+
+
+Drawing = Sequence | Guess  # whose row of logits it is

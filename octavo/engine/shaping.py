@@ -4,6 +4,7 @@ Every edit is elementwise, so a row's result does not depend on the batch.
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from octavo.engine.messages import GREEDY_BELOW
 from octavo.engine.penalties import Penalties
-from octavo.engine.sequence import Sequence
+from octavo.engine.sequence import Drawing
 from octavo.engine.transfer import upload
 from octavo_kernels.ops import Rows, ceil_div
 
@@ -28,7 +29,7 @@ class Shaper:
         self._spread = np.where(bits, 0, -np.inf).astype(np.float32)  # a mask's byte as 8 addends
         self._spread_on_device = upload(self._spread, self._device)
 
-    def apply(self, sequences: list[Sequence]) -> None:
+    def apply(self, sequences: Sequence[Drawing]) -> None:
         if penalties := {row: s.penalties for row, s in enumerate(sequences) if s.penalties}:
             self._penalise(penalties)
         masks = {
@@ -39,7 +40,7 @@ class Shaper:
         if masks:
             self._rule_out(masks)
 
-    def apply_min_p(self, sequences: list[Sequence]) -> None:
+    def apply_min_p(self, sequences: Sequence[Drawing]) -> None:
         margins = {
             row: s.sampling.temperature * math.log(s.sampling.min_p)
             for row, s in enumerate(sequences)
@@ -66,7 +67,7 @@ class Shaper:
             torch.where(logits > 0, logits / factors, logits * factors) + offsets
         )
 
-    def _mask(self, sequence: Sequence) -> Mask:
+    def _mask(self, sequence: Drawing) -> Mask:
         size, matcher = ceil_div(self._logits.width, 8), sequence.matcher
         mask, may_end = bytearray(b"\xff" * size), True
         if matcher:

@@ -36,7 +36,7 @@ _NOT_FOR_TEXT = "vision_tower.", "multi_modal_projector."
 
 
 class Checkpoint:
-    """`quantize` keeps a stored format as it is, or makes FP8 if there is none."""
+    """`quantize` keeps a stored format as it is, or is the format to make if there is none."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class Checkpoint:
         stored: Fp8Format | None,
         ops: Ops[Any, Any],
         dtype: torch.dtype,
-        quantize: bool,
+        quantize: torch.dtype | None,
         adapters: Adapters,
     ) -> None:
         self._tensors, self._stored, self._ops, self._dtype = tensors, stored, ops, dtype
@@ -79,7 +79,7 @@ class Checkpoint:
             if bias
         ]
         self.weight_bytes += 4 * sum(map(len, biases))
-        matrices = self._fuse([parts], inputs, FP8)
+        matrices = self._fuse([parts], inputs, self.quantize)
         joined = torch.cat(biases) if biases else None
         if not (factors := self.adapters.factors(parts, inputs)):
             return Projection(self._ops.weight(matrices, joined, gate))
@@ -91,7 +91,7 @@ class Checkpoint:
         return Projection(self._ops.weight(matrices, joined), low_rank)
 
     def experts(self, each: Sequence[Parts], inputs: Span, gate: Gate = Gate.NONE) -> Any:
-        return self._ops.weight(self._fuse(each, inputs, FP8), None, gate)
+        return self._ops.weight(self._fuse(each, inputs, self.quantize), None, gate)
 
     def router(self, parts: Parts, inputs: Span) -> Any:
         """Never quantised here: it is small, and a near tie decides which experts run."""

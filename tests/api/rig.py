@@ -62,7 +62,9 @@ class Stages:
         self.tokenizer, self.context = tokenizer, context
         self.use_template(None)
         self.decoder = Decoder(tokenizer.backend_tokenizer)
-        self.engine = load_engine(config) if config else load(folder, **engine)
+        self.engine = (
+            load_engine(config) if config else load(folder, disable_speculation=False, **engine)
+        )
         self.grammars = Grammars(lambda: GrammarVocabulary(folder), self.engine.runner.logits.width)
         self.carriers = Carriers(
             self.grammars.attach, self.admit, lambda ids: self.way_in.abort(ids), "fingerprint"
@@ -90,7 +92,8 @@ class Stages:
 
         def biased(chunks):
             forward(chunks)
-            for row, sequence in enumerate(chunk.sequence for chunk in chunks if chunk.samples):
+            rows = (each for c in chunks if c.samples for each in (c.sequence, *c.draft))
+            for row, sequence in enumerate(rows):
                 runner.logits.data[row, ids[min(sequence.generated, len(ids) - 1)]] += 1000
 
         runner.forward = biased
@@ -216,7 +219,9 @@ def serving(folder, keys=(), **given):
 
     async def main():
         model = resolve(settings)
-        config = settings.engine_config(source=model.source, lora_modules=model.adapters)
+        config = settings.engine_config(
+            source=model.source, lora_modules=model.adapters, draft_model=model.draft
+        )
         rig.stages = stages = Stages(folder, load_tokenizer(folder), model.context_length, config)
         offer = Offer(model, settings, Pipeline(stages, model, settings), Probe(stages))
         if embedding := resolve_embedding(settings):

@@ -69,7 +69,7 @@ def test_float32_logits_match_transformers(saved, kernels):
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
-@pytest.mark.parametrize(("quantization", "most"), [("none", 0.02), ("fp8", 0.2)])
+@pytest.mark.parametrize(("quantization", "most"), [("none", 0.02), ("int8", 0.08), ("fp8", 0.2)])
 def test_narrow_weights_stay_near_transformers(saved, kernels, quantization, most):
     folder, expected = saved
     engine = load(folder, kernels=kernels, quantization=quantization)

@@ -13,7 +13,6 @@ from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from octavo.models.pretrained.products import Packed, Products
-from octavo_kernels.ops import FP8
 
 _ROUTER = re.compile(r"\b(gate|router)\b|_gate$")  # small, and a near tie decides which experts run
 _FLOATS = torch.bfloat16, torch.float16, torch.float32
@@ -60,7 +59,9 @@ class Swapper:
     `dtype` is that of activations. Unless `quantize`, weights keep the type that they have.
     """
 
-    def __init__(self, products: Products, dtype: torch.dtype, quantize: bool) -> None:
+    def __init__(
+        self, products: Products, dtype: torch.dtype, quantize: torch.dtype | None
+    ) -> None:
         self._products, self._dtype, self._quantize = products, dtype, quantize
 
     def swap_tables(self, model: Any) -> None:
@@ -134,7 +135,7 @@ class Swapper:
 
     def _pack(self, name: str, values: Tensor, bias: Tensor | None, table: bool) -> Packed:
         # FP8's three mantissa bits are too few for logits.
-        dtype = (torch.int8 if table else FP8) if self._quantize else values.dtype
+        dtype = (torch.int8 if table else self._quantize) if self._quantize else values.dtype
         return self._products.pack(name, values.detach(), bias, dtype, table)
 
     def _stand_in(self, module: nn.Module, packed: Packed, transposed: bool = False) -> None:
