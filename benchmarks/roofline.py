@@ -130,7 +130,7 @@ def measure(config: ModelConfig, quantization: str) -> Iterator[tuple[str, str, 
     for cache in caches:  # or all its pages would be the system's one page of zeros
         cache.data.fill_(1)
     for kernel in ("whole step", *_KERNELS):
-        model.ops = _Only(ops, kernel) if kernel in _KERNELS else ops  # type: ignore[assignment]
+        model.ops = _Only(ops, kernel) if kernel in _KERNELS else ops
         runners[kernel] = Runner(model, caches, limits, context)
     for step, (count, cached, new) in _STEPS.items():
         chunks, each = [], math.ceil((cached + new) / limits.block_size)

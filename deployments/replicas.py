@@ -25,6 +25,7 @@ class Replicas:
         if embedding:
             self._kinds["Embedder"] = "embedder", embedding
         self._known: list[Json] = []
+        self._deleted = False
         self._status = Shared(self._find, _STATUS_SECONDS)
         self._peers: Any = None
 
@@ -50,7 +51,10 @@ class Replicas:
         return {name: report for (_, _, name), report in zip(running, reports, strict=True)}
 
     async def other_ingresses(self, ask: Ask) -> list[Report] | None:
-        states = next((d["replicas"] for d in await self._status() if d["kind"] == "ingress"), {})
+        ingresses = (each for each in await self._status() if each["kind"] == "ingress")
+        states: Json = next((each["replicas"] for each in ingresses), {})
+        if self._deleted:
+            return None
         if sum(states.values()) < 2 and "STOPPING" not in states:
             return []
         if (answers := await self.broadcast(_PATIENCE_SECONDS, "observe", ask)) is None:
@@ -74,6 +78,7 @@ class Replicas:
 
     async def _find(self) -> list[Json]:
         application = (await asyncio.to_thread(serve.status)).applications.get(self._own.app_name)
+        self._deleted = not application or application.status == "DELETING"
         if application and application.deployments:  # it lists none while a new config is built
             found: Any = application.deployments
             self._known = [

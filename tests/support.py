@@ -70,7 +70,7 @@ def request(name, prompt, max_tokens=8, **sampling):
 
 
 def run(engine, *requests):
-    """Each request's outputs, joined into one."""
+    """Each request's outputs, joined into one, without their time."""
     for each in requests:
         engine.check(each)
         engine.add(each)
@@ -78,7 +78,7 @@ def run(engine, *requests):
     while engine.busy:
         for output in engine.step():
             tokens[output.id] += output.tokens
-            joined[output.id] = output._replace(tokens=tokens[output.id])
+            joined[output.id] = output._replace(tokens=tokens[output.id], prefill_seconds=0)
     return joined
 
 

@@ -70,7 +70,8 @@ async def measure(
 ) -> tuple[list[Figures], str | None]:
     """It stops at a run in which every request fails, and then also gives the cause."""
     loads = [Planned("the warm-up", None, draw(WARM_UP, random.Random())), *planned]
-    total, done, runs = sum(len(each.load.jobs) for each in loads), itertools.count(1), []
+    total, done = sum(len(each.load.jobs) for each in loads), itertools.count(1)
+    runs: list[Figures] = []
     for name, rate, load in loads:
         traces = await drive(target, load, lambda: progress(next(done), total))
         if all(trace.error for trace in traces):

@@ -119,7 +119,9 @@ class Engine:
 
     def _run(self, chunks: list[Chunk], overlap: bool, again: bool = False) -> list[Output]:
         outputs: list[Output] = []
-        sampled = [each for c in chunks if c.samples for each in (c.sequence, *c.draft)]
+        sampled: list[Drawing] = []
+        for chunk in chunks:
+            sampled += (chunk.sequence, *chunk.draft) if chunk.samples else ()
         try:
             if again and self.runtime.state_slots:
                 self._rewind(chunks[0].sequence)

@@ -82,7 +82,8 @@ class Speculation:
             most = min(room, _LONGEST, sequence.most_tokens - sequence.generated - 1)
             if most <= 0 or _MARGIN * least * weight * tokens >= cost:
                 continue
-            sequence.state = sequence.state or _Guessers(Lookup(), self._model and Shadow(sequence))
+            if sequence.state is None:
+                sequence.state = _Guessers(Lookup(), Shadow(sequence) if self._model else None)
             offer = _take(self._cheap_guesses(sequence), most, weight, tokens, cost)
             if (model := self._model) and len(sequence.tokens) + most < model.context_length:
                 own = weight + model.cost * (weight + self._free_rows / len(streams))

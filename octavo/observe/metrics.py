@@ -2,7 +2,6 @@
 
 import bisect
 import itertools
-import math
 import statistics
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,7 +15,6 @@ from prometheus_client.core import (
     HistogramMetricFamily,
     Metric,
 )
-from prometheus_client.utils import floatToGoString
 
 from octavo.engine.messages import Runtime, Stats
 from octavo.errors import RequestError
@@ -63,7 +61,7 @@ class Histogram:
 
     def family(self, counts: Counts, models: Iterable[str]) -> Metric:
         family = HistogramMetricFamily(self.name, self.help, labels=["model_name"])
-        bounds = [floatToGoString(bound) for bound in (*self.bounds, math.inf)]
+        bounds = [*map(str, map(float, self.bounds)), "+Inf"]
         for model in sorted({*models, *(key[1] for key in counts if key[0] == self.name)}):
             each = (counts.get((self.name, model, str(i)), 0) for i in range(len(bounds)))
             buckets = list(zip(bounds, itertools.accumulate(each), strict=True))

@@ -13,6 +13,7 @@ import yaml
 
 from benchmarks.cluster import SHIPPED, Cluster
 from tests.deployments.live import BIN, FRUGAL, Process, check_chats_and_streams, fetch, health
+from tests.observe.support import Watcher
 from tests.support import eventually
 
 URL = "http://127.0.0.1:8000"
@@ -84,7 +85,9 @@ def test_serve_deploy_makes_the_same_of_it_and_takes_the_gpu(cluster):
 
 
 def test_a_generator_that_cannot_start_is_not_restarted_for_ever(cluster, tmp_path):
-    serve_deploy(cluster, changed(tmp_path, num_blocks=10**9))
+    with Watcher(URL) as watcher:  # or the old ingress would wait for it
+        serve_deploy(cluster, changed(tmp_path, num_blocks=10**9))
+        eventually(lambda: watcher.ended, 60)
     eventually(lambda: health(URL) == (503, "failed"), 180)
     generator = cluster.status()["deployments"]["Generator"]
     assert generator["status"] == "DEPLOY_FAILED" and "num_blocks" in generator["message"]
@@ -121,6 +124,13 @@ def test_a_client_that_leaves_frees_its_blocks(cluster, tmp_path):
                     seconds_until(lambda stats: stats.waiting == 1)
                 assert seconds_until(lambda stats: (stats.running, stats.waiting) == (1, 0)) < 3
             assert seconds_until(lambda stats: stats.used_blocks == 0) < 3
+
+
+def test_a_watcher_does_not_hold_up_a_shutdown(cluster):
+    with Watcher(URL) as watcher, ThreadPoolExecutor(1) as pool:
+        ingress = cluster.replicas("Ingress").values()
+        pool.submit(cluster.shut_down)
+        eventually(lambda: watcher.ended and not any(p.is_running() for p in ingress), 60)
 
 
 def test_the_file_starts_serve_as_octavo_serve_does():

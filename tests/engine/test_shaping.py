@@ -26,7 +26,7 @@ def outputs_of(engine, *requests):
         engine.add(each)
     outputs = []
     while engine.busy:
-        outputs += engine.step()
+        outputs += (o._replace(preemptions=0, prefill_seconds=0) for o in engine.step())
     return [[output for output in outputs if output.id == each.id] for each in requests]
 
 

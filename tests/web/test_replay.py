@@ -78,6 +78,7 @@ def test_the_command_serves_only_the_page_without_ray_or_torch():
     port, expected = free_port(), render(pack(RECORDING))
     command = BIN / "octavo", "replay", RECORDING, "--port", port
     with Process(*command, env={"PYTHONPROFILEIMPORTTIME": "1"}) as replay:
+        replay.patience = 0
         eventually(lambda: f"at http://127.0.0.1:{port}/" in replay.output, 60)
         with urllib.request.urlopen(f"http://127.0.0.1:{port}/?any") as response:
             assert response.read().decode() == expected.html
