@@ -54,15 +54,36 @@ inline void stage_row(const Linear& a, int row) {
   }
 }
 
-// A core gets a sixth more from memory when it reads four pages at once than when it reads one
-// after another. So for every four lines of weights that it uses, it fetches one line from each
-// page of the next four.
+// For every four lines of weights that a core uses, it fetches four. An Ice Lake core gets a sixth
+// more from memory if they are from the next four pages, and a Zen 3 core a seventh more if they
+// simply lie a page ahead. The width of the vectors is taken to tell such cores apart.
 constexpr int kMemoryPage = 4096, kFetchPages = 4, kFetchStride = 64 * kFetchPages;
 
-OCTAVO_INLINE const uint8_t* line_to_fetch(const uint8_t* weights) {
+OCTAVO_INLINE const uint8_t* line_to_fetch(const uint8_t* weights, int line) {
+  if (kLanes < 16) return weights + kMemoryPage + 64 * line;
   constexpr uintptr_t window = kFetchPages * kMemoryPage;
-  const uintptr_t at = uintptr_t(weights);
-  return (const uint8_t*)((at / window + 1) * window + at % window / kFetchStride * 64);
+  const uintptr_t at = uintptr_t(weights), ahead = (at / window + 1) * window;
+  return (const uint8_t*)(ahead + at % window / kFetchStride * 64 + line * kMemoryPage);
+}
+
+// Adds a group's sums to the totals of their rows. Only a grouped weight has `weight_scales`.
+template <Format F, class Lanes, int M>
+OCTAVO_INLINE void add_group(Floats* totals, const Sums<Lanes, M>& sums, const float* scales,
+                             const float* weight_scales) {
+  if (F == Format::fp8 && weight_scales) {
+    OCTAVO_UNROLL
+    for (int i = 0; i < 2 * M; ++i)
+      totals[i] = fma(sums.total(i / 2, i % 2) * load(weight_scales + i % 2 * kLanes),
+                      splat(scales[i / 2]), totals[i]);
+    return;
+  }
+  OCTAVO_UNROLL
+  for (int i = 0; i < 2 * M; ++i) {
+    if constexpr (Step<F>::kBytes)
+      totals[i] = fma(sums.total(i / 2, i % 2), splat(scales[i / 2]), totals[i]);
+    else
+      totals[i] += sums.total(i / 2, i % 2);
+  }
 }
 
 // The first block of rows widens a group's weights, and keeps them in L1 for any later blocks.
@@ -93,8 +114,7 @@ __attribute__((noinline)) void multiply_group(const GroupWork& work) {
     for (int page = 0; page < kFetchPages; ++page) {
       const bool mine =
           P == Pass::only || P == (2 * page < kFetchPages ? Pass::first : Pass::second);
-      if (mine)
-        __builtin_prefetch(line_to_fetch(weights) + page * kMemoryPage, 0, P == Pass::only ? 3 : 2);
+      if (mine) __builtin_prefetch(line_to_fetch(weights, page), 0, P == Pass::only ? 3 : 2);
     }
     if constexpr (P == Pass::later) {
       OCTAVO_UNROLL
@@ -113,22 +133,7 @@ __attribute__((noinline)) void multiply_group(const GroupWork& work) {
       weights += Step<F>::kSize, panel += 2;
     }
   } while (rows < end);
-  Floats* const totals = work.totals;
-  const float* const scales = work.row_scales;
-  if (const float* const own = work.weight_scales; F == Format::fp8 && own) {
-    OCTAVO_UNROLL
-    for (int i = 0; i < 2 * M; ++i)
-      totals[i] = fma(sums.total(i / 2, i % 2) * load(own + i % 2 * kLanes), splat(scales[i / 2]),
-                      totals[i]);
-    return;
-  }
-  OCTAVO_UNROLL
-  for (int i = 0; i < 2 * M; ++i) {
-    if constexpr (Step<F>::kBytes)
-      totals[i] = fma(sums.total(i / 2, i % 2), splat(scales[i / 2]), totals[i]);
-    else
-      totals[i] += sums.total(i / 2, i % 2);
-  }
+  add_group<F>(work.totals, sums, work.row_scales, work.weight_scales);
 }
 
 inline int first_column(const Weight& weight, int tile) {
@@ -211,6 +216,59 @@ void multiply_tile(const Linear& a, int tile, int first_row, int rows, Task& tas
   if (task.commit()) write_tile(a, tile, first_row, rows, totals);
 }
 
+// A lone row waits for nothing but memory, which gives most to several streams at once. So a task
+// takes a tile from each quarter of a run of tiles, and the next task the tiles after those.
+constexpr int kStreams = 4, kTasksPerRun = 8, kRun = kStreams * kTasksPerRun;
+constexpr int kFewestStreamedTiles = 128;  // or there would be too few tasks for many threads
+
+inline bool is_streamed(const Linear& a) {
+  return *a.in.count == 1 && !a.routing.experts && tiles_of(a.weight) >= kFewestStreamedTiles;
+}
+
+template <Format F>
+void multiply_streams(const Linear& a, Task& task) {
+  using S = Step<F>;
+  using Lanes = LanesFor<F>;
+  constexpr int full = kGroup / S::kInputs, burst = ceil_div(64, S::kSize), ahead = 1024;
+  const int start = task.index / kTasksPerRun * kRun, end = min(start + kRun, tiles_of(a.weight));
+  const int first = start + task.index % kTasksPerRun, apart = ceil_div(end - start, kStreams);
+  const int steps = steps_of<F>(a.weight);
+  int tiles[kStreams];
+  const uint8_t* weights[kStreams];
+  for (int k = 0; k < kStreams; ++k) {
+    tiles[k] = first + k * apart < end ? first + k * apart : first;  // which is then done twice
+    weights[k] = tile_of<F>(a.weight, tiles[k]);
+    claim_outputs(a, tiles[k], 0, 1);
+    if constexpr (S::kBytes) __builtin_prefetch(scales_of(a.weight, tiles[k]));
+  }
+  Floats totals[kStreams][2] = {};
+  for (int group = 0; group * full < steps; ++group) {
+    Sums<Lanes, 1> sums[kStreams];
+    const uint32_t* row = staged_at(a, group, 0);
+    const size_t stop = size_t(min(steps, (group + 1) * full)) * S::kSize;
+    for (size_t at = size_t(group) * full * S::kSize; at < stop;
+         at += burst * S::kSize, row += burst) {
+      OCTAVO_UNROLL
+      for (int k = 0; k < kStreams; ++k) {
+        for (int line = 0; line < S::kSize; line += 64)
+          __builtin_prefetch(weights[k] + at + ahead + line);
+        OCTAVO_UNROLL
+        for (int step = 0; step < burst; ++step) {
+          typename Lanes::Vector low, high;
+          S::widen(weights[k] + at + step * S::kSize, low, high);
+          sums[k].add(row + step, 0, low, high);
+        }
+      }
+    }
+    OCTAVO_UNROLL
+    for (int k = 0; k < kStreams; ++k)
+      add_group<F>(totals[k], sums[k], staged_scales(a, group),
+                   a.weight.grouped ? scales_of(a.weight, tiles[k], group) : nullptr);
+  }
+  if (!task.commit()) return;
+  for (int k = 0; k < kStreams; ++k) write_tile(a, tiles[k], 0, 1, totals[k]);
+}
+
 inline int rows_per_task(const Linear& a) {
   const int rows = *a.in.count;
   if (rows <= 4 * kRows) return max(rows, 1);
@@ -239,8 +297,14 @@ constexpr Kernel<Linear> kStageInput = {
 };
 
 constexpr Kernel<Linear> kMatmul = {
-    [](const Linear& a) { return blocks_of(a) * tiles_of(a.weight); },
+    [](const Linear& a) {
+      const int tiles = tiles_of(a.weight);
+      return is_streamed(a) ? ceil_div(tiles, kStreams) : blocks_of(a) * tiles;
+    },
     [](const Linear& a, Task& task) {
+      if (is_streamed(a))
+        return with_format(a.weight.format,
+                           [&](auto f) { multiply_streams<decltype(f)::value>(a, task); });
       const int tiles = tiles_of(a.weight);
       const Block block = block_of(a, task.index / tiles);
       if (block.rows <= 0) return void(task.commit());

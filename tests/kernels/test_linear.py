@@ -63,6 +63,18 @@ def test_linear_matches_torch_and_ignores_other_rows(
     assert torch.equal(found[-1:], multiply(ops, x[-1:], matrix, bias, gated))
 
 
+@pytest.mark.parametrize("name", NATIVE)
+@pytest.mark.parametrize("dtype", [*FORMATS, BLOCKS], ids=str)
+def test_a_lone_row_through_a_wide_matrix_has_the_bits_that_it_has_in_a_batch(name, dtype):
+    torch.manual_seed(0)
+    ops = octavo_kernels.create("cpu", 2, name)
+    for outputs, gated in (4096, False), (4098, True), (4270, False), (4934, True):
+        x, bias = torch.randn(2, 290), torch.randn(outputs)
+        matrix = matrix_of(ops, torch.randn(outputs, 290), dtype)
+        alone = multiply(ops, x[:1], matrix, bias, gated)
+        assert torch.equal(alone, multiply(ops, x, matrix, bias, gated)[:1]) and alone.any()
+
+
 @pytest.mark.parametrize("name", KERNELS)
 def test_every_fp8_value_survives_packing(name):
     ops = octavo_kernels.create("cpu", 1, name)
