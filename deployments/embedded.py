@@ -29,6 +29,16 @@ RAY_DEFAULTS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this binds Ray to loopback
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or each worker builds a second environment
     "RAY_SERVE_LOG_TO_STDERR": "0",
+    # These feed a dashboard, a driver's console and other nodes. Here there are none of those, and
+    # each wake-up takes a core from the kernels.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "3600000",
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
+    "LOG_NAME_UPDATE_INTERVAL_S": "3600",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
 }
 _LONGEST_TEMP = 30  # Ray adds about 70 characters to it, and a socket's path ends at 103
 _APPLICATION = "octavo"
