@@ -5,11 +5,13 @@ python -m benchmarks.roofline [--shapes NAME...] [--quantizations NAME...]
 
 import argparse
 import ctypes
+import itertools
 import math
 import os
 import subprocess
 import tempfile
 import time
+import timeit
 from array import array
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import octavo_kernels
-from benchmarks.gpu_steps import RandomTensors, median_seconds
+from benchmarks.gpu_steps import RandomTensors
 from octavo import machine
 from octavo.engine.config import EngineConfig
 from octavo.engine.loader import load_weights
@@ -60,8 +62,12 @@ class Peaks:
             subprocess.run(list(map(str, command)), check=True)
             self._probe = ctypes.CDLL(f"{folder}/probe.so")
         self._memory = untouched(_MEMORY).fill_(1)
-        self.bandwidth = max(self._read(streams) for streams in (1, 2, 4, 8, 16))
-        self.int16, self.float32 = map(self._multiply, ("int16", "float32"))
+        self.bandwidth = self.int16 = self.float32 = 0.0
+
+    def try_again(self) -> None:
+        self.bandwidth = max(self.bandwidth, *map(self._read, (1, 2, 4, 8)))
+        self.int16 = max(self.int16, self._multiply("int16"))
+        self.float32 = max(self.float32, self._multiply("float32"))
 
     def _read(self, streams: int) -> float:
         share = _MEMORY // self._threads
@@ -76,12 +82,12 @@ class Peaks:
     def _multiply(self, kind: str) -> float:
         call, zeros = self._probe[f"multiply_{kind}"], (ctypes.c_int * 64)()
         call.restype = ctypes.c_double
-        return self._best(lambda _: call(zeros, 10**7, ctypes.byref(ctypes.c_float())))
+        return self._best(lambda _: call(zeros, 3 * 10**6, ctypes.byref(ctypes.c_float())))
 
     def _best(self, work: Callable[[int], float]) -> float:
         rates = []
         with ThreadPoolExecutor(self._threads) as pool:
-            for _ in range(8):
+            for _ in range(4):
                 start = time.perf_counter()
                 rates.append(
                     sum(pool.map(work, range(self._threads))) / (time.perf_counter() - start)
@@ -143,7 +149,7 @@ def measure(config: ModelConfig, quantization: str) -> Iterator[tuple[str, str, 
             yield (
                 step,
                 kernel,
-                _seconds(runner, chunks, kernel == "whole step", 3 if new > 1 else 15),
+                _seconds(runner, chunks, kernel == "whole step", 3 if new > 1 else 20),
             )
 
 
@@ -153,7 +159,7 @@ def _seconds(runner: Runner, chunks: list[Chunk], samples: bool, repeats: int) -
         if samples:
             runner.sample([chunk.sequence for chunk in chunks])()
 
-    return median_seconds(run, repeats)
+    return min(timeit.repeat(run, number=1, repeat=repeats))
 
 
 def main() -> None:
@@ -164,22 +170,25 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     kernels, threads = octavo_kernels.available()[0], machine.usable_cores()
-    peaks = Peaks(kernels, threads)
-    print(f"{kernels} on {threads} cores: {peaks.bandwidth / 1e9:.1f} GB/s, and per second")
-    print(f"{peaks.int16 / 1e9:.0f} G int16 or {peaks.float32 / 1e9:.0f} G float32 multiply-adds\n")
-    print("| Shape | Weights | Step | Kernel | ms | Of bandwidth | Of int16 peak |")
+    peaks, found = Peaks(kernels, threads), []
+    for name, quantization in itertools.product(arguments.shapes, arguments.quantizations):
+        for row in measure(parse_config(SHAPES[name]), quantization):
+            found.append((name, quantization, *row))
+            if row[1] == "whole step":
+                peaks.try_again()
+    print(f"{kernels} on {threads} cores, per second: {peaks.bandwidth / 1e9:.1f} GB, and", end=" ")
+    print(f"{peaks.int16 / 1e9:.0f} G int16 or {peaks.float32 / 1e9:.0f} G float32 multiply-adds")
+    print("\n| Shape | Weights | Step | Kernel | ms | Of bandwidth | Of int16 peak |")
     print("|---|---|---|---|--:|--:|--:|")
-    for name in arguments.shapes:
-        config = parse_config(SHAPES[name])
-        for quantization in arguments.quantizations:
-            for step, kernel, seconds in measure(config, quantization):
-                work = work_of(config, *_STEPS[step]).get(kernel, (0, 0))
-                limits = peaks.bandwidth, peaks.int16
-                shares = [
-                    f"{w / seconds / m:.0%}" * bool(w) for w, m in zip(work, limits, strict=True)
-                ]
-                cells = name, quantization, step, kernel, f"{1e3 * seconds:.4g}", *shares
-                print("|", " | ".join(cells), "|", flush=True)
+    for name, quantization, step, kernel, seconds in found:
+        work = work_of(parse_config(SHAPES[name]), *_STEPS[step]).get(kernel, (0, 0))
+        limits = zip(work, (peaks.bandwidth, peaks.int16), strict=True)
+        shares = [f"{amount / seconds / most:.0%}" if amount else "" for amount, most in limits]
+        print(
+            "|",
+            " | ".join([name, quantization, step, kernel, f"{1e3 * seconds:.4g}", *shares]),
+            "|",
+        )
 
 
 if __name__ == "__main__":
