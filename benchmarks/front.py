@@ -81,7 +81,7 @@ async def _drive(url: str, streams: int, words: int, tokens: int) -> list[float]
 def _measure(folder: Path, interval_ms: int, loads: list[Any]) -> list[tuple[Any, Any, float]]:
     """For each load: the units, each stage's CPU seconds, and the seconds that passed."""
     flags = f"--threads 1 --stream-interval-ms {interval_ms} --max-queued-tokens 9999999".split()
-    with serving([*OCTAVO, str(folder), *flags]) as (url, pid):
+    with serving([*OCTAVO, str(folder), "--disable-speculation", *flags]) as (url, pid):
         family = psutil.Process(pid).children(recursive=True)
         stages = [
             next(p for p in family if t in "".join(p.cmdline()[:1])) for t in _STAGES.values()

@@ -18,11 +18,14 @@ from benchmarks.workloads import Prompts
 from octavo.bench.workloads import WARM_UP, WORKLOADS
 from octavo.models.source import DEFAULT_MODEL, ModelSource
 
-_REWRITES = "rewrite text", "rewrite code"
+_TEXTS = "rewrite text", "rewrite code", "story"
+_TOPICS = "a lighthouse keeper", "a lost dog", "a night train", "a baker", "a storm at sea"
 
 
-def rewriting(kind: str, turn: int) -> str:
-    """Another text each turn, so that none is cached."""
+def prompt_of(kind: str, turn: int) -> str:
+    """Another each turn, so that none is cached. A story has little to guess."""
+    if kind == "story":
+        return f"Write a long story about {_TOPICS[turn % len(_TOPICS)]}."
     if kind == "rewrite text":
         paragraphs = [p for p in python_manual().split("\n\n") if 900 < len(p) < 1600]
         task = "Fix any spelling mistakes in this text, and write it out again in full."
@@ -35,11 +38,11 @@ def rewriting(kind: str, turn: int) -> str:
     return f"{task}\n\n```python\n{code}\n```"
 
 
-def rewrite(url: str, prompt: str) -> tuple[float, str]:
+def ask(url: str, prompt: str, temperature: float) -> tuple[float, str]:
     """The time counts from the request, so it has the prompt's too."""
-    body = {"messages": [{"role": "user", "content": prompt}], "temperature": 0, "max_tokens": 400}
+    body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": 400, "seed": 0}
     start = time.perf_counter()
-    answer = post(f"{url}/v1/chat/completions", body)
+    answer = post(f"{url}/v1/chat/completions", body | {"temperature": temperature})
     speed = answer["usage"]["completion_tokens"] / (time.perf_counter() - start)
     return speed, answer["choices"][0]["message"]["content"]
 
@@ -47,7 +50,7 @@ def rewrite(url: str, prompt: str) -> tuple[float, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--workloads", nargs="+", default=[*_REWRITES, *WORKLOADS])
+    parser.add_argument("--workloads", nargs="+", default=[*_TEXTS, *WORKLOADS])
     parser.add_argument("flags", nargs="*", help="for the server that speculates")
     arguments = parser.parse_args()
     folder, rng = ModelSource(DEFAULT_MODEL).folder(), random.Random(0)
@@ -68,7 +71,7 @@ def main() -> None:
                             0
                         ].tokens_per_second
                     else:
-                        speed, text = rewrite(url, rewriting(name, turn))
+                        speed, text = ask(url, prompt_of(name, turn), 0.7 * (name == "story"))
                         texts.add(text)
                     speeds[name, url].append(speed)
                 if len(texts) > 1:

@@ -92,7 +92,7 @@ def main() -> None:
     parser.add_argument("--model", default=Settings().model)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    with serving([*OCTAVO, arguments.model]) as (url, _):
+    with serving([*OCTAVO, arguments.model, "--disable-speculation"]) as (url, _):
         report_pauses(url)
         report_validity(url)
         report_speed(url, arguments.model, arguments.rounds)

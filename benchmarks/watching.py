@@ -52,7 +52,7 @@ def main() -> None:
     folder, rng = ModelSource(DEFAULT_MODEL).folder(), random.Random(0)
     prompts = Prompts(Tokenizer.from_file(str(folder / "tokenizer.json")))
     speeds: dict[bool, list[float]] = {False: [], True: []}
-    with serving([*OCTAVO, *sys.argv[1:]]) as (url, _):
+    with serving([*OCTAVO, "--disable-speculation", *sys.argv[1:]]) as (url, _):
         measure_url(url, DEFAULT_MODEL, [prompts.draw(WARM_UP, rng)])
         before, asked = generated(url), 0
         for turn in range(_ROUNDS):
