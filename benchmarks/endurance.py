@@ -16,9 +16,8 @@ from dataclasses import replace
 
 import aiohttp
 import psutil
-import torch
-import transformers
 
+from benchmarks import random_model
 from benchmarks.servers import OCTAVO, measure_url, post, serving, stream_beside
 from benchmarks.waiting import until
 from octavo.bench.workloads import WARM_UP, WORKLOADS, draw, text_of
@@ -30,14 +29,10 @@ _PARTS = "ProxyActor", ":Ingress", ":Tokenizer", ":Generator", ":Detokenizer", "
 
 @contextlib.contextmanager
 def small_model(*flags: str) -> Iterator[tuple[str, int]]:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
-    sizes |= {"num_attention_heads": 2, "max_position_embeddings": 65536}
-    config = transformers.AutoConfig.for_model("llama", vocab_size=len(tokenizer), **sizes)
-    torch.manual_seed(0)
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 65536}
     with tempfile.TemporaryDirectory() as folder:
-        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
+        random_model.save(folder, random_model.SHAPES["SmolLM2-135M"] | sizes)
         with serving([*OCTAVO, folder, *flags]) as running:
             yield running
 

@@ -20,6 +20,7 @@ from typing import Any
 
 import octavo_kernels
 from benchmarks.gpu_steps import RandomTensors
+from benchmarks.random_model import SHAPES
 from octavo import machine
 from octavo.engine.config import EngineConfig
 from octavo.engine.loader import load_weights
@@ -32,16 +33,6 @@ from octavo.models.shards import Shard
 from octavo.models.source import ModelSource
 from octavo_kernels.memory import untouched
 
-_KEYS = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"
-_HEADS = "num_attention_heads", "num_key_value_heads"
-SHAPES = {
-    name: dict(zip(_KEYS + _HEADS, sizes, strict=True))
-    | {"model_type": "llama", "tie_word_embeddings": True, "max_position_embeddings": 4096}
-    for name, sizes in {
-        "SmolLM2-135M": (49152, 576, 1536, 30, 9, 3),
-        "Llama-3.2-1B": (128256, 2048, 8192, 16, 32, 8),
-    }.items()
-}
 # Sequences, the tokens that each has cached, and those that it adds.
 _STEPS = {"1 stream": (1, 256, 1), "16 streams": (16, 256, 1), "a prompt": (1, 1024, 256)}
 _FLAGS = {"avx2": "-DOCTAVO_AVX2", "avx512": "-DOCTAVO_AVX512", "neon": "-DOCTAVO_NEON"}

@@ -12,7 +12,7 @@ import statistics
 import sys
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
 from tokenizers import Tokenizer
@@ -60,10 +60,10 @@ def entries(arguments: argparse.Namespace) -> list[Entry]:
     else:
         command = [*servers.OCTAVO, model, "--quantization", arguments.quantization]
         command.append("--disable-speculation")
-        found = [
-            Entry("octavo", "", partial(servers.measure_command, command, model)),
-            Entry(ENGINE, "", library(libraries.measure_engine, model, arguments.quantization)),
-        ]
+        found = [Entry("octavo", "", partial(servers.measure_command, command, model))]
+        if not arguments.no_engine:
+            measure = library(libraries.measure_engine, model, arguments.quantization)
+            found.append(Entry(ENGINE, "", measure))
     if "openvino" in arguments.peers:
         for step, properties in OPENVINO_SETTINGS:
             setting = " ".join([f"step {step}", *(f"{k}={v}" for k, v in properties.items())])
@@ -109,8 +109,12 @@ def run(arguments: argparse.Namespace) -> dict[str, dict[Entry, list[Result]]]:
     results: dict[str, dict[Entry, list[Result]]] = {
         w: defaultdict(list) for w in arguments.workloads
     }
+    workloads = {
+        name: replace(each, requests=each.streams) if arguments.one_wave else each
+        for name, each in WORKLOADS.items()
+    }
     for turn in range(arguments.rounds):
-        loads = {name: prompts.draw(WORKLOADS[name], rng) for name in results}
+        loads = {name: prompts.draw(workloads[name], rng) for name in results}
         for entry in contestants:
             names = [w for w in results if w in entry.workloads and not outrun(entry, results[w])]
             if not names:
@@ -127,13 +131,49 @@ def run(arguments: argparse.Namespace) -> dict[str, dict[Entry, list[Result]]]:
 
 
 def outrun(entry: Entry, results: dict[Entry, list[Result]]) -> bool:
-    """A peer under half the best peer's speed is not run again: it would take most of the time."""
+    """A peer's entry far behind another is not run again: it would take most of the time."""
     speeds = {e: median(runs).tokens_per_second for e, runs in results.items() if e.name in PEERS}
-    return entry in speeds and speeds[entry] < max(speeds.values()) / 2
+    return entry in speeds and any(
+        speeds[entry] < speed * (0.85 if other.name == entry.name else 0.5)
+        for other, speed in speeds.items()
+    )
 
 
 def median(runs: list[Result]) -> Result:
     return Result(*map(statistics.median, zip(*map(astuple, runs), strict=True)))
+
+
+def best_speeds(runs: dict[Entry, list[Result]]) -> dict[Entry, float]:
+    """Of each contestant's best entry."""
+    speed = {entry: median(each).tokens_per_second for entry, each in runs.items()}
+    best = {entry.name: entry for entry in sorted(runs, key=speed.__getitem__)}
+    return {entry: speed[entry] for entry in runs if entry in best.values()}
+
+
+def plot(results: dict[str, dict[Entry, list[Result]]], path: Path) -> None:
+    """A bar is the median, and a dot one round."""
+    from matplotlib.figure import Figure
+
+    figure = Figure((2.6 * len(results) + 1, 2.3), layout="constrained")
+    figure.supxlabel("Output tokens per second", fontsize=10)
+    panels = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]
+    for axes, (workload, runs) in zip(panels, results.items(), strict=True):
+        for entry, speed in best_speeds(runs).items():
+            colour = (
+                "#b9bec7"
+                if entry.name in PEERS
+                else "#a9c8f5"
+                if entry.name == ENGINE
+                else "#4a8df0"
+            )
+            bars = axes.barh(entry.name, speed, color=colour)
+            axes.bar_label(bars, fmt="%.3g", label_type="center", fontsize=9)
+            rounds = [run.tokens_per_second for run in runs[entry]]
+            axes.plot(rounds, [entry.name] * len(rounds), "k.", markersize=3)
+        axes.set_title(workload)
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].invert_yaxis()
+    figure.savefig(path, dpi=110)
 
 
 def report(results: dict[str, dict[Entry, list[Result]]]) -> None:
@@ -143,17 +183,17 @@ def report(results: dict[str, dict[Entry, list[Result]]]) -> None:
     print("|---|---|--:|--:|--:|---|")
     ratios = []
     for workload, runs in results.items():
-        speed = {entry: median(each).tokens_per_second for entry, each in runs.items()}
-        best = {entry.name: entry for entry in sorted(runs, key=speed.__getitem__)}
-        for entry in (entry for entry in runs if entry in best.values()):
+        speed, best = best_speeds(runs), {}
+        for entry in speed:
+            best[entry.name] = entry
             middle = median(runs[entry])
             each = ", ".join(f"{run.tokens_per_second:.3g}" for run in runs[entry])
             print(
                 f"| {workload} | {entry.name} | **{middle.tokens_per_second:.3g}** ({each}) | "
                 f"{middle.first_token_ms:.0f} | {middle.longest_gap_ms:.0f} | {entry.setting} |"
             )
-        subject, parts = speed[next(iter(runs))], []
-        if peers := [entry for entry in runs if entry.name in PEERS]:
+        subject, parts = next(iter(speed.values())), []
+        if peers := [entry for entry in speed if entry.name in PEERS]:
             fastest = max(peers, key=speed.__getitem__)
             parts.append(f"{subject / speed[fastest]:.2f}x the fastest peer ({fastest.name})")
         if ENGINE in best:
@@ -172,6 +212,9 @@ def main() -> None:
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--transformers-dtype", choices=["float32", "bfloat16"], help="not both")
     parser.add_argument("--workloads", nargs="+", choices=EVERY, default=EVERY)
+    parser.add_argument("--one-wave", action="store_true", help="one request for each stream")
+    parser.add_argument("--no-engine", action="store_true", help="leave the bare engine out")
+    parser.add_argument("--plot", type=Path, help="a picture to write")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seed", type=int, help="of the prompts, which are otherwise fresh")
     arguments = parser.parse_args()
@@ -181,7 +224,9 @@ def main() -> None:
         parser.error("give --gguf, or leave llama-server and openvino out of --peers")
     if arguments.url:
         arguments.url = arguments.url.rstrip("/").removesuffix("/v1")
-    report(run(arguments))
+    report(results := run(arguments))
+    if arguments.plot:
+        plot(results, arguments.plot)
 
 
 if __name__ == "__main__":
