@@ -4,13 +4,15 @@
 using namespace octavo;
 
 // Reads `streams` parts of the memory side by side, since a core may get more from several.
-extern "C" int read_memory(const char* memory, size_t bytes, int streams) {
+extern "C" int read_memory(const char* memory, size_t bytes, int streams, int ahead) {
   const size_t part = bytes / streams / 4096 * 4096;
   Ints sum = {};
   for (size_t at = 0; at < part; at += 64)
-    for (int stream = 0; stream < streams; ++stream)
-      for (size_t byte = 0; byte < 64; byte += sizeof(Ints))
-        sum |= load<Ints>(memory + stream * part + at + byte);
+    for (int stream = 0; stream < streams; ++stream) {
+      const char* const line = memory + stream * part + at;
+      if (ahead) __builtin_prefetch(line + ahead);
+      for (size_t byte = 0; byte < 64; byte += sizeof(Ints)) sum |= load<Ints>(line + byte);
+    }
   return any(sum != 0);
 }
 

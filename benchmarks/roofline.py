@@ -38,6 +38,7 @@ _STEPS = {"1 stream": (1, 256, 1), "16 streams": (16, 256, 1), "a prompt": (1, 1
 _FLAGS = {"avx2": "-DOCTAVO_AVX2", "avx512": "-DOCTAVO_AVX512", "neon": "-DOCTAVO_NEON"}
 _FLAGS["avx512vnni"] = "-DOCTAVO_AVX512 -DOCTAVO_VNNI"
 _MEMORY = 1 << 30
+_READS = [*itertools.product((1, 2, 4, 8), (0, 1024))]  # streams, and bytes fetched ahead
 _KERNELS = "linear", "attention", "norm", "rotary"
 
 
@@ -56,16 +57,16 @@ class Peaks:
         self.bandwidth = self.int16 = self.float32 = 0.0
 
     def try_again(self) -> None:
-        self.bandwidth = max(self.bandwidth, *map(self._read, (1, 2, 4, 8)))
+        self.bandwidth = max(self.bandwidth, *itertools.starmap(self._read, _READS))
         self.int16 = max(self.int16, self._multiply("int16"))
         self.float32 = max(self.float32, self._multiply("float32"))
 
-    def _read(self, streams: int) -> float:
+    def _read(self, streams: int, ahead: int) -> float:
         share = _MEMORY // self._threads
 
         def work(thread: int) -> float:
             start = ctypes.c_void_p(self._memory.data_ptr() + thread * share)
-            self._probe.read_memory(start, ctypes.c_size_t(share), streams)
+            self._probe.read_memory(start, ctypes.c_size_t(share), streams, ahead)
             return share
 
         return self._best(work)

@@ -22,7 +22,7 @@ namespace {
 constexpr float kUnitNorm = 32700, kValueLimit = 4095;
 constexpr int kSpan = 256;
 
-// Widened FP8 reaches 28672, and 2^31 over that is 74898. The other side's norm must leave room
+// Widened FP8 is at most 28672, and 2^31 over that is 74898. The other side's norm must leave room
 // for √count of them, and for its own rounding.
 inline float norm_beside(CacheFormat format, int count) {
   const float root = __builtin_sqrtf(count);
@@ -97,11 +97,11 @@ float write_fp8(uint8_t* out, const float* x, int dims, float layer_scale, Place
     poison += load(x + i) * 0;
     for (int lane = 0; lane < kLanes; ++lane) {
       const unsigned at = place(i + lane), within = at % (2 * kTile);
-      out[at - within + fp8_byte(within / kTile, within % kTile)] =
+      out[at - within + within % kTile * 2 + within / kTile] =
           kFp8Codes.stored[0][codes[lane] & 255];
     }
   }
-  return scale / 64 + sum_lanes(poison);
+  return scale / kFp8One + sum_lanes(poison);
 }
 
 inline void write_token(const Cache& cache, int slot, int head, const float* key,

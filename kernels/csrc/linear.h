@@ -17,9 +17,9 @@
 namespace octavo {
 namespace {
 
-// A group of widened FP8 weights has an L2 norm of at most 28672 × √128, and 2^31 over that is
-// 6620. Rounding adds at most √128 / 2 to a norm.
-constexpr float kInputNorm = 6600;
+// A group of widened FP8 weights has an L2 norm of at most 448 × kFp8One × √128, and 2^31 over that
+// is 423,690 / kFp8One. Rounding adds at most √128 / 2 to a norm.
+constexpr float kInputNorm = 422400 / kFp8One;
 constexpr int kMostRows = 192;           // in one task
 constexpr int kStagedBytes = 512 << 10;  // of one task's rows, so that they stay in L2
 

@@ -154,19 +154,13 @@ OCTAVO_INLINE void widen_fp8(Ushorts codes, Ints& low, Ints& high) {
   auto look_up = [](__m128i table, Ushorts index) {
     return (Ushorts)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), (__m256i)index);
   };
-  // mantissa × 2^exponent as one multiply-add of bytes: the mantissa meets the powers up to 2^7,
-  // and 8 times the mantissa meets an eighth of the rest (2^11 needs both: 8 + 8 × 255).
   const __m128i mantissas =
-      _mm_setr_epi8(8, 9, 10, 11, 12, 13, 14, 15, -8, -9, -10, -11, -12, -13, -14, -15);
-  const __m128i eightfold =
-      _mm_setr_epi8(64, 72, 80, 88, 96, 104, 112, 120, -64, -72, -80, -88, -96, -104, -112, -120);
-  const __m128i small = _mm_setr_epi8(1, 2, 4, 8, 16, 32, 64, -128, 0, 0, 0, 8, 0, 0, 0, 0);
-  const __m128i large = _mm_setr_epi8(0, 0, 0, 0, 0, 0, 0, 0, 32, 64, -128, -1, 0, 0, 0, 0);
-  const Ushorts m = codes & 0x0f0f, e = (codes >> 4) & 0x0f0f;
-  const __m256i m1 = (__m256i)look_up(mantissas, m), m8 = (__m256i)look_up(eightfold, m);
-  const __m256i p1 = (__m256i)look_up(small, e), p8 = (__m256i)look_up(large, e);
-  low = (Ints)_mm256_maddubs_epi16(_mm256_unpacklo_epi8(p1, p8), _mm256_unpacklo_epi8(m1, m8));
-  high = (Ints)_mm256_maddubs_epi16(_mm256_unpackhi_epi8(p1, p8), _mm256_unpackhi_epi8(m1, m8));
+      _mm_setr_epi8(8, 9, 10, 11, 12, 13, 14, 15, -128, -112, -96, -80, -64, -48, -32, -16);
+  const __m128i powers = _mm_setr_epi8(1, 2, 4, 8, 16, 32, 64, 0, -1, -2, -4, -8, -16, -32, -64, 0);
+  const __m256i m = (__m256i)look_up(mantissas, codes & 0x0f0f);  // unsigned
+  const __m256i p = (__m256i)look_up(powers, (codes >> 4) & 0x0f0f), even = _mm256_set1_epi16(255);
+  low = (Ints)_mm256_maddubs_epi16(_mm256_and_si256(even, m), p);
+  high = (Ints)_mm256_maddubs_epi16(_mm256_andnot_si256(even, m), p);
 }
 
 #elif defined(OCTAVO_NEON)
@@ -236,14 +230,21 @@ OCTAVO_INLINE void widen_fp8(Ushorts codes, Ints& low, Ints& high) {
 
 #endif
 
-// Where widen_fp8 takes word `word` of its low (0) or high (1) result from, as a byte offset.
-constexpr int fp8_byte(int half, int word) {
+// The code that widens to ±(8 + mantissa) << exponent, and what an FP8 value of 1 widens to. AVX2
+// cannot shift each word by its own count. It multiplies an unsigned byte (8 + mantissa, or 16
+// times that) by a signed power of two, which reaches one exponent less.
 #if defined(OCTAVO_AVX2)
-  return word / 8 * 16 + half * 8 + word % 8;
-#else
-  return 2 * word + half;
-#endif
+constexpr int kFp8One = 32;
+constexpr uint8_t stored_fp8(int sign, int exponent, int mantissa) {
+  return sign << 7 | (exponent < 4 ? exponent << 4 : (exponent - 4) << 4 | 8) | mantissa;
 }
+#else
+constexpr int kFp8One = 64;
+constexpr uint8_t stored_fp8(int sign, int exponent, int mantissa) {
+  return exponent << 4 | sign << 3 | mantissa;
+}
+#endif
+constexpr uint8_t kStoredZero = 0xf0;
 
 // Lanes fold as a tree: the upper half onto the lower, until one is left.
 template <class Fold>

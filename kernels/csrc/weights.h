@@ -4,10 +4,10 @@
 // dot.h multiplies at once: for each output of the tile, one float input or a pair of byte inputs.
 // A gated matrix puts gates in a tile's first vector and what they gate in its second.
 //
-// An FP8 weight is stored as exponent << 4 | sign << 3 | mantissa, and widens to 64 times its
-// value, ±(8 + mantissa) << exponent, as int16. That is exact from 1/8 up, and smaller values are
-// rounded to 0 or 1/8. So the values under each scale are first doubled until the largest passes
-// 224: only those under 1/1920 of it are rounded. Zero has exponent 15, which shifts 8 out.
+// An FP8 weight is stored in the code of simd.h, and widens to kFp8One times its value, as int16.
+// That is exact from 8 up, and smaller values are rounded to 0 or 8. So the values under each scale
+// are first doubled until the largest passes 224: only those under 1 / (30 × kFp8One) of it are
+// rounded.
 #pragma once
 
 #include "dot.h"
@@ -25,8 +25,7 @@ struct Step {
   static constexpr int kSize = kTile * kInputs * kElement;
 
   static constexpr int offset(int half, int lane, int input) {
-    if (F == Format::fp8) return fp8_byte(half, 2 * lane + input);
-    if (F == Format::int8) return 2 * (2 * lane + input) + half;
+    if (kBytes) return 2 * (2 * lane + input) + half;
     return (half * kLanes + lane) * kElement;
   }
 
@@ -103,8 +102,6 @@ inline int output_at(const Weight& weight, int tile, int half, int lane) {
   return index >= count ? -1 : is_gated(weight) ? half * count + index : index;
 }
 
-constexpr uint8_t kStoredZero = 0xf0;
-
 // What 512 times an E4M3 code's size is.
 constexpr int fp8_size(int code) {
   return code & 0x78 ? (8 + code % 8) << ((code & 0x78) / 8 - 1) : code % 8;
@@ -119,10 +116,11 @@ struct Fp8Codes {
     for (int doublings = 0; doublings <= kMostDoublings; ++doublings)
       for (int code = 0; code < 256; ++code) {
         const int64_t size = int64_t(fp8_size(code)) << doublings;
-        const int sign = code >> 7 << 3, top = 63 - __builtin_clzll(size | 1);
-        stored[doublings][code] = size >= 64  ? (top - 6) << 4 | sign | (size >> (top - 3)) % 8
-                                  : size > 32 ? sign
-                                              : kStoredZero;
+        const int64_t whole = size * kFp8One / 512;
+        const int sign = code >> 7, exponent = 60 - __builtin_clzll(whole | 8);
+        stored[doublings][code] = whole >= 8 ? stored_fp8(sign, exponent, (whole >> exponent) % 8)
+                                  : size * kFp8One > 4 * 512 ? stored_fp8(sign, 0, 0)
+                                                             : kStoredZero;
       }
   }
 
@@ -154,8 +152,8 @@ void pack_tile(const Pack& a, int index) {
       const int begin = group * size, end = min(inputs, begin + size);
       const int doublings = F == Format::fp8 ? Fp8Codes::doublings(row + begin, end - begin) : 0;
       if constexpr (S::kBytes)
-        scales_of(weight, tile, group)[place] =
-            a.scales[size_t(output) * groups + group] / (F == Format::fp8 ? 64 << doublings : 1);
+        scales_of(weight, tile, group)[place] = a.scales[size_t(output) * groups + group] /
+                                                (F == Format::fp8 ? kFp8One << doublings : 1);
       for (int first = 0; first < S::kInputs; ++first) {
         uint8_t* to = out + begin / S::kInputs * S::kSize + S::offset(half, lane, first);
         for (int input = begin + first; input < end; input += S::kInputs, to += S::kSize) {
