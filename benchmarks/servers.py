@@ -75,8 +75,11 @@ def stream_beside(url: str) -> Iterator[Callable[[], float]]:
 
 
 def measure_command(command: list[str], model: str, loads: list[Load]) -> list[Result]:
+    """The first load warms the server up, and what that starts gets a moment to settle."""
     with serving(command) as (url, _):
-        return measure_url(url, model, loads)
+        warming = measure_url(url, model, loads[:1])
+        time.sleep(3)
+        return warming + measure_url(url, model, loads[1:])
 
 
 @contextlib.contextmanager
