@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import signal
 import subprocess
 import sysconfig
@@ -41,9 +42,10 @@ def post(url: str, body: dict[str, Any]) -> Any:
 
 
 def replica(pid: int, deployment: str) -> psutil.Process:
-    """Of the server with that process id."""
+    """Of the server with that process id. During a call, Ray adds the method to its title."""
     processes = psutil.Process(pid).children(recursive=True)
-    (found,) = (p for p in processes if "".join(p.cmdline()).endswith(f":{deployment}"))
+    title = re.compile(rf":{deployment}(\.\w+)?$")
+    (found,) = (p for p in processes if title.search("".join(p.cmdline())))
     return found
 
 
