@@ -1,5 +1,7 @@
 """For whoever starts a server: a port for it, and patience."""
 
+import contextlib
+import random
 import socket
 import time
 from collections.abc import Callable
@@ -18,5 +20,8 @@ def until(condition: Callable[[], T | None], seconds: float = 300) -> T:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+    """From a range that neither Ray nor the system hands out while the server starts."""
+    while True:
+        port = random.SystemRandom().randrange(20_000, 32_768)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port

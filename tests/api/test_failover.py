@@ -104,7 +104,9 @@ def once_after_tokens(fate, count=3):
 
 
 @pytest.mark.parametrize("seed", range(4))
-async def test_every_kind_of_answer_goes_on_as_it_would_have(pair, answers, seed):
+async def test_every_kind_of_answer_goes_on_as_it_would_have(pair, answers, monkeypatch, seed):
+    # Crashes come so fast that a request may see several with no token between, as a killer does.
+    monkeypatch.setattr("octavo.api.flight.MOST_STRIKES", 99)
     kinds = [
         {"n": 3, "repetition_penalty": 1.5, "frequency_penalty": -1.0, "top_k": 5},
         {"shape": Shape("regex", "(日本|[a-f] ){40}", "regex"), "ignore_eos": False},
