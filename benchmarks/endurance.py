@@ -23,7 +23,7 @@ from benchmarks.waiting import until
 from octavo.bench.workloads import WARM_UP, WORKLOADS, draw, text_of
 from octavo.models.source import DEFAULT_MODEL
 
-_LONG_PROMPT, _ROUNDS, _EACH_ROUND = 32_000, 5, 2000
+_LONG_PROMPT, _ROUNDS, _EACH_ROUND = 32_000, 8, 2000
 _PARTS = "ProxyActor", ":Ingress", ":Tokenizer", ":Generator", ":Detokenizer", "Ledger"
 
 

@@ -37,7 +37,7 @@ from octavo_kernels.memory import untouched
 _STEPS = {"1 stream": (1, 256, 1), "16 streams": (16, 256, 1), "a prompt": (1, 1024, 256)}
 _FLAGS = {"avx2": "-DOCTAVO_AVX2", "avx512": "-DOCTAVO_AVX512", "neon": "-DOCTAVO_NEON"}
 _FLAGS["avx512vnni"] = "-DOCTAVO_AVX512 -DOCTAVO_VNNI"
-_MEMORY = 1 << 30
+_MEMORY, _TURNS = 1 << 30, 6
 _READS = [*itertools.product((1, 2, 4, 8), (0, 1024))]  # streams, and bytes fetched ahead
 _KERNELS = "linear", "attention", "norm", "rotary"
 
@@ -137,12 +137,12 @@ def measure(config: ModelConfig, quantization: str) -> Iterator[tuple[str, str, 
             sequence.blocks = array("i", range(n * each, (n + 1) * each))
             sequence.computed = cached
             chunks.append(Chunk(sequence, new, True))
-        for kernel, runner in runners.items():
-            yield (
-                step,
-                kernel,
-                _seconds(runner, chunks, kernel == "whole step", 3 if new > 1 else 20),
-            )
+        # In turns, so that a slow spell of the machine does not fall on one kernel alone.
+        best = dict.fromkeys(runners, math.inf)
+        for _, (kernel, runner) in itertools.product(range(_TURNS), runners.items()):
+            seconds = _seconds(runner, chunks, kernel == "whole step", 1 if new > 1 else 8)
+            best[kernel] = min(best[kernel], seconds)
+        yield from ((step, kernel, seconds) for kernel, seconds in best.items())
 
 
 def _seconds(runner: Runner, chunks: list[Chunk], samples: bool, repeats: int) -> float:

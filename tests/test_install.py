@@ -12,6 +12,22 @@ from tests.deployments.live import QUESTION, Process, client_of
 from tests.support import KERNELS, ROOT, save_tiny
 
 TOKENS = 12
+ANSWERING = f"""
+import sys
+from transformers import AutoTokenizer
+from octavo.engine.config import EngineConfig
+from octavo.engine.loader import load_engine
+from octavo.engine.messages import Request, SamplingParams
+from octavo.models.source import ModelSource
+
+tokenizer, ids = AutoTokenizer.from_pretrained(sys.argv[1]), []
+prompt = tokenizer.apply_chat_template({QUESTION}, add_generation_prompt=True)["input_ids"]
+engine = load_engine(EngineConfig(ModelSource(sys.argv[1]), quantization="none", num_blocks=16))
+engine.add(Request("", prompt, SamplingParams({TOKENS}, 0)))
+while engine.busy:
+    ids += [token for output in engine.step() for token in output.tokens]
+print(tokenizer.decode(ids), end="")
+"""
 
 
 @pytest.fixture(scope="module")
@@ -65,4 +81,6 @@ def test_a_wheel_built_from_the_source_archive_serves(chat, tmp_path):
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
 def test_a_git_url_installs_with_no_compiler_and_says_so(chat, tmp_path):
     install(tmp_path, f"git+{ROOT.as_uri()}", {"CXX": "/bin/false", "CC": "/bin/false"})
-    assert "slow reference ops" in serves(tmp_path, *chat)
+    command = [tmp_path / "venv/bin/python", "-c", ANSWERING, chat[0]]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert "slow reference ops" in done.stderr and done.stdout == chat[1], done.stderr
