@@ -18,7 +18,8 @@ from benchmarks.workloads import Prompts
 from octavo.bench.workloads import WARM_UP, WORKLOADS
 from octavo.models.source import DEFAULT_MODEL, ModelSource
 
-_TEXTS = "rewrite text", "rewrite code", "story"
+_TEXTS = "rewrite text", "rewrite code", "rewrite code alone", "story"
+_BEGUN = {"role": "assistant", "content": "```python\ndef compute"}
 _TOPICS = "a lighthouse keeper", "a lost dog", "a night train", "a baker", "a storm at sea"
 
 
@@ -29,20 +30,30 @@ def prompt_of(kind: str, turn: int) -> str:
     if kind == "rewrite text":
         paragraphs = [p for p in python_manual().split("\n\n") if 900 < len(p) < 1600]
         task = "Fix any spelling mistakes in this text, and write it out again in full."
-        return f"{task}\n\n{paragraphs[turn]}"
+        return f"{task}\n\n{paragraphs[turn % len(paragraphs)]}"
     functions = statistics.median_grouped, statistics.quantiles, statistics.harmonic_mean
     source = inspect.getsource((*functions, random.Random.choices, random.Random.sample)[turn % 5])
     head, _, body = source.split('"""', 2)
     code = inspect.cleandoc(f"\n{head.rstrip()}{body}")
-    task = "Rewrite this function with the new name `compute`, and change nothing else."
+    # The two kinds differ from the start, or the second would find its prompt cached.
+    verb = "Rewrite" if kind == "rewrite code" else "Repeat"
+    task = f"{verb} this function with the new name `compute`, and change nothing else."
     return f"{task}\n\n```python\n{code}\n```"
 
 
-def ask(url: str, prompt: str, temperature: float) -> tuple[float, str]:
+def request_of(kind: str, turn: int) -> dict[str, object]:
+    """An editor asks for the code alone: it begins the answer, and stops it at the fence."""
+    messages = [{"role": "user", "content": prompt_of(kind, turn)}]
+    body = {"messages": messages, "max_tokens": 400, "seed": 0}
+    if kind == "rewrite code alone":
+        body |= {"messages": [*messages, _BEGUN], "continue_final_message": True, "stop": "```"}
+    return body | {"temperature": 0.7 * (kind == "story")}
+
+
+def ask(url: str, body: dict[str, object]) -> tuple[float, str]:
     """The time counts from the request, so it has the prompt's too."""
-    body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": 400, "seed": 0}
     start = time.perf_counter()
-    answer = post(f"{url}/v1/chat/completions", body | {"temperature": temperature})
+    answer = post(f"{url}/v1/chat/completions", body)
     speed = answer["usage"]["completion_tokens"] / (time.perf_counter() - start)
     return speed, answer["choices"][0]["message"]["content"]
 
@@ -71,7 +82,7 @@ def main() -> None:
                             0
                         ].tokens_per_second
                     else:
-                        speed, text = ask(url, prompt_of(name, turn), 0.7 * (name == "story"))
+                        speed, text = ask(url, request_of(name, turn))
                         texts.add(text)
                     speeds[name, url].append(speed)
                 if len(texts) > 1:

@@ -19,7 +19,7 @@ from tokenizers import Tokenizer
 
 from benchmarks import libraries, servers
 from benchmarks.workloads import Prompts, Result
-from octavo.bench.workloads import WARM_UP, WORKLOADS, Load
+from octavo.bench.workloads import WARM_UP, WORKLOADS, Job, Load
 from octavo.machine import usable_cores
 from octavo.models.source import ModelSource
 from octavo.settings import Settings
@@ -28,9 +28,14 @@ ENGINE = "bare engine"
 PEERS = "transformers", "llama-server", "openvino"
 EVERY = tuple(WORKLOADS)
 
-# Longer steps, a float16 cache and unquantised activations were no faster.
-OPENVINO_SETTINGS = [(256, {}), (256, {"KV_CACHE_PRECISION": "f32"})]
-# Neither was -kvu, nor -fa off with several streams.
+# Where the CPU has bfloat16, OpenVINO's default computes in it, and is slower than its int8 path.
+# Longer steps, float16 arithmetic, and activations unquantised or in larger groups were no faster.
+OPENVINO_SETTINGS = [
+    (256, {}),
+    (256, {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"}),
+    (512, {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f16"}),
+]
+# Neither was -kvu, nor -fa off with several streams, nor a bfloat16 file.
 LLAMA_SETTINGS = [
     ("-np 1 -c 4096", ("solo",)),
     ("-np 1 -c 4096 -fa off", ("solo",)),
@@ -119,7 +124,10 @@ def run(arguments: argparse.Namespace) -> dict[str, dict[Entry, list[Result]]]:
             names = [w for w in results if w in entry.workloads and not outrun(entry, results[w])]
             if not names:
                 continue
-            _, *measured = entry.measure([prompts.draw(WARM_UP, rng), *(loads[w] for w in names)])
+            warm_up = prompts.draw(WARM_UP, rng)
+            if arguments.warm_prefix and "prefix" in names:
+                warm_up.jobs.append(opening(loads["prefix"].jobs[0], workloads["prefix"].shared))
+            _, *measured = entry.measure([warm_up, *(loads[w] for w in names)])
             for name, result in zip(names, measured, strict=True):
                 results[name][entry].append(result)
                 speed = f"{result.tokens_per_second:.1f} tokens/s"
@@ -130,11 +138,15 @@ def run(arguments: argparse.Namespace) -> dict[str, dict[Entry, list[Result]]]:
     return results
 
 
+def opening(job: Job, words: int) -> Job:
+    return Job(" ".join(job.text.split(" ")[: words + 1]), 1, job.ids[:words])
+
+
 def outrun(entry: Entry, results: dict[Entry, list[Result]]) -> bool:
     """A peer's entry far behind another is not run again: it would take most of the time."""
     speeds = {e: median(runs).tokens_per_second for e, runs in results.items() if e.name in PEERS}
     return entry in speeds and any(
-        speeds[entry] < speed * (0.85 if other.name == entry.name else 0.5)
+        speeds[entry] < speed * (0.7 if other.name == entry.name else 0.5)
         for other, speed in speeds.items()
     )
 
@@ -213,6 +225,7 @@ def main() -> None:
     parser.add_argument("--transformers-dtype", choices=["float32", "bfloat16"], help="not both")
     parser.add_argument("--workloads", nargs="+", choices=EVERY, default=EVERY)
     parser.add_argument("--one-wave", action="store_true", help="one request for each stream")
+    parser.add_argument("--warm-prefix", action="store_true", help="send it in the warm-up too")
     parser.add_argument("--no-engine", action="store_true", help="leave the bare engine out")
     parser.add_argument("--plot", type=Path, help="a picture to write")
     parser.add_argument("--rounds", type=int, default=3)
