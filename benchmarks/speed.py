@@ -28,7 +28,7 @@ ENGINE = "bare engine"
 PEERS = "transformers", "llama-server", "openvino"
 EVERY = tuple(WORKLOADS)
 
-# Where the CPU has bfloat16, OpenVINO's default computes in it, and is slower than its int8 path.
+# Where the CPU has bfloat16, OpenVINO's default computes in it. On some that beats its int8 path.
 # Longer steps, float16 arithmetic, and activations unquantised or in larger groups were no faster.
 OPENVINO_SETTINGS = [
     (256, {}),
