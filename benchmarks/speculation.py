@@ -73,6 +73,7 @@ def main() -> None:
     ):
         for url in on, off:
             measure_url(url, DEFAULT_MODEL, [prompts.draw(WARM_UP, rng)])
+        time.sleep(3)  # for what the warm-up started to settle
         for turn in range(arguments.rounds):
             for name in arguments.workloads:
                 texts, load = set(), name in WORKLOADS and prompts.draw(WORKLOADS[name], rng)
