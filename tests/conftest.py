@@ -33,10 +33,16 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_collection_modifyitems(items):
-    """The longest files start first, so that the short ones keep every worker busy to the end."""
-    longest = {"test_serve_config", "test_compile", "test_octavo_serve", "test_install"}
-    longest |= {"test_cluster", "test_bad_starts", "test_fuzz"}
-    items.sort(key=lambda item: item.path.stem not in longest)
+    """The longest files start first, so that the short ones keep every worker busy to the end.
+
+    Beside the cluster run those without Ray: a node that waits too long for a core fails to start.
+    """
+    beside = ["gpu/test_compile", "engine/test_invariance", "gpu/test_engine"]
+    beside += ["models/test_pretrained", "models/test_llama", "api/test_fuzz"]
+    live = ["deployments/test_octavo_serve", "deployments/test_serve_config", "test_install"]
+    names = ["deployments/test_cluster", *beside, *live, "deployments/test_bad_starts"]
+    places = {ROOT / f"tests/{name}.py": place for place, name in enumerate(names)}
+    items.sort(key=lambda item: places.get(item.path, len(places)))
 
 
 @pytest.fixture(scope="session")

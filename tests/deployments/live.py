@@ -19,6 +19,7 @@ from tests.support import eventually
 
 BIN = Path(sysconfig.get_path("scripts"))
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+PATIENCE = 300  # seconds for replicas or nodes to start, with room for a node that needs two tries
 # What Ray would spend on logs, metrics and spare workers that no test of a cluster reads or uses.
 FRUGAL = {
     "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
@@ -70,7 +71,7 @@ class Process:
         return "".join(f.read_text(errors="replace") for f in session.rglob("*") if f.is_file())
 
     def wait_for(self, text):
-        eventually(lambda: text in self.output or self.popen.poll() is not None, 240)
+        eventually(lambda: text in self.output or self.popen.poll() is not None, PATIENCE)
         assert text in self.output
 
     def family(self):

@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.waiting import free_port
 from octavo import cli
-from tests.deployments.live import BIN, Process, fetch
+from tests.deployments.live import BIN, PATIENCE, Process, fetch
 from tests.support import MODEL, ROOT, edit_config, save_tiny
 
 
@@ -24,7 +24,7 @@ def last_line(status, output):
 
 def last_words(*arguments):
     with Process(BIN / "octavo", "serve", "--port", free_port(), *arguments) as process:
-        return last_line(process.popen.wait(120), process.output)
+        return last_line(process.popen.wait(PATIENCE), process.output)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from benchmarks.cluster import cluster
 from benchmarks.streams import Answer, Traffic
 from octavo.web.recording import read_events
 from tests.api.rig import save_adapter
-from tests.deployments.live import FRUGAL, fetch, health
+from tests.deployments.live import FRUGAL, PATIENCE, fetch, health
 from tests.observe.support import Metrics, Watcher, generators_after
 from tests.support import ROOT, eventually, save_tiny
 
@@ -47,11 +47,11 @@ def recording(tmp_path_factory):
 @pytest.fixture(scope="module")
 def nodes(model, tuned, recording):
     """With less time to idle, a slow machine takes a new node away before a replica lands on it."""
-    with cluster(workers=4, idle_seconds=8, variables=FRUGAL | {"PYTHONPATH": str(ROOT)}) as made:
+    with cluster(workers=4, idle_seconds=12, variables=FRUGAL | {"PYTHONPATH": str(ROOT)}) as made:
         scaling = {"min_replicas": 0, "max_replicas": 2, "max_num_seqs": 12, "ingress_replicas": 2}
         given = SHARED | scaling | tuned | recording
         made.deploy(BRAKED, model=model, routing_policy="manual", **given)
-        eventually(made.settled, 180)
+        eventually(made.settled, PATIENCE)
         yield made
 
 
@@ -76,7 +76,7 @@ def one_of_twelve(number):
 
 
 def wait_for(nodes, count):
-    eventually(lambda: len(nodes.replicas("Generator")) == count == len(nodes.workers()), 120)
+    eventually(lambda: len(nodes.replicas("Generator")) == count == len(nodes.workers()), PATIENCE)
 
 
 def test_load_wakes_a_model_and_takes_it_to_two_generators_on_two_new_nodes(nodes, load):
@@ -133,7 +133,7 @@ def test_less_load_takes_a_generator_and_its_node_away(nodes, load):
 
 def test_a_mistaken_redeploy_leaves_the_old_one_serving(nodes, load):
     nodes.deploy(max_replica=2)
-    eventually(lambda: nodes.status()["status"] == "DEPLOY_FAILED", 60)
+    eventually(lambda: nodes.status()["status"] == "DEPLOY_FAILED", PATIENCE)
     assert (
         "unknown setting 'max_replica'; the nearest is 'max_replicas'" in nodes.status()["message"]
     )
@@ -232,7 +232,7 @@ def test_a_dead_rank_replaces_its_gang_and_an_idle_gang_leaves_with_its_nodes(no
     body = {"model": "second", "prompt": [7] * 40, "seed": 1, "max_tokens": 100, "ignore_eos": True}
     with ThreadPoolExecutor(1) as pool:
         pool.submit((answer := Answer(body)).read, nodes.url)
-        eventually(lambda: answer.arrivals or answer.error, 120)
+        eventually(lambda: answer.arrivals or answer.error, PATIENCE)
         (rank,), (leader,) = nodes.titled("ray::Rank"), nodes.titled(":Generator-second")
         assert rank.parent() != leader.parent() and not answer.finish_reason
         rank.kill()
@@ -243,4 +243,4 @@ def test_a_dead_rank_replaces_its_gang_and_an_idle_gang_leaves_with_its_nodes(no
     assert answer.arrivals[-1] > killed and differing(nodes.url, [answer]) == []
     assert len(answer.fingerprints) == 1
     assert fetch(f"{nodes.url}/health?model=second")[1]["runtime"]["ranks"] == 2
-    eventually(lambda: len(nodes.workers()) == 2 and not nodes.titled("ray::Rank"), 120)
+    eventually(lambda: len(nodes.workers()) == 2 and not nodes.titled("ray::Rank"), PATIENCE)

@@ -12,7 +12,15 @@ import pytest
 import yaml
 
 from benchmarks.cluster import SHIPPED, Cluster
-from tests.deployments.live import BIN, FRUGAL, Process, check_chats_and_streams, fetch, health
+from tests.deployments.live import (
+    BIN,
+    FRUGAL,
+    PATIENCE,
+    Process,
+    check_chats_and_streams,
+    fetch,
+    health,
+)
 from tests.observe.support import Watcher
 from tests.support import eventually
 
@@ -56,7 +64,7 @@ def test_serve_run_runs_the_shipped_file(cluster):
     command = "run", SHIPPED, "--non-blocking", "--address", f"127.0.0.1:{cluster.ray_port}"
     with Process(BIN / "serve", *command, env=cluster.environment) as running:
         seen = set()
-        eventually(lambda: seen.add(health(URL)) or (200, "ok") in seen, 180)
+        eventually(lambda: seen.add(health(URL)) or (200, "ok") in seen, PATIENCE)
         assert running.popen.wait(60) == 0
     assert seen - {None} == {(503, "loading"), (200, "ok")}
     assert "models" not in fetch(f"{URL}/health")[1]
@@ -66,7 +74,9 @@ def test_serve_run_runs_the_shipped_file(cluster):
 def test_serve_deploy_makes_the_same_of_it_and_takes_the_gpu(cluster):
     before, then = cluster.replicas("Generator"), cluster.status()["last_deployed_time_s"]
     serve_deploy(cluster, SHIPPED)
-    eventually(lambda: cluster.status()["last_deployed_time_s"] > then and cluster.settled(), 180)
+    eventually(
+        lambda: cluster.status()["last_deployed_time_s"] > then and cluster.settled(), PATIENCE
+    )
     assert cluster.replicas("Generator") == before
     configs = {k: v["deployment_config"] for k, v in cluster.status()["deployments"].items()}
     assert all(config["autoscaling_config"] for config in configs.values())
@@ -87,8 +97,8 @@ def test_serve_deploy_makes_the_same_of_it_and_takes_the_gpu(cluster):
 def test_a_generator_that_cannot_start_is_not_restarted_for_ever(cluster, tmp_path):
     with Watcher(URL) as watcher:  # or the old ingress would wait for it
         serve_deploy(cluster, changed(tmp_path, num_blocks=10**9))
-        eventually(lambda: watcher.ended, 60)
-    eventually(lambda: health(URL) == (503, "failed"), 180)
+        eventually(lambda: watcher.ended, PATIENCE)
+    eventually(lambda: health(URL) == (503, "failed"), PATIENCE)
     generator = cluster.status()["deployments"]["Generator"]
     assert generator["status"] == "DEPLOY_FAILED" and "num_blocks" in generator["message"]
     status, answer, _ = fetch(f"{URL}/v1/completions", {"prompt": "Hello"})
@@ -108,8 +118,8 @@ def connect(**body):
 def test_a_client_that_leaves_frees_its_blocks(cluster, tmp_path):
     changes = {"max-num-seqs": "1", "max_num_batched_tokens": 64, "disable_prefix_caching": "no"}
     serve_deploy(cluster, changed(tmp_path, device="cpu", warmup_batches=[], **changes))
-    eventually(lambda: cluster.status()["status"] == "RUNNING", 180)
-    eventually(lambda: health(URL) == (200, "ok"), 180)
+    eventually(lambda: cluster.status()["status"] == "RUNNING", PATIENCE)
+    eventually(lambda: health(URL) == (200, "ok"), PATIENCE)
 
     def seconds_until(condition):
         start = time.monotonic()

@@ -25,7 +25,7 @@ SUBSET = [] if os.environ.get("EVERY_VARIANT") == "1" else ["--covering"]
 def reports():
     def compile_for(sm):
         environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
-        command = [sys.executable, "-m", "tests.gpu.variants", str(sm), *SUBSET]
+        command = ["nice", sys.executable, "-m", "tests.gpu.variants", str(sm), *SUBSET]
         lines = subprocess.check_output(command, cwd=ROOT, env=environment).splitlines()
         return list(map(json.loads, lines))
 
