@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import json
 import os
@@ -22,6 +23,15 @@ if importlib.util.find_spec("hypothesis"):
         "seeded", derandomize=True, deadline=None, max_examples=60, database=None
     )
     settings.load_profile("seeded")
+
+
+def pytest_configure():
+    """Left alone, the garbage collector spends a fifth of the time on the libraries' objects."""
+    gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_ignore_collect(collection_path, config):
