@@ -34,6 +34,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or nanobind would report what is frozen as leaked
+
+
 def pytest_ignore_collect(collection_path, config):
     """`-m gpu` runs where the other tests' imports are not installed."""
     others = (
