@@ -20,6 +20,7 @@ class Hub(ThreadingHTTPServer):
         self.files = {path.name: path for path in folder.iterdir() if path.is_file()}
         self.seconds, self.token = seconds, f"hf_{secrets.token_hex(16)}"
         self.downloads: list[str] = []
+        self.lists_commits = True  # some mirrors give a commit's files and nothing else of it
 
     def variables(self, cache: str) -> dict[str, str]:
         return {
@@ -52,6 +53,8 @@ class _Handler(BaseHTTPRequestHandler):
         name, status, content = path.rpartition("/")[2], 200, b""
         if self.headers["Authorization"] != f"Bearer {self.server.token}":
             status = 401
+        elif path.startswith("/api/") and _COMMIT in path and not self.server.lists_commits:
+            status = 404
         elif path.startswith(f"/api/models/{NAME}/tree/"):
             sizes = {name: file.stat().st_size for name, file in files.items()}
             tree = [

@@ -76,21 +76,20 @@ class ModelSource:
             return self._local()
         if self.model.startswith(("/", ".", "~")) or self._local().is_file():
             raise StartupError(f"model {self.model!r} is not a folder")
-        import huggingface_hub
         from huggingface_hub.errors import GatedRepoError
         from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
+        from octavo.models.hub import download
+
         (enable_progress_bars if progress else disable_progress_bars)()
         try:
-            return Path(
-                huggingface_hub.snapshot_download(
-                    self.model,
-                    revision=self.revision,
-                    cache_dir=self.download_dir,
-                    local_files_only=self.local_files_only,
-                    allow_patterns=patterns,
-                    ignore_patterns=leaving,
-                )
+            return download(
+                self.model,
+                patterns,
+                leaving,
+                self.revision,
+                self.download_dir,
+                self.local_files_only,
             )
         except Exception as error:  # the hub's client raises those of its HTTP library too
             if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
