@@ -46,7 +46,7 @@ def download(
                 ignore_patterns=leaving,
             )
         )
-    except errors.LocalEntryNotFoundError as error:
+    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
         if _is_absent(error) and (found := one_by_one(_likely_names(model, revision))):
             return found
         raise
@@ -65,7 +65,7 @@ def _matches(name: str, patterns: list[str]) -> bool:
 
 
 def _is_absent(error: Exception) -> bool:
-    """The client takes a 404 that lacks the hub's own headers for a failure to connect."""
+    """A 404 without the hub's headers comes bare or as a failure to connect, by client version."""
     return any(
         isinstance(each, errors.HfHubHTTPError) and each.response.status_code == 404
         for each in (error, error.__cause__)
