@@ -171,20 +171,33 @@ def chat(
 
 @app.command()
 def batch(
-    source: Annotated[Path, typer.Argument(metavar="IN", help="In OpenAI's batch format.")],
-    out: Annotated[Path, typer.Argument(metavar="OUT", help="If it exists, the run goes on.")],
+    source: Annotated[
+        Path,
+        typer.Argument(
+            metavar="IN", help="JSON Lines: rows with prompt or messages, or OpenAI's batch format."
+        ),
+    ],
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="If it exists, the run resumes.")],
     url: Url = _LOCAL,
     api_key: ClientKey = None,
+    model: Annotated[
+        str | None, typer.Option(help="For rows that name none. By default the server's first.")
+    ] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="For rows with no limit.")] = None,
     concurrency: Annotated[int, typer.Option(min=1, max=4096, help="Requests at once.")] = 32,
 ) -> None:
     """Run a file of requests against a running server, at low priority."""
-    from octavo.clients.batch import run_batch
+    from octavo.clients.batch.rows import Defaults
+    from octavo.clients.batch.run import EXIT_ROWS_FAILED, run_batch
     from octavo.clients.server import Server
 
-    with _progress(f"Reading {source}", "Running", "requests") as progress:
-        run = run_batch(Server(url, api_key), source, out, concurrency, progress)
-        answered, failed = asyncio.run(run)
-    print(f"{out} has {answered} answers and {failed} errors")
+    server, defaults = Server(url, api_key), Defaults(model, max_tokens)
+    with _progress("Reading the input", "Running", "requests") as progress:
+        totals = run_batch(server, source, out, defaults, concurrency, progress, _warn)
+    print(f"{out} has {totals.answers} answers and {totals.errors} errors")
+    if totals.errors:
+        _warn("the same command tries the failed rows again")
+        raise typer.Exit(EXIT_ROWS_FAILED)
 
 
 @app.command()
