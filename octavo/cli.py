@@ -160,13 +160,16 @@ def chat(
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="For each answer.")] = None,
+    stdin: Annotated[
+        bool, typer.Option("--stdin", help="Send all of standard input, after the prompt if any.")
+    ] = False,
 ) -> None:
     """Talk to a running server."""
     from octavo.clients.chat import converse  # aiohttp would slow the other commands' start
     from octavo.clients.server import Server
 
     options = {"model": model, "temperature": temperature, "max_tokens": max_tokens}
-    converse(Server(url, api_key), options, system, prompt)
+    converse(Server(url, api_key), options, system, prompt, stdin)
 
 
 @app.command()
