@@ -25,9 +25,26 @@ def available(device: str = "cpu") -> list[str]:
         from octavo_kernels import _native
 
         names = _native.supported()
-    if device == "cuda" and torch.version.cuda and importlib.util.find_spec("triton"):
+    if device == "cuda" and not triton_obstacle():
         names = [n for n, least in TRITON.items() if torch.cuda.get_device_capability() >= least]
     return [*names, "reference"]
+
+
+def triton_obstacle() -> str | None:
+    """Why none of the Triton kernels can run on this machine's GPU, or None if some can."""
+    if not torch.version.cuda:
+        return "torch is not built for CUDA"
+    if not importlib.util.find_spec("triton"):
+        return "Triton is not installed"
+    found, least = torch.cuda.get_device_capability(), min(TRITON.values())
+    if found < least:
+        return "the GPU has compute capability {}.{}, and they need {}.{}".format(*found, *least)
+    return None
+
+
+def requested(name: str | None = None) -> str | None:
+    """The kernels that `name` or else the environment asks for, if either does."""
+    return name or os.environ.get(VARIABLE) or None
 
 
 def create(
@@ -35,7 +52,7 @@ def create(
 ) -> Ops[Any, Any]:
     """The ops that `name` or the environment asks for, else the fastest."""
     names = available(device)
-    name = name or os.environ.get(VARIABLE) or names[0]
+    name = requested(name) or names[0]
     interpreted = name in TRITON and os.environ.get("TRITON_INTERPRET") == "1"
     if name not in names and not interpreted:
         raise UnknownKernelsError(

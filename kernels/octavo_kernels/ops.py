@@ -21,6 +21,10 @@ FP8 = torch.float8_e4m3fn
 GROUP = 128  # inputs of a linear layer that share a scale
 
 
+class KernelCheckError(RuntimeError):
+    """A kernel did not compile, or its result is not the reference's."""
+
+
 class Kind(enum.Enum):
     """The least that a buffer of activations must keep. On a CPU all are float32."""
 

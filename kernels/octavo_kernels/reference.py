@@ -37,7 +37,7 @@ _WORD = 0xFFFFFFFF
 
 @dataclass(frozen=True)
 class Layout:
-    """How buffers lie in memory. On the Triton kernels' layout, any op can stand in for one."""
+    """How buffers lie in memory. On the Triton kernels' layout, each op can check its kernel."""
 
     padding: int = 1  # of every width, with zeros
     narrow: torch.dtype = torch.float32

@@ -50,6 +50,7 @@ def load_onnx(config: EngineConfig, plan: Plan) -> Engine:
     return _on_own_cache(config, plan, ops, runtime, trial)
 
 
+@provision.reporting_kernel_failures()
 def load_transformers(config: EngineConfig, plan: Plan, progress: Progress | None) -> Engine:
     # Here, because importing transformers' models takes seconds.
     from octavo.engine.hosting import host
@@ -58,12 +59,13 @@ def load_transformers(config: EngineConfig, plan: Plan, progress: Progress | Non
 
     logger.info("transformers runs this model, since %s", plan.reason)
     ops, limits = provision.choose_ops(config, graphs=False), _limits(config)
-    with capacity.allocating(config, "weights"):
+    with capacity.allocating(config, "weights"), checking(ops):  # it tries out the experts
         hosted = host(config, plan, ops, limits, progress)
+    hosted.products.forget()
     gc.collect()
     machine.return_freed_memory()
     machine.reuse_freed_memory()
-    with capacity.running(config), checking(ops):
+    with checking(ops), capacity.running(config):
         pretrained = Pretrained(hosted.model, ops.device)
         trial = Trial(pretrained, hosted.dtype == torch.float32)
         try:
@@ -160,10 +162,5 @@ def _runtime(
 def _engine(
     runner: Runner | OwnCacheRunner, limits: Limits, blocks: int, runtime: Runtime, plan: Plan
 ) -> Engine:
-    runtime = replace(
-        runtime,
-        num_blocks=blocks,
-        prefix_caching=limits.prefix_caching,
-        failed_kernels=dict(getattr(runner.ops, "failures", {})),
-    )
+    runtime = replace(runtime, num_blocks=blocks, prefix_caching=limits.prefix_caching)
     return Engine(runner, Scheduler(limits, BlockPool(blocks)), runtime, plan.context_length)

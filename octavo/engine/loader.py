@@ -91,6 +91,7 @@ def build_engine(config: EngineConfig, model_config: ModelConfig, tensors: Tenso
     return _assemble(config, load_weights(config, model_config, tensors, Shard()), None)
 
 
+@provision.reporting_kernel_failures()
 def load_weights(
     config: EngineConfig, model_config: ModelConfig, tensors: Tensors, shard: Shard
 ) -> _Loaded:
@@ -123,9 +124,8 @@ def load_weights(
             room -= before - room_after_profiling(draft.model, caches, limits, context_length, free)
         block_bytes += ops.block_bytes(draft.shape)
     blocks = provision.choose_blocks(config, limits, context_length, max(room, 0), block_bytes)
-    failed_kernels = dict(getattr(ops, "failures", {}))
     # A recurrent state cannot forget a wrong guess, and the reference's sums follow the batch.
-    exact = not (slot_bytes or failed_kernels or ops.name == "reference")
+    exact = not (slot_bytes or ops.name == "reference")
     guesser = "model" if draft else "lookup"
     runtime = Runtime(
         device=config.device,
@@ -140,7 +140,6 @@ def load_weights(
         dtype=str(dtype).removeprefix("torch."),
         checkpoint_format=model_config.stored.name if model_config.stored else None,
         cuda_graphs=getattr(ops, "graphs", False),
-        failed_kernels=failed_kernels,
         prefix_caching=limits.prefix_caching,
         state_slots=limits.max_sequences if slot_bytes else 0,
         adapters=model.adapters,
@@ -184,7 +183,6 @@ def _in_common(reports: list[Any]) -> Runtime:
         weight_bytes=sum(report.weight_bytes for report in reports),
         num_blocks=min(report.num_blocks for report in reports),
         speculation=first.speculation if all(report.speculation for report in reports) else None,
-        failed_kernels={op: why for report in reports for op, why in report.failed_kernels.items()},
     )
 
 
@@ -225,9 +223,7 @@ def fingerprint_of(config: EngineConfig, runtime: Runtime) -> str:
     model = choose(config).native or _guest(config, runtime)
     if config.lora_modules:
         weights = fingerprint.digest(weights, *map(adapter, config.lora_modules))
-    return fingerprint.digest(
-        weights, model, chosen, sorted(runtime.failed_kernels), runtime.ranks, card, versions
-    )
+    return fingerprint.digest(weights, model, chosen, runtime.ranks, card, versions)
 
 
 def _guest(config: EngineConfig, runtime: Runtime) -> object:

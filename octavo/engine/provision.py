@@ -1,6 +1,8 @@
 """What every back end gets: a device, threads, kernels, limits and a number of blocks."""
 
+import contextlib
 import logging
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -11,13 +13,14 @@ from octavo import machine
 from octavo.engine import capacity
 from octavo.engine.config import KERNELS_NEED, EngineConfig
 from octavo.engine.scheduler import Limits
-from octavo.errors import StartupError
-from octavo_kernels.ops import FP8, Ops, ceil_div
+from octavo.errors import StartupError, one_line
+from octavo_kernels.ops import FP8, KernelCheckError, Ops, ceil_div
 
 logger = logging.getLogger(__name__)
 
 WEIGHT_BYTES = {"fp8": FP8, "int8": torch.int8}  # the quantisations of our own kernels
 _STEP_TOKENS = {"cpu": 384, "cuda": 2048}
+_REFERENCE_OPT_IN = f"set {octavo_kernels.VARIABLE}=reference to run on the slow reference ops"
 
 
 def on_device(config: EngineConfig) -> EngineConfig:
@@ -30,20 +33,59 @@ def threads_of(config: EngineConfig) -> int:
     return config.threads or max(1, machine.usable_cores() // config.replicas_per_machine)
 
 
-def choose_ops(config: EngineConfig, graphs: bool) -> Ops[Any, Any]:
-    if config.device == "cuda" and not torch.cuda.is_available():
-        raise StartupError("the generator is to run on a GPU, but this build of torch sees none")
-    if config.device == "cuda" and config.quantization == "int8":
-        raise StartupError("quantization int8 is for CPUs: on a GPU take fp8, or give --device cpu")
-    wide = config.device == "cuda" and config.dtype == "float32"
-    name = config.kernels or ("reference" if wide else None)
+def require_gpu() -> None:
+    """Fails unless torch can run a kernel on the GPU. Listing a card does not prove that."""
     try:
-        ops = octavo_kernels.create(config.device, threads_of(config), name, graphs)
+        torch.ones(1, device="cuda").add_(1).item()
+    except (AssertionError, RuntimeError) as error:  # the first is from a build without CUDA
+        cause = one_line(str(error).strip().partition("\n")[0])
+        raise StartupError(
+            f"this replica is to run on a GPU, but torch {torch.__version__} cannot use one "
+            f"({cause}): install a build of torch that suits the GPU and its driver, "
+            "or give --device cpu"
+        ) from error
+
+
+def choose_ops(config: EngineConfig, graphs: bool) -> Ops[Any, Any]:
+    """The kernels asked for, else the fastest. A GPU runs the reference only when asked to."""
+    if config.device == "cuda":
+        require_gpu()
+        _check_gpu_settings(config)
+    try:
+        ops = octavo_kernels.create(config.device, threads_of(config), config.kernels, graphs)
     except octavo_kernels.UnknownKernelsError as error:
         raise StartupError(str(error)) from error
     if ops.name == "reference":
         logger.warning("running on the slow reference ops. %s", KERNELS_NEED[config.device])
     return ops
+
+
+def _check_gpu_settings(config: EngineConfig) -> None:
+    if config.quantization == "int8":
+        raise StartupError("quantization int8 is for CPUs: on a GPU take fp8, or give --device cpu")
+    if octavo_kernels.requested(config.kernels) == "reference":
+        return
+    if obstacle := octavo_kernels.triton_obstacle():
+        raise StartupError(
+            f"the Triton kernels cannot run, since {obstacle}: "
+            f"give --device cpu, or {_REFERENCE_OPT_IN}"
+        )
+    if config.dtype == "float32":
+        raise StartupError(
+            "dtype is float32, but the Triton kernels compute in bfloat16: "
+            f"leave dtype out, or {_REFERENCE_OPT_IN}"
+        )
+
+
+@contextlib.contextmanager
+def reporting_kernel_failures() -> Iterator[None]:
+    """Turns a kernel's failed check into an error that ends the start."""
+    try:
+        yield
+    except KernelCheckError as error:
+        raise StartupError(
+            f"{one_line(error)}: give --device cpu, or {_REFERENCE_OPT_IN}"
+        ) from error
 
 
 def choose_dtype(config: EngineConfig, ops: Ops[Any, Any], stored: torch.dtype) -> torch.dtype:

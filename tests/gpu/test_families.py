@@ -44,7 +44,7 @@ def test_adapted_logits_match_the_reference_and_ignore_batch_and_chunks(tmp_path
         load(tmp_path, kernels=each, lora_modules=adapters, **SETTINGS)
         for each in (kernels, "reference")
     )
-    assert (engine.runtime.failed_kernels, engine.runtime.cuda_graphs) == ({}, ON_GPU)
+    assert engine.runtime.cuda_graphs == ON_GPU
 
     # The other request has no adapter, and takes the first slot and a part of the first step.
     found = logits(engine, IDS, 2, request("other", random_ids(2, 1), 2))

@@ -37,16 +37,14 @@ _STRAY_DRAWS = 0.1
 def disagreement(
     kernels: Callable[[], None], reference: Callable[[], None], written: Sequence[Written]
 ) -> str | None:
-    """Leaves the reference's result in the buffers, so that later ops get sound inputs."""
+    """How far the kernels are from the reference, if too far. Leaves the reference's result."""
     parts = [(t.view(torch.uint8), _index(each)) for each in written for t in _tensors(each)]
     before = [tensor[index].clone() for tensor, index in parts]
-    try:
-        kernels()
-        found = [view.clone() for each in written for view, _ in _views(each)]
-    finally:
-        for (tensor, index), saved in zip(parts, before, strict=True):
-            tensor[index] = saved
-        reference()
+    kernels()
+    found = [view.clone() for each in written for view, _ in _views(each)]
+    for (tensor, index), saved in zip(parts, before, strict=True):
+        tensor[index] = saved
+    reference()
     expected = [pair for each in written for pair in _views(each)]
     for mine, (truth, tolerance) in zip(found, expected, strict=True):
         if not (error := _error(mine, truth)) <= tolerance:

@@ -1,12 +1,11 @@
 """The ops on Triton kernels: recorded for each bucket of tokens, and replayed as CUDA graphs.
 
-The buffers are the reference's, in a padded layout, so that it can stand in for any one op.
+The buffers are the reference's, in a padded layout, so that each op can be checked against it.
 """
 
 import bisect
 import contextlib
 import functools
-import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -16,10 +15,18 @@ from torch import Tensor
 from octavo_kernels.gpu import attention, experts, mamba, matmul, rotary, rowwise, sample
 from octavo_kernels.gpu.check import Slots, Written, disagreement
 from octavo_kernels.gpu.launch import Bucket, Card, Launch
-from octavo_kernels.ops import GROUP, Batch, Gate, Recurrence, Replay, Routing, Rows, Sampling
+from octavo_kernels.ops import (
+    GROUP,
+    Batch,
+    Gate,
+    KernelCheckError,
+    Recurrence,
+    Replay,
+    Routing,
+    Rows,
+    Sampling,
+)
 from octavo_kernels.reference import Cache, Layout, ReferenceOps, Weight
-
-logger = logging.getLogger(__name__)
 
 Call = Callable[[], None]
 Launcher = Callable[..., list[Launch]]  # takes a Bucket, then the op's own arguments
@@ -35,22 +42,25 @@ class TritonOps(ReferenceOps):
         self.name, self.card = name, card or Card.of(device)
         self.reference = ReferenceOps(device, self.layout)
         self.graphs = graphs and device.type == "cuda"  # whether `record` captures them
-        self.failures: dict[str, str] = {}  # the ops that have given way to the reference, and why
         self._scratch = torch.empty(0, dtype=torch.uint8, device=device)
         self._tokens = _UNBOUNDED
         self._recording: list[Call] | None = None
         self._checked: set[Hashable] | None = None
+        self._failure: KernelCheckError | None = None
 
     @contextlib.contextmanager
     def checking(self) -> Iterator[None]:
-        """What is recorded and replayed within holds each variant, once, against the reference."""
+        """Compares each kernel variant that runs within, once, with the reference.
+
+        A failure is raised again on exit, since code that probes a model catches every error.
+        """
         self._checked = set()
         try:
             yield
         finally:
             self._checked = None
-            # The reference asks the device for its counts, which a graph cannot do.
-            self.graphs &= not self.failures
+            if self._failure:
+                raise self._failure
 
     def record(self, calls: Call, most: int) -> Replay:
         buckets = sorted({min(1 << power, most) for power in range(most.bit_length() + 1)})
@@ -61,7 +71,7 @@ class TritonOps(ReferenceOps):
         return lambda tokens: replays[bisect.bisect_left(buckets, tokens)]()
 
     def calls_of(self, calls: Call, tokens: int) -> list[Call]:
-        """The launches, and the ops that gave way, which `calls` comes to in one bucket."""
+        """The launches that `calls` comes to in one bucket."""
         recorded: list[Call] = []
         self._recording = recorded
         try:
@@ -155,13 +165,13 @@ class TritonOps(ReferenceOps):
         self._queue([functools.partial(rows.edit, call, self._tokens)])
 
     def _run(self, launcher: Launcher, written: Sequence[Written], *arguments: Any) -> None:
-        op = launcher.__name__
         bucket = Bucket(self._tokens, self.card, self.layout.fp8_operands, self._take_scratch)
         plan = functools.partial(launcher, bucket, *arguments)
+        if self._checked is None:
+            return self._queue(plan())
+        op = launcher.__name__
         reference = functools.partial(getattr(self.reference, op), *arguments)
-        if self._checked is not None and op not in self.failures:
-            return self._check(op, plan, reference, written, self._checked)
-        return self._queue([reference] if op in self.failures else plan())
+        return self._check(op, plan, reference, written, self._checked)
 
     def _queue(self, calls: Sequence[Call]) -> None:
         if self._recording is None:
@@ -176,13 +186,8 @@ class TritonOps(ReferenceOps):
         written: Sequence[Written],
         checked: set[Hashable],
     ) -> None:
-        answered = False
-
-        def answer() -> None:
-            nonlocal answered
-            answered = True
-            reference()
-
+        if self._failure:
+            raise self._failure
         try:
             launches = plan()
             # The first step finds only zeros in the slots, so each bucket checks them anew.
@@ -191,21 +196,15 @@ class TritonOps(ReferenceOps):
             if case in checked:
                 return _run_all(launches)
             checked.add(case)
-            reason = disagreement(functools.partial(_run_all, launches), answer, written)
+            reason = disagreement(functools.partial(_run_all, launches), reference, written)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # from Triton's compiler, ptxas or the driver
             reason = f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]}"
         if reason:
-            self.failures[op] = reason
-            logger.error(
-                "the Triton kernel for %s failed its check (%s). The slow reference takes its "
-                "place, CUDA graphs are off, and answers may differ from other replicas'.",
-                op,
-                reason,
-            )
-            if not answered:
-                reference()
+            message = f"the Triton kernel for {op} failed its check ({reason})"
+            self._failure = KernelCheckError(message)
+            raise self._failure
         return None
 
     def _check_buckets(self, calls: Call, buckets: list[int], done: set[int], tokens: int) -> None:
