@@ -8,30 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from octavo.errors import NotNativeError, StartupError
-from octavo.models.families import FAMILIES, Family
+from octavo.models.families import FAMILIES, NEUTRAL_VALUES, Family
 from octavo.models.formats import MODELOPT_FILE, Fp8Format, read_format
-from octavo.models.rope import Rope, read_rope
+from octavo.models.rope import FULL, SLIDING, Rope, read_rope, rope_type
 from octavo.models.source import read_json
 
 Size = Callable[..., int]
 
-# Keys of neighbouring architectures, each with the values that leave a Llama as it is.
-_NEUTRAL: dict[str, tuple[object, ...]] = {
-    "is_causal": (True,),
-    "use_bidirectional_attention": (False,),
-    "rope_interleaved": (False,),
-    "use_mrope": (False,),
-    "partial_rotary_factor": (1,),
-    "attention_multiplier": (),
-    "embedding_multiplier": (1,),
-    "residual_multiplier": (1,),
-    "logits_scaling": (1,),
-    "attn_logit_softcapping": (),
-    "final_logit_softcapping": (),
-    "clip_qkv": (),
-    "dual_chunk_attention_config": (),
-}
 _LAYER_TYPES = {"attention": "full_attention", "mamba": "linear_attention"}  # Granite's own words
+_FLAGS = (
+    *("attention_bias", "mlp_bias", "qkv_bias", "mamba_conv_bias", "mamba_proj_bias"),
+    *("tie_word_embeddings", "use_sliding_window", "norm_topk_prob"),
+)
 
 
 @dataclass(frozen=True)
@@ -151,7 +139,9 @@ def parse_config(
     with reading_config():
         text = raw
         if raw["model_type"] == "gemma3":
-            outer = {key: raw[key] for key in ["tie_word_embeddings"] if key in raw}
+            # transformers' output layer is the outer model's, which applies no cap.
+            outer = {"tie_word_embeddings": raw.get("tie_word_embeddings", True)}
+            outer["final_logit_softcapping"] = None
             text = {"model_type": "gemma3_text"} | raw["text_config"] | outer
         if text["model_type"] not in FAMILIES:
             raise NotNativeError(f"model_type {text['model_type']!r} has no native code")
@@ -178,16 +168,24 @@ def _parse(
 ) -> ModelConfig:
     kind = raw["model_type"]
     family = FAMILIES[kind]
-    for key, neutral in _NEUTRAL.items():
+    for key, neutral in NEUTRAL_VALUES.items():
         if key not in family.reads and raw.get(key) not in (None, *neutral):
             raise StartupError(f"config.json has {key} = {raw[key]!r}, which is not supported")
+    for key in _FLAGS:
+        if raw.get(key) not in (None, True, False):
+            raise ValueError(f"{key} = {raw[key]!r} is neither true nor false")
+    if raw.get("per_layer_config"):
+        raise NotNativeError("per_layer_config has no native code")
     key, known = "hidden_act", ["silu", "swish"]
     if family.gemma:
         key, known = "hidden_activation", ["gelu_pytorch_tanh", "gelu_new"]
     if raw.get(key) not in (None, *known):
         raise NotNativeError(f"{key} = {raw[key]!r} has no native code")
     config: dict[str, Any] = {"rope_theta": 1e4, "rms_norm_eps": 1e-6} | family.defaults | raw
-    config["num_experts"] = raw.get("num_local_experts", config.get("num_experts"))
+    counts = [raw[key] for key in family.expert_count_keys if key in raw]
+    config["num_experts"] = counts[0] if counts else family.defaults.get("num_experts")
+    if kind == "granitemoehybrid" and raw.get("layers_block_type"):
+        config["layer_types"] = raw["layers_block_type"]
 
     def size(key: str, default: int | None = None) -> int:
         value = default if default is not None and config.get(key) is None else config[key]
@@ -230,15 +228,24 @@ def _parse(
 
 def _ropes(config: dict[str, Any], head_dim: int, context: int | None) -> tuple[Rope, Rope]:
     """Of the layers that see everything, and of those with a window."""
+    scaling, parameters = config.get("rope_scaling") or {}, config.get("rope_parameters") or {}
     if config["model_type"] != "gemma3_text":
+        theta = parameters.get("rope_theta")
+        if scaling and "rope_theta" not in scaling and theta not in (None, config["rope_theta"]):
+            raise StartupError(
+                f"config.json has rope_theta = {theta} in rope_parameters, which transformers "
+                f"""drops beside rope_scaling: give --hf-overrides '{{"rope_theta": {theta}}}'"""
+            )
         return (rope := read_rope(config, head_dim, context)), rope
-    by_layer = config.get("rope_parameters") or {}
-    if unknown := by_layer.keys() - {"full_attention", "sliding_attention"}:
+    if unknown := parameters.keys() - {FULL, SLIDING}:
         raise ValueError(f"rope_parameters has {min(unknown)!r}, which is no type of layer")
-    full = config | {"rope_parameters": by_layer.get("full_attention")}
-    local = config | {"rope_parameters": by_layer.get("sliding_attention"), "rope_scaling": None}
-    local["rope_theta"] = config["rope_local_base_freq"]
-    return read_rope(full, head_dim, context), read_rope(local, head_dim, context)
+    stated = rope_type(parameters.get(FULL) or {})
+    if "type" in scaling and "rope_type" not in scaling and (kind := scaling["type"]) != stated:
+        raise StartupError(
+            f"config.json has type = {kind!r} in rope_scaling, which transformers drops for Gemma "
+            f"""3: give --hf-overrides '{{"rope_scaling": {{"rope_type": "{kind}"}}}}'"""
+        )
+    return read_rope(config, head_dim, context, FULL), read_rope(config, head_dim, context, SLIDING)
 
 
 def _scales(config: dict[str, Any], family: Family) -> Scales:
@@ -314,7 +321,9 @@ def _layer(config: dict[str, Any], index: int, full: Rope, local: Rope) -> Layer
         slides = switched_on and index >= config["max_window_layers"]
     elif kind == "qwen2_moe":
         slides = switched_on and index % 2 == 0 and index < config["max_window_layers"]
-    elif FAMILIES[kind].gemma:
+    elif kind == "gemma2":
+        slides = index % 2 == 0
+    elif kind == "gemma3_text":
         slides = (index + 1) % config["sliding_window_pattern"] != 0
     else:
         slides = switched_on if kind == "qwen3_moe" else kind in ("mistral", "mixtral", "phi3")
@@ -333,5 +342,8 @@ def _layer(config: dict[str, Any], index: int, full: Rope, local: Rope) -> Layer
         and index not in (config.get("mlp_only_layers") or ())
         and (index + 1) % config.get("decoder_sparse_step", 1) == 0
     )
-    window = int(config.get("sliding_window") or 0) if slides else 0
+    if kind.startswith("qwen") and not switched_on:  # whatever layer_types says
+        slides = False
+    if (window := int(config.get("sliding_window") or 0) if slides else 0) < 0:
+        raise ValueError(f"sliding_window = {window} is negative")
     return LayerConfig(window, (local if slides else full) if rotary else None, sparse, recurrent)

@@ -3,6 +3,23 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+# Keys of neighbouring architectures, each with the values that leave a Llama as it is.
+NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
+    "is_causal": (True,),
+    "use_bidirectional_attention": (False,),
+    "rope_interleaved": (False,),
+    "use_mrope": (False,),
+    "partial_rotary_factor": (1,),
+    "attention_multiplier": (),
+    "embedding_multiplier": (1,),
+    "residual_multiplier": (1,),
+    "logits_scaling": (1,),
+    "attn_logit_softcapping": (),
+    "final_logit_softcapping": (),
+    "clip_qkv": (),
+    "dual_chunk_attention_config": (),
+}
+
 
 class MlpNames(NamedTuple):
     """Where `gate` and `up` are one name, that tensor holds the gates and then what they gate."""
@@ -27,6 +44,8 @@ class Family:
     reads: tuple[str, ...] = ()  # keys that change the maths, and that other families lack
     mlp: MlpNames = MlpNames()  # noqa: RUF009
     experts: ExpertNames = ExpertNames()  # noqa: RUF009
+    # Where two of these are given, transformers takes the first.
+    expert_count_keys: tuple[str, ...] = field(default=("num_local_experts",), repr=False)
     fused_qkv: bool = False
     head_norms: bool = False
     gemma: bool = False  # GELU, a scaled embedding, norms on both sides of a block, weights less 1
@@ -74,8 +93,9 @@ FAMILIES = {
             "num_experts_per_tok": 2,
         },
         experts=ExpertNames(MlpNames("block_sparse_moe", "w1", "w3", "w2")),
+        expert_count_keys=("num_experts", "num_local_experts"),
     ),
-    "qwen2": Family(_QWEN),
+    "qwen2": Family(_QWEN | {"num_key_value_heads": 32}),
     "qwen2_moe": Family(
         _QWEN
         | {
@@ -85,9 +105,12 @@ FAMILIES = {
             "moe_intermediate_size": 1408,
             "shared_expert_intermediate_size": 5632,
             "qkv_bias": True,
-        }
+        },
+        expert_count_keys=("num_experts",),
     ),
-    "qwen3": Family(_QWEN | {"head_dim": 128}, ("attention_bias",), head_norms=True),
+    "qwen3": Family(
+        _QWEN | {"num_key_value_heads": 32, "head_dim": 128}, ("attention_bias",), head_norms=True
+    ),
     "qwen3_moe": Family(
         _QWEN
         | {
@@ -97,6 +120,7 @@ FAMILIES = {
             "moe_intermediate_size": 768,
         },
         ("attention_bias",),
+        expert_count_keys=("num_local_experts", "num_experts"),
         head_norms=True,
     ),
     "smollm3": Family(
@@ -109,9 +133,7 @@ FAMILIES = {
         ("attention_bias", "mlp_bias"),
     ),
     "gemma2": Family(
-        _GEMMA
-        | dict(zip(_CAPS, (50.0, 30.0), strict=True))
-        | {"max_position_embeddings": 8192, "sliding_window_pattern": 2},
+        _GEMMA | dict(zip(_CAPS, (50.0, 30.0), strict=True)) | {"max_position_embeddings": 8192},
         ("attention_bias", *_CAPS),
         gemma=True,
     ),
