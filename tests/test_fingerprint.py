@@ -51,3 +51,12 @@ def test_it_changes_with_each_thing_that_decides_an_answer(copy, monkeypatch):
     monkeypatch.setenv("OCTAVO_KERNELS", "reference")
     found.append(fingerprint(copy))
     assert len(set(found)) == len(found)
+
+
+@pytest.mark.parametrize("backend", ["native", "transformers"])
+def test_a_nested_override_gives_the_fingerprint_of_the_edited_file(copy, backend):
+    rope = {"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0}
+    edit_config(copy, rope_parameters=rope)
+    overridden = fingerprint(copy, backend=backend, hf_overrides={"rope_parameters": {"factor": 4}})
+    edit_config(copy, rope_parameters=rope | {"factor": 4})
+    assert overridden == fingerprint(copy, backend=backend)

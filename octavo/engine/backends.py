@@ -7,9 +7,11 @@ from typing import Any
 from octavo.engine.config import EngineConfig
 from octavo.errors import NotNativeError, StartupError
 from octavo.models.config import ModelConfig, read_config, reading_config, token_ids
+from octavo.models.config_keys import integer_defaults, transformers_has
 from octavo.models.families import FAMILIES
+from octavo.models.overrides import read_config_json
+from octavo.models.rope import FULL, gather_rope, is_per_layer, max_context
 from octavo.models.shards import Shard
-from octavo.models.source import read_json
 
 BITSANDBYTES = "nf4", "fp4", "bnb-int8"
 NO_HANDOVER = (
@@ -21,6 +23,14 @@ _OTHER_TASKS = "Model", "MaskedLM", "Classification", "QuestionAnswering", "PreT
 _LENGTH_KEYS = (
     *("max_position_embeddings", "n_positions", "max_seq_len", "seq_length"),
     *("max_sequence_length", "max_target_positions", "context_length", "n_ctx"),
+    "model_max_length",
+)
+# What is read of an ONNX export's config.json. The rest is built into its graph.
+_ONNX_KEYS = (
+    *("model_type", "architectures", "auto_map", "is_encoder_decoder", "eos_token_id"),
+    *("hidden_size", "n_embd", "num_attention_heads", "n_head", "num_key_value_heads", "head_dim"),
+    *("mamba_n_heads", "mamba_d_head", "mamba_d_state", "mamba_d_ssm", "mamba_d_conv"),
+    *("mamba_expand", "mamba_n_groups", "conv_L_cache", "text_config", *_LENGTH_KEYS),
 )
 _UNSTATED_LENGTH = 4096
 
@@ -42,7 +52,7 @@ class Plan:
 
 
 def choose(config: EngineConfig) -> Plan:
-    raw = read_json(config.source.folder() / "config.json") | dict(config.hf_overrides)
+    raw = read_config_json(config.source.folder(), config.hf_overrides)
     with reading_config():
         plan = _choose(config, raw)
     if plan.native and plan.native.mamba and config.tensor_parallel_size > 1:
@@ -81,9 +91,10 @@ def _choose(config: EngineConfig, raw: dict[str, Any]) -> Plan:
             raise StartupError("backend onnx and onnx_file go together, as in --onnx-file model_q4")
         if config.quantization in BITSANDBYTES:
             raise StartupError("an ONNX file has its own quantisation: leave quantization out")
+        _check_onnx_overrides(config)
         stem = PurePosixPath(file.removesuffix(".onnx")).name
         kind = "none" if stem == "model" else stem.removeprefix("model_")
-        return Plan("onnx", _context(config, text), ends, kind, reason="onnx_file is given")
+        return Plan("onnx", _context(config, raw), ends, kind, reason="onnx_file is given")
 
     remote = _runs_own_code(config, raw)
     quantization = _stored_bitsandbytes(raw) or config.quantization
@@ -98,9 +109,17 @@ def _choose(config: EngineConfig, raw: dict[str, Any]) -> Plan:
     except NotNativeError as error:
         if config.backend == "native":
             raise StartupError(f"backend is native, but {error}") from None
-        context = _context(config, text)
+        context = _context(config, raw)
         return Plan("transformers", context, ends, quantization, None, remote, str(error))
     return Plan("native", config.context_length(native.reach), ends, quantization, native)
+
+
+def _check_onnx_overrides(config: EngineConfig) -> None:
+    for key in *config.hf_overrides, *(config.hf_overrides.get("text_config") or ()):
+        if key not in _ONNX_KEYS:
+            raise StartupError(
+                f"hf_overrides cannot change {key} in an ONNX graph: export the model with it"
+            )
 
 
 def _require_causal(config: EngineConfig, raw: dict[str, Any]) -> None:
@@ -129,7 +148,7 @@ def _runs_own_code(config: EngineConfig, raw: dict[str, Any]) -> bool:
     if config.source.trust_remote_code and config.backend != "native":
         return True
     name, kind = own.rpartition(".")[2].lower(), raw["model_type"].replace("_", "").replace("-", "")
-    if name == f"{kind}forcausallm" and _transformers_has(raw["model_type"]):
+    if name == f"{kind}forcausallm" and transformers_has(raw["model_type"]):
         return False
     if config.source.trust_remote_code:
         return True
@@ -139,14 +158,6 @@ def _runs_own_code(config: EngineConfig, raw: dict[str, Any]) -> bool:
     )
 
 
-def _transformers_has(kind: str) -> bool:
-    if kind in FAMILIES:
-        return True
-    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
-
-    return kind in CONFIG_MAPPING_NAMES
-
-
 def _stored_bitsandbytes(raw: dict[str, Any]) -> str | None:
     given = raw.get("quantization_config") or {}
     if given.get("load_in_8bit"):
@@ -154,18 +165,17 @@ def _stored_bitsandbytes(raw: dict[str, Any]) -> str | None:
     return given.get("bnb_4bit_quant_type", "fp4") if given.get("load_in_4bit") else None
 
 
-def _context(config: EngineConfig, text: dict[str, Any]) -> int:
-    reach = next((int(text[key]) for key in _LENGTH_KEYS if (text.get(key) or 0) > 0), None)
-    # Gemma 3's text_config leaves out whatever has its default.
-    if reach is None and (family := FAMILIES.get(text["model_type"])):
-        reach = family.defaults["max_position_embeddings"]
-    if reach is None:
+def _context(config: EngineConfig, raw: dict[str, Any]) -> int:
+    """The context length of a model that transformers or ONNX Runtime runs."""
+    text = raw
+    if inner := raw.get("text_config"):
+        text = {"model_type": f"{raw['model_type']}_text"} | inner
+    defaults = integer_defaults(text["model_type"])
+    lengths = (place.get(key) or 0 for place in (text, defaults, raw) for key in _LENGTH_KEYS)
+    positions = next((int(length) for length in lengths if length > 0), None)
+    if positions is None:
         return config.max_model_len or _UNSTATED_LENGTH
-    rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
-    key, kind = "original_max_position_embeddings", rope.get("rope_type", rope.get("type"))
-    trained = text.get(key) or rope.get(key) or reach
-    if kind in ("longrope", "su"):  # beyond that, its frequencies follow the batch's longest
-        reach = trained
-    elif kind == "yarn":
-        reach = max(reach, int(trained * (rope.get("factor") or 1)))
-    return config.context_length(reach)
+    text = defaults | text | {"max_position_embeddings": positions}
+    per_layer = text["model_type"] == "gemma3_text" or is_per_layer(text.get("rope_parameters"))
+    rope = gather_rope(text, FULL if per_layer else None)
+    return config.context_length(max_context(rope, positions))

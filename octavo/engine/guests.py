@@ -22,7 +22,7 @@ from octavo.engine.scheduler import Limits, Scheduler
 from octavo.engine.trial import LENGTH, Trial
 from octavo.errors import one_line
 from octavo.models.onnx_graph import OnnxStepper
-from octavo.models.source import read_json
+from octavo.models.overrides import read_config_json
 from octavo.models.tensors import Progress
 from octavo_kernels.ops import FP8, CacheShape, Ops, ceil_div
 
@@ -40,7 +40,7 @@ def load_onnx(config: EngineConfig, plan: Plan) -> Engine:
     ops, files = provision.choose_ops(config, graphs=False), config.source.weight_files()
     size = sum(file.stat().st_size for file in files)
     capacity.require_for_weights(config, size)
-    raw = read_json(config.source.folder() / "config.json") | dict(config.hf_overrides)
+    raw = read_config_json(config.source.folder(), config.hf_overrides)
     stepper = OnnxStepper(files, raw, config.device, provision.threads_of(config))
     torch.set_num_threads(1)  # its threads would spin on the cores that ONNX Runtime needs
     with capacity.running(config):

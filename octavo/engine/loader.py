@@ -32,8 +32,8 @@ from octavo.models.adapters import Adapters
 from octavo.models.checkpoint import Checkpoint
 from octavo.models.config import ModelConfig, read_config
 from octavo.models.llama import Llama
+from octavo.models.overrides import read_config_json
 from octavo.models.shards import Shard
-from octavo.models.source import read_json
 from octavo.models.tensors import Progress, Tensors, open_tensors
 from octavo_kernels.ops import FP8, CacheShape, Ops
 
@@ -231,7 +231,7 @@ def _guest(config: EngineConfig, runtime: Runtime) -> object:
     code = [file.read_bytes() for file in sorted(folder.glob("*.py"))]
     libraries = [runtime.backend] + ["bitsandbytes"] * (runtime.quantization in BITSANDBYTES)
     versions = [sys.modules[name.replace("onnx", "onnxruntime")].__version__ for name in libraries]
-    raw = read_json(folder / "config.json") | dict(config.hf_overrides)
+    raw = read_config_json(folder, config.hf_overrides)
     return raw, code * config.source.trust_remote_code, versions, runtime.cache
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from octavo.errors import NotNativeError, StartupError
 from octavo.models.families import FAMILIES, NEUTRAL_VALUES, Family
 from octavo.models.formats import MODELOPT_FILE, Fp8Format, read_format
+from octavo.models.overrides import read_config_json
 from octavo.models.rope import FULL, SLIDING, Rope, read_rope, rope_type
 from octavo.models.source import read_json
 
@@ -128,8 +129,7 @@ def read_config(
     folder: Path, overrides: Mapping[str, Any] | None = None, context: int | None = None
 ) -> ModelConfig:
     modelopt = read_json(path) if (path := folder / MODELOPT_FILE).is_file() else {}
-    raw = read_json(folder / "config.json") | dict(overrides or {})
-    return parse_config(raw, modelopt, context)
+    return parse_config(read_config_json(folder, overrides), modelopt, context)
 
 
 def parse_config(

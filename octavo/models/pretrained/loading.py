@@ -4,6 +4,7 @@ import contextlib
 import copy
 import json
 import logging
+import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, is_dataclass
 from pathlib import Path
@@ -14,23 +15,26 @@ import transformers
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from octavo.errors import StartupError, one_line
-from octavo.models.source import read_json
+from octavo.models.overrides import merge_overrides, read_config_json
 
 logger = logging.getLogger(__name__)
 
 
 def read_pretrained_config(folder: Path, overrides: Mapping[str, Any], remote_code: bool) -> Any:
-    raw = read_json(folder / "config.json") | dict(overrides)
+    raw = read_config_json(folder, overrides)
     if not remote_code and raw["model_type"] not in transformers.CONFIG_MAPPING:
         raise StartupError(
             f"neither octavo nor transformers {transformers.__version__} knows the model_type "
             f"{raw['model_type']!r}: a newer transformers may"
         )
     with _one_line("config.json"):
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=remote_code)
-        if overrides:
+        if overrides and not remote_code:
+            config = _config_from(raw)
+        else:
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=remote_code)
+        if overrides and remote_code:  # its class is found only beside the stored config.json
             stated, _ = transformers.PreTrainedConfig.get_config_dict(folder)
-            config = type(config).from_dict(stated | dict(overrides))
+            config = type(config).from_dict(merge_overrides(stated, overrides))
     # A text model's layers lack the names that they had beside a vision tower.
     given = getattr(config, "quantization_config", None)
     if isinstance(given, dict) and (skipped := given.get("llm_int8_skip_modules")):
@@ -130,6 +134,13 @@ def require_finite(model: Any) -> None:
     for name, tensor in model.named_parameters():
         if not hasattr(tensor, "quant_state") and not tensor.isfinite().all():
             raise StartupError(f"the checkpoint's {name} holds NaN or infinity")
+
+
+def _config_from(raw: dict[str, Any]) -> Any:
+    """Reads it as a file, since only then does transformers choose the class and decode floats."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(raw))
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
 def _restore_buffers(model: Any, dtype: torch.dtype) -> None:
