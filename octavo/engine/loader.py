@@ -27,7 +27,7 @@ from octavo.engine.runner import Runner
 from octavo.engine.scheduler import Limits, Scheduler
 from octavo.engine.speculation import Speculation
 from octavo.errors import StartupError
-from octavo.models.adapter_config import adapter_weights, read_adapter_config
+from octavo.models.adapter_config import adapter_weights, read_adapter_config, warn_of_other_base
 from octavo.models.adapters import Adapters
 from octavo.models.checkpoint import Checkpoint
 from octavo.models.config import ModelConfig, read_config
@@ -154,6 +154,8 @@ def _read(
     dtype, own = provision.choose_dtype(config, ops, tensors.dtype), shard.narrow(described)
     quantize = provision.WEIGHT_BYTES.get(config.quantization)
     adapters = Adapters(config.lora_modules)
+    for name, source in config.lora_modules.items():
+        warn_of_other_base(name, source, config.source.model)
     checkpoint = Checkpoint(tensors, described.stored, ops, dtype, quantize, adapters)
     capacity.require_for_weights(config, own.parameters * (quantize or dtype).itemsize)
     with capacity.allocating(config, "weights"):

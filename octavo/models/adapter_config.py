@@ -1,5 +1,6 @@
 """A PEFT adapter's files and its config. Whatever is more than plain LoRA is refused."""
 
+import logging
 import math
 import re
 from dataclasses import dataclass
@@ -7,6 +8,8 @@ from pathlib import Path
 
 from octavo.errors import StartupError
 from octavo.models.source import ModelSource, read_json
+
+logger = logging.getLogger(__name__)
 
 CONFIG = "adapter_config.json"
 _WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
@@ -54,6 +57,13 @@ def read_adapter_config(name: str, source: ModelSource) -> AdapterConfig:
         return AdapterConfig(float(raw.get("lora_alpha", 8)), alphas, bool(raw.get("use_rslora")))
     except (TypeError, ValueError, AttributeError, re.error) as error:
         raise StartupError(f"{path} holds a malformed value: {error}") from error
+
+
+def warn_of_other_base(name: str, source: ModelSource, model: str) -> None:
+    """Warns if the adapter names a base other than `model`, which may be a renamed copy of it."""
+    base = read_json(source.fetch([CONFIG]) / CONFIG).get("base_model_name_or_path")
+    if base and Path(str(base)).name.lower() != Path(model).name.lower():
+        logger.warning("adapter %r was trained on %s, but is served on %s", name, base, model)
 
 
 def adapter_weights(name: str, source: ModelSource, progress: bool = False) -> Path:

@@ -198,6 +198,14 @@ def test_a_truncated_or_missing_file_is_named(dense, adapter, name):
     assert name in refusal(dense, adapter)
 
 
+@pytest.mark.parametrize("same", [True, False])
+def test_an_adapter_that_names_another_base_is_warned_of(dense, adapter, caplog, same):
+    path, base = adapter / "adapter_config.json", f"org/{dense[0].name if same else 'other'}"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"base_model_name_or_path": base}))
+    load(dense[0], lora_modules={"tuned": ModelSource(str(adapter))})
+    assert (f"'tuned' was trained on {base}" in caplog.text) != same
+
+
 def test_pickled_weights_give_the_same_answer(dense, adapter):
     path = adapter / "adapter_model.safetensors"
     torch.save(load_file(path), adapter / "adapter_model.bin")
