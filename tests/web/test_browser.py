@@ -23,13 +23,6 @@ RECORDING = Path(__file__).with_name("recording-v1.jsonl")
 PLAIN = {"quantization": "none", "dtype": "float32"}
 
 
-@pytest.fixture(scope="module")
-def browser():
-    """Not for the session: Playwright keeps an event loop running in this thread."""
-    with steps.chromium() as running:
-        yield running
-
-
 @pytest.fixture
 def slow(rig, monkeypatch):
     """An answer that fills the context takes about a minute."""
