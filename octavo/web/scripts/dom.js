@@ -22,9 +22,34 @@ export function button(label, onClick) {
   return node;
 }
 
-/** Leaves equal text alone, so that a selection stays and nothing is laid out again. */
+/** Sets an element's text. The start that is unchanged is left alone, so a selection in it stays. */
 export function setText(node, text) {
-  if (node.textContent !== text) node.textContent = text;
+  if (node.childNodes.length === 1 && node.firstChild instanceof Text) patchText(node.firstChild, text);
+  else if (node.textContent !== text) node.textContent = text;
+}
+
+function patchText(node, text) {
+  const old = node.data;
+  if (old === text) return;
+  let same = 0;
+  while (same < old.length && old[same] === text[same]) same++;
+  node.replaceData(same, old.length - same, text.slice(same));
+}
+
+/** Makes `shown` look like `wanted`, and keeps each node that it can, with its selection and scroll. */
+export function patch(shown, wanted) {
+  if (shown.nodeName !== wanted.nodeName) return shown.replaceWith(wanted);
+  if (shown instanceof Text) return patchText(shown, wanted.data);
+  if (shown instanceof HTMLButtonElement) return; // it sets its own label
+  for (const name of shown.getAttributeNames()) {
+    if (!wanted.hasAttribute(name)) shown.removeAttribute(name);
+  }
+  for (const { name, value } of wanted.attributes) {
+    if (shown.getAttribute(name) !== value) shown.setAttribute(name, value);
+  }
+  const [have, want] = [[...shown.childNodes], [...wanted.childNodes]];
+  for (const extra of have.slice(want.length)) extra.remove();
+  want.forEach((child, index) => (have[index] ? patch(have[index], child) : shown.append(child)));
 }
 
 /** Children that outlive updates, and so keep the pointer, the focus and what is unfolded. */
