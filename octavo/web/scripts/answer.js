@@ -1,68 +1,101 @@
-// One answer of the chat: reads its stream, times it and shows it.
+// One attempt to answer a message: reads its stream and times it. It knows no DOM.
 
-import { call } from "./api.js";
-import { copyButton, el, setText, withAttributes } from "./dom.js";
+import { SilenceTimer, call } from "./api.js";
+import { asRecord, asText } from "./fields.js";
 import { duration, percent, plural, whole } from "./format.js";
 import { parseOrNull, readLines } from "./lines.js";
-import { Markdown } from "./markdown.js";
 
+const SILENCE_SECONDS = 12; // the server sends a comment every 5 s
+const REFUSALS = [400, 413, 422]; // statuses that the same request would get again
 const STREAMED = {
   stream: true,
   stream_options: { include_usage: true, continuous_usage_stats: true },
 };
+const ENDINGS = new Map([
+  ["stopped", "Stopped"],
+  ["length", "Cut at the token limit"],
+  ["abort", "Aborted on the server"],
+]);
+const SAVED_TEXTS = ["request", "model", "content", "reasoning", "error", "figures"];
 
 export class Answer {
-  request = null; // as the engine's events name it
+  request = ""; // as the engine's events name it
   content = "";
   reasoning = "";
-  error = null;
+  error = "";
+  figures = ""; // how it ended, and how fast it came
   streaming = true;
+  silent = false; // not even a keep-alive comment has come lately
+  refused = false; // the server found fault with the request
+  status = 0; // of the HTTP response, if that was an error
   #usage = null;
   #ending = null;
   #first = null; // each {seconds, tokens}, of the first and the last chunk that brought a token
   #last = null;
   #stopper = new AbortController();
 
-  #body = new Markdown();
-  #thought = el("p");
-  #thoughts = el("details.thoughts", el("summary", "Reasoning"), this.#thought);
-  #trouble = withAttributes(el("p.error"), { role: "alert" });
-  #figures = el("span.figures");
-  actions = el("span.actions", copyButton(() => this.content));
-
+  /** `model` is the name asked for, until the stream says which model answers. */
   constructor(model) {
-    const footer = el("footer", this.#figures, this.actions);
-    const parts = [el("header", model), this.#thoughts, this.#body.node, this.#trouble, footer];
-    this.node = el("article.answer", ...parts);
-    this.draw();
+    this.model = model;
+  }
+
+  /** Rebuilds an answer from its JSON. One that was streaming has lost its connection. */
+  static restore(value) {
+    const [saved, answer] = [asRecord(value), new Answer("")];
+    for (const name of SAVED_TEXTS) answer[name] = asText(saved[name], Infinity);
+    if (saved.streaming) answer.error = "The page was reloaded before the answer ended.";
+    return Object.assign(answer, { streaming: false, refused: saved.refused === true });
+  }
+
+  get hasContent() {
+    return /\S/.test(this.content);
+  }
+
+  get hasText() {
+    return this.hasContent || /\S/.test(this.reasoning);
   }
 
   stop() {
     this.#stopper.abort();
   }
 
+  /** Sends the request and reads the stream to its end. It never throws: see `error`. */
   async fetch(body, changed) {
     const { signal } = this.#stopper;
     const started = performance.now();
+    const silence = new SilenceTimer(SILENCE_SECONDS, () => {
+      this.silent = true;
+      changed();
+    });
     let response;
     try {
       response = await call("v1/chat/completions", { body: { ...body, ...STREAMED }, signal });
       for await (const line of readLines(response.body)) {
+        silence.restart();
+        this.silent = false;
         const chunk = line.startsWith("data:") && parseOrNull(line.slice(5));
         if (chunk) this.#take(chunk, (performance.now() - started) / 1000);
         changed();
+        if (this.error || line.startsWith("data: [DONE]")) break;
       }
     } catch (error) {
       if (!response && !signal.aborted) this.error = error.message;
+      this.status = error.status ?? 0;
+      this.refused = REFUSALS.includes(this.status);
     }
+    silence.cancel();
     if (signal.aborted) this.#ending ??= "stopped";
-    if (!this.#ending) this.error ??= "The connection was lost before the answer ended.";
-    this.streaming = false;
+    if (!this.#ending) this.error ||= "The connection was lost before the answer ended.";
+    Object.assign(this, { figures: this.#describe(), streaming: false, silent: false });
   }
 
-  #take({ id, choices, usage, error }, seconds) {
-    if (error) this.error = error.message;
-    this.request ??= id?.slice(id.indexOf("-") + 1);
+  #take({ id, model, choices, usage, error }, seconds) {
+    if (error) {
+      this.error = asText(error.message, Infinity) || "The server failed before the answer ended.";
+      this.refused = !this.hasText && error.code === "context_length_exceeded";
+    }
+    this.request ||= asText(id).replace(/^\w+-/, "");
+    this.model = asText(model, Infinity) || this.model;
     this.content += choices?.[0]?.delta?.content ?? "";
     this.reasoning += choices?.[0]?.delta?.reasoning_content ?? "";
     this.#ending ??= choices?.[0]?.finish_reason;
@@ -70,30 +103,21 @@ export class Answer {
     const tokens = this.#usage?.completion_tokens ?? 0;
     if (tokens > (this.#last?.tokens ?? 0)) this.#last = { seconds, tokens };
     this.#first ??= this.#last;
-  }
-
-  draw() {
-    this.node.setAttribute("aria-busy", this.streaming);
-    this.#body.show(this.content);
-    this.#thoughts.hidden = !this.reasoning.trim();
-    setText(this.#thought, this.reasoning.trim());
-    this.#trouble.hidden = !this.error;
-    setText(this.#trouble, this.error ?? "");
-    setText(this.#figures, this.#describe().filter(Boolean).join(" · "));
+    this.figures = this.#describe();
   }
 
   #describe() {
-    const [first, last] = [this.#first, this.#last];
-    const ending = { stopped: "Stopped", length: "Cut at the token limit" }[this.#ending];
-    if (!first) return [ending];
+    const [first, last, ending] = [this.#first, this.#last, ENDINGS.get(this.#ending)];
+    if (!first) return ending ?? "";
     const span = last.seconds - first.seconds;
     const cached = this.#usage.prompt_tokens_details?.cached_tokens;
-    return [
+    const figures = [
       ending,
       `first token ${duration(first.seconds)}`,
       span > 0 && `${whole((last.tokens - first.tokens) / span)} tokens/s`,
       plural(last.tokens, "token"),
       cached && `${percent(cached / this.#usage.prompt_tokens)} of the prompt cached`,
     ];
+    return figures.filter(Boolean).join(" · ");
   }
 }

@@ -1,23 +1,20 @@
-// Calls the server that sent the page, and asks for its key when it wants one.
+// Calls the server that sent the page, and notices when a connection goes silent.
 
-import { byId } from "./dom.js";
+import { asText } from "./fields.js";
+import { currentKey, keyIsNeeded, replaceRefusedKey } from "./key.js";
 
 const BASE = location.origin + location.pathname.replace(/\/*$/, "/");
-const STORED = `octavo key for ${BASE}`;
 
-let key = withStorage((storage) => storage.getItem(STORED));
-const waiting = new Set();
-
-/** Gives a response with a good status, or throws an error that can be shown. */
+/** Gives a response with a good status, or throws an error with a `message` to show and a `status`. */
 export async function call(path, { body, signal } = {}) {
   for (;;) {
-    const offered = key;
+    const key = currentKey();
     const response = await fetch(BASE + path, {
       method: body ? "POST" : "GET",
       body: body && JSON.stringify(body),
       headers: {
         ...(body && { "Content-Type": "application/json" }),
-        ...(offered && { Authorization: `Bearer ${offered}` }),
+        ...(key && { Authorization: `Bearer ${key}` }),
       },
       cache: "no-store",
       signal,
@@ -25,41 +22,32 @@ export async function call(path, { body, signal } = {}) {
       throw new Error("The server cannot be reached.");
     });
     if (response.ok) return response;
+    const { status } = response;
     const report = await response.json().catch(() => null);
-    if (response.status !== 401) {
-      throw new Error(report?.error?.message ?? `The server answered ${response.status}.`);
+    if (status !== 401) {
+      const message = asText(report?.error?.message, Infinity) || `The server answered ${status}.`;
+      throw Object.assign(new Error(message), { status });
     }
-    if (offered === key) await anotherKey(signal);
+    if (key === currentKey()) await replaceRefusedKey(signal);
   }
 }
 
-function anotherKey(signal) {
-  byId("wrong-key").hidden = !key;
-  byId("unlock").hidden = false;
-  if (!byId("lock").open) byId("lock").showModal();
-  return new Promise((resolve, reject) => {
-    waiting.add(resolve);
-    signal?.addEventListener("abort", () => reject(signal.reason), { once: true });
-  });
-}
+/** Calls `onSilence` when `restart` has not been called for a while. A wait for the key is no silence. */
+export class SilenceTimer {
+  #timer;
 
-/** A browser that blocks storage throws; the key then lasts until the page is left. */
-function withStorage(use) {
-  try {
-    return use(sessionStorage);
-  } catch {
-    return null;
+  constructor(seconds, onSilence) {
+    Object.assign(this, { seconds, onSilence });
+    this.restart();
+  }
+
+  restart() {
+    this.cancel();
+    const expire = () => (keyIsNeeded() ? this.restart() : this.onSilence());
+    this.#timer = setTimeout(expire, 1000 * this.seconds);
+  }
+
+  cancel() {
+    clearTimeout(this.#timer);
   }
 }
-
-byId("unlock").addEventListener("click", () => byId("lock").showModal());
-byId("key-form").addEventListener("submit", (event) => {
-  event.preventDefault();
-  key = byId("key").value.trim();
-  withStorage((storage) => storage.setItem(STORED, key));
-  byId("key").value = "";
-  byId("unlock").hidden = true;
-  byId("lock").close();
-  for (const resolve of waiting) resolve();
-  waiting.clear();
-});

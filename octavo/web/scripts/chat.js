@@ -1,148 +1,115 @@
-// The Chat view: the conversation, its settings and the model picker.
+// The Chat view: turns what the user does into requests, and draws and saves the conversation.
 
 import { Answer } from "./answer.js";
-import { call } from "./api.js";
-import { button, byId, el, oncePerFrame } from "./dom.js";
-
-const RETRY_MS = 3000;
+import { Autoscroll } from "./autoscroll.js";
+import { Composer } from "./composer.js";
+import { KeyedList, byId, oncePerFrame } from "./dom.js";
+import { ModelPicker } from "./models.js";
+import { Settings } from "./settings.js";
+import { beforeLeaving, load, save } from "./storage.js";
+import { Turn, messagesOf } from "./turn.js";
+import { TurnView } from "./turn_view.js";
 
 export class Chat {
-  #turns = []; // each {prompt, answer}
-  #regenerate = button("Regenerate", () => this.#answerAgain());
-  #draw = oncePerFrame(() => this.#keepingToEnd(() => this.#answer?.draw()));
+  #turns = Turn.restoreAll(load("chat"));
+  #previous = Turn.restoreAll(load("previous chat")); // what New chat put aside
+  #settings = new Settings();
+  #models = new ModelPicker();
+  #composer = new Composer((text) => this.#ask(text), () => this.#latest?.stop());
+  #autoscroll = new Autoscroll(byId("scroller"));
+  #views;
 
   constructor() {
-    byId("composer").addEventListener("submit", (event) => {
-      event.preventDefault();
-      if (this.#ask(byId("prompt").value)) byId("prompt").value = "";
-    });
-    byId("prompt").addEventListener("keydown", (event) => {
-      if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-      event.preventDefault();
-      byId("composer").requestSubmit();
-    });
-    byId("chat").addEventListener("keydown", ({ key }) => key === "Escape" && this.#answer?.stop());
-    byId("stop").addEventListener("click", () => this.#answer.stop());
-    byId("clear").addEventListener("click", () => this.#clear());
-    byId("tune").addEventListener("click", () => showSettings(byId("settings").hidden));
+    const actions = {
+      answerAgain: () => this.#canSend() && this.#answer(this.#turns.at(-1)),
+      edit: (turn) => this.#edit(turn),
+      choose: (turn, index) => {
+        turn.choose(index);
+        this.#changed();
+      },
+    };
+    this.#views = new KeyedList(byId("turns"), (turn) => turn, (turn) => new TurnView(turn, actions));
+    byId("clear").addEventListener("click", () => this.#switchTo([]));
+    byId("previous").addEventListener("click", () => this.#switchTo(this.#previous));
     for (const example of byId("welcome").querySelectorAll("button")) {
       example.addEventListener("click", () => this.#ask(example.textContent));
     }
-    listModels();
+    beforeLeaving(() => this.#save());
+    this.#draw();
   }
 
   /** What has come of an answer, if this page asked for it. */
   textOf(request) {
-    const answer = this.#turns.find((turn) => turn.answer.request === request)?.answer;
-    return answer && answer.reasoning + answer.content;
+    const turn = this.#turns.find(({ answers }) => answers.some((it) => it.request === request));
+    const answer = request && turn?.answers.find((it) => it.request === request);
+    return answer ? answer.reasoning + answer.content : undefined;
   }
 
-  get #answer() {
-    return this.#turns.at(-1)?.answer;
+  get #latest() {
+    return this.#turns.at(-1)?.latest;
+  }
+
+  #canSend() {
+    return !this.#latest?.streaming && this.#settings.validate();
   }
 
   #ask(prompt) {
-    if (!prompt.trim() || this.#answer?.streaming || !settingsAreValid()) return false;
-    byId("welcome").hidden = true;
-    byId("turns").append(el("article.question", prompt));
-    this.#run(prompt);
+    if (!prompt.trim() || !this.#canSend()) return false;
+    this.#turns.push(new Turn(prompt));
+    this.#answer(this.#turns.at(-1));
     return true;
   }
 
-  #answerAgain() {
-    if (!settingsAreValid()) return;
-    const { prompt, answer } = this.#turns.pop();
-    answer.node.remove();
-    this.#run(prompt);
-  }
-
-  async #run(prompt) {
-    const model = byId("model").value;
-    const body = { model, messages: this.#messages(prompt), ...sampling() };
+  async #answer(turn) {
+    const model = this.#models.value;
     const answer = new Answer(model);
-    this.#turns.push({ prompt, answer });
-    this.#regenerate.remove();
-    byId("turns").append(answer.node);
-    byId("scroller").scrollTop = byId("scroller").scrollHeight;
+    turn.begin(answer);
     byId("announcer").textContent = "";
-    byId("prompt").focus();
-    showStop(true);
-    await answer.fetch(body, this.#draw);
-    if (answer !== this.#answer) return;
-    this.#keepingToEnd(() => {
-      answer.draw();
-      answer.actions.append(this.#regenerate);
+    this.#composer.focus();
+    this.#changed();
+    this.#autoscroll.toEnd();
+    const body = { model, ...this.#settings.request(messagesOf(this.#turns)) };
+    await answer.fetch(body, oncePerFrame(() => this.#draw()));
+    turn.settle();
+    this.#changed();
+    if (answer === this.#turns.at(-1)?.shown) byId("announcer").textContent = answer.content;
+    // The server may have been restarted with other models.
+    if (answer.model !== model || answer.status === 404) this.#models.refresh();
+  }
+
+  /** Moves a message that has no answer back to the message box. */
+  #edit(turn) {
+    this.#composer.prepend(turn.prompt);
+    this.#turns = this.#turns.filter((other) => other !== turn);
+    this.#changed();
+  }
+
+  /** Shows another conversation, and puts this one aside unless it is empty. */
+  #switchTo(turns) {
+    this.#latest?.stop();
+    if (this.#turns.length || turns.length) [this.#previous, this.#turns] = [this.#turns, turns];
+    byId("announcer").textContent = "";
+    this.#composer.focus();
+    this.#changed();
+    this.#autoscroll.toEnd();
+  }
+
+  #changed() {
+    this.#draw();
+    this.#save();
+  }
+
+  #draw() {
+    this.#autoscroll.around(() => {
+      this.#views.show(this.#turns, this.#turns.at(-1));
+      byId("welcome").hidden = this.#turns.length > 0;
+      byId("previous").hidden = this.#previous.length === 0;
+      this.#composer.busy = Boolean(this.#latest?.streaming);
     });
-    byId("announcer").textContent = answer.content;
-    showStop(false);
   }
 
-  /** A turn with no answer is left out, since many templates insist that the roles alternate. */
-  #messages(prompt) {
-    const system = byId("system").value.trim();
-    const messages = system ? [{ role: "system", content: system }] : [];
-    for (const turn of this.#turns.filter(({ answer }) => answer.content)) {
-      messages.push({ role: "user", content: turn.prompt });
-      messages.push({ role: "assistant", content: turn.answer.content });
-    }
-    return [...messages, { role: "user", content: prompt }];
+  #save() {
+    save("chat", this.#turns);
+    save("previous chat", this.#previous);
   }
-
-  #clear() {
-    this.#answer?.stop();
-    this.#turns = [];
-    byId("turns").replaceChildren();
-    byId("announcer").textContent = "";
-    byId("welcome").hidden = false;
-    showStop(false);
-    byId("prompt").focus();
-  }
-
-  /** Follows a growing answer, unless the reader has scrolled away from it. */
-  #keepingToEnd(change) {
-    const scroller = byId("scroller");
-    const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40;
-    change();
-    if (atEnd) scroller.scrollTop = scroller.scrollHeight;
-  }
-}
-
-function showStop(streaming) {
-  if (document.activeElement === byId("stop")) byId("prompt").focus();
-  byId("stop").hidden = !streaming;
-  byId("send").hidden = streaming;
-}
-
-function showSettings(shown) {
-  byId("settings").hidden = !shown;
-  byId("tune").setAttribute("aria-expanded", shown);
-}
-
-function settingsAreValid() {
-  if (!byId("settings").checkValidity()) showSettings(true);
-  return byId("settings").reportValidity();
-}
-
-function sampling() {
-  const given = [...new FormData(byId("settings"))].filter(([, value]) => value !== "");
-  return Object.fromEntries(given.map(([name, value]) => [name, Number(value)]));
-}
-
-async function listModels() {
-  try {
-    const { data } = await (await call("v1/models")).json();
-    byId("model").replaceChildren(...data.map(({ id }) => new Option(id, id)));
-    if (data.length > 1) await dropEmbeddingModel();
-    byId("trouble").hidden = true;
-  } catch (error) {
-    byId("trouble").textContent = `The models cannot be listed. ${error.message}`;
-    byId("trouble").hidden = false;
-    setTimeout(listModels, RETRY_MS);
-  }
-}
-
-async function dropEmbeddingModel() {
-  const { deployments } = await (await call("engine/snapshot")).json();
-  const embedder = deployments.find(({ kind }) => kind === "embedder");
-  [...byId("model").options].find(({ value }) => value === embedder?.model)?.remove();
 }

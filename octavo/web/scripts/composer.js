@@ -1,0 +1,54 @@
+// The message box, with its Send and Stop buttons. The draft outlives a reload.
+
+import { byId } from "./dom.js";
+import { asText } from "./fields.js";
+import { load, save } from "./storage.js";
+
+const IME_KEY_CODE = 229; // Safari ends the composition first, and marks the key only with this
+
+export class Composer {
+  #box = byId("prompt");
+
+  /** `send(text)` tells whether it took the text. */
+  constructor(send, stop) {
+    this.#box.value = asText(load("draft"), Infinity);
+    this.#box.addEventListener("input", () => save("draft", this.#box.value));
+    this.#box.addEventListener("keydown", (event) => {
+      if (event.key !== "Enter" || event.shiftKey || isComposing(event)) return;
+      event.preventDefault();
+      byId("composer").requestSubmit();
+    });
+    byId("composer").addEventListener("submit", (event) => {
+      event.preventDefault();
+      if (send(this.#box.value)) this.#setDraft("");
+    });
+    byId("stop").addEventListener("click", stop);
+    byId("chat").addEventListener("keydown", (event) => {
+      if (event.key === "Escape" && !isComposing(event)) stop();
+    });
+  }
+
+  /** Stop appears beside Send, not in its place, where the second click of a double-click lands. */
+  set busy(streaming) {
+    if (!streaming && document.activeElement === byId("stop")) this.focus();
+    byId("stop").hidden = !streaming;
+    byId("send").setAttribute("aria-disabled", streaming);
+  }
+
+  focus() {
+    this.#box.focus();
+  }
+
+  /** Puts a text into the box, ahead of what is already there. */
+  prepend(text) {
+    this.#setDraft([text, this.#box.value].filter(Boolean).join("\n\n"));
+    this.focus();
+  }
+
+  #setDraft(text) {
+    this.#box.value = text;
+    save("draft", text);
+  }
+}
+
+const isComposing = (event) => event.isComposing || event.keyCode === IME_KEY_CODE;

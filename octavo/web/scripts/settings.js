@@ -1,0 +1,41 @@
+// The form with the system prompt and the sampling parameters. Its values outlive a reload.
+
+import { byId } from "./dom.js";
+import { asRecord, asText } from "./fields.js";
+import { load, save } from "./storage.js";
+
+export class Settings {
+  #form = byId("settings");
+
+  constructor() {
+    const saved = asRecord(load("settings"));
+    for (const field of this.#form.elements) field.value = asText(saved[field.name], Infinity);
+    this.#form.addEventListener("input", () => save("settings", this.#values()));
+    byId("tune").addEventListener("click", () => this.#show(this.#form.hidden));
+  }
+
+  /** Tells whether every value is valid, and points at the first that is not. */
+  validate() {
+    if (!this.#form.checkValidity()) this.#show(true);
+    return this.#form.reportValidity();
+  }
+
+  /** The fields of a chat request with these messages. An empty setting is left to the server. */
+  request(messages) {
+    const { system, ...sampling } = this.#values();
+    const given = Object.entries(sampling).filter(([, value]) => value !== "");
+    return {
+      messages: system.trim() ? [{ role: "system", content: system.trim() }, ...messages] : messages,
+      ...Object.fromEntries(given.map(([name, value]) => [name, Number(value)])),
+    };
+  }
+
+  #values() {
+    return Object.fromEntries([...this.#form.elements].map(({ name, value }) => [name, value]));
+  }
+
+  #show(shown) {
+    this.#form.hidden = !shown;
+    byId("tune").setAttribute("aria-expanded", shown);
+  }
+}

@@ -1,0 +1,75 @@
+// The conversation as data: a turn is one message of the user with the answers to it.
+
+import { Answer } from "./answer.js";
+import { asCount, asList, asRecord, asText } from "./fields.js";
+
+export class Turn {
+  answers = [];
+  chosen = 0; // the index of the answer that is shown and sent
+  failure = ""; // why the last regeneration did not replace it
+
+  constructor(prompt) {
+    this.prompt = prompt;
+  }
+
+  /** Rebuilds the turns of a conversation from their JSON, and leaves out what is no turn. */
+  static restoreAll(saved) {
+    return asList(saved).map(asRecord).flatMap(({ prompt, answers, chosen, failure }) => {
+      const turn = new Turn(asText(prompt, Infinity));
+      turn.answers = asList(answers).map(Answer.restore);
+      if (!turn.prompt || !turn.answers.length) return [];
+      turn.chosen = Math.min(Math.floor(asCount(chosen)), turn.answers.length - 1);
+      turn.failure = asText(failure, Infinity);
+      if (answers.at(-1)?.streaming) turn.settle();
+      return [turn];
+    });
+  }
+
+  get latest() {
+    return this.answers.at(-1);
+  }
+
+  /** The answer on the screen. A new one takes the place of the old once it has some text. */
+  get shown() {
+    return this.latest.streaming && this.latest.hasText ? this.latest : this.answers[this.chosen];
+  }
+
+  begin(answer) {
+    if (!this.latest?.hasText) this.answers.pop();
+    this.answers.push(answer);
+    this.failure = "";
+  }
+
+  /** Chooses between the answer that has just ended and the one that it was to replace. */
+  settle() {
+    const [earlier, latest] = [this.answers[this.chosen], this.latest];
+    if (earlier === latest) return;
+    const isWorse = !latest.hasContent || (latest.error && !earlier.error);
+    if (latest.hasText && !(earlier.hasContent && isWorse)) return this.choose(this.answers.length - 1);
+    if (!latest.hasText) this.answers.pop();
+    this.failure = latest.error && `${latest.error} The earlier answer is kept.`;
+  }
+
+  choose(index) {
+    this.chosen = index;
+    this.failure = "";
+  }
+}
+
+/**
+ * The chat messages that ask for an answer to the last turn.
+ * A message with no answer is joined to the next, since many templates insist that roles alternate.
+ */
+export function messagesOf(turns) {
+  const messages = [];
+  const add = (role, content) => {
+    if (messages.at(-1)?.role === role) messages.at(-1).content += `\n\n${content}`;
+    else messages.push({ role, content });
+  };
+  for (const { prompt, shown } of turns.slice(0, -1)) {
+    if (!shown.refused) add("user", prompt);
+    if (shown.hasContent) add("assistant", shown.content);
+  }
+  add("user", turns.at(-1).prompt);
+  return messages;
+}
