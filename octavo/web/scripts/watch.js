@@ -1,11 +1,13 @@
 // Feeds the state from the server's events, for as long as somebody looks.
 
-import { call } from "./api.js";
+import { SilenceTimer, call } from "./api.js";
+import { byId } from "./dom.js";
 import { asCount } from "./fields.js";
 import { clamp } from "./format.js";
+import { askForKey, nextKey } from "./key.js";
 import { parseOrNull, readLines } from "./lines.js";
 
-const SILENCE_MS = 40_000; // the server sends something every 15 s
+const SILENCE_SECONDS = 40; // the server sends something every 15 s
 const RETRY_MS = { first: 500, longest: 8000 };
 const LATEST_SECONDS = 1; // that an event may seem to have come, whatever its node's clock says
 
@@ -15,6 +17,7 @@ export class Watch {
   /** `changed()` follows each event, and `report(kind, words)` each change of the connection. */
   constructor(state, changed, report) {
     Object.assign(this, { state, changed, report });
+    byId("other-key").addEventListener("click", () => askForKey("Enter another key"));
   }
 
   set active(wanted) {
@@ -29,8 +32,14 @@ export class Watch {
     const ticking = setInterval(() => this.#tick(), 500);
     this.report("waiting", "Connecting");
     for (let pause = RETRY_MS.first; !signal.aborted; ) {
-      const heard = await this.#listen(signal);
+      const { heard, refusal } = await this.#listen(signal);
       if (signal.aborted) break;
+      if (refusal) {
+        byId("refusal-message").textContent = refusal;
+        this.report("refused", "No access");
+        await nextKey(signal).catch(() => {}); // it rejects when nobody looks any more
+        continue;
+      }
       this.report("lost", "Reconnecting");
       pause = heard ? RETRY_MS.first : Math.min(2 * pause, RETRY_MS.longest);
       await new Promise((resolve) => setTimeout(resolve, pause));
@@ -38,16 +47,16 @@ export class Watch {
     clearInterval(ticking);
   }
 
-  /** Reads one connection to its end. Tells whether a snapshot came. */
+  /** Reads one connection to its end. Tells whether a snapshot came, or why this key may not watch. */
   async #listen(stopped) {
     const silent = new AbortController();
     const signal = AbortSignal.any([stopped, silent.signal]);
-    let timer, offset;
+    const silence = new SilenceTimer(SILENCE_SECONDS, () => silent.abort());
+    let offset, refusal;
     try {
       const { body } = await call("engine/events", { signal });
       for await (const line of readLines(body)) {
-        clearTimeout(timer);
-        timer = setTimeout(() => silent.abort(), SILENCE_MS);
+        silence.restart();
         const event = line.startsWith("data:") && parseOrNull(line.slice(5));
         if (!event || signal.aborted) continue;
         const [now, timestamp] = [this.#tick(), asCount(event.timestamp)];
@@ -58,10 +67,11 @@ export class Watch {
         this.state.apply(event, clamp(timestamp + (offset ?? 0), now - LATEST_SECONDS, now));
       }
     } catch (error) {
-      if (!signal.aborted) console.info(`The event stream failed: ${error.message}`);
+      if (error.status === 403) refusal = error.message;
+      else if (!signal.aborted) console.info(`The event stream failed: ${error.message}`);
     }
-    clearTimeout(timer);
-    return offset !== undefined;
+    silence.cancel();
+    return { heard: offset !== undefined, refusal };
   }
 
   #tick() {
