@@ -354,8 +354,6 @@ def _announce(name: str, url: str, runtime: Any, embedding: str | None) -> None:
         how = "".join([*parts, "quantization {quantization}"]).format(**runtime)
         if native and runtime["kernels"] == "reference":
             _warn(f"running on the slow reference ops. {KERNELS_NEED[runtime['device']]}")
-        for op, reason in runtime["failed_kernels"].items():
-            _warn(f"the slow reference stands in for the {op} kernel, which failed: {reason}")
     beside = f", and {embedding} for embeddings" if embedding else ""
     print(f"octavo is ready at {url}/v1 with {name} ({how}){beside}", flush=True)
 

@@ -1,6 +1,5 @@
 """`octavo serve` when something is wrong at its start."""
 
-import re
 import shutil
 import signal
 import socket
@@ -11,8 +10,8 @@ import torch
 
 from benchmarks.waiting import free_port
 from octavo import cli
-from tests.deployments.live import BIN, PATIENCE, Process, fetch
-from tests.support import MODEL, ROOT, edit_config, save_tiny
+from tests.deployments.live import BIN, PATIENCE, Process
+from tests.support import MODEL, edit_config
 
 
 def last_line(status, output):
@@ -67,34 +66,3 @@ def test_a_failure_inside_a_replica_ends_in_one_line(tiny, sentencepiece, tmp_pa
     assert (
         last_words(folder) == "octavo: the checkpoint lacks model.layers.2.input_layernorm.weight"
     )
-
-
-ANNOUNCED = """
-import pathlib, signal, sys
-from octavo import cli
-from tests.api.rig import serving
-from tests.deployments.live import fetch
-
-small = {"max_model_len": 8, "max_num_batched_tokens": 4, "kv_cache_dtype": "fp8"}
-with serving(pathlib.Path(sys.argv[1]), enforce_eager=True, **small) as rig:
-    cli._announce("tiny", rig.url, fetch(f"{rig.url}/health")[1]["runtime"], None)
-    signal.pause()
-"""
-
-
-def test_kernels_that_fail_their_check_show_in_the_log_and_in_health(sentencepiece, tmp_path):
-    """In a fresh process Triton's interpreter is unrepaired, and gets a bfloat16 dot wrong."""
-    pytest.importorskip("triton")
-    experts = {"num_local_experts": 3, "num_hidden_layers": 1, "vocab_size": 320}
-    save_tiny(tmp_path, "mixtral", **experts)
-    shutil.copytree(sentencepiece, tmp_path, dirs_exist_ok=True)
-    env = {"OCTAVO_KERNELS": "triton-bf16", "TRITON_INTERPRET": "1"}
-    with Process(sys.executable, "-c", ANNOUNCED, tmp_path, env=env, cwd=ROOT) as process:
-        process.patience = 0
-        process.wait_for("octavo is ready")
-        assert "the slow reference stands in for the linear kernel" in process.output
-        url = re.search(r"ready at (\S+)/v1", process.output)[1]
-        runtime = fetch(f"{url}/health")[1]["runtime"]
-        assert "linear" in runtime["failed_kernels"] and runtime["kv_cache_dtype"] == "fp8"
-        asked = {"prompt": [5, 6], "max_tokens": 3, "ignore_eos": True}
-        assert fetch(f"{url}/v1/completions", asked)[1]["usage"]["completion_tokens"] == 3
