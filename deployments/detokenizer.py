@@ -2,8 +2,9 @@
 
 from deployments.loaded import Loaded
 from octavo.models.source import ModelSource
+from octavo.models.tokenizer import load_tokenizer
 from octavo.text.decoder import Decoded, DecodeJob, Decoder
-from octavo.text.vocabulary import keep_torch_out, load_tokenizer
+from octavo.text.vocabulary import keep_torch_out
 
 
 class Detokenizer:

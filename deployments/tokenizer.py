@@ -3,11 +3,12 @@
 from deployments.loaded import Loaded
 from octavo import machine
 from octavo.errors import RequestError
+from octavo.models.tokenizer import load_tokenizer
 from octavo.served import ServedModel
 from octavo.text.encoder import Encoder
 from octavo.text.lanes import Lanes
 from octavo.text.prompts import Encoded, EncodeJob
-from octavo.text.vocabulary import keep_torch_out, load_tokenizer
+from octavo.text.vocabulary import keep_torch_out
 
 
 class Tokenizer:

@@ -1,3 +1,3 @@
 """A language-model server that runs as a Ray Serve graph."""
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"

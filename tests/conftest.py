@@ -11,7 +11,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
-from transformers import AutoTokenizer, LlamaTokenizer
+from transformers import LlamaTokenizer, TokenizersBackend
 
 from octavo.models.source import ModelSource
 from tests.support import MODEL, ROOT, save_tiny
@@ -75,13 +75,13 @@ def smol():
 
 @pytest.fixture(scope="session")
 def tokenizer(smol):
-    return AutoTokenizer.from_pretrained(smol)
+    return TokenizersBackend.from_pretrained(smol)
 
 
 @pytest.fixture(scope="session")
 def wide(smol, tmp_path_factory):
     """A small random Llama with the real tokeniser, and the tokens that mark calls and thoughts."""
-    folder, tokenizer = tmp_path_factory.mktemp("wide"), AutoTokenizer.from_pretrained(smol)
+    folder, tokenizer = tmp_path_factory.mktemp("wide"), TokenizersBackend.from_pretrained(smol)
     tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>"])
     tokenizer.add_tokens(["[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"], special_tokens=True)
     tokenizer.save_pretrained(folder)

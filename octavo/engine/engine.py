@@ -24,7 +24,7 @@ from octavo.engine.scores import Scoring
 from octavo.engine.sequence import Drawing, Sequence
 from octavo.engine.shaping import Shaper
 from octavo.engine.speculation import Speculation
-from octavo.errors import RequestError, one_line
+from octavo.errors import RequestError, context_exceeded, one_line
 
 logger = logging.getLogger(__name__)
 # A parcel lies in shared memory, and is only read.
@@ -84,12 +84,8 @@ class Engine:
             message = "No generator with room to go on with this answer is left."
             raise RequestError(message, code="replica_lost", status=503)
         if len(prompt) >= self._longest:
-            raise RequestError(
-                f"This model's maximum context length is {self._longest} tokens, given the KV "
-                f"cache, but the prompt has {len(prompt)} and the answer needs at least one more.",
-                "prompt",
-                "context_length_exceeded",
-            )
+            cause = ", given the KV cache"
+            raise context_exceeded("prompt", len(prompt), self._longest, cause=cause)
 
     def add(self, request: Request) -> None:
         """Takes a request that `check` has passed."""

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from octavo.errors import RequestError, StartupError, one_line
+from octavo.errors import RequestError, StartupError
 from octavo.models.embedding_config import EmbeddingConfig
+from octavo.models.tokenizer import load_tokenizer
 
 
 class Passage(NamedTuple):
@@ -40,22 +41,11 @@ class PassageReader:
     """A text gets the model's prompt and its special tokens. Ids are taken as they are."""
 
     def __init__(self, config: EmbeddingConfig) -> None:
-        import transformers
         from tokenizers import normalizers
 
         folder, self._config = config.folder(), config
-        try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=config.source.trust_remote_code
-            )
-            self._backend = backend = tokenizer.backend_tokenizer
-        except Exception as error:  # `tokenizers` raises plain Exception
-            reason = one_line(error)
-            raise StartupError(f"cannot load the tokeniser in {folder}: {reason}") from error
-        if len(backend.get_vocab(False)) <= len(tokenizer.all_special_ids) + 1:
-            raise StartupError(f"{folder} has no tokenizer.json")  # transformers made an empty one
-        backend.no_truncation()
-        backend.no_padding()
+        tokenizer = load_tokenizer(folder, config.source.trust_remote_code)
+        self._backend = backend = tokenizer.backend_tokenizer
         if config.lower_case:
             steps = normalizers.Lowercase(), backend.normalizer
             backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
@@ -88,11 +78,7 @@ class PassageReader:
             (encoding,) = self._backend.encode_batch_fast([self._config.prompt + given])
             passage = Passage(self._cut(encoding.ids, cut_to), self._unpooled)
         elif min(given) < 0 or max(given) >= self._size:
-            raise RequestError(
-                f"{field} has an id outside this model's vocabulary of {self._size}. Send text: "
-                "LangChain does so with check_embedding_ctx_length=False.",
-                field,
-            )
+            raise RequestError(f"{field} has a token id outside 0 to {self._size - 1}", field)
         else:
             passage = Passage(given[:cut_to])
         if len(passage.ids) <= passage.unpooled:

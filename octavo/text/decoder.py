@@ -1,6 +1,7 @@
 """Token ids to text, a few at a time, ending at stop strings. A stream's state travels with it."""
 
 import codecs
+import collections
 import typing
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, NamedTuple
@@ -38,9 +39,15 @@ class Decoded(NamedTuple):
 class Decoder:
     def __init__(self, tokenizer: "Tokenizer") -> None:
         self._bytes = {shown: TokenBytes(tokenizer, shown) for shown in typing.get_args(Shown)}
+        added = tokenizer.get_added_tokens_decoder().items()
+        self._special_ids = {token.content: index for index, token in added if token.special}
 
     def __call__(self, job: DecodeJob) -> Decoded:
-        decoded = decode(self._bytes[job.shown], job)
+        token_bytes: Mapping[int, bytes] = self._bytes[job.shown]
+        # A special token is left out of the text, but must be seen where it is a stop string.
+        if stops := {self._special_ids[s]: s.encode() for s in job.stops if s in self._special_ids}:
+            token_bytes = collections.ChainMap(stops, self._bytes[job.shown])
+        decoded = decode(token_bytes, job)
         if job.spelled is None:
             return decoded._replace(offsets=None)
         return decoded._replace(spellings={t: self._bytes["all"][t] for t in job.spelled})

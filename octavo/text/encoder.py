@@ -1,16 +1,13 @@
 """Prompts and conversations to token ids."""
 
 import contextlib
-import functools
-import re
-import secrets
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import Tokenizer
 
-from octavo.errors import RequestError
+from octavo.errors import RequestError, context_exceeded
 from octavo.text.chat import Chat
+from octavo.text.control_tokens import ControlTokens
 from octavo.text.decoder import DecodeJob, DecodeState, decode
 from octavo.text.grammar import GrammarJob
 from octavo.text.parser import Syntax, Thought
@@ -34,12 +31,7 @@ class Encoder:
         self._bytes = TokenBytes(self._backend, "all")
         vocabulary = self._backend.get_vocab()
         self._longest_token, self._size = max(map(len, vocabulary)), max(vocabulary.values()) + 1
-        added = self._backend.get_added_tokens_decoder()
-        self._specials = {token: added[token] for token in added if added[token].special}
-        self._special_ids = {special.content: token for token, special in self._specials.items()}
-        names = sorted(self._special_ids, key=len, reverse=True)
-        self._special = re.compile("|".join(map(re.escape, names)) or "(?!)")
-        self._secret = secrets.token_hex(12)
+        self._controls = ControlTokens(self._backend, self._chat.structure())
 
     def __call__(self, job: EncodeJob) -> Encoded:
         """All but the grammar."""
@@ -57,14 +49,15 @@ class Encoder:
         if not ids:
             raise RequestError(f"{field_of(prompt)} yields no token", field_of(prompt))
         if len(ids) >= self._context_length:
-            raise self._too_long(str(len(ids)), field_of(prompt))
+            raise context_exceeded(field_of(prompt), len(ids), self._context_length)
         # A model that was not trained on ChatML has no end-of-text token for its turns.
         chatml = self._template == CHATML and isinstance(prompt, Conversation)
-        ends = self._tokenizer.eos_token_id, self._special_ids.get(CHATML_END) if chatml else None
+        chatml_end = self._controls.ids.get(CHATML_END) if chatml else None
+        ends = self._tokenizer.eos_token_id, chatml_end
         return Encoded(
             ids,
             frozenset(token for token in ends if token is not None),
-            (CHATML_END,) if chatml and CHATML_END not in self._special_ids else (),
+            (CHATML_END,) if chatml and chatml_end is None else (),
             syntax=Syntax(thought) if isinstance(prompt, Conversation) else None,
             echo=self._echo(job, ids) if job.echo else None,
         )
@@ -106,63 +99,18 @@ class Encoder:
     def _encode_conversation(
         self, conversation: Conversation, job: EncodeJob
     ) -> tuple[list[int], Thought]:
-        """Only the template writes special tokens. Typed by a client, they are ordinary text.
-
-        Typed ones hide behind a secret while the template runs. The template's own then get
-        secret names, and the typed ones return for a tokeniser that knows only the secret names.
-        """
-        tools = conversation.tools
-        hidden = replace(
-            conversation,
-            messages=self._hide(conversation.messages),
-            tools=tools and replace(tools, specs=self._hide(tools.specs)),
-            variables=self._hide(conversation.variables),
-        )
+        """Only the template writes control tokens. Typed by a client, they are ordinary text."""
+        hidden = self._controls.hide(conversation)
         text = self._chat.render(hidden)
         thought = self._chat.thought(conversation, text)
         if hidden == conversation:
             return self._encode(self._backend, text, job), thought
-        text = re.sub(
-            self._alias("typed", r"(\d+)"),
-            lambda match: self._specials[int(match[1])].content,
-            self._rename(text, "real"),
-        )
-        literal, real_ids = self._literal
-        return [real_ids.get(token, token) for token in self._encode(literal, text, job)], thought
-
-    def _hide(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._rename(value, "typed")
-        if isinstance(value, dict):
-            return {self._hide(key): self._hide(each) for key, each in value.items()}
-        return list(map(self._hide, value)) if isinstance(value, list) else value
-
-    def _alias(self, kind: str, token: int | str) -> str:
-        return f"{kind}{self._secret}x{token}x"
-
-    def _rename(self, text: str, kind: str) -> str:
-        return self._special.sub(lambda match: self._alias(kind, self._special_ids[match[0]]), text)
-
-    @functools.cached_property
-    def _literal(self) -> tuple[Tokenizer, dict[int | None, int]]:
-        literal = Tokenizer.from_str(self._backend.to_str())
-        literal.encode_special_tokens = True
-        aliases = {
-            token: AddedToken(
-                self._alias("real", token),
-                lstrip=special.lstrip,
-                rstrip=special.rstrip,
-                normalized=special.normalized,
-            )
-            for token, special in self._specials.items()
-        }
-        literal.add_tokens(list(aliases.values()))
-        return literal, {literal.token_to_id(a.content): token for token, a in aliases.items()}
+        return self._controls.encode(text, lambda *work: self._encode(*work, job=job)), thought
 
     def _encode(self, tokenizer: Tokenizer, text: str, job: EncodeJob) -> list[int]:
         # Tokenising megabytes only to refuse them would take seconds and gigabytes.
         if job.answered and (least := len(text) // self._longest_token) >= self._context_length:
-            raise self._too_long(f"at least {least}", field_of(job.prompt))
+            raise context_exceeded(field_of(job.prompt), least, self._context_length, exact=False)
         if len(text) > _LONGEST_TEXT:
             field = field_of(job.prompt)
             raise RequestError(f"{field} has over {_LONGEST_TEXT:,} characters", field, status=413)
@@ -170,14 +118,6 @@ class Encoder:
         (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=_adds(job))
         ids: list[int] = encoding.ids
         return ids
-
-    def _too_long(self, count: str, field: str) -> RequestError:
-        return RequestError(
-            f"This model's maximum context length is {self._context_length} tokens, but "
-            f"{field} has {count} and the answer needs at least one more.",
-            field,
-            "context_length_exceeded",
-        )
 
 
 def _adds(job: EncodeJob) -> bool:

@@ -35,6 +35,7 @@ class Shape(NamedTuple):
     source: Any
     field: str  # of the request, to name in an error
     lenient: bool = False  # whether a schema's keywords that cannot be enforced are passed over
+    strict: bool = False  # whether an object's keys come in the schema's order
 
 
 class EncodeJob(NamedTuple):

@@ -1,13 +1,16 @@
 """The chat template that --chat-template names."""
 
+import json
 import re
 from pathlib import Path
 
 import jinja2
+import jinja2.nodes
 
 from octavo.errors import StartupError, one_line
 
 _GENERATION = re.compile(r"({%[-+]?)\s*generation\b")
+_JSON_START = re.compile(r'\s*("|[{[]\s*"|\[\s*{\s*")')
 
 CHATML_END = "<|im_end|>"
 CHATML = (
@@ -19,16 +22,43 @@ CHATML = (
 
 
 def read_template(name: str) -> str:
+    """Reads a Jinja file, or the template inside a JSON file such as tokenizer_config.json."""
     if name == "chatml":
         return CHATML
     try:
-        template = Path(name).expanduser().read_text(encoding="utf-8-sig")
-        # Only transformers knows the `generation` tag; for the syntax, any block will do.
-        parsable = template.replace("endgeneration", "endblock")
-        parsable = _GENERATION.sub(r"\1 block generation", parsable)
-        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(parsable)
+        template = _unwrap(Path(name).expanduser().read_text(encoding="utf-8-sig"))
+        _check(template)
+    except UnicodeDecodeError as error:
+        raise StartupError(f"chat_template {name!r} is not UTF-8: save it as that") from error
     except (OSError, ValueError, jinja2.TemplateSyntaxError) as error:
         raise StartupError(
             f"chat_template {name!r} is neither `chatml` nor a Jinja file: {one_line(error)}"
         ) from error
     return template
+
+
+def _unwrap(text: str) -> str:
+    if not _JSON_START.match(text):
+        return text
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise ValueError(f"it begins as JSON does, but is not JSON: {error}") from None
+    if isinstance(value, dict):
+        value = value.get("chat_template")
+    if not isinstance(value, str):
+        raise ValueError("it is JSON, but does not hold one template under chat_template")
+    return value
+
+
+def _check(template: str) -> None:
+    # Only transformers knows the `generation` tag; for the syntax, any block will do.
+    parsable = _GENERATION.sub(
+        r"\1 block generation", template.replace("endgeneration", "endblock")
+    )
+    tree = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(parsable)
+    if not any(node.name == "messages" for node in tree.find_all(jinja2.nodes.Name)):
+        raise ValueError("it never reads `messages`" if template.strip() else "it is empty")
+    written = (node.data for node in tree.find_all(jinja2.nodes.TemplateData))
+    if "\n" not in template.strip() and any("\\n" in text for text in written):
+        raise ValueError("it has \\n in place of line breaks, as if copied out of a JSON file")

@@ -1,4 +1,4 @@
-"""Loads a model's tokeniser, and says which bytes each token stands for."""
+"""Which bytes each token stands for."""
 
 import json
 import os
@@ -7,12 +7,11 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from octavo.errors import StartupError, one_line
+from octavo.models.tokenizer import load_tokenizer
 from octavo.text.call_formats import END_THINK, MARKERS, THINK
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
-    from transformers import TokenizersBackend
 
 Shown = Literal["none", "thoughts", "markers", "all"]  # of the special tokens
 _SHOWN = {"none": (), "thoughts": (THINK, END_THINK), "markers": MARKERS}
@@ -22,35 +21,6 @@ def keep_torch_out() -> None:
     """For a process that runs no model. transformers imports torch if it can: 3 s and 230 MB."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-
-
-def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> "TokenizersBackend":
-    import transformers
-
-    if not any(
-        (folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
-    ):
-        raise StartupError(f"{folder} has no tokenizer.json")
-    try:
-        described = folder / "tokenizer_config.json"
-        own = described.is_file() and "auto_map" in json.loads(described.read_bytes())
-        # With no config given, it would run the model's code too, which needs torch.
-        options = {"config": transformers.PreTrainedConfig()} if own and trust_remote_code else {}
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=bool(options), **options
-        )
-    except Exception as error:  # `tokenizers` raises plain Exception
-        if "trust_remote_code=True" in str(error):
-            raise StartupError(
-                f"the tokeniser in {folder} runs code of its own: "
-                "read it, and if you trust it, give --trust-remote-code"
-            ) from error
-        raise StartupError(f"cannot load the tokeniser in {folder}: {one_line(error)}") from error
-    if not isinstance(tokenizer, transformers.TokenizersBackend):
-        raise StartupError(f"the tokeniser {type(tokenizer).__name__} is not supported")
-    tokenizer.backend_tokenizer.no_truncation()
-    tokenizer.backend_tokenizer.no_padding()
-    return tokenizer
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -99,14 +69,7 @@ class GrammarVocabulary(TokenBytes):
     """The tokens as a grammar sees them, and how it should spell the text that it forces."""
 
     def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
-        from tokenizers import Tokenizer
-
-        if (file := folder / "tokenizer.json").is_file():  # spares importing transformers
-            tokenizer = Tokenizer.from_file(str(file))
-            tokenizer.no_truncation()
-            tokenizer.no_padding()
-        else:
-            tokenizer = load_tokenizer(folder, trust_remote_code).backend_tokenizer
+        tokenizer = load_tokenizer(folder, trust_remote_code).backend_tokenizer
         super().__init__(tokenizer, "markers")
         size = tokenizer.get_vocab_size()
         self._of_byte = {self[token][0]: token for token in range(size) if len(self[token]) == 1}

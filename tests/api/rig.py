@@ -23,6 +23,7 @@ from octavo.engine.errands import Errands
 from octavo.engine.grammar import Grammars
 from octavo.engine.loader import load_engine
 from octavo.engine.loop import EngineLoop
+from octavo.models.tokenizer import load_tokenizer
 from octavo.observe.ledger import Ledger
 from octavo.served import resolve
 from octavo.served_embedding import resolve_embedding
@@ -30,7 +31,7 @@ from octavo.settings import Settings
 from octavo.text.decoder import Decoder
 from octavo.text.encoder import Encoder
 from octavo.text.lanes import Lanes
-from octavo.text.vocabulary import GrammarVocabulary, load_tokenizer
+from octavo.text.vocabulary import GrammarVocabulary
 from tests.deployments.live import client_of
 from tests.support import eventually, load
 

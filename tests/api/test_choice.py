@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from octavo.api.choice import Choice
 from octavo.api.generation import GenerationRequest
 from octavo.engine.messages import Output, Score
+from octavo.models.tokenizer import load_tokenizer
 from octavo.text.decoder import Decoder
 from octavo.text.parser import Syntax
 from octavo.text.prompts import Encoded
-from octavo.text.vocabulary import load_tokenizer
 
 # A space, a, b, a character in three parts, U+FFFD, a special token, <think> and </think>.
 AWKWARD = [216, 81, 82, 10813, 116, 243, 24211, 1, 49154, 49155]

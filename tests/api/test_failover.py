@@ -12,10 +12,10 @@ from octavo.api.pipeline import Pipeline
 from octavo.engine.messages import Receipt
 from octavo.errors import RequestError
 from octavo.models.source import ModelSource
+from octavo.models.tokenizer import load_tokenizer
 from octavo.served import resolve
 from octavo.settings import Settings
 from octavo.text.prompts import Shape
-from octavo.text.vocabulary import load_tokenizer
 from tests.api.rig import Stages, save_adapter
 
 pytestmark = pytest.mark.anyio

@@ -125,7 +125,8 @@ def test_a_tokeniser_of_its_own_needs_the_flag_and_no_torch(tmp_path, tokenizer)
     path.write_text(json.dumps(json.loads(path.read_text()) | own))
     script = f"""
 from pathlib import Path
-from octavo.text.vocabulary import keep_torch_out, load_tokenizer
+from octavo.models.tokenizer import load_tokenizer
+from octavo.text.vocabulary import keep_torch_out
 keep_torch_out()
 for trust in False, True:
     try:

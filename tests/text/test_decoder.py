@@ -2,8 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from octavo.models.tokenizer import load_tokenizer
 from octavo.text.decoder import DecodeJob, DecodeState, decode
-from octavo.text.vocabulary import TokenBytes, load_tokenizer
+from octavo.text.vocabulary import TokenBytes
 
 
 @pytest.fixture(scope="module")

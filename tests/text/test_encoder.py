@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from octavo.errors import RequestError, StartupError
+from octavo.models.tokenizer import load_tokenizer
 from octavo.text.encoder import Encoder
 from octavo.text.prompts import Conversation, EncodeJob
 from octavo.text.template import read_template
-from octavo.text.vocabulary import load_tokenizer
 
 INSTRUCT = "{% for m in messages %}{{ bos_token }}[INST] {{ m.content }}{{ eos_token }}{% endfor %}"
 

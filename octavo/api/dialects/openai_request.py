@@ -49,7 +49,7 @@ class NamedSchema(Schema):
     def shape(self, field: str) -> Shape:
         if self.schema_ is None:
             raise refusal(field, "the schema is missing")
-        return Shape("json", self.schema_, field, lenient=self.strict is False)
+        return Shape("json", self.schema_, field, self.strict is False, bool(self.strict))
 
 
 class ResponseFormat(NamedSchema):
