@@ -23,7 +23,8 @@ from octavo.errors import StartupError
 from octavo.models.embedding_config import EmbeddingConfig
 from octavo.served import ServedModel, resolve
 from octavo.served_embedding import resolve_embedding
-from octavo.settings import Range, Settings, read_settings
+from octavo.setting_types import Range
+from octavo.settings import Settings, read_settings
 
 # For the controller, from which the proxies and replicas inherit it. serve_config.yaml repeats it.
 CONTROLLER_ENV = {

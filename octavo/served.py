@@ -9,10 +9,11 @@ import octavo
 from octavo import fingerprint
 from octavo.engine.backends import NO_HANDOVER, choose
 from octavo.errors import StartupError
+from octavo.generation_defaults import GenerationDefaults
 from octavo.models.adapter_config import pin_adapter
 from octavo.models.config import token_ids
 from octavo.models.source import TOKENIZER_FILES, ModelSource, read_json
-from octavo.settings import GenerationDefaults, Settings
+from octavo.settings import Settings
 from octavo.text.template import read_template
 
 

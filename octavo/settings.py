@@ -1,9 +1,7 @@
 """Every setting, declared once. Its flag, config key and line in the docs come from here."""
 
 import difflib
-import json
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -12,8 +10,24 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from octavo.engine.config import EngineConfig
 from octavo.errors import StartupError
+from octavo.generation_defaults import GenerationDefaults
 from octavo.models.source import DEFAULT_MODEL, ModelSource
 from octavo.routing.policies import REMEMBERING, PolicyName
+from octavo.setting_types import (
+    POLICY,
+    Count,
+    Milliseconds,
+    Name,
+    Range,
+    Replicas,
+    Seconds,
+    adapter_paths,
+    from_json,
+    model_entries,
+    number_list,
+    origin_list,
+    words,
+)
 
 # Where a setting comes from when neither a flag nor a key gives it.
 VARIABLES = {
@@ -29,6 +43,7 @@ _SERVER_WIDE = {"models", "api_key_file", "public_metrics", "allowed_origins", "
 _SERVER_WIDE |= {
     "embedding_model",
     "embedding_replicas",
+    "allow_token_ids",
     "record",
     "events_show_text",
     "request_log",
@@ -36,82 +51,6 @@ _SERVER_WIDE |= {
 # vLLM has users name a checkpoint's format. Here it is read from the checkpoint.
 _STORED_FP8 = dict.fromkeys(["compressed-tensors", "fbgemm_fp8", "modelopt"], "fp8")
 _BITSANDBYTES = {"bitsandbytes": "nf4", "bnb_int8": "bnb-int8"}
-
-
-def _json(value: object) -> object:
-    return json.loads(value) if isinstance(value, str) else value
-
-
-def _numbers(value: object) -> object:
-    if isinstance(value, str):
-        return value.strip("[]").replace(",", " ").split()
-    return [] if value is False else [value] if isinstance(value, int) else value
-
-
-def _origins(value: object) -> object:
-    """A list, or one as JSON or with commas. A browser sends no slash at the end."""
-    if isinstance(value, str):
-        value = json.loads(value) if value.startswith("[") else value.replace(",", " ").split()
-    if isinstance(value, list | tuple):
-        return [origin.rstrip("/") if isinstance(origin, str) else origin for origin in value]
-    return [] if value is False else value
-
-
-def _not_bool(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("a number is needed")
-    return value
-
-
-def _words(**synonyms: str) -> BeforeValidator:
-    """YAML reads `no` and `off` as False, which arrives here as "false"."""
-    return BeforeValidator(lambda value: synonyms.get(word := str(value).lower(), word))
-
-
-class Range(NamedTuple):
-    least: int
-    most: int
-
-
-def _range(value: object) -> Range:
-    if type(value) is int and value >= 60:
-        raise ValueError(f'put it in quotes, since YAML reads 1:4 as 64: "{value}" or "MIN:MAX"')
-    ends = value if isinstance(value, list | tuple) else str(value).split(":")
-    words = [str(end).strip() for end in ends]
-    if not (1 <= len(words) <= 2 and all(word.isdecimal() for word in words)):
-        raise ValueError("a count or MIN:MAX is needed")
-    if int(words[-1]) < max(int(words[0]), 1):
-        raise ValueError("the most must be at least 1, and no less than the fewest")
-    return Range(int(words[0]), int(words[-1]))
-
-
-def _entries(value: object) -> object:
-    if isinstance(value := _json(value), list):
-        return [{"model": entry} if isinstance(entry, str) else entry for entry in value]
-    return value
-
-
-def _adapters(value: object) -> object:
-    """A mapping, or vLLM's forms: `NAME=PATH` and `{"name": ..., "path": ...}`, one or a list."""
-    if isinstance(value, str):
-        text = value.strip()
-        value = (
-            json.loads(text) if text.startswith(("{", "[")) else re.split(r"[, ]+(?=\S+=)", text)
-        )
-    if isinstance(value, dict) and not {"name", "path"} <= value.keys():
-        return value
-    named: dict[object, object] = {}
-    for entry in value if isinstance(value, list | tuple) else [] if value is False else [value]:
-        if isinstance(entry, dict):
-            name, path = str(entry.get("name") or ""), entry.get("path")
-        else:
-            name, _, path = str(entry).partition("=")
-        if not (name and path):
-            raise ValueError("each adapter needs a name and a path, as in NAME=PATH")
-        if name in named:
-            raise ValueError(f"two adapters are named {name!r}")
-        named[name] = path
-    return named
 
 
 class PoolPlan(NamedTuple):
@@ -124,29 +63,6 @@ class PoolPlan(NamedTuple):
         return self.policy in REMEMBERING and self.replicas.most > 1
 
 
-Replicas = Annotated[Range, BeforeValidator(_range)]
-Seconds = Annotated[float, BeforeValidator(_not_bool), Field(ge=0, le=1e7)]
-POLICY = BeforeValidator(lambda value: str(value).lower().replace("-", "_"))
-Count = Annotated[int, BeforeValidator(_not_bool), Field(ge=1)]
-Name = Annotated[str, Field(min_length=1)]
-Milliseconds = Annotated[float, Field(ge=0, le=60_000)]
-
-
-class GenerationDefaults(BaseModel):
-    """For the sampling fields that a request leaves out."""
-
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-    temperature: float = Field(default=1.0, ge=0)
-    top_p: float = Field(default=1.0, ge=0, le=1)
-    top_k: int = Field(default=0, ge=-1)
-    min_p: float = Field(default=0.0, ge=0, le=1)
-    repetition_penalty: float = Field(default=1.0, ge=0.01, le=100)
-    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
-    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
-    max_new_tokens: Count | None = None
-
-
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
@@ -155,7 +71,7 @@ class Settings(BaseModel):
         min_length=1,
         description="A hub id or a folder.",
     )
-    models: Annotated[tuple[dict[str, Any], ...], BeforeValidator(_entries)] = Field(
+    models: Annotated[tuple[dict[str, Any], ...], BeforeValidator(model_entries)] = Field(
         default=(),
         description="Several models in place of `model`: a list, each with any keys of its own.",
     )
@@ -169,10 +85,10 @@ class Settings(BaseModel):
     local_files_only: bool = Field(
         default=False, description="Use only what is downloaded already."
     )
-    hf_overrides: Annotated[dict[str, Any], BeforeValidator(_json)] = Field(
-        default={}, description="JSON that replaces keys of the model's `config.json`."
+    hf_overrides: Annotated[dict[str, Any], BeforeValidator(from_json)] = Field(
+        default={}, description="JSON that is merged into the model's `config.json`."
     )
-    backend: Annotated[Literal["auto", "native", "transformers", "onnx"], _words()] = Field(
+    backend: Annotated[Literal["auto", "native", "transformers", "onnx"], words()] = Field(
         default="auto", description="`auto` is `native` wherever the model has native code."
     )
     trust_remote_code: bool = Field(
@@ -181,7 +97,7 @@ class Settings(BaseModel):
     onnx_file: Name | None = Field(
         default=None, description="Runs `onnx/NAME.onnx` of the model with ONNX Runtime."
     )
-    lora_modules: Annotated[dict[Name, Name], BeforeValidator(_adapters)] = Field(
+    lora_modules: Annotated[dict[Name, Name], BeforeValidator(adapter_paths)] = Field(
         default={},
         description="PEFT adapters, as `NAME=PATH,NAME=PATH` or a mapping. "
         "A path is a folder or a hub id, and a request names one as its `model`.",
@@ -193,10 +109,14 @@ class Settings(BaseModel):
     embedding_replicas: Replicas | None = Field(
         default=None, description="A count or `MIN:MAX`. By default 1."
     )
+    allow_token_ids: bool = Field(
+        default=False,
+        description="`/v1/embeddings` takes token ids as the embedding model's own.",
+    )
     chat_template: str | None = Field(
         default=None, description="A Jinja file, or `chatml`, in place of the model's template."
     )
-    override_generation_config: Annotated[GenerationDefaults, BeforeValidator(_json)] | None = (
+    override_generation_config: Annotated[GenerationDefaults, BeforeValidator(from_json)] | None = (
         Field(
             default=None,
             description="JSON defaults for `temperature`, `top_p`, `top_k`, `min_p`, "
@@ -228,28 +148,28 @@ class Settings(BaseModel):
     request_log: Name | None = Field(
         default=None, description="A file for each request's line, in place of the ingress's log."
     )
-    allowed_origins: Annotated[tuple[str, ...], BeforeValidator(_origins)] = Field(
+    allowed_origins: Annotated[tuple[str, ...], BeforeValidator(origin_list)] = Field(
         default=(), description="The web origins that may call the API, or `*`. By default none."
     )
 
-    device: Annotated[Literal["auto", "cpu", "cuda"], _words(gpu="cuda", **{"cuda:0": "cuda"})] = (
+    device: Annotated[Literal["auto", "cpu", "cuda"], words(gpu="cuda", **{"cuda:0": "cuda"})] = (
         Field(default="auto", description="`auto` takes a GPU where the cluster has one.")
     )
     quantization: Annotated[
         Literal["fp8", "int8", "none", "nf4", "fp4", "bnb-int8"],
-        _words(false="none", no="none", off="none", **_STORED_FP8, **_BITSANDBYTES),
+        words(false="none", no="none", off="none", **_STORED_FP8, **_BITSANDBYTES),
     ] = Field(
         default="fp8",
         description="`int8` is for CPUs, and `none` keeps the weights in `dtype`. "
         "The last three are bitsandbytes'.",
     )
-    kv_cache_dtype: Annotated[Literal["auto", "fp8"], _words(fp8_e4m3="fp8")] = Field(
+    kv_cache_dtype: Annotated[Literal["auto", "fp8"], words(fp8_e4m3="fp8")] = Field(
         default="auto", description="`fp8` fits twice the tokens in the KV cache, at some accuracy."
     )
     enforce_eager: bool = Field(default=False, description="Use no CUDA graphs.")
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"],
-        _words(bf16="bfloat16", fp16="float16", half="float16", fp32="float32", float="float32"),
+        words(bf16="bfloat16", fp16="float16", half="float16", fp32="float32", float="float32"),
     ] = Field(
         default="auto",
         description="Of unquantised weights; `auto` is the checkpoint's 16 bits. "
@@ -306,7 +226,7 @@ class Settings(BaseModel):
     batch_wait_ms: Milliseconds = Field(
         default=3, description="How long `serve.batch` waits for more, unless the engine is idle."
     )
-    warmup_batches: Annotated[tuple[Count, ...], BeforeValidator(_numbers)] = Field(
+    warmup_batches: Annotated[tuple[Count, ...], BeforeValidator(number_list)] = Field(
         default=(1, 8, 16), description="Batch sizes to run before serving."
     )
     stream_interval_ms: Milliseconds = Field(

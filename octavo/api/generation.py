@@ -44,6 +44,9 @@ class GenerationRequest:
     alternatives: int | None = None  # beside each token's log-probability; None asks for neither
     echo: bool = False
     priority: int = 0  # lower runs first
+    thinking_budget: int | None = None  # tokens of reasoning, after which the thought is closed
+    bad_words: tuple[str, ...] = ()  # that the answer may not hold
+    cache_salt: str = ""  # only requests with the same salt share cached prompts
     label: str | None = None  # the client's own name for it, which need not be unique
 
 

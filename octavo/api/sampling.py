@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from octavo.api.generation import GenerationRequest
 from octavo.engine.messages import SamplingParams
+from octavo.generation_defaults import GenerationDefaults
 from octavo.served import ServedModel
-from octavo.settings import GenerationDefaults, Settings
+from octavo.settings import Settings
 from octavo.text.prompts import Encoded
 
 _DEFAULTED = GenerationDefaults.model_fields.keys() - {"max_new_tokens"}

@@ -70,6 +70,9 @@ class Request:
     export_from: int | None = None  # the first of the prompt's blocks to put in a parcel
     parcel: Parcel | None = None  # for all tokens but the last
     adapter: str | None = None  # the name of a LoRA adapter
+    group: str = ""  # names the HTTP request that it is part of; groups share the batch fairly
+    tenant: str = ""  # names the API key that sent it
+    cache_salt: str = ""  # only requests with the same salt share cached blocks
 
 
 class Score(NamedTuple):
@@ -109,7 +112,6 @@ class Runtime:
     dtype: str  # of what is not quantised
     checkpoint_format: str | None = None  # of one that was stored quantised
     cuda_graphs: bool = False
-    failed_kernels: dict[str, str] = field(default_factory=dict)  # the reference runs these ops
     ranks: int = 1  # `weight_bytes` is their sum, and `threads` what each has
     cache: str = "paged"  # or "own", where the model keeps one of its own, or "none"
     batched: bool = True  # whether requests share a forward pass

@@ -41,11 +41,12 @@ class Sequence:
         "slot",
         "started",
         "state",
+        "tenant",
         "tokens",
     )
 
     def __init__(self, request: Request) -> None:
-        self.id = request.id
+        self.id, self.tenant = request.id, request.tenant
         self.sampling, self.adapter = request.sampling, request.adapter
         self.tokens = array("i", [*request.prompt, *request.answered])
         self.prompt_length = len(request.prompt)
