@@ -14,4 +14,5 @@ ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 ENV RAY_USAGE_STATS_ENABLED=0
 USER 1000
 WORKDIR /home/octavo
+# It needs -e OCTAVO_API_KEY, or --allow-unauthenticated. Stop it with `docker stop -t 30`.
 CMD ["octavo", "serve", "--host", "0.0.0.0"]

@@ -2,14 +2,15 @@
 proxy_location: HeadOnly
 
 http_options:
-  host: 127.0.0.1  # 0.0.0.0 opens the API to the network: set api_key_file under args
+  host: 127.0.0.1  # 0.0.0.0 serves the network, and needs a key: see docs/access.md
   port: 8000
 
 logging_config:
   log_level: WARNING
   enable_access_log: false
 
-# These halve what Ray spends on a token. They apply when Serve starts: `serve shutdown` first.
+# These halve what Ray spends on a token, and the last has frozen replicas ended at once.
+# They apply when Serve starts: `serve shutdown` first.
 controller_options:
   runtime_env:
     env_vars:
@@ -17,6 +18,7 @@ controller_options:
       RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
       RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.5"
       RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "5000"
+      RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
 
 applications:
   - name: octavo

@@ -1,6 +1,6 @@
 """A Ray cluster of several nodes on this machine, which Ray's autoscaler starts and stops.
 
-Each worker has one GPU in name only, so a generator is placed on it and computes on the CPU.
+Each worker has one GPU in name only, and `cpu_generators` has a generator there use the CPU.
 """
 
 import contextlib
@@ -42,7 +42,7 @@ class Cluster:
         self.process: psutil.Process
         self._driver: Pool | None = None
 
-    def deploy(self, import_path: str = "deployments.app:build", /, **args: Any) -> None:
+    def deploy(self, import_path: str = "benchmarks.cpu_generators:build", /, **args: Any) -> None:
         """Sends the shipped file with these `args`, as `serve deploy` does."""
         config = yaml.safe_load(SHIPPED.read_text())
         config["http_options"]["port"] = self.port
@@ -123,6 +123,7 @@ def cluster(
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
+        "PYTHONPATH": str(SHIPPED.parent),
     }
     fake = {
         "RAY_FAKE_CLUSTER": "1",

@@ -3,7 +3,8 @@
 ulimit -Sn 65536 2>/dev/null || ulimit -Sn hard
 secrets=$(dirname "${BASH_SOURCE[0]}")/secrets.env
 if [[ -e $secrets ]]; then
-  set -a
-  source "$secrets" || return
-  set +a
+  # The file is data. Sourcing it would expand the $ in a key.
+  secrets=$(octavo exports "$secrets") || return
+  eval "$secrets"
 fi
+unset secrets

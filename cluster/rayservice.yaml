@@ -22,6 +22,7 @@ spec:
           RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
           RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.5"
           RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "5000"
+          RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
     applications:
       - name: octavo
         route_prefix: /
@@ -54,7 +55,7 @@ spec:
           containers:
             - name: ray
               image: &image registry.example.com/octavo:1
-              # Not optional: a pod without OCTAVO_API_KEY would ask its callers for no key.
+              # With OCTAVO_API_KEY in it, since the proxy listens on 0.0.0.0.
               envFrom: &secrets
                 - secretRef: {name: octavo}
               ports:

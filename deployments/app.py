@@ -1,5 +1,6 @@
 """Builds the graph. serve_config.yaml names `build`."""
 
+import logging
 import math
 import re
 from pathlib import Path
@@ -14,6 +15,7 @@ from deployments.detokenizer import Detokenizer
 from deployments.embedder import Embedder
 from deployments.generator import Generator
 from deployments.ingress import Ingress
+from deployments.key_policy import needs_key
 from deployments.pool import PoolLink
 from deployments.router import SeatRouter
 from deployments.tokenizer import Tokenizer
@@ -32,6 +34,8 @@ CONTROLLER_ENV = {
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
+    # Or Serve waits for a frozen replica to finish its requests, while it holds its CPUs or GPU.
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
 }
 _REPLICA_ENV = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
@@ -48,6 +52,8 @@ GPU_WORKERS, FRONT = "octavo_gpu_workers", "octavo_front"
 def build(args: dict[str, Any]) -> serve.Application:
     try:
         settings = read_settings(args)
+        if note := settings.note:
+            logging.getLogger("ray.serve").warning(note)
         models = [resolve(each) for each in settings.each_model()]
         return assemble(settings, models, resolve_embedding(settings))
     except StartupError as error:
@@ -63,6 +69,7 @@ def stage(target: Any, drain_seconds: float, attempts: int, **options: Any) -> A
         max_constructor_retry_count=attempts,
         graceful_shutdown_timeout_s=drain_seconds,
         health_check_period_s=2,
+        health_check_timeout_s=5,  # three misses in a row end a replica
         logging_config={"log_level": "WARNING", "enable_access_log": False},
         ray_actor_options=actor | options.pop("actor", {}),
         **options,
@@ -102,12 +109,11 @@ def assemble(
         on_gpu = own.device == "cuda" or (
             own.device == "auto" and (resources.get("GPU", 0) >= 1 or GPU_WORKERS in resources)
         )
-        device = own.device if on_gpu else "cpu"
         config = own.engine_config(
             source=model.source,
             lora_modules=model.adapters,
             draft_model=model.draft,
-            device=device,
+            device="cuda" if on_gpu else "cpu",
             replicas_per_machine=sharing,
         )
         fair_requests = min(own.max_num_seqs, 128 if on_gpu else 16)
@@ -158,6 +164,7 @@ def assemble(
         serve.ingress()(Ingress), ingresses, streams, **routed
     ).bind(
         settings,
+        needs_key(settings),
         served,
         light(Tokenizer, text, 8).bind(models),
         light(Detokenizer, text, 2).bind([model.source for model in models]),

@@ -1,6 +1,7 @@
 """Token ids to text, for many streams of one model in one call."""
 
 from deployments.loaded import Loaded
+from deployments.replica_setup import set_up_replica
 from octavo.models.source import ModelSource
 from octavo.models.tokenizer import load_tokenizer
 from octavo.text.decoder import Decoded, DecodeJob, Decoder
@@ -9,8 +10,12 @@ from octavo.text.vocabulary import keep_torch_out
 
 class Detokenizer:
     def __init__(self, sources: list[ModelSource]) -> None:
+        set_up_replica()
         keep_torch_out()
         self._decoders = Loaded({source: _load(source) for source in set(sources)})
+
+    async def ping(self) -> None:
+        """Answers `/health`, which a frozen replica cannot."""
 
     async def __call__(self, source: ModelSource, jobs: list[DecodeJob]) -> list[Decoded]:
         return list(map(await self._decoders.get(source, lambda: _load(source)), jobs))

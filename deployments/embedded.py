@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import queue
 import re
 import signal
 import sys
@@ -42,8 +43,35 @@ RAY_DEFAULTS = {
 }
 _LONGEST_TEMP = 30  # Ray adds about 70 characters to it, and a socket's path ends at 103
 _APPLICATION = "octavo"
+_DRAIN_SLACK_SECONDS = 5
 _SMALL_STORE = 100 << 20
 _PATH_VARIABLES = "HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PATH", "XDG_CACHE_HOME"
+
+
+class Running:
+    """An application that is up. From now on SIGTERM makes `wait` drain it and return."""
+
+    def __init__(self, logs: Path, ingress: str, grace_seconds: float) -> None:
+        self.logs, self._ingress, self._grace_seconds = logs, ingress, grace_seconds
+        self._signals: queue.SimpleQueue[int] = queue.SimpleQueue()  # safe in a signal handler
+        signal.signal(signal.SIGTERM, lambda number, _: self._signals.put(number))
+
+    def wait(self) -> None:
+        """Serves until SIGTERM, and then until the open requests have ended. Ctrl-C exits now."""
+        from ray import serve
+
+        self._signals.get()
+        print(f"Finishing open requests, for up to {self._grace_seconds:g} s", file=sys.stderr)
+        handle = serve.get_deployment_handle(self._ingress, _APPLICATION)
+        try:
+            counts = handle.broadcast("drain", self._grace_seconds).results(
+                timeout_s=self._grace_seconds + _DRAIN_SLACK_SECONDS, return_exceptions=True
+            )
+        except TimeoutError:
+            print("An ingress did not answer, so its requests are cut off", file=sys.stderr)
+            return
+        if any(counts):
+            time.sleep(1)  # the last bytes are still on their way through Serve's proxy
 
 
 @contextlib.contextmanager
@@ -54,8 +82,8 @@ def serving(
     host: str,
     port: int,
     progress: Callable[[int, int], None],
-) -> Iterator[Path]:
-    """Yields the folder of logs once every deployment is up."""
+) -> Iterator[Running]:
+    """Yields once every deployment is up."""
     each = settings.each_model()
     moves_blocks = any(len(own.pools) > 1 for own in each)  # through the object store
     _check_capacity(each, "CPU", machine.usable_threads())
@@ -72,16 +100,16 @@ def serving(
                 with contextlib.suppress(OSError, ValueError):  # not there, or half written
                     done, total = map(int, progress_file.read_text().split())
                     progress(done, total)
-        yield logs
+        yield Running(logs, "Ingress", settings.shutdown_grace_s)
 
 
 @contextlib.contextmanager
-def routing(workers: "Workers", host: str, port: int) -> Iterator[Path]:
+def routing(workers: "Workers", settings: Settings, host: str, port: int) -> Iterator[Running]:
     with _own_ray(_SMALL_STORE) as logs:
         from deployments.route import assemble
 
-        list(_starting(assemble(workers), host, port))
-        yield logs
+        list(_starting(assemble(workers, settings), host, port))
+        yield Running(logs, "Router", settings.shutdown_grace_s)
 
 
 @contextlib.contextmanager
@@ -100,6 +128,9 @@ def _own_ray(object_store_bytes: int | None) -> Iterator[Path]:
     os.chdir("/")
     try:
         _on_signals(lambda *_: sys.exit(0))
+        # systemd sends SIGTERM to every process of a service. Ray's inherit this mask, and so
+        # keep working while the open requests finish.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         context: Any = ray.init(
             "local",
             num_cpus=machine.usable_threads(),  # Ray would round a container's half core to 0
@@ -110,15 +141,15 @@ def _own_ray(object_store_bytes: int | None) -> Iterator[Path]:
             log_to_driver=False,
         )
         _on_signals(lambda *_: sys.exit(0))  # Ray put in its own
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         yield Path(context["session_dir"], "logs")
     finally:
         _on_signals(signal.SIG_IGN)  # a second Ctrl-C must not cut the clean-up short
-        # Workers outlive the raylet for a moment, and are no longer our descendants by then.
         started = psutil.Process().children(recursive=True)
-        ray.shutdown()
-        for process in started:
+        for process in started:  # they would not hear the SIGTERM of `ray.shutdown`
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
+        ray.shutdown()
         psutil.wait_procs(started, timeout=3)
 
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from ray import serve
 
-from deployments.logs import join_serves_log
+from deployments.replica_setup import set_up_replica
 from octavo import machine
 from octavo.errors import RequestError
 from octavo.models.embedding_config import EmbeddingConfig
@@ -20,15 +20,21 @@ class Embedder:
         # Here, because whatever builds the graph imports this module and has no use for torch.
         import torch
 
+        from octavo.engine.provision import require_gpu
         from octavo.models.embedding import EmbeddingModel
 
-        join_serves_log()
+        set_up_replica()
         torch.set_num_threads(max(1, machine.usable_cores() // sharing))
-        device = "cuda" if on_gpu and torch.cuda.is_available() else "cpu"
+        if on_gpu:
+            require_gpu()
+        device = "cuda" if on_gpu else "cpu"
         self._source, self._model = config.source, EmbeddingModel(config, device)
         machine.return_freed_memory()
         machine.prepare_threads()
         self._readers, self._runner = ThreadPoolExecutor(4), ThreadPoolExecutor(1)
+
+    async def ping(self) -> None:
+        """Answers `/health`, which a frozen replica cannot."""
 
     async def read(self, source: ModelSource, job: ReadJob) -> list[Passage] | RequestError:
         if source != self._source:

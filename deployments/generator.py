@@ -17,9 +17,9 @@ from typing import Any, NoReturn, cast
 
 from ray import serve
 
-from deployments.logs import join_serves_log
 from deployments.pool import Pool, PoolLink, load_report
 from deployments.ranks import start_gang
+from deployments.replica_setup import set_up_replica
 from octavo import machine
 from octavo.engine.backends import NO_HANDOVER
 from octavo.engine.carriers import Carriers
@@ -53,9 +53,10 @@ class Generator:
         from octavo.engine.loader import fingerprint_of, load_engine, warm_up
         from octavo.engine.loop import EngineLoop
 
-        join_serves_log()
+        set_up_replica()
         progress = functools.partial(_report, progress_file) if progress_file else None
-        ranks = start_gang(config, _exit) if config.tensor_parallel_size > 1 else None
+        is_gang = config.tensor_parallel_size > 1
+        ranks, self._other_ranks = start_gang(config, _exit) if is_gang else (None, [])
         engine = load_engine(config, progress, ranks)
         if len(settings.pools) > 1 and engine.runtime.cache != "paged":
             raise StartupError(NO_HANDOVER)
@@ -149,6 +150,7 @@ class Generator:
     async def check_health(self) -> None:
         if fault := self._loop.fault():
             _exit(fault)
+        await asyncio.gather(*(rank.ping.remote() for rank in self._other_ranks))
 
     async def _enqueue(self, requests: list[Request]) -> RequestError | None:
         self._admit.set_batch_wait_timeout_s(0 if self._loop.idle else self._batch_wait)

@@ -42,7 +42,9 @@ class Handles:
         self._detokenizer = detokenizer.options(_by_reference=False)
         self._detokenize = self._tokenizer.options(method_name="detokenize")
         self._waking: asyncio.Task[None] | None = None
-        self.health = HealthProbe(["Tokenizer", "Detokenizer"], self.pools)
+        self.health = HealthProbe(
+            {"Tokenizer": self._tokenizer, "Detokenizer": self._detokenizer}, self.pools
+        )
 
     async def encode(self, jobs: list[EncodeJob]) -> list[Encoded] | RequestError:
         encoded: list[Encoded] | RequestError = await _call_stateless(
@@ -86,7 +88,8 @@ class Handles:
 
 class EmbedderHandles:
     def __init__(self, model: EmbeddingConfig, embedder: Any) -> None:
-        self._source, self.health = model.source, HealthProbe(["Embedder"], [])
+        self._source = model.source
+        self.health = HealthProbe({"Embedder": embedder.options(_by_reference=False)}, [])
         self._read = embedder.options(method_name="read", _by_reference=False)
         self._embed = embedder.options(method_name="embed", _by_reference=False)
 

@@ -1,6 +1,7 @@
 """Whether the graph can answer for a model, found without waking one that is scaled to zero."""
 
 import asyncio
+import contextlib
 import contextvars
 import time
 from collections.abc import Callable, Coroutine
@@ -10,11 +11,13 @@ from ray import serve
 from ray.serve.exceptions import DeploymentUnavailableError
 
 from deployments.pool import Pool
+from deployments.ray_compat import answers_within
 from octavo.api.catalog import Health, ReplicaCheck
 from octavo.engine.messages import Runtime, Stats
 
 T = TypeVar("T")
 _TIMEOUT_SECONDS = 5
+_STATUS_SECONDS = 2  # for the controller, without which requests still run
 _REMOVED = "REMOVED"
 
 
@@ -36,11 +39,14 @@ class Shared(Generic[T]):
 
 
 class HealthProbe:
-    def __init__(self, stages: list[str], pools: list[Pool]) -> None:
+    def __init__(self, stages: dict[str, Any], pools: list[Pool]) -> None:
+        """`stages` has the handle of each deployment, other than a pool, that the model needs."""
+        self._stages = stages
         self._needed = ["Ingress", *stages, *(pool.name for pool in pools)]
         self._application, self._pools = serve.get_replica_context().app_name, pools
         self._runtime: Runtime | None = None
-        self._absent = Shared(self._find_absent)
+        self._status = Shared(self._find_absent)
+        self._last_absent: dict[str, str] = {}
         self._health, self._checks = Shared(self._find), Shared(self._check)
 
     async def look(self) -> Health:
@@ -52,6 +58,11 @@ class HealthProbe:
     async def failed(self, stage: str) -> bool:
         name = self._pools[-1].name if stage == "generator" else stage.title()
         return (await self._absent()).get(name) in ("DEPLOY_FAILED", _REMOVED)
+
+    async def _absent(self) -> dict[str, str]:
+        with contextlib.suppress(TimeoutError):
+            self._last_absent = await asyncio.wait_for(self._status(), _STATUS_SECONDS)
+        return self._last_absent
 
     async def _find_absent(self) -> dict[str, str]:
         """The status of each deployment that the model needs, and that has no running replica."""
@@ -72,8 +83,11 @@ class HealthProbe:
         if set(absent.values()) - {"HEALTHY", "DOWNSCALING"}:
             return Health("loading", self._runtime)
         awake = (pool for pool in self._pools if pool.name not in absent)
-        reports = await asyncio.gather(*map(describe, awake))
-        if not all(reports):
+        pings = (_ask_all(h, "ping") for name, h in self._stages.items() if name not in absent)
+        reports, answers = await asyncio.gather(
+            asyncio.gather(*map(describe, awake)), asyncio.gather(*pings)
+        )
+        if not (all(reports) and all(answers)):
             return Health("loading", self._runtime)
         generators = tuple(report for pool in reports for report in pool)
         self._runtime = generators[-1][0] if generators else self._runtime
@@ -89,10 +103,12 @@ class HealthProbe:
 
 
 async def describe(pool: Pool) -> list[tuple[Runtime, Stats]]:
+    return await _ask_all(pool.handle, "describe")
+
+
+async def _ask_all(handle: Any, method: str) -> list[Any]:
+    """The answers of those replicas that are not frozen."""
     try:
-        answers = await pool.handle.broadcast("describe").results_async(
-            timeout_s=_TIMEOUT_SECONDS, return_exceptions=True
-        )
-    except (DeploymentUnavailableError, TimeoutError):
+        return await answers_within(handle.broadcast(method), _TIMEOUT_SECONDS)
+    except DeploymentUnavailableError:
         return []
-    return [answer for answer in answers if not isinstance(answer, BaseException)]

@@ -9,17 +9,18 @@ from starlette.types import ASGIApp
 
 from deployments.back_pressure import BackPressure
 from deployments.handles import EmbedderHandles, Handles
+from deployments.key_policy import load_keys
 from deployments.ledger import SharedLedger
-from deployments.logs import join_serves_log
 from deployments.pool import Pool, PoolLink
+from deployments.replica_setup import set_up_replica
 from deployments.replicas import Replicas
 from octavo import machine
 from octavo.api.app import create_app
 from octavo.api.catalog import Catalog, EmbeddingOffer, Offer
+from octavo.api.drain import Drain
 from octavo.api.embeddings import EmbeddingPipeline
 from octavo.api.observing import Observatory
 from octavo.api.pipeline import Pipeline
-from octavo.keys import read_keys
 from octavo.models.embedding_config import EmbeddingConfig
 from octavo.observe.journal import Ask, Report
 from octavo.served import ServedModel
@@ -30,12 +31,14 @@ class Ingress:
     async def __init__(  # type: ignore[misc]
         self,
         settings: Settings,
+        needs_key: bool,
         models: list[tuple[ServedModel, Settings, list[PoolLink]]],
         tokenizer: Any,
         detokenizer: Any,
         embedder: tuple[EmbeddingConfig, Any] | None,
     ) -> None:
-        join_serves_log()
+        set_up_replica()
+        keys = await asyncio.to_thread(load_keys, settings, needs_key)
         machine.prepare_threads()
         offers = []
         watched: list[tuple[str, Pool]] = []
@@ -48,25 +51,29 @@ class Ingress:
             config, embedders = embedder[0], EmbedderHandles(*embedder)
             pipeline = EmbeddingPipeline(embedders, config, settings)
             embedding = EmbeddingOffer(config, pipeline, embedders.health)
-        self._catalog, keys = Catalog(offers, embedding), read_keys(settings.api_key_file)
+        self._catalog = Catalog(offers, embedding)
+        self._drain = Drain(self._catalog.fail_all)
         self._replicas = Replicas(watched, embedding.model.name if embedding else None)
         ledger = SharedLedger(serve.get_replica_context().app_name)
         self._observatory = Observatory(self._replicas, ledger, settings)
         self._app = create_app(
-            self._catalog, self._observatory, settings, self._cancel_anywhere, keys
+            self._catalog, self._observatory, settings, self._cancel_anywhere, keys, self._drain
         )
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return BackPressure(self._app)
 
-    async def cancel(self, name: str) -> bool:
-        return self._catalog.cancel(name)
+    async def drain(self, grace_seconds: float) -> int:
+        return await self._drain(grace_seconds)
+
+    async def cancel(self, name: str, tenant: str | None) -> bool:
+        return self._catalog.cancel(name, tenant)
 
     async def observe(self, ask: Ask) -> Report:
         return self._observatory.accounts.journal.read(ask.cursors or {})
 
-    async def _cancel_anywhere(self, name: str) -> bool:
-        here = self._catalog.cancel(name)  # no broadcast reaches a replica that is draining
-        asking = self._replicas.broadcast(5, "cancel", name)
+    async def _cancel_anywhere(self, name: str, tenant: str | None) -> bool:
+        here = self._catalog.cancel(name, tenant)  # no broadcast reaches a draining replica
+        asking = self._replicas.broadcast(5, "cancel", name, tenant)
         answers = await asyncio.create_task(asking, context=contextvars.Context())
         return True in (answers or ()) or here

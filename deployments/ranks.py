@@ -16,6 +16,11 @@ if TYPE_CHECKING:
 
 
 class Rank:
+    """One rank other than 0. It has two threads: one follows rank 0, and one answers pings."""
+
+    def ping(self) -> None:
+        """Answers rank 0's health check, which a frozen rank cannot."""
+
     def follow(self, config: EngineConfig, rank: int, host: str, port: int) -> None:
         from octavo.engine.gang import GangRunner
         from octavo.engine.loader import load_engine
@@ -29,8 +34,11 @@ class Rank:
         cast(GangRunner, engine.runner).follow()
 
 
-def start_gang(config: EngineConfig, on_loss: Callable[[str], None]) -> "Ranks":
-    """The actors end with this process. If one ends first, a thread calls `on_loss`."""
+def start_gang(config: EngineConfig, on_loss: Callable[[str], None]) -> tuple["Ranks", list[Any]]:
+    """Starts the other ranks, and returns their actors too.
+
+    The actors end with this process. If one ends first, a thread calls `on_loss`.
+    """
     from octavo.engine.ranks import open_meeting
 
     host, group = ray.util.get_node_ip_address(), ray.util.get_current_placement_group()
@@ -40,6 +48,7 @@ def start_gang(config: EngineConfig, on_loss: Callable[[str], None]) -> "Ranks":
         actor_class: Any = ray.remote(Rank).options(
             num_cpus=bundle.get("CPU", 0),
             num_gpus=bundle.get("GPU", 0),
+            max_concurrency=2,
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank),
         )
         actors.append(actor := actor_class.remote())
@@ -54,15 +63,15 @@ def start_gang(config: EngineConfig, on_loss: Callable[[str], None]) -> "Ranks":
         on_loss(f"rank {lives.index(ended) + 1} has ended: {cause}")
 
     threading.Thread(target=watch, args=[actors], name="ranks", daemon=True).start()
-    return _join(config, meeting, 0)
+    return _join(config, meeting, 0), actors
 
 
 def _join(config: EngineConfig, meeting: Any, rank: int) -> "Ranks":
-    import torch
-
+    from octavo.engine.provision import require_gpu
     from octavo.engine.ranks import Ranks
     from octavo.models.shards import Shard
 
-    on_gpu = config.device != "cpu" and torch.cuda.is_available()
+    if on_gpu := config.device == "cuda":
+        require_gpu()
     shard = Shard(rank, config.tensor_parallel_size)
     return Ranks(meeting, ray.util.get_node_ip_address(), shard, on_gpu)

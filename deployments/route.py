@@ -5,18 +5,25 @@ from starlette.types import ASGIApp
 
 from deployments.app import stage
 from deployments.back_pressure import BackPressure
+from deployments.replica_setup import set_up_replica
 from octavo.api.relay import Relay, Workers
+from octavo.keys import KeyStore
+from octavo.settings import Settings
 
 
 class Router:
-    async def __init__(self, workers: Workers) -> None:  # type: ignore[misc]
-        self._relay = Relay(workers)
+    async def __init__(self, workers: Workers, settings: Settings) -> None:  # type: ignore[misc]
+        set_up_replica()
+        self._relay = Relay(workers, settings, KeyStore(settings.api_key_file))
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return BackPressure(self._relay.app)
 
+    async def drain(self, grace_seconds: float) -> int:
+        return await self._relay.drain(grace_seconds)
 
-def assemble(workers: Workers) -> serve.Application:
+
+def assemble(workers: Workers, settings: Settings) -> serve.Application:
     router = stage(serve.ingress()(Router), workers.timeout_seconds, attempts=1)
-    application: serve.Application = router.bind(workers)
+    application: serve.Application = router.bind(workers, settings)
     return application

@@ -1,6 +1,7 @@
 """Prompts to token ids, for every model."""
 
 from deployments.loaded import Loaded
+from deployments.replica_setup import set_up_replica
 from octavo import machine
 from octavo.errors import RequestError
 from octavo.models.tokenizer import load_tokenizer
@@ -13,9 +14,13 @@ from octavo.text.vocabulary import keep_torch_out
 
 class Tokenizer:
     def __init__(self, models: list[ServedModel]) -> None:
+        set_up_replica()
         keep_torch_out()
         machine.prepare_threads()
         self._lanes = Loaded({model.fingerprint: _load(model) for model in models})
+
+    async def ping(self) -> None:
+        """Answers `/health`, which a frozen replica cannot."""
 
     async def __call__(
         self, model: ServedModel, jobs: list[EncodeJob]

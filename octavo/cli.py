@@ -22,14 +22,15 @@ import octavo
 from deployments import embedded
 from octavo.engine.config import KERNELS_NEED
 from octavo.errors import StartupError
+from octavo.exposure import check_exposure, is_loopback
 from octavo.flags import join_adapters, takes_settings
-from octavo.keys import VARIABLE, read_keys
+from octavo.keys import VARIABLE, KeyStore
 from octavo.models.adapter_config import adapter_weights
 from octavo.models.source import ModelSource
 from octavo.observe.files import prepare, prepare_recording
 from octavo.served import resolve
 from octavo.served_embedding import resolve_embedding
-from octavo.settings import read_settings
+from octavo.settings import Settings, read_settings
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -37,6 +38,15 @@ Url = Annotated[str, typer.Option(help="Where the server is.")]
 ClientKey = Annotated[str | None, typer.Option(envvar=VARIABLE, help="The server's API key.")]
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")]
+ServerKey = Annotated[
+    str | None, typer.Option(help=f"The key that clients must send, if not {VARIABLE}.")
+]
+Unauthenticated = Annotated[
+    bool, typer.Option("--allow-unauthenticated", help="Listen beyond loopback with no key.")
+]
+AllowedHosts = Annotated[
+    str | None, typer.Option(help="Domain names that requests may use, with commas.")
+]
 _LOCAL = "http://127.0.0.1:8000"
 
 
@@ -58,9 +68,7 @@ def serve(
     ] = None,
     host: Host = "127.0.0.1",
     port: Port = 8000,
-    api_key: Annotated[
-        str | None, typer.Option(help=f"The key that clients must send, if not {VARIABLE}.")
-    ] = None,
+    api_key: ServerKey = None,
     **flags: Any,
 ) -> None:
     """Serve a model to OpenAI clients, on a Ray of its own."""
@@ -70,12 +78,12 @@ def serve(
         raise StartupError(f"two models are given: {name!r} and --model {flags['model']!r}")
     if api_key is not None:
         _restart_without_key(api_key, flags["api_key_file"])
-    for key in filter(flags.get, ("api_key_file", "record", "request_log")):
+    for key in filter(flags.get, ("api_key_file", "admin_key_file", "record", "request_log")):
         flags[key] = str(Path(flags[key]).expanduser().absolute())
     settings = read_settings(flags | {"model": name or flags["model"]})
-    if not read_keys(settings.api_key_file) and host not in ("127.0.0.1", "::1", "localhost"):
-        _warn(f"whoever reaches {host} can use this server; --api-key would stop that")
-    _check_port(host, port)
+    if note := settings.note:
+        print(note, file=sys.stderr)
+    settings = _for_address(host, port, settings)
     if settings.record:
         prepare_recording(settings.record)
     if settings.request_log:
@@ -92,12 +100,11 @@ def serve(
     with contextlib.ExitStack() as stack:
         with _progress("Starting Ray", "Loading weights") as progress:
             graph = embedded.serving(settings, models, embedding, host, port, progress)
-            logs = stack.enter_context(graph)
-        url, report = _reach(host, port, logs)
+            running = stack.enter_context(graph)
+        url, report = _reach(host, port, running.logs)
         names = [name for model in models for name in (model.name, *model.adapters)]
         _announce(", ".join(names), url, report["runtime"], settings.embedding_model)
-        while True:
-            time.sleep(3600)
+        running.wait()
 
 
 @app.command()
@@ -111,14 +118,27 @@ def route(
     prefill_policy: Annotated[str | None, typer.Option(help="By default round_robin.")] = None,
     decode_policy: Annotated[str | None, typer.Option(help="By default manual.")] = None,
     request_timeout_s: Annotated[str | None, typer.Option(help="By default 1800.")] = None,
+    shutdown_grace_s: Annotated[str | None, typer.Option(help="By default 25.")] = None,
     host: Host = "127.0.0.1",
     port: Port = 8000,
+    api_key: ServerKey = None,
+    allow_unauthenticated: Unauthenticated = False,
+    allowed_hosts: AllowedHosts = None,
 ) -> None:
     """Route between prefill and decode workers of SGLang's that already run."""
     from octavo.api.relay import Workers
 
-    given = {"prefill_policy": prefill_policy, "decode_policy": decode_policy}
-    settings = read_settings(given | {"request_timeout_s": request_timeout_s}, {})
+    if api_key is not None:
+        _restart_without_key(api_key, None)
+    given = {
+        "prefill_policy": prefill_policy,
+        "decode_policy": decode_policy,
+        "request_timeout_s": request_timeout_s,
+        "shutdown_grace_s": shutdown_grace_s,
+        "allow_unauthenticated": allow_unauthenticated,
+        "allowed_hosts": allowed_hosts,
+    }
+    settings = read_settings(given, {})
     if len(ports := ports or []) != len(prefill):
         raise StartupError("each --prefill takes a URL and a bootstrap port")
     workers = Workers(
@@ -128,12 +148,12 @@ def route(
         settings.decode_policy,
         settings.request_timeout_s,
     )
-    _check_port(host, port)
-    with embedded.routing(workers, host, port) as logs:
+    settings = _for_address(host, port, settings)
+    with embedded.routing(workers, settings, host, port) as running:
         counts = f"{len(workers.prefill)} prefill and {len(workers.decode)} decode worker(s)"
-        print(f"octavo is ready at {_reach(host, port, logs)[0]}/v1 with {counts}", flush=True)
-        while True:
-            time.sleep(3600)
+        url, _ = _reach(host, port, running.logs)
+        print(f"octavo is ready at {url}/v1 with {counts}", flush=True)
+        running.wait()
 
 
 @app.command()
@@ -252,6 +272,8 @@ def replay(
     export: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write a page that needs no server.")
     ] = None,
+    allow_unauthenticated: Unauthenticated = False,
+    allowed_hosts: AllowedHosts = None,
 ) -> None:
     """Play a recording in the browser."""
     from octavo.web import page, recording, replay
@@ -260,9 +282,23 @@ def replay(
     if export:
         print(f"Wrote {replay.export(player, export)}")
         return
-    with replay.ReplayServer(player, host, port) as server:
+    if not (is_loopback(host) or allow_unauthenticated):
+        raise StartupError(
+            f"anyone who reaches {host} could read the recording: "
+            "give --allow-unauthenticated if that is meant"
+        )
+    hosts = read_settings({"allowed_hosts": allowed_hosts}, {}).allowed_hosts
+    with replay.ReplayServer(player, host, port, (*hosts, host.lower())) as server:
         print(f"The replay is at {server.url}", flush=True)
         server.serve_forever()
+
+
+@app.command(hidden=True)
+def exports(file: Path) -> None:
+    """Print an env file as shell commands, for cluster/environment.sh."""
+    from octavo.env_file import shell_exports
+
+    print(shell_exports(file))
 
 
 def _restart_without_key(key: str, file: str | None) -> None:
@@ -294,13 +330,19 @@ def _bootstrap_port(word: str) -> int | None:
     return int(word)
 
 
-def _check_port(host: str, port: int) -> None:
+def _for_address(host: str, port: int, settings: Settings) -> Settings:
+    """Checks that the server may listen there, and lets requests use the host's own name."""
+    keys = KeyStore(settings.api_key_file, settings.admin_key_file)
+    check_exposure(host, keys.required, settings.allow_unauthenticated)
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         socket.create_server((host, port), family=family).close()
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else str(error)
         raise StartupError(f"cannot listen on {host} port {port}: {reason}") from error
+    if keys.required and not settings.allowed_hosts:  # any name may be used
+        return settings
+    return settings.model_copy(update={"allowed_hosts": (*settings.allowed_hosts, host.lower())})
 
 
 @contextlib.contextmanager

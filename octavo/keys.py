@@ -1,26 +1,187 @@
-"""The API keys. They are read where they are checked, since Ray logs whatever it passes on."""
+"""Reads the API keys, and tells whose a key is.
 
+Keys are read in the process that checks them, since Ray logs whatever it passes on.
+"""
+
+import hashlib
+import logging
 import os
-from collections.abc import Mapping
+import re
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from octavo.errors import StartupError, one_line
 
-VARIABLE = "OCTAVO_API_KEY"
+logger = logging.getLogger(__name__)
+
+VARIABLE, ADMIN_VARIABLE = "OCTAVO_API_KEY", "OCTAVO_ADMIN_KEY"
+_RELOAD_SECONDS = 1
+_MAX_FILE_BYTES = 16 << 20
+_LINE = re.compile(r"""(?:"(?P<double>[^"]*)"|'(?P<single>[^']*)'|(?P<bare>.*?))(?:\s+#.*)?""")
+# An unquoted line that looks like one of these is more likely a mistake than a key. Taking a
+# heading or a remark for a key would let in anyone who guesses it.
+_MISTAKES = {
+    r"(?i)(api|admin|access|secret)?[-_ ]?(key|token|secret)s?": "looks like a column heading",
+    r"(export\s+)?[A-Za-z_]\w*\s*=\s*[^=].*|[A-Z_]+=": "looks like NAME=VALUE",
+    r"(//|;|--|/\*|[\[{<]).*|.*:|[^A-Za-z0-9]*": "looks like a remark, or like JSON, YAML or INI",
+    r".*[\s,;].*": "has a space, a tab, a comma or a semicolon",
+    r""".*["'`].*""": "has a stray quote",
+}
 
 
-def read_keys(file: str | None, environ: Mapping[str, str] = os.environ) -> list[str]:
-    if file is None:
-        keys, origin = environ.get(VARIABLE, "").split("\n"), "the API key"
-    else:
-        try:
-            keys = Path(file).expanduser().read_text(encoding="utf-8-sig").splitlines()
-        except (OSError, ValueError) as error:
-            raise StartupError(f"cannot read api_key_file: {one_line(error)}") from None
-        origin = f"a key in {file}"
-    keys = [key.strip() for key in keys if key.strip()]
-    if file is not None and not keys:
-        raise StartupError(f"api_key_file {file} holds no key")
-    if not all(key.isascii() and key.isprintable() for key in keys):
-        raise StartupError(f"{origin} has a character that an HTTP header cannot carry")
-    return keys
+@dataclass(frozen=True)
+class Caller:
+    """Who sent a request. Each key is a tenant, and a server with no key has one tenant."""
+
+    tenant: str  # a hash of the key
+    is_admin: bool  # whether it may watch and abort the requests of other tenants
+
+    @property
+    def only_tenant(self) -> str | None:
+        """The tenant whose requests it may watch and abort, or None for all."""
+        return None if self.is_admin else self.tenant
+
+
+ANYONE = Caller("", is_admin=True)
+
+
+class KeySource:
+    """The keys in a file or, where no file is named, in an environment variable."""
+
+    def __init__(self, setting: str, file: str | None, variable: str, value: str | None) -> None:
+        self._file, self._value = file, value
+        self._name = f"{setting} {file}" if file else variable
+        self.keys, self._problem = self._read()
+        if self._problem:
+            raise StartupError(self._problem)
+
+    def reload(self) -> None:
+        """Reads the file again. Only the keys that it gives now work, whatever is wrong with it."""
+        self.keys, problem = self._read()
+        if problem and problem != self._problem:
+            logger.error("%s", problem)
+        self._problem = problem
+
+    def _read(self) -> tuple[list[str], str | None]:
+        """The keys, and the first thing that is wrong. No message quotes a key."""
+        if self._file:
+            try:
+                text = _read_text(Path(self._file).expanduser())
+            except (OSError, ValueError) as error:
+                return [], f"cannot read {self._name}: {one_line(error)}"
+        elif self._value is None:
+            return [], None
+        elif "\n" in (text := self._value.strip()):
+            pass  # several keys, written as in a file
+        elif not (key := _unquoted(text)):
+            return [], f"{self._name} is set but empty: give it a key, or unset it"
+        else:
+            return [key], (problem := _unsendable(key)) and f"{self._name} {problem}"
+        keys, problem = _parse(text)
+        return keys, f"{self._name}{problem}" if problem else None
+
+
+class KeyStore:
+    """The keys that a server accepts. It follows changes to their files within a second."""
+
+    def __init__(
+        self,
+        api_key_file: str | None = None,
+        admin_key_file: str | None = None,
+        environ: Mapping[str, str] = os.environ,
+    ) -> None:
+        self._users = KeySource("api_key_file", api_key_file, VARIABLE, environ.get(VARIABLE))
+        self._admins = KeySource(
+            "admin_key_file", admin_key_file, ADMIN_VARIABLE, environ.get(ADMIN_VARIABLE)
+        )
+        # Decided at the start, so that emptying a file cannot open the server.
+        self.required = bool(self._users.keys or self._admins.keys)
+        self._has_admins = bool(self._admins.keys)
+        self._index()
+
+    def identify(self, offered: Iterable[str]) -> Caller | None:
+        """The caller whose key is among those that a request offers, or None to refuse it."""
+        if not self.required:
+            return ANYONE
+        if time.monotonic() - self._read_at > _RELOAD_SECONDS:
+            self._reload()
+        # Looking up a hash takes a time that says nothing of the key.
+        return next(filter(None, (self._callers.get(_digest(key)) for key in offered)), None)
+
+    def _reload(self) -> None:
+        before = self._users.keys, self._admins.keys
+        self._users.reload()
+        self._admins.reload()
+        self._read_at = time.monotonic()
+        if before != (self._users.keys, self._admins.keys):
+            self._index()
+
+    def _index(self) -> None:
+        users, admins = ({*map(_digest, each.keys)} for each in (self._users, self._admins))
+        is_only_key = len(users) == 1 and not self._has_admins
+        self._callers = {
+            digest: Caller(digest[:32], is_only_key or digest in admins)
+            for digest in users | admins
+        }
+        self._read_at = time.monotonic()
+
+
+def has_key_variable() -> bool:
+    """Whether this process's environment means a key to be asked for."""
+    return VARIABLE in os.environ or ADMIN_VARIABLE in os.environ
+
+
+def _read_text(path: Path) -> str:
+    with path.open("rb") as file:
+        content = file.read(_MAX_FILE_BYTES + 1)
+    if len(content) > _MAX_FILE_BYTES:
+        raise ValueError(f"it is over {_MAX_FILE_BYTES >> 20} MiB")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError("it is not UTF-8; save it as UTF-8") from None
+
+
+def _parse(text: str) -> tuple[list[str], str | None]:
+    """The keys on the good lines of a key file, and the end of a sentence on its first bad line."""
+    keys, problems = [], []
+    for number, line in enumerate(map(str.strip, text.splitlines()), 1):
+        if not line or line.startswith("#"):
+            continue
+        parts = _LINE.fullmatch(line)
+        assert parts
+        key = (parts["double"] or parts["single"] or parts["bare"] or "").strip()
+        if problem := _unsendable(key) or (parts["bare"] and _mistake(key)):
+            problems.append(f", line {number}, {problem}")
+        else:
+            keys.append(key)
+    return keys, next(iter(problems), None if keys else " holds no key")
+
+
+def _mistake(bare: str) -> str | None:
+    for pattern, problem in _MISTAKES.items():
+        if re.fullmatch(pattern, bare):
+            return f"{problem}. Write one key a line, start a comment with #, or quote the key"
+    return None
+
+
+def _unsendable(key: str) -> str | None:
+    if not key:
+        return "has an empty key"
+    if "\0" in key:
+        return "has NUL bytes, as UTF-16 does; save it as UTF-8"
+    if not (key.isascii() and key.isprintable()):
+        return "has a character that an HTTP header cannot carry"
+    return None
+
+
+def _unquoted(text: str) -> str:
+    """Docker's and Kubernetes' env files leave the quotes in a value."""
+    is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "\"'"
+    return text[1:-1].strip() if is_quoted else text
+
+
+def _digest(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()

@@ -6,6 +6,11 @@ from typing import Annotated, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
+from octavo.errors import StartupError
+from octavo.exposure import host_name
+
+_LIKELY_MAX_REPLICAS = 16
+
 
 def from_json(value: object) -> object:
     return json.loads(value) if isinstance(value, str) else value
@@ -26,6 +31,15 @@ def origin_list(value: object) -> object:
     return [] if value is False else value
 
 
+def host_list(value: object) -> object:
+    """A list like that of origins. Of a URL or `HOST:PORT`, only the name counts."""
+    if not isinstance(value := origin_list(value), list):
+        return value
+    if not all(names := [host_name(str(entry)) for entry in value]):
+        raise ValueError("each entry must be a host's name")
+    return names
+
+
 def _not_bool(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("a number is needed")
@@ -42,16 +56,31 @@ class Range(NamedTuple):
     most: int
 
 
-def _range(value: object) -> Range:
-    if type(value) is int and value >= 60:
-        raise ValueError(f'put it in quotes, since YAML reads 1:4 as 64: "{value}" or "MIN:MAX"')
-    ends = value if isinstance(value, list | tuple) else str(value).split(":")
+def read_range(value: object) -> Range:
+    """Reads a count, or a range as `1-4`, `1..4`, `1:4` or `[1, 4]`."""
+    ends = value if isinstance(value, list | tuple) else re.split(r"-|\.\.|:", str(value))
     counts = [str(end).strip() for end in ends]
     if not (1 <= len(counts) <= 2 and all(count.isdecimal() for count in counts)):
-        raise ValueError("a count or MIN:MAX is needed")
+        raise ValueError("a count or a range such as 1-4 is needed")
     if int(counts[-1]) < max(int(counts[0]), 1):
         raise ValueError("the most must be at least 1, and no less than the fewest")
     return Range(int(counts[0]), int(counts[-1]))
+
+
+def check_yaml_number(name: str, value: object) -> None:
+    """Refuses a number that YAML may have made of something else. Flags arrive as text."""
+    if name == "revision" and type(value) is float:
+        raise StartupError(f"revision is {value}: put it in quotes, since YAML reads 1.10 as 1.1")
+    if not (name.endswith("_replicas") and type(value) is int):
+        return
+    least, most = divmod(value, 60)  # YAML reads 1:4 in base 60
+    # A high limit on autoscaling is often meant, so only a likely range is refused there.
+    if 1 <= least <= most <= (_LIKELY_MAX_REPLICAS if name == "max_replicas" else 59):
+        key = "min_replicas" if name == "max_replicas" else name
+        raise StartupError(
+            f"{name} is {value}, which is also how YAML reads {least}:{most}. "
+            f'For the range write {key}: {least}-{most}, and for the count use quotes: "{value}"'
+        )
 
 
 def model_entries(value: object) -> object:
@@ -83,7 +112,7 @@ def adapter_paths(value: object) -> object:
     return named
 
 
-Replicas = Annotated[Range, BeforeValidator(_range)]
+Replicas = Annotated[Range, BeforeValidator(read_range)]
 Seconds = Annotated[float, BeforeValidator(_not_bool), Field(ge=0, le=1e7)]
 POLICY = BeforeValidator(lambda value: str(value).lower().replace("-", "_"))
 Count = Annotated[int, BeforeValidator(_not_bool), Field(ge=1)]

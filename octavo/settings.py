@@ -22,10 +22,13 @@ from octavo.setting_types import (
     Replicas,
     Seconds,
     adapter_paths,
+    check_yaml_number,
     from_json,
+    host_list,
     model_entries,
     number_list,
     origin_list,
+    read_range,
     words,
 )
 
@@ -39,14 +42,12 @@ VARIABLES = {
     "tensor_parallel_size": ("TENSOR_PARALLEL_SIZE",),
 }
 # These belong to the server, and the rest to each model.
-_SERVER_WIDE = {"models", "api_key_file", "public_metrics", "allowed_origins", "ingress_replicas"}
-_SERVER_WIDE |= {
-    "embedding_model",
-    "embedding_replicas",
-    "allow_token_ids",
-    "record",
-    "events_show_text",
-    "request_log",
+_SERVER_WIDE = {
+    *("models", "ingress_replicas", "shutdown_grace_s"),
+    *("api_key_file", "admin_key_file", "allow_unauthenticated", "public_metrics"),
+    *("allowed_origins", "allowed_hosts"),
+    *("embedding_model", "embedding_replicas", "allow_token_ids"),
+    *("record", "events_show_text", "request_log"),
 }
 # vLLM has users name a checkpoint's format. Here it is read from the checkpoint.
 _STORED_FP8 = dict.fromkeys(["compressed-tensors", "fbgemm_fp8", "modelopt"], "fp8")
@@ -107,7 +108,7 @@ class Settings(BaseModel):
         default=None, description="A sentence-transformers model, for `/v1/embeddings`."
     )
     embedding_replicas: Replicas | None = Field(
-        default=None, description="A count or `MIN:MAX`. By default 1."
+        default=None, description="A count, or a range such as `1-4`. By default 1."
     )
     allow_token_ids: bool = Field(
         default=False,
@@ -132,11 +133,32 @@ class Settings(BaseModel):
     enable_auto_tool_choice: bool = Field(
         default=True, description="vLLM's switch for what is always on here."
     )
+    tool_call_parser: str | None = Field(
+        default=None, description="vLLM's, and not needed: the chat template shows the format."
+    )
+    reasoning_parser: str | None = Field(
+        default=None, description="vLLM's, and not needed: the chat template shows the format."
+    )
 
     api_key_file: str | None = Field(
         default=None,
         min_length=1,
         description="A file of API keys, one a line, on every node that runs an ingress.",
+    )
+    admin_key_file: Name | None = Field(
+        default=None,
+        description="A file of keys that may also watch and abort everyone's requests.",
+    )
+    allow_unauthenticated: bool = Field(
+        default=False, description="Serve beyond loopback though there is no API key."
+    )
+    allowed_hosts: Annotated[tuple[str, ...], BeforeValidator(host_list)] = Field(
+        default=(),
+        description="The domain names under which a server with no key answers, such as "
+        "`llm.example.com`, `*.example.com` or `*`.",
+    )
+    share_prefix_cache: bool = Field(
+        default=False, description="Different API keys reuse one another's cached prompts."
     )
     public_metrics: bool = Field(default=False, description="`/metrics` needs no API key.")
     record: Name | None = Field(
@@ -233,7 +255,11 @@ class Settings(BaseModel):
         default=50,
         description="How long tokens gather into a chunk. A first or last token goes at once.",
     )
-    min_replicas: int = Field(default=1, ge=0, description="The fewest generators.")
+    min_replicas: int = Field(
+        default=1,
+        ge=0,
+        description="The fewest generators, or a range such as `1-4`, which also sets the most.",
+    )
     max_replicas: Count | None = Field(
         default=None, description="The most generators. By default `min_replicas`, and at least 1."
     )
@@ -242,11 +268,12 @@ class Settings(BaseModel):
     )
     prefill_replicas: Replicas | None = Field(
         default=None,
-        description="A count or `MIN:MAX`. This or the next splits the generators into two pools, "
-        "in place of the three settings above.",
+        description="A count, or a range such as `1-4`. This or the next splits the generators "
+        "into two pools, in place of the three settings above.",
     )
     decode_replicas: Replicas | None = Field(
-        default=None, description="A count or `MIN:MAX`. The pool that is not given has 1."
+        default=None,
+        description="A count, or a range such as `1-4`. The pool that is not given has 1.",
     )
     prefill_policy: Annotated[PolicyName, POLICY] = Field(
         default="round_robin", description="For the prefill pool."
@@ -255,7 +282,8 @@ class Settings(BaseModel):
         default="manual", description="For the decode pool."
     )
     ingress_replicas: Replicas | None = Field(
-        default=None, description="A count or `MIN:MAX`. By default from 1 to the most generators."
+        default=None,
+        description="A count, or a range such as `1-4`. By default from 1 to the most generators.",
     )
     upscale_delay_s: Seconds = Field(
         default=30, description="How long more replicas must be needed before they start."
@@ -271,6 +299,9 @@ class Settings(BaseModel):
     )
     request_timeout_s: Annotated[Seconds, Field(gt=0)] = Field(
         default=1800, description="A request ends with an error after this long."
+    )
+    shutdown_grace_s: Seconds = Field(
+        default=25, description="How long `octavo serve` lets open requests finish after SIGTERM."
     )
 
     @model_validator(mode="after")
@@ -300,6 +331,16 @@ class Settings(BaseModel):
         if self.models and "model" in self.model_fields_set:
             raise ValueError("give model or models, not both")
         return self
+
+    @property
+    def note(self) -> str | None:
+        """One line on the settings that were given and have no effect."""
+        names = "tool_call_parser", "reasoning_parser"
+        given = [name for name in names if any(getattr(own, name) for own in self.each_model())]
+        if not given:
+            return None
+        flags = " and ".join("--" + name.replace("_", "-") for name in given)
+        return f"{flags}: not needed, since octavo reads the format from the chat template"
 
     @property
     def most_replicas(self) -> int:
@@ -332,7 +373,7 @@ class Settings(BaseModel):
                     raise StartupError(f"{misplaced[0]} is for the whole server, not for one model")
                 if "model" not in own:
                     raise StartupError("it lacks model")
-                settings = read_settings(shared | own, {})
+                settings = _validated(shared | own, {})
                 if settings.name in names:
                     raise StartupError(f"{settings.name!r} is taken; give it a served_model_name")
                 if taken := sorted(names & settings.lora_modules.keys()):
@@ -373,6 +414,10 @@ def read_settings(given: Mapping[str, Any], environ: Mapping[str, str] = os.envi
             listed = name == "model" and values.get("models")
             if name not in values and not listed and environ.get(variable):
                 values[name], origins[name] = environ[variable], f" (from {variable})"
+    return _validated(values, origins)
+
+
+def _validated(values: dict[str, Any], origins: Mapping[str, str]) -> Settings:
     try:
         return Settings(**values)
     except ValidationError as error:
@@ -393,8 +438,23 @@ def _named(given: Mapping[str, Any]) -> dict[str, Any]:
         if name in values:
             raise StartupError(f"setting {name} is given twice")
         if value is not None:
+            check_yaml_number(name, value)
             values[name] = value
-    return values
+    return _with_replica_range(values)
+
+
+def _with_replica_range(values: dict[str, Any]) -> dict[str, Any]:
+    """Turns a range under `min_replicas` into it and `max_replicas`."""
+    given = values.get("min_replicas")
+    if not isinstance(given, str | list) or str(given).strip().isdecimal():
+        return values
+    try:
+        least, most = read_range(given)
+    except ValueError as error:
+        raise StartupError(f"setting min_replicas is {given!r}: {error}") from None
+    if str(values.get("max_replicas", most)) != str(most):
+        raise StartupError(f"min_replicas is the range {given!r}, so leave max_replicas out")
+    return values | {"min_replicas": least, "max_replicas": most}
 
 
 def _unknown(key: str, name: str) -> str:

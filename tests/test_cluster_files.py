@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sysconfig
 import tomllib
 from pathlib import Path
 from types import SimpleNamespace
@@ -129,18 +130,40 @@ def test_secrets_reach_neither_git_nor_an_image():
     assert not any(map(Path("cluster/secrets.env").is_relative_to, in_build_context()))
 
 
-@pytest.mark.parametrize("node", ["head", "worker"])
-@pytest.mark.parametrize("token", ["hf_secret", ""])
-def test_ray_starts_with_the_secrets_if_there_are_any(node, token, tmp_path):
-    folder = tmp_path / "octavo-source/cluster"
+def start_ray(node, home, secrets):
+    """Runs a node's start command, with a `ray` that prints the key that it inherits."""
+    folder = home / "octavo-source/cluster"
     folder.mkdir(parents=True)
     shutil.copy(ROOT / "cluster/environment.sh", folder)
-    if token:
-        (folder / "secrets.env").write_text(f"HF_TOKEN={token}\n")
-    stand_in = """ray() { sh -c 'echo "$0 $HF_TOKEN"' "$1"; }"""
+    if secrets:
+        (folder / "secrets.env").write_bytes(secrets)
+    stand_in = """ray() { sh -c 'printf "%s %s" "$0" "$OCTAVO_API_KEY"' "$1"; }"""
     script = f"{stand_in}; {cluster()[f'{node}_start_ray_commands'][-1]}"
-    env = {"HOME": str(tmp_path), "PATH": os.defpath}
-    assert subprocess.check_output(["bash", "-c", script], env=env, text=True) == f"start {token}\n"
+    env = {"HOME": str(home), "PATH": f"{sysconfig.get_path('scripts')}:{os.defpath}"}
+    return subprocess.run(["bash", "-c", script], env=env, text=True, capture_output=True)
+
+
+@pytest.mark.parametrize(
+    ("node", "secrets", "key"),
+    [
+        ("head", "", ""),
+        ("head", "OCTAVO_API_KEY=$ecret9x\n", "$ecret9x"),
+        ("worker", "\ufeff# keys\r\nA=b\r\nexport OCTAVO_API_KEY=k7$Fq2mZx9 # x\r\n", "k7$Fq2mZx9"),
+        ("worker", """OCTAVO_API_KEY = "a'b ${HOME} `id`;&" """, "a'b ${HOME} `id`;&"),
+    ],
+)
+def test_ray_starts_with_the_secrets_as_data(node, secrets, key, tmp_path):
+    assert start_ray(node, tmp_path, secrets.encode()).stdout == f"start {key}"
+
+
+@pytest.mark.parametrize(
+    ("secrets", "cause"),
+    [(b"A=b\n\nOCTAVO_API_KEY: hidden\n", "line 3"), ("A=hidden".encode("utf-16"), "UTF-8")],
+)
+def test_ray_does_not_start_with_secrets_that_cannot_be_read(secrets, cause, tmp_path):
+    done = start_ray("head", tmp_path, secrets)
+    assert done.returncode and not done.stdout
+    assert cause in done.stderr and "hidden" not in done.stderr
 
 
 def test_nodes_take_the_torch_that_the_tests_run_on():

@@ -1,3 +1,5 @@
+import contextlib
+import itertools
 import json
 import shutil
 
@@ -39,6 +41,10 @@ def read(text, **environ):
         ("prefill_replicas: 2", "prefill_replicas", (2, 2)),
         ("prefill_replicas: 0:4", "prefill_replicas", (0, 4)),
         ("decode_replicas: '1 : 64'", "decode_replicas", (1, 64)),
+        ("decode_replicas: 1-4", "decode_replicas", (1, 4)),
+        ("decode_replicas: 0..4", "decode_replicas", (0, 4)),
+        ("max_replicas: 100", "max_replicas", 100),
+        ("allowed_hosts: https://A.org:8000/, *.b.org", "allowed_hosts", ("a.org", "*.b.org")),
         ("decode_replicas: [1, 4]", "decode_replicas", (1, 4)),
         ("decode_replicas: '64'", "decode_replicas", (64, 64)),
         ("routing-policy: Round-Robin", "routing_policy", "round_robin"),
@@ -65,9 +71,17 @@ def test_a_config_is_read_as_meant(text, name, value):
         ("override_generation_config: {temprature: 1}", "temprature"),
         ("{min_replicas: 3, max_replicas: 2}", "min_replicas"),
         ("{max-num-seqs: 1, max_num_seqs: 2}", "twice"),
-        ("decode_replicas: 1:4", "quotes"),
+        ("decode_replicas: 1:4", "write decode_replicas: 1-4"),
+        ("min_replicas: 1:4", "is 64.*write min_replicas: 1-4.*quotes"),
+        ("max_replicas: 2:8", "is 128.*write min_replicas: 2-8"),
+        ("models: [{model: a, min_replicas: 1:4}]", "entry 1.*1-4"),
+        ("{min_replicas: 1-4, max_replicas: 3}", "leave max_replicas out"),
+        ("min_replicas: '-1'", "a count or a range"),
+        ("revision: 1.10", "quotes"),
+        ("allowed_hosts: ':80'", "host's name"),
+        ("models: [{model: a, allow_unauthenticated: yes}]", "whole server"),
         ("decode_replicas: '4:1'", "decode_replicas"),
-        ("decode_replicas: yes", "MIN:MAX"),
+        ("decode_replicas: yes", "range such as 1-4"),
         ("ingress_replicas: '0:2'", "at least 1"),
         ("decode_policy: random", "'manual'"),
         ("request_timeout_s: 0", "request_timeout_s"),
@@ -89,6 +103,27 @@ def test_each_of_several_models_has_the_shared_settings_under_its_own():
     assert [(s.name, s.seed, s.max_num_seqs) for s in each] == [("a", 1, 256), ("b", 2, 4)]
     assert {(s.max_model_len, s.most_ranks) for s in each} == {(99, 8)}
     assert [pool.replicas for pool in each[1].pools] == [(1, 1), (0, 3)]
+
+
+@pytest.mark.parametrize("given", ["2-4", "2..4", "'2:4'", "[2, 4]", "2 - 4"])
+def test_min_replicas_takes_a_range(given):
+    for text in ("min_replicas: {}", "{{min_replicas: {}, models: [a]}}"):
+        (settings,) = read(text.format(given)).each_model()
+        assert settings.pools[0].replicas == (2, 4)
+
+
+def test_no_unquoted_range_becomes_a_count_and_a_quoted_count_stays_one():
+    for least, most in itertools.combinations_with_replacement(range(1, 70), 2):
+        with contextlib.suppress(StartupError):
+            assert read(f"min_replicas: {least}:{most}").pools[0].replicas == (least, most)
+    (settings,) = read("{min_replicas: '64', models: [a]}").each_model()
+    assert settings.pools[0].replicas == (64, 64)
+
+
+def test_vllms_parser_flags_get_one_line():
+    assert read("{}").note is None
+    note = read("{tool-call-parser: hermes, reasoning-parser: qwen3}").note
+    assert note.startswith("--tool-call-parser and --reasoning-parser: not needed")
 
 
 def test_vllms_switches_are_honoured_or_refused():

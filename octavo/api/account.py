@@ -1,9 +1,9 @@
 """What became of each request, for the request log, the metrics and the events."""
 
+import asyncio
 import datetime
 import json
 import logging
-import logging.handlers
 import time
 from collections.abc import Awaitable, Callable
 
@@ -11,19 +11,13 @@ from octavo.api.generation import Delta, Generation, Usage
 from octavo.engine.messages import Output
 from octavo.errors import RequestError
 from octavo.observe import metrics
-from octavo.observe.files import prepare
 from octavo.observe.journal import Journal, Json
 from octavo.observe.ledger import Bookkeeper, Finished, Sheet, Totals
+from octavo.observe.request_log import RequestLogFile
 
 request_log = logging.getLogger("octavo.requests")
 request_log.setLevel(logging.INFO)
 LEFT = 499  # the status of a request whose client went away
-
-
-def log_requests_to(path: str) -> None:
-    """The file is opened anew when it has been moved away, as log rotation does."""
-    handler = logging.handlers.WatchedFileHandler(prepare(path, "request_log"))
-    request_log.handlers, request_log.propagate = [handler], False
 
 
 class Accounts:
@@ -36,6 +30,18 @@ class Accounts:
         self.books = Bookkeeper(post, self._settle)
         self.open: set[Account] = set()
 
+    def log_to(self, path: str) -> None:
+        """Sends the request log to a file, and counts the lines that cannot be written."""
+        loop = asyncio.get_running_loop()
+        file = RequestLogFile(
+            path, lambda lines: loop.call_soon_threadsafe(self._count_lost, lines)
+        )
+        request_log.handlers, request_log.propagate = [file], False
+
+    def _count_lost(self, lines: int) -> None:
+        metrics.LOST_LOG_LINES.add(self.books.sheet.counts, "", lines)
+        self.books.wake()
+
     def _settle(self) -> int:
         for account in self.open:
             account.settle()
@@ -46,7 +52,7 @@ class Account:
     """Times are by this ingress's clock. With no `accounts`, it is counted nowhere."""
 
     def __init__(self, accounts: Accounts | None = None) -> None:
-        self.model, self.replica = "", ""
+        self.model = self.replica = self.tenant = ""
         self.error: RequestError | None = None
         self._accounts, self._arrived = accounts, time.monotonic()
         self._generation: Generation | None = None
@@ -68,7 +74,7 @@ class Account:
         self._generation, self._tokenized = generation, time.monotonic()
         if journal := self._watched():
             sizes = {"prompt_tokens": generation.usage.prompt_tokens, "choices": choices}
-            journal.add("request", {"request": generation.id, "model": self.model} | sizes)
+            journal.add("request", self._names | {"model": self.model} | sizes)
 
     def placed(self, replica: str) -> None:
         self.replica, self._placed = replica, self._placed or time.monotonic()
@@ -94,7 +100,7 @@ class Account:
             self._reason, self._written = delta.finish_reason, time.monotonic()
         if self._accounts and self._accounts.shows_text and (journal := self._watched()):
             text = "".join(piece.text for piece in delta.pieces)
-            journal.add("text", {"request": self._id, "index": delta.index, "text": text})
+            journal.add("text", self._names | {"index": delta.index, "text": text})
 
     def lost(self, generated: int) -> None:
         """A request that no generator had taken yet has nothing to fail over from."""
@@ -103,7 +109,7 @@ class Account:
         self._failovers, self._is_placed = self._failovers + 1, False
         metrics.FAILOVERS.add(self._accounts.books.sheet.counts, self.model)
         if journal := self._watched():
-            names = {"request": self._id, "model": self.model, "replica": self.replica}
+            names = self._names | {"model": self.model, "replica": self.replica}
             journal.add("failover", names | {"generated_tokens": generated})
 
     def embedded(self, tokens: int) -> None:
@@ -148,11 +154,15 @@ class Account:
             self._accounts.open.remove(self)
             self._count(self._accounts.books, status, reason, seconds)
             if self._generation and (journal := self._watched()):
-                journal.add("finish", summary)
+                journal.add("finish", self._names | summary)
 
     @property
     def _id(self) -> str | None:
         return self._generation.id if self._generation else None
+
+    @property
+    def _names(self) -> Json:
+        return {"request": self._id, "tenant": self.tenant}
 
     def _watched(self) -> Journal | None:
         return self._accounts.journal if self._accounts and self._accounts.journal.watched else None

@@ -1,6 +1,6 @@
 """Puts the routes together, behind their guards."""
 
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable
 
 from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
@@ -9,10 +9,13 @@ from starlette.responses import Response
 
 import octavo
 from octavo.api import observing, routes, status
+from octavo.api.access import CheckAccess
 from octavo.api.accounting import Accounting
 from octavo.api.catalog import Catalog
-from octavo.api.guards import ReadBody, RequireKey, error_response
+from octavo.api.drain import Drain
+from octavo.api.guards import ReadBody, error_response
 from octavo.errors import RequestError
+from octavo.keys import KeyStore
 from octavo.settings import Settings
 
 
@@ -20,19 +23,20 @@ def create_app(
     catalog: Catalog,
     observatory: observing.Observatory,
     settings: Settings,
-    cancel_anywhere: Callable[[str], Awaitable[bool]],
-    keys: Collection[str] = (),
+    cancel_anywhere: Callable[[str, str | None], Awaitable[bool]],
+    keys: KeyStore,
+    drain: Drain,
 ) -> FastAPI:
     # The documentation pages would load their scripts from another host.
     app = FastAPI(title="octavo", version=octavo.__version__, docs_url=None, redoc_url=None)
     routes.add(app, catalog, cancel_anywhere)
-    status.add(app, catalog)
-    observing.add(app, catalog, observatory)
+    status.add(app, catalog, drain)
+    observing.add(app, catalog, observatory, keys)
 
     app.add_middleware(ReadBody)
-    if keys:
-        open_paths = {"/health", "/metrics"} if settings.public_metrics else {"/health"}
-        app.add_middleware(RequireKey, keys=keys, open_paths=open_paths)
+    app.add_middleware(drain.middleware)
+    open_paths = {"/health", "/metrics"} if settings.public_metrics else {"/health"}
+    app.add_middleware(CheckAccess, keys=keys, settings=settings, open_paths=open_paths)
     app.add_middleware(Accounting, accounts=observatory.accounts, counted=routes.MODEL_PATHS)
     app.add_middleware(
         CORSMiddleware,

@@ -92,5 +92,9 @@ class Catalog:
         message = f"{name!r} is a chat model. The embedding model is {offer.model.name!r}."
         raise RequestError(message, "model", "model_not_supported")
 
-    def cancel(self, name: str) -> bool:
-        return any([offer.pipeline.cancel(name) for offer in self.offers])  # noqa: C419
+    def cancel(self, name: str, tenant: str | None) -> bool:
+        return any([offer.pipeline.cancel(name, tenant) for offer in self.offers])  # noqa: C419
+
+    def fail_all(self, error: RequestError) -> None:
+        for offer in self.offers:
+            offer.pipeline.fail_all(error)

@@ -1,8 +1,6 @@
-"""What a request passes before any route sees it."""
+"""Reads a request's body within limits, and words the errors of what runs before any route."""
 
 import asyncio
-import hmac
-from collections.abc import Collection
 
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, Response
@@ -25,31 +23,6 @@ def error_response(scope: Scope, error: RequestError) -> Response:
     headers = {"Retry-After": "1"} if error.status in (429, 503) else {}
     headers |= {"WWW-Authenticate": "Bearer"} if error.status == 401 else {}
     return JSONResponse(dialect.error_body(error), error.status, headers)
-
-
-class RequireKey:
-    """Takes the key as OpenAI's clients send it, or as Anthropic's do."""
-
-    def __init__(self, app: ASGIApp, keys: Collection[str], open_paths: Collection[str]) -> None:
-        self._app, self._open_paths = app, open_paths
-        self._keys = [key.encode() for key in keys]
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or self._is_open(scope) or self._has_key(scope):
-            return await self._app(scope, receive, send)
-        message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-        error = RequestError(message, code="invalid_api_key", status=401)
-        return await error_response(scope, error)(scope, receive, send)
-
-    def _is_open(self, scope: Scope) -> bool:
-        """The page holds nothing of this server's, and is what asks a person for the key."""
-        return path_of(scope) in self._open_paths or wants_page(scope)
-
-    def _has_key(self, scope: Scope) -> bool:
-        headers = Headers(scope=scope)
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        offered = headers.get("x-api-key", ""), token.strip() * (scheme.lower() == "bearer")
-        return any(hmac.compare_digest(o.encode(), key) for o in offered for key in self._keys)
 
 
 class ReadBody:

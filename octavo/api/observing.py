@@ -9,9 +9,11 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.responses import JSONResponse, Response
 
 from octavo.api import status
-from octavo.api.account import Accounts, log_requests_to
+from octavo.api.access import CALLER, identify
+from octavo.api.account import Accounts
 from octavo.api.asgi import EventStream, ScopedResponse
 from octavo.api.catalog import Catalog
+from octavo.keys import KeyStore
 from octavo.observe.hub import Hub, Replicas
 from octavo.observe.journal import Journal
 from octavo.observe.ledger import Sheet, Totals
@@ -33,23 +35,30 @@ class Observatory:
         self.hub = Hub(replicas, journal, shows_text)
         self._recorder = settings.record and Recorder(settings.record, self.hub)
         if settings.request_log:
-            log_requests_to(settings.request_log)
+            self.accounts.log_to(settings.request_log)
 
 
-def add(app: FastAPI, catalog: Catalog, observatory: Observatory) -> None:
+def add(app: FastAPI, catalog: Catalog, observatory: Observatory, keys: KeyStore) -> None:
     accounts, hub = observatory.accounts, observatory.hub
 
     @app.get("/engine/snapshot")
-    async def snapshot() -> Response:
-        return JSONResponse(await hub.snapshot())
+    async def snapshot(request: Request) -> Response:
+        return JSONResponse(await hub.snapshot(request.scope[CALLER].only_tenant))
 
     @app.get("/engine/events", response_class=Response)
-    async def events() -> Response:
+    async def events(request: Request) -> Response:
+        caller = request.scope[CALLER]
+
+        async def texts(rounds: AsyncIterator[list[str]]) -> AsyncIterator[str]:
+            async for lines in rounds:
+                if identify(keys, request.headers) != caller:  # the key files have changed
+                    return
+                yield "".join(f"data: {line}\n\n" for line in lines)
+
         @contextlib.asynccontextmanager
         async def respond() -> AsyncIterator[Response]:
-            async with contextlib.aclosing(hub.watch()) as rounds:
-                texts = ("".join(f"data: {line}\n\n" for line in each) async for each in rounds)
-                yield EventStream(texts, _KEEP_ALIVE_SECONDS, "keepalive")
+            async with contextlib.aclosing(hub.watch(tenant=caller.only_tenant)) as rounds:
+                yield EventStream(texts(rounds), _KEEP_ALIVE_SECONDS, "keepalive")
 
         return ScopedResponse(respond)
 

@@ -56,6 +56,7 @@ class Pipeline:
         self._stages, self._model = stages, model
         self._timeout = settings.request_timeout_s
         self._sampling = SamplingRules(model, settings)
+        self._shares_cache = settings.share_prefix_cache
         self._flights: dict[str, Flight] = {}  # by the key of each unfinished choice
         self._calls: set[str] = set()  # to generators, still open
         self._unrouted: dict[str, int] = {}  # those with no receipt yet, and their requests
@@ -102,12 +103,13 @@ class Pipeline:
     async def detokenize(self, ids: list[int]) -> str:
         return await self._ask_tokenizer(self._stages.detokenize(ids))
 
-    def cancel(self, name: str) -> bool:
-        """Ends the choices that go by this id or label. Their readers get the reason `abort`."""
+    def cancel(self, name: str, tenant: str | None = None) -> bool:
+        """Ends the choices with this id or label, of one tenant or of all, as `abort`."""
         named = [
             (key, flight)
             for key, flight in self._flights.items()
             if name in (key, flight.labels.get(key)) or name.endswith(flight.generation.id)
+            if tenant is None or tenant == flight.account.tenant
             if flight.choices[key].finish_reason is None
         ]
         for key, flight in named:
@@ -116,6 +118,11 @@ class Pipeline:
             self._stop(flight, key)
             flight.accepted.set()
         return bool(named)
+
+    def fail_all(self, error: RequestError) -> None:
+        """Ends every open generation with this error."""
+        for flight in dict.fromkeys(self._flights.values()):
+            self._fail(flight, error)
 
     async def _ask_tokenizer(self, work: Awaitable[T | RequestError]) -> T:
         return await ask("tokenizer", work, self._stages.failed, self._timeout)
@@ -136,11 +143,21 @@ class Pipeline:
         flight = Flight(generation, adapter, account)
         for request, encoded in zip(requests, prompts, strict=True):
             generation.hold(request.n * len(encoded.ids) if encoded.echo else 0)
+            owner = "" if self._shares_cache else account.tenant
+            salt = f"{owner}:{request.cache_salt}" if owner or request.cache_salt else ""
             for sampling in self._sampling(request, encoded):
                 index = len(flight.choices)
                 key = f"{generation.id}-{index}"
                 work = Request(
-                    key, encoded.ids, sampling, request.priority, encoded.grammar, route=route
+                    key,
+                    encoded.ids,
+                    sampling,
+                    request.priority,
+                    encoded.grammar,
+                    route=route,
+                    group=generation.id,
+                    tenant=account.tenant,
+                    cache_salt=salt,
                 )
                 flight.add(Choice(index, request, encoded), work, request.label)
         generation.start([choice.usage for choice in flight.choices.values()])

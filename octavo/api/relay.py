@@ -22,11 +22,15 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from octavo.api.access import CheckAccess
 from octavo.api.asgi import ScopedResponse
 from octavo.api.body import read_json, refusal
+from octavo.api.drain import Drain
 from octavo.api.guards import ReadBody, error_response
 from octavo.errors import RequestError, one_line
+from octavo.keys import KeyStore
 from octavo.routing.policies import OwnMemory, Policy, PolicyName, read_route
+from octavo.settings import Settings
 
 _PATHS = "/v1/chat/completions", "/v1/completions", "/generate"
 _PROMPTS = "messages", "prompt", "text", "input_ids"
@@ -105,8 +109,8 @@ class _Relayed(Response):
 class Relay:
     """Made on the event loop that it is to run on."""
 
-    def __init__(self, workers: Workers) -> None:
-        self._workers = workers
+    def __init__(self, workers: Workers, settings: Settings, keys: KeyStore) -> None:
+        self._workers, self.drain = workers, Drain()
         self._prefill = _Side("prefill", list(workers.prefill), workers.prefill_policy)
         self._decode = _Side("decode", list(workers.decode), workers.decode_policy)
         self.session = aiohttp.ClientSession(
@@ -115,9 +119,16 @@ class Relay:
         )
         routes = [Route(path, self._generating(path), methods=["POST"]) for path in _PATHS]
         routes += [Route("/v1/models", self._models), Route("/health_generate", self._probe)]
-        routes += [Route("/health", lambda _: JSONResponse({"status": "ok"}))]
+        routes += [Route("/health", self._health)]
         handlers: Any = {RequestError: lambda request, error: error_response(request.scope, error)}
-        self.app = Starlette(False, routes, [Middleware(ReadBody)], handlers)
+        access = Middleware(CheckAccess, keys=keys, settings=settings, open_paths={"/health"})
+        middleware = [access, Middleware(self.drain.middleware), Middleware(ReadBody)]
+        self.app = Starlette(False, routes, middleware, handlers)
+
+    async def _health(self, request: Request) -> Response:
+        if self.drain.begun:
+            return JSONResponse({"status": "draining"}, 503)
+        return JSONResponse({"status": "ok"})
 
     def _generating(self, path: str) -> Any:
         async def endpoint(request: Request) -> Response:

@@ -11,6 +11,7 @@ from fastapi import FastAPI, Request
 from pydantic.json_schema import models_json_schema
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
+from octavo.api.access import CALLER
 from octavo.api.asgi import EventStream, ScopedResponse
 from octavo.api.body import Schema, read_json, validate
 from octavo.api.catalog import Catalog, Offer
@@ -47,7 +48,9 @@ _GENERATING: dict[str, dict[type[Asking], Callable[[Any, Generation], Writer]]] 
 MODEL_PATHS = {*_GENERATING, "/v1/embeddings"}
 
 
-def add(app: FastAPI, catalog: Catalog, cancel_anywhere: Callable[[str], Awaitable[bool]]) -> None:
+def add(
+    app: FastAPI, catalog: Catalog, cancel_anywhere: Callable[[str, str | None], Awaitable[bool]]
+) -> None:
     described: list[type[Schema]] = []
 
     def post(path: str, *schemas: type[Schema]) -> Callable[[Endpoint], Endpoint]:
@@ -121,8 +124,9 @@ def add(app: FastAPI, catalog: Catalog, cancel_anywhere: Callable[[str], Awaitab
         return JSONResponse({"prompt": await offer.pipeline.detokenize(body.tokens)})
 
     @app.post("/abort/{request_id:path}")
-    async def abort(request_id: str) -> Response:
-        return JSONResponse({"aborted": await cancel_anywhere(request_id)})
+    async def abort(request_id: str, request: Request) -> Response:
+        aborted = await cancel_anywhere(request_id, request.scope[CALLER].only_tenant)
+        return JSONResponse({"aborted": aborted})
 
     describe = app.openapi
 

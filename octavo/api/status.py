@@ -11,11 +11,12 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 
 import octavo
 from octavo.api.catalog import Catalog, EmbeddingOffer, Health, Offer
+from octavo.api.drain import Drain
 from octavo.api.guards import wants_page
 from octavo.web import page
 
 
-def add(app: FastAPI, catalog: Catalog) -> None:
+def add(app: FastAPI, catalog: Catalog, drain: Drain) -> None:
     started = time.time()
 
     def entry(name: str) -> dict[str, Any]:
@@ -68,7 +69,7 @@ def add(app: FastAPI, catalog: Catalog) -> None:
         }
         settings = (offers[0] if isinstance(offers[0], Offer) else catalog.offers[0]).settings
         report = {
-            "status": worst(found),
+            "status": "draining" if drain.begun else worst(found),
             "model": offers[0].model.name,
             "uptime_seconds": round(time.time() - started, 3),
             "requests_served": sum(offer.pipeline.served for offer in offers),
@@ -91,6 +92,7 @@ def add(app: FastAPI, catalog: Catalog) -> None:
         ]
         failed = [replica["id"] for replica in replicas if replica["error"]]
         status = "failed" if failed else worst(await look(offers))
+        status = "draining" if drain.begun else status
         report = {"status": status, "failed": failed, "replicas": replicas}
         return JSONResponse(report, 200 if status == "ok" else 503)
 

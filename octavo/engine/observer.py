@@ -128,7 +128,7 @@ class Observer:
 
 
 def _names(sequence: Sequence) -> Json:
-    return {"id": sequence.id, "request": sequence.id.partition("-")[0]}
+    return {"id": sequence.id, "request": sequence.id.partition("-")[0], "tenant": sequence.tenant}
 
 
 def _entry(sequence: Sequence, computed: int) -> Json:

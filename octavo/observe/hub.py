@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextvars
+import functools
 import heapq
 import json
 import logging
@@ -12,6 +13,7 @@ from typing import Protocol
 
 import octavo
 from octavo.observe.journal import Ask, Journal, Json, Report, event
+from octavo.observe.tenants import visible_event, visible_snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +36,7 @@ class Replicas(Protocol):
 @dataclass(eq=False)
 class _Watcher:
     ends: bool  # when this ingress drains
+    tenant: str | None  # whose requests it sees; None sees all
     rounds: collections.deque[list[str]] | None = None  # None until it gets a snapshot
     reading: bool = False
     changed: asyncio.Event = field(default_factory=asyncio.Event)
@@ -48,16 +51,19 @@ class Hub:
         self._deployments: list[Json] = []
         self._generators: set[str] = set()
 
-    async def snapshot(self) -> Json:
+    async def snapshot(self, tenant: str | None = None) -> Json:
         async def look() -> Json:
             generators = await self.replicas.generators(Ask(None, True))
             return self._snapshot(await self.replicas.deployments(), generators.values())
 
-        return await asyncio.create_task(look(), context=contextvars.Context())
+        whole = await asyncio.create_task(look(), context=contextvars.Context())
+        return visible_snapshot(whole, tenant)
 
-    async def watch(self, ends: bool = True) -> AsyncGenerator[list[str], None]:
+    async def watch(
+        self, ends: bool = True, tenant: str | None = None
+    ) -> AsyncGenerator[list[str], None]:
         """Lines of JSON. Serve waits for each open response, so it `ends` as the ingress drains."""
-        self._watchers.add(watcher := _Watcher(ends))
+        self._watchers.add(watcher := _Watcher(ends, tenant))
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._run(), context=contextvars.Context())
         try:
@@ -96,18 +102,19 @@ class Hub:
         ingresses = [self._journal.read(self._cursors), *(others or ())]
         requests = [each for report in ingresses for each in report.events or ()]
         changes = self._changes(deployments, generators)
-        lines = _lines(heapq.merge(changes, requests, key=lambda each: each["timestamp"]))
+        merged = list(heapq.merge(changes, requests, key=lambda each: each["timestamp"]))
+        lines_for = functools.cache(functools.partial(_lines, merged))
         # A snapshot lacks a generator that is silent, which must therefore appear anew.
         silent = () if fresh else generators.keys() & self._cursors.keys()
         self._cursors = {name: self._cursors[name] for name in silent}
         self._cursors |= {r.replica: r.cursor for r in (*ingresses, *generators.values()) if r}
         if fresh:
             first = event("snapshot", self._snapshot(deployments, generators.values()))
-            opening = _lines([first, *requests])
+            opening_for = functools.cache(functools.partial(_lines, [first, *requests]))
         for watcher in list(self._watchers):
             if watcher in fresh:
-                watcher.rounds = collections.deque([opening])
-            elif watcher.rounds is not None and lines:
+                watcher.rounds = collections.deque([opening_for(watcher.tenant)])
+            elif watcher.rounds is not None and (lines := lines_for(watcher.tenant)):
                 watcher.rounds.append(lines)
                 watcher.rounds = watcher.rounds if len(watcher.rounds) <= _MOST_ROUNDS else None
             if others is None and watcher.ends:
@@ -138,5 +145,6 @@ class Hub:
         }
 
 
-def _lines(events: Iterable[Json]) -> list[str]:
-    return [json.dumps(each, separators=(",", ":")) for each in events]
+def _lines(events: list[Json], tenant: str | None) -> list[str]:
+    visible = (visible_event(each, tenant) for each in events)
+    return [json.dumps(each, separators=(",", ":")) for each in visible if each]

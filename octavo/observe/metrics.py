@@ -86,6 +86,7 @@ SUCCESSES = Counter(
 REQUESTS = Counter("octavo_requests", "Requests that have ended.", "status", ("200",))
 FAILOVERS = Counter("octavo_failovers", "Times that a request lost its generator and went on.")
 STAGE = Counter("octavo_stage_seconds", "The time of requests in each stage.", "stage", STAGES)
+LOST_LOG_LINES = Counter("octavo_request_log_lost_lines", "Lines that could not be written.")
 FIRST_TOKEN = Histogram("vllm:time_to_first_token_seconds", "From arrival.", _LONG)
 BETWEEN = Histogram("vllm:inter_token_latency_seconds", "A chunk's wait, over its tokens.", _SHORT)
 LATENCY = Histogram("vllm:e2e_request_latency_seconds", "From arrival to the last byte.", _LONG)
@@ -134,6 +135,8 @@ class Reading:
         if self.totals:
             yield GaugeMetricFamily("octavo_active_requests", "Open.", self.totals.active)
             yield from (metric.family(self.totals.counts, self.names) for metric in _KEPT)
+            lost = LOST_LOG_LINES.total(self.totals.counts)
+            yield CounterMetricFamily(LOST_LOG_LINES.name, LOST_LOG_LINES.help, lost)
 
     def _gauges(self) -> Iterator[Metric]:
         running, waiting, usage = (

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from octavo.errors import StartupError
+from octavo.exposure import is_allowed_host
 from octavo.web.page import Page
 
 _OURS = b'<meta name="generator" content="octavo">'
@@ -36,7 +37,10 @@ def _is_export(index: Path) -> bool:
 class ReplayServer(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
 
-    def __init__(self, page: Page, host: str, port: int) -> None:
+    def __init__(
+        self, page: Page, host: str, port: int, allowed_hosts: tuple[str, ...] = ()
+    ) -> None:
+        self.allowed_hosts = allowed_hosts
         self.body, self.headers = page.html.encode(), page.headers
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
@@ -55,6 +59,8 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 60
 
     def do_GET(self) -> None:
+        if not is_allowed_host(self.headers.get("Host", ""), self.server.allowed_hosts):
+            return self.send_error(HTTPStatus.FORBIDDEN, "This host is not in --allowed-hosts")
         if urllib.parse.urlsplit(self.path).path != "/":
             return self.send_error(HTTPStatus.NOT_FOUND)
         self.send_response(HTTPStatus.OK)

@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 
 from octavo.api.app import create_app
 from octavo.api.catalog import Catalog, EmbeddingOffer, Health, Offer, ReplicaCheck
+from octavo.api.drain import Drain
 from octavo.api.embeddings import EmbeddingPipeline
 from octavo.api.observing import Observatory
 from octavo.api.pipeline import Pipeline
@@ -23,6 +24,7 @@ from octavo.engine.errands import Errands
 from octavo.engine.grammar import Grammars
 from octavo.engine.loader import load_engine
 from octavo.engine.loop import EngineLoop
+from octavo.keys import KeyStore
 from octavo.models.tokenizer import load_tokenizer
 from octavo.observe.ledger import Ledger
 from octavo.served import resolve
@@ -231,11 +233,16 @@ def serving(folder, keys=(), **given):
             embedding = EmbeddingOffer(embedding, pipeline, embedders)
         catalog = Catalog([offer], embedding)
 
-        async def cancel(name):
-            return catalog.cancel(name)
+        async def cancel(name, tenant):
+            return catalog.cancel(name, tenant)
 
         alone = Alone(stages, model.name)
-        app = create_app(catalog, Observatory(alone, alone.post, settings), settings, cancel, keys)
+        environ = {"OCTAVO_API_KEY": "\n".join(keys)} if keys else {}
+        store = KeyStore(settings.api_key_file, settings.admin_key_file, environ)
+        drain, loop = Drain(catalog.fail_all), asyncio.get_running_loop()
+        rig.drain = lambda seconds: asyncio.run_coroutine_threadsafe(drain(seconds), loop)
+        observatory = Observatory(alone, alone.post, settings)
+        app = create_app(catalog, observatory, settings, cancel, store, drain)
         rig.server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False))
         await rig.server.serve([listener])
         stages.loop.stop()

@@ -7,8 +7,6 @@ import time
 
 import pytest
 
-from octavo.errors import StartupError
-from octavo.keys import read_keys
 from tests.api.rig import serving
 from tests.deployments.live import QUESTION, fetch
 from tests.support import eventually
@@ -65,19 +63,6 @@ def test_a_preflight_needs_no_key_and_only_allowed_origins_may_read(locked, rig)
     )
     status, _, headers = fetch(f"{locked.url}/v1/models", headers={"Origin": ORIGIN})
     assert (status, headers["Access-Control-Allow-Origin"]) == (401, ORIGIN)
-
-
-def test_keys_come_from_a_file_or_else_the_environment(tmp_path):
-    file, environ = tmp_path / "keys", {"OCTAVO_API_KEY": "third\n"}
-    file.write_text(" first \n\nsecond", encoding="utf-8-sig", newline="\r\n")
-    assert read_keys(str(file), environ) == ["first", "second"]
-    assert (read_keys(None, environ), read_keys(None, {})) == (["third"], [])
-    for text, cause in [("\n", "no key"), ("sécret", "^(?!.*cret).*header")]:
-        file.write_text(text)
-        with pytest.raises(StartupError, match=cause):
-            read_keys(str(file), environ)
-    with pytest.raises(StartupError, match="missing"):
-        read_keys(str(tmp_path / "missing"), environ)
 
 
 @contextlib.contextmanager

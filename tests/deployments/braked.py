@@ -2,11 +2,11 @@
 
 import time
 
+from benchmarks.cpu_generators import CpuGenerator
 from deployments import app
-from deployments.generator import Generator
 
 
-class Braked(Generator):
+class Braked(CpuGenerator):
     async def __init__(self, *arguments):
         from octavo.engine.engine import Engine
 

@@ -11,7 +11,7 @@ import torch
 from benchmarks.waiting import free_port
 from octavo import cli
 from tests.deployments.live import BIN, PATIENCE, Process
-from tests.support import MODEL, edit_config
+from tests.support import MODEL, ROOT, edit_config
 
 
 def last_line(status, output):
@@ -34,6 +34,7 @@ def last_words(*arguments):
         (["--max-modl-len", "5"], "--max-model-len"),
         (["--max-model-len", "9000"], "8192"),
         (["--chat-template", "nowhere.jinja"], "nowhere.jinja"),
+        (["--host", "0.0.0.0"], "allow_unauthenticated"),
         (["--min-replicas", "9999"], "9999 generator"),
         (["--tensor-parallel-size", "4"], "3 KV heads"),
         (["--embedding-model", MODEL], "no sentence-transformers model"),
@@ -47,6 +48,21 @@ def test_a_mistake_ends_in_one_line_before_ray_starts(smol, monkeypatch, capfd, 
     with pytest.raises(SystemExit) as ended:
         cli.main()
     assert named in last_line(ended.value.code, "".join(capfd.readouterr()))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "key", "named"),
+    [
+        ("serve", "", "OCTAVO_API_KEY is set but empty"),
+        ("route --prefill http://a 1 --decode http://b", "", "OCTAVO_API_KEY is set but empty"),
+        ("route --prefill http://a 1 --decode http://b --host ::", None, "allow_unauthenticated"),
+        ("replay tests/web/recording-v1.jsonl --host 0.0.0.0", None, "--allow-unauthenticated"),
+    ],
+)
+def test_no_command_opens_a_server_by_accident(arguments, key, named):
+    env = {} if key is None else {"OCTAVO_API_KEY": key}
+    with Process(BIN / "octavo", *arguments.split(), env=env, cwd=ROOT) as process:
+        assert named in last_line(process.popen.wait(60), process.output)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

@@ -18,7 +18,7 @@ from octavo.web.recording import read_events
 from tests.api.rig import save_adapter
 from tests.deployments.live import FRUGAL, PATIENCE, fetch, health
 from tests.observe.support import Metrics, Watcher, generators_after
-from tests.support import ROOT, eventually, save_tiny
+from tests.support import eventually, save_tiny
 
 BRAKED = "tests.deployments.braked:build"
 SHARED = {"threads": 1, "num_blocks": 2048, "stream_interval_ms": 500, "warmup_batches": []}
@@ -47,7 +47,7 @@ def recording(tmp_path_factory):
 @pytest.fixture(scope="module")
 def nodes(model, tuned, recording):
     """With less time to idle, a slow machine takes a new node away before a replica lands on it."""
-    with cluster(workers=4, idle_seconds=12, variables=FRUGAL | {"PYTHONPATH": str(ROOT)}) as made:
+    with cluster(workers=4, idle_seconds=12, variables=FRUGAL) as made:
         scaling = {"min_replicas": 0, "max_replicas": 2, "max_num_seqs": 12, "ingress_replicas": 2}
         given = SHARED | scaling | tuned | recording
         made.deploy(BRAKED, model=model, routing_policy="manual", **given)

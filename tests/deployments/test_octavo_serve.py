@@ -407,15 +407,14 @@ def test_embeddings_alone_and_at_once_are_the_librarys(server, client):
         embed("word " * 300)
 
 
-def test_only_what_runs_a_model_holds_torch_and_only_replicas_listen_beyond_loopback(server):
+def test_only_what_runs_a_model_holds_torch_and_nothing_listens_beyond_loopback(server):
     for process in server.family():
         if psutil.LINUX:
             has_torch = any("libtorch" in area.path for area in process.memory_maps())
             assert has_torch == title(process).endswith((":Generator", ":Embedder"))
         listening = [c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"]
         addresses = [ipaddress.ip_address(ip.removeprefix("::ffff:")) for ip in listening]
-        beyond = sum(not address.is_loopback for address in addresses)
-        assert beyond <= ("ServeReplica" in title(process))  # Serve's own, behind Ray's token
+        assert all(address.is_loopback for address in addresses), title(process)
 
 
 def test_a_replicas_warnings_reach_the_log(server):

@@ -29,13 +29,13 @@ URL = "http://127.0.0.1:8000"
 
 @pytest.fixture(scope="module")
 def cluster(smol):
-    """It has one GPU in name only, so the generator is placed on it and computes on the CPU."""
     own = {"RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     made = Cluster(os.environ | FRUGAL | own | {"PYTHONUNBUFFERED": "1"})
-    command = "start --head --block --disable-usage-stats --num-cpus 2 --num-gpus 1"
+    command = "start --head --block --disable-usage-stats --num-cpus 2 --num-gpus 0"
     command += f" --port {made.ray_port} --dashboard-port {made.dashboard_port}"
     command += f" --object-store-memory {100 << 20}"
-    with Process(BIN / "ray", *command.split(), env=made.environment) as process:
+    front = "--resources", '{"octavo_front": 8}'
+    with Process(BIN / "ray", *command.split(), *front, env=made.environment) as process:
         process.wait_for("Ray runtime started")
         yield made
         made.leave()
@@ -47,10 +47,11 @@ def serve_deploy(cluster, file):
     subprocess.run(command, env=cluster.environment, check=True)
 
 
-def changed(folder, **args):
+def changed(folder, host="127.0.0.1", **args):
     """The shipped file, as a Windows editor saves it."""
     config = yaml.safe_load(SHIPPED.read_text())
     config["applications"][0]["args"] |= args
+    config["http_options"]["host"] = host
     (folder / "changed.yaml").write_text(yaml.dump(config), encoding="utf-8-sig", newline="\r\n")
     return folder / "changed.yaml"
 
@@ -71,7 +72,7 @@ def test_serve_run_runs_the_shipped_file(cluster):
     check_chats_and_streams(URL)
 
 
-def test_serve_deploy_makes_the_same_of_it_and_takes_the_gpu(cluster):
+def test_serve_deploy_makes_the_same_of_it(cluster):
     before, then = cluster.replicas("Generator"), cluster.status()["last_deployed_time_s"]
     serve_deploy(cluster, SHIPPED)
     eventually(
@@ -81,7 +82,7 @@ def test_serve_deploy_makes_the_same_of_it_and_takes_the_gpu(cluster):
     configs = {k: v["deployment_config"] for k, v in cluster.status()["deployments"].items()}
     assert all(config["autoscaling_config"] for config in configs.values())
     gpus = {name: config["ray_actor_options"]["num_gpus"] for name, config in configs.items()}
-    assert gpus == {"Ingress": 0, "Tokenizer": 0, "Generator": 1, "Detokenizer": 0}
+    assert gpus == {"Ingress": 0, "Tokenizer": 0, "Generator": 0, "Detokenizer": 0}
     assert fetch(f"http://127.0.0.1:{cluster.dashboard_port}/api/serve/applications/")[0] == 401
 
     with ThreadPoolExecutor(16) as pool:
@@ -141,6 +142,39 @@ def test_a_watcher_does_not_hold_up_a_shutdown(cluster):
         ingress = cluster.replicas("Ingress").values()
         pool.submit(cluster.shut_down)
         eventually(lambda: watcher.ended and not any(p.is_running() for p in ingress), 60)
+
+
+def failure(cluster, deployment=None):
+    """Why the application, or one of its deployments, has failed to deploy."""
+
+    def message():
+        status = cluster.status()
+        status = status["deployments"].get(deployment, {}) if deployment else status
+        return status.get("status") == "DEPLOY_FAILED" and status["message"]
+
+    return eventually(message, PATIENCE)
+
+
+def test_serving_the_network_takes_a_key_even_after_a_redeploy_to_loopback(cluster, tmp_path):
+    """Ray keeps the host that Serve started with."""
+    for host, seed in [("0.0.0.0", 1), ("127.0.0.1", 2)]:
+        serve_deploy(cluster, changed(tmp_path, host, seed=seed))
+        assert "anyone who reaches 0.0.0.0" in failure(cluster)
+        assert not cluster.status()["deployments"]
+    cluster.shut_down()
+
+
+def test_a_node_without_the_key_or_with_an_unusable_gpu_does_not_serve(cluster, tmp_path):
+    """The key is on the node that joins, and the ingress is on the head."""
+    command = f"start --block --address 127.0.0.1:{cluster.ray_port} --num-cpus 1 --num-gpus 1"
+    command += f" --object-store-memory {100 << 20}"
+    env = cluster.environment | {"OCTAVO_API_KEY": "key", "CUDA_VISIBLE_DEVICES": "99"}
+    with Process(BIN / "ray", *command.split(), env=env) as node:
+        node.patience = 0
+        node.wait_for("Ray runtime started")
+        serve_deploy(cluster, changed(tmp_path))
+        assert "needs an API key" in failure(cluster, "Ingress")
+        assert "cannot use one" in failure(cluster, "Generator")
 
 
 def test_the_file_starts_serve_as_octavo_serve_does():

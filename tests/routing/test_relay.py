@@ -16,6 +16,8 @@ from typer.testing import CliRunner
 from benchmarks.waiting import free_port
 from octavo.api.relay import Relay, Workers
 from octavo.cli import app
+from octavo.keys import KeyStore
+from octavo.settings import Settings
 from tests.deployments.live import BIN, Process, client_of, fetch
 from tests.support import eventually
 
@@ -66,13 +68,16 @@ def workers():
 
 
 @contextlib.contextmanager
-def relay(prefill, decode, policies=("round_robin", "manual"), seconds=60):
+def relay(prefill, decode, policies=("round_robin", "manual"), seconds=60, environ=None):
     listener, servers = socket.create_server(("127.0.0.1", 0)), []
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
 
     async def main():
         ports = {worker.url: 9000 + index for index, worker in enumerate(prefill)}
-        made = Relay(Workers(ports, tuple(worker.url for worker in decode), *policies, seconds))
+        workers = Workers(ports, tuple(worker.url for worker in decode), *policies, seconds)
+        made = Relay(workers, Settings(), KeyStore(environ=environ or {}))
+        loop = asyncio.get_running_loop()
+        relay.drain = lambda seconds: asyncio.run_coroutine_threadsafe(made.drain(seconds), loop)
         servers.append(uvicorn.Server(uvicorn.Config(made.app, log_config=None)))
         async with made.session:
             await servers[0].serve([listener])
@@ -166,6 +171,25 @@ def test_when_one_leg_fails_the_other_is_closed_and_the_request_is_retried(worke
     broken.RequestHandlerClass, waiting.hangs = type("Cut", (Handler,), {"do_POST": id}), False
     with relay(workers[:2], workers[2:], ["round_robin"] * 2) as url:
         assert [fetch(f"{url}/generate", {})[0] for _ in range(4)] == [200] * 4
+
+
+def test_the_router_asks_for_its_key_or_checks_the_host(workers):
+    with relay(workers[:1], workers[2:3], environ={"OCTAVO_API_KEY": "k"}) as url:
+        headers = {}, {"Authorization": "Bearer k"}
+        assert [fetch(f"{url}/generate", {}, each)[0] for each in headers] == [401, 200]
+    with relay(workers[:1], workers[2:3]) as url:
+        assert fetch(f"{url}/generate", {}, {"Host": "rebound.example"})[0] == 403
+
+
+def test_a_stream_that_outlasts_the_grace_period_gets_an_error_event(workers):
+    with (
+        relay(workers[:1], workers[2:3]) as url,
+        urllib.request.urlopen(f"{url}/generate", b'{"stream": true}') as stream,
+    ):
+        assert relay.drain(0).result() == 1 and fetch(f"{url}/health")[0] == 503
+        first, last = stream.read().decode().split("data: ")[1:]
+    workers[2].read_on.set()
+    assert first.strip() == "one" and json.loads(last)["error"]["code"] == "shutting_down"
 
 
 def test_a_timeout_or_a_client_that_leaves_closes_both_legs(workers):

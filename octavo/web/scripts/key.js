@@ -5,7 +5,6 @@ import { asText } from "./fields.js";
 import { load, save } from "./storage.js";
 
 let key = asText(load("key"), Infinity);
-let fallback = ""; // a key that worked, and that the user has replaced
 const waiting = new Set();
 
 export const currentKey = () => key;
@@ -13,14 +12,13 @@ export const currentKey = () => key;
 /** Whether the server has refused the key, so that requests wait for the user to give another. */
 export const keyIsNeeded = () => !byId("unlock").hidden;
 
-export function askForKey(title = "This server needs a key", refused = false) {
-  byId("lock-title").textContent = title;
+function askForKey(refused = false) {
   byId("wrong-key").hidden = !refused;
   if (!byId("lock").open) byId("lock").showModal();
 }
 
 /** Resolves when the user next enters a key, and rejects if the signal aborts first. */
-export function nextKey(signal) {
+function nextKey(signal) {
   return new Promise((resolve, reject) => {
     signal?.throwIfAborted();
     waiting.add(resolve);
@@ -28,24 +26,19 @@ export function nextKey(signal) {
   });
 }
 
-/** Resolves when there is another key to try: the one that worked before, or else a new one. */
+/** Asks for a key in place of the one that the server refused, and resolves when it is entered. */
 export async function replaceRefusedKey(signal) {
-  askForKey(undefined, Boolean(key));
-  if (fallback) return setKey(fallback, "");
+  askForKey(Boolean(key));
   byId("unlock").hidden = false;
   await nextKey(signal);
-}
-
-function setKey(next, nextFallback) {
-  [key, fallback] = [next, nextFallback];
-  save("key", key);
 }
 
 byId("unlock").addEventListener("click", () => askForKey());
 byId("cancel-key").addEventListener("click", () => byId("lock").close());
 byId("key-form").addEventListener("submit", (event) => {
   event.preventDefault();
-  setKey(byId("key").value.trim(), keyIsNeeded() ? "" : key);
+  key = byId("key").value.trim();
+  save("key", key);
   byId("key").value = "";
   byId("unlock").hidden = true;
   byId("lock").close();

@@ -1,10 +1,8 @@
 // Feeds the state from the server's events, for as long as somebody looks.
 
 import { SilenceTimer, call } from "./api.js";
-import { byId } from "./dom.js";
 import { asCount } from "./fields.js";
 import { clamp } from "./format.js";
-import { askForKey, nextKey } from "./key.js";
 import { parseOrNull, readLines } from "./lines.js";
 
 const SILENCE_SECONDS = 40; // the server sends something every 15 s
@@ -17,7 +15,6 @@ export class Watch {
   /** `changed()` follows each event, and `report(kind, words)` each change of the connection. */
   constructor(state, changed, report) {
     Object.assign(this, { state, changed, report });
-    byId("other-key").addEventListener("click", () => askForKey("Enter another key"));
   }
 
   set active(wanted) {
@@ -32,14 +29,8 @@ export class Watch {
     const ticking = setInterval(() => this.#tick(), 500);
     this.report("waiting", "Connecting");
     for (let pause = RETRY_MS.first; !signal.aborted; ) {
-      const { heard, refusal } = await this.#listen(signal);
+      const heard = await this.#listen(signal);
       if (signal.aborted) break;
-      if (refusal) {
-        byId("refusal-message").textContent = refusal;
-        this.report("refused", "No access");
-        await nextKey(signal).catch(() => {}); // it rejects when nobody looks any more
-        continue;
-      }
       this.report("lost", "Reconnecting");
       pause = heard ? RETRY_MS.first : Math.min(2 * pause, RETRY_MS.longest);
       await new Promise((resolve) => setTimeout(resolve, pause));
@@ -47,12 +38,12 @@ export class Watch {
     clearInterval(ticking);
   }
 
-  /** Reads one connection to its end. Tells whether a snapshot came, or why this key may not watch. */
+  /** Reads one connection to its end. Tells whether a snapshot came. */
   async #listen(stopped) {
     const silent = new AbortController();
     const signal = AbortSignal.any([stopped, silent.signal]);
     const silence = new SilenceTimer(SILENCE_SECONDS, () => silent.abort());
-    let offset, refusal;
+    let offset;
     try {
       const { body } = await call("engine/events", { signal });
       for await (const line of readLines(body)) {
@@ -67,11 +58,10 @@ export class Watch {
         this.state.apply(event, clamp(timestamp + (offset ?? 0), now - LATEST_SECONDS, now));
       }
     } catch (error) {
-      if (error.status === 403) refusal = error.message;
-      else if (!signal.aborted) console.info(`The event stream failed: ${error.message}`);
+      if (!signal.aborted) console.info(`The event stream failed: ${error.message}`);
     }
     silence.cancel();
-    return { heard: offset !== undefined, refusal };
+    return offset !== undefined;
   }
 
   #tick() {

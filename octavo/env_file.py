@@ -1,0 +1,29 @@
+"""Turns a file of `NAME=VALUE` lines into shell `export` commands, with each value as data."""
+
+import re
+import shlex
+from pathlib import Path
+
+from dotenv.parser import parse_stream
+
+from octavo.errors import StartupError
+
+
+def shell_exports(path: Path) -> str:
+    """No `$` is expanded and no command is run. No message quotes a value."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            entries = list(parse_stream(file))
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise StartupError(f"{path} is not UTF-8; save it as UTF-8") from None
+    commands = []
+    for name, value, original, failed in entries:
+        if name is None and not failed:  # a comment
+            continue
+        if failed or value is None or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", str(name)):
+            blank = original.string.removesuffix(original.string.lstrip()).count("\n")
+            raise StartupError(f"{path}, line {original.line + blank}, is not NAME=VALUE")
+        commands.append(f"export {name}={shlex.quote(value)}")
+    return "\n".join(commands)

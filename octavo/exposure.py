@@ -1,0 +1,54 @@
+"""Who may reach a server that asks for no key: by its address, and by the name in `Host`."""
+
+import ipaddress
+import urllib.parse
+from collections.abc import Collection
+
+from octavo.errors import StartupError
+
+# Nobody can register a name under these, so no web page can make one point at this server.
+_PRIVATE_SUFFIXES = ".localhost", ".internal", ".svc", ".cluster.local"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def check_exposure(host: str, has_key: bool, allow_unauthenticated: bool) -> None:
+    """Refuses to serve beyond loopback with no key, unless an open server is meant."""
+    if not (has_key or allow_unauthenticated or is_loopback(host)):
+        raise StartupError(
+            f"anyone who reaches {host or 'this machine'} could use this server: give it a key "
+            "(OCTAVO_API_KEY or api_key_file), or set allow_unauthenticated if that is meant"
+        )
+
+
+def is_allowed_host(header: str, allowed_hosts: Collection[str] = ()) -> bool:
+    """Whether a `Host` header is safe from DNS rebinding, or is one of `allowed_hosts`."""
+    name = host_name(header)
+    if "." not in name or name.endswith(_PRIVATE_SUFFIXES) or _is_address(name):
+        return bool(name) or not header
+    return any(
+        name == allowed or (allowed.startswith("*") and name.endswith(allowed[1:]))
+        for allowed in allowed_hosts
+    )
+
+
+def host_name(authority: str) -> str:
+    """The name in `HOST:PORT` or in a URL, in lower case. Empty if there is none."""
+    try:
+        name = urllib.parse.urlsplit(authority if "//" in authority else f"//{authority}").hostname
+    except ValueError:
+        return ""
+    return (name or "").removesuffix(".")
+
+
+def _is_address(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True

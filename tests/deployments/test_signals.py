@@ -1,0 +1,72 @@
+"""`octavo serve` when its replicas freeze, and when it is told to stop."""
+
+import os
+import signal
+import threading
+
+import psutil
+import pytest
+
+from benchmarks.chaos import body_of
+from benchmarks.servers import replica
+from benchmarks.streams import Answer
+from benchmarks.waiting import free_port
+from octavo.machine import usable_threads
+from tests.deployments.live import BIN, Process, health
+from tests.support import eventually
+
+BODIES = [body_of(number, 100) for number in range(16)]
+
+
+@pytest.fixture(scope="module")
+def server(smol):
+    """Its generator holds every CPU, so no other can start until that one is gone."""
+    port = free_port()
+    flags = f"--port {port} --threads {usable_threads()} --max-model-len 512 --shutdown-grace-s 200"
+    with Process(BIN / "octavo", "serve", *flags.split(), "--tool-call-parser=hermes") as process:
+        process.url = f"http://127.0.0.1:{port}"
+        process.wait_for("octavo is ready")
+        process.calm = texts(begin(process.url))
+        yield process
+
+
+def begin(url):
+    answers = [Answer(body) for body in BODIES]
+    for answer in answers:
+        threading.Thread(target=answer.read, args=[url], daemon=True).start()
+    eventually(lambda: all(answer.id for answer in answers), 200)
+    return answers
+
+
+def texts(answers):
+    eventually(lambda: all(answer.usage or answer.error for answer in answers), 200)
+    assert [answer.error for answer in answers if answer.error] == []
+    return [answer.text for answer in answers]
+
+
+def test_vllms_parser_flag_gets_one_line(server):
+    assert server.output.count("--tool-call-parser: not needed") == 1
+
+
+def test_frozen_replicas_fail_health_and_are_replaced_and_streams_go_on(server):
+    answers = begin(server.url)
+    frozen = [replica(server.popen.pid, name) for name in ("Detokenizer", "Tokenizer", "Generator")]
+    frozen[0].suspend()
+    assert not all(answer.finish_reason for answer in answers)
+    eventually(lambda: health(server.url) == (503, "loading"), 10)
+    for process in frozen[1:]:
+        process.suspend()
+    assert texts(answers) == server.calm
+    eventually(lambda: health(server.url) == (200, "ok"), 200)
+    eventually(lambda: not any(process.is_running() for process in frozen))
+
+
+def test_sigterm_to_every_process_loses_no_stream(server):
+    """As systemd sends it. Docker sends it to the first process alone."""
+    answers, family = begin(server.url), server.family()
+    assert not all(answer.finish_reason for answer in answers)
+    for process in family:
+        os.kill(process.pid, signal.SIGTERM)
+    assert texts(answers) == server.calm
+    assert server.popen.wait(60) == 0 and "Traceback" not in server.output
+    assert [p for p in family if p.is_running() and p.status() != psutil.STATUS_ZOMBIE] == []
