@@ -2,45 +2,71 @@
 
 import codecs
 import logging
+import re
 from typing import Any, ClassVar, TypeVar
 
 import pydantic_core
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, ValidationError, model_validator
 
 from octavo.errors import RequestError
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _MOST_LOGGED = 256
 _logged: set[str] = set()
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+_HIGH, _LOW = rb"ud[89ab][0-9a-f]{2}", rb"ud[c-f][0-9a-f]{2}"
+_LONE_SURROGATE = re.compile(
+    rb"\\(?:%b(?!\\%b)|(?<!\\%b\\)%b)" % (_HIGH, _LOW, _HIGH, _LOW), re.IGNORECASE
+)
+
+# Fields that cannot be obeyed, each with its neutral values: those that ask for nothing.
+Unsupported = dict[str, tuple[object, ...]]
 
 
 class Schema(BaseModel):
-    # null means "left out". Unknown fields are ignored, but known ones are never dropped.
+    # A JSON object of a request. null means "left out", and unknown fields are ignored and logged.
+    # A class adds to its bases' `unsupported` and `ignored`, and obeys any field that it declares.
     model_config = ConfigDict(allow_inf_nan=False)
 
-    # Fields that we cannot honour, each with the values that ask for nothing.
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
-    # Fields that do not bear on the answer.
-    ignored: ClassVar[frozenset[str]] = frozenset()
-    _known: ClassVar[frozenset[str]]
+    unsupported: ClassVar[Unsupported] = {}
+    ignored: ClassVar[frozenset[str]] = frozenset()  # fields that do not bear on the answer
+    accepted: ClassVar[frozenset[str]]  # the names of all declared and ignored fields
+    _refused: ClassVar[Unsupported]
+    _synonyms: ClassVar[list[list[str]]]
 
     @classmethod
     def __pydantic_init_subclass__(cls, **options: Any) -> None:
-        names = {field.alias or name for name, field in cls.model_fields.items()}
-        cls._known = cls.ignored | names
+        bases = [base for base in reversed(cls.__mro__) if issubclass(base, Schema)]
+        cls._refused = {name: values for b in bases for name, values in b.unsupported.items()}
+        cls._synonyms = [
+            list(map(str, field.validation_alias.choices))
+            for field in cls.model_fields.values()
+            if isinstance(field.validation_alias, AliasChoices)
+        ]
+        names = frozenset(field.alias or name for name, field in cls.model_fields.items())
+        cls.accepted = names.union(*cls._synonyms, *(base.ignored for base in bases))
+
+    @classmethod
+    def normalized(cls, body: dict[str, Any]) -> dict[str, Any]:
+        """Rewrites a body, already free of nulls, before its fields are read."""
+        return body
 
     @model_validator(mode="before")
     @classmethod
     def _sift(cls, body: Any) -> Any:
         if not isinstance(body, dict):
             return body
-        body = {key: value for key, value in body.items() if value is not None}
-        for key in sorted(body.keys() - cls._known):
-            if key not in cls.unsupported:
+        body = cls.normalized({key: value for key, value in body.items() if value is not None})
+        for key in sorted(body.keys() - cls.accepted):
+            if key not in cls._refused:
                 _log_once(key[:64])
-            elif not any(_same(body[key], neutral) for neutral in cls.unsupported[key]):
-                raise RequestError(f"{key} is not supported", key, "unsupported_parameter")
+            elif not any(_same(body[key], neutral) for neutral in cls._refused[key]):
+                raise not_supported(key, cls._refused[key])
+        for names in cls._synonyms:
+            _settle(body, [name for name in names if name in body])
         return body
 
 
@@ -53,12 +79,21 @@ def parse(schema: type[SchemaT], body: bytes) -> SchemaT:
 
 def read_json(body: bytes) -> dict[str, Any]:
     try:
-        value = pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8))
+        value = load_json(body.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:
-        raise RequestError(f"The body is not valid JSON: {error}", code="invalid_json") from None
+        message = f"The body is not valid JSON in UTF-8: {error}"
+        raise RequestError(message, code="invalid_json") from None
     if not isinstance(value, dict):
         raise RequestError("The body must be a JSON object.", code="invalid_json")
     return value
+
+
+def load_json(text: bytes, **options: Any) -> Any:
+    """Parses JSON. Half of a surrogate pair, as a client leaves by cutting a string, is U+FFFD."""
+    if _SURROGATE.search(text):
+        # Once escaped backslashes are respelt, every backslash begins an escape.
+        text = _LONE_SURROGATE.sub(rb"\\ufffd", text.replace(rb"\\", rb"\u005c"))
+    return pydantic_core.from_json(text, **options)
 
 
 def validate(schema: type[SchemaT], value: dict[str, Any]) -> SchemaT:
@@ -75,6 +110,29 @@ def validate(schema: type[SchemaT], value: dict[str, Any]) -> SchemaT:
 
 def refusal(field: str, reason: str) -> RequestError:
     return RequestError(f"{field}: {reason}", field)
+
+
+def not_supported(field: str, neutral: tuple[object, ...] = ()) -> RequestError:
+    allowed = " or ".join(pydantic_core.to_json(value).decode() for value in neutral)
+    message = f"{field} is not supported here" + (f", except as {allowed}" if neutral else "")
+    return RequestError(message, field, "unsupported_parameter")
+
+
+def agreed(values: dict[str, T | None]) -> T | None:
+    """The one value of several fields that mean the same, or a 400 if they disagree."""
+    given = [(name, value) for name, value in values.items() if value is not None]
+    for name, value in given[1:]:
+        if value != given[0][1]:
+            raise refusal(name, f"it disagrees with {given[0][0]}")
+    return given[0][1] if given else None
+
+
+def _settle(body: dict[str, Any], synonyms: list[str]) -> None:
+    """Checks that synonyms agree. An empty one yields to the others."""
+    if len(synonyms) > 1 and (filled := [n for n in synonyms if body[n] not in ("", [])]):
+        agreed({n: body[n] if isinstance(body[n], list) else [body[n]] for n in filled})
+        for name in set(synonyms) - set(filled):
+            del body[name]
 
 
 def _same(value: object, neutral: object) -> bool:

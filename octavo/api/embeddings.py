@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 from octavo.api import waiting
 from octavo.api.body import refusal
 from octavo.errors import RequestError
-from octavo.models.embedding_config import EmbeddingConfig
+from octavo.models.embedding_config import EmbeddingConfig, Normalize
 from octavo.models.passages import EmbedJob, Passage, ReadJob, by_length
 from octavo.settings import Settings
 
@@ -19,12 +19,19 @@ MOST_TOKENS = 1 << 21  # of one request
 _PART_CHARACTERS, _PART_TOKENS = 1 << 17, 2048
 _PARTS_PER_REPLICA = 2  # one travels while the other runs
 _MOST_HELD, _FEW = 1 << 15, 16  # inputs. A request with few counts as so many, in twice the room
+_SEND_TEXT = (
+    "it has token ids, which clients usually take from OpenAI's tokenizer and which mean other "
+    "words to this model. Send text: in LangChain, give OpenAIEmbeddings "
+    "check_embedding_ctx_length=False. If the ids are this model's own, start the server with "
+    "--allow-token-ids (allow_token_ids)."
+)
 
 
 class EmbeddingRequest(NamedTuple):
     inputs: list[str | list[int]]
     cut_to: int | None = None  # tokens, or -1 for the model's most
     dimensions: int | None = None
+    normalize: bool | None = None  # what the client expects of the model, which must be so
 
 
 class Embedded(NamedTuple):
@@ -43,21 +50,19 @@ class Embedders(Protocol):
 class EmbeddingPipeline:
     def __init__(self, embedders: Embedders, model: EmbeddingConfig, settings: Settings) -> None:
         self._embedders, self._model = embedders, model
-        self._timeout = settings.request_timeout_s
+        self._timeout, self._allow_token_ids = settings.request_timeout_s, settings.allow_token_ids
         replicas = settings.embedding_replicas
         self._lanes = _PARTS_PER_REPLICA * (replicas.most if replicas else 1)
         self._held = self.served = 0
 
     async def embed(self, request: EmbeddingRequest) -> Embedded:
-        if (request.dimensions or 0) > self._model.dimensions:
-            raise refusal("dimensions", f"this model has {self._model.dimensions}")
-        if (request.cut_to or 0) > (most := self._model.context_length):
-            raise refusal("truncate_prompt_tokens", f"this model reads {most} tokens at most")
+        self._check(request)
         weight = max(len(request.inputs), _FEW)
         if self._held + weight > _MOST_HELD * (1 if weight > _FEW else 2):
             message = "Too many inputs are waiting for an embedder. Try again shortly."
             raise RequestError(message, code="queue_full", status=429)
         self._held += weight
+        most = self._model.context_length
         try:
             work = self._run(request._replace(cut_to=most) if request.cut_to == -1 else request)
             embedded = await waiting.ask("embedder", work, self._embedders.failed, self._timeout)
@@ -65,6 +70,18 @@ class EmbeddingPipeline:
             self._held -= weight
         self.served += 1
         return embedded
+
+    def _check(self, request: EmbeddingRequest) -> None:
+        if not self._allow_token_ids and any(isinstance(each, list) for each in request.inputs):
+            raise refusal("input", _SEND_TEXT)
+        if (request.dimensions or 0) > self._model.dimensions:
+            raise refusal("dimensions", f"this model has {self._model.dimensions}")
+        if (request.cut_to or 0) > (most := self._model.context_length):
+            raise refusal("truncate_prompt_tokens", f"this model reads {most} tokens at most")
+        normalizes = any(isinstance(step, Normalize) for step in self._model.head)
+        if request.normalize not in (None, normalizes):
+            reason = f"this model {'always' if normalizes else 'never'} normalises its vectors"
+            raise refusal("normalize", f"{reason}, whatever use_activation or embd_normalize say")
 
     async def _run(self, request: EmbeddingRequest) -> Embedded | RequestError:
         passages: list[Passage] = []

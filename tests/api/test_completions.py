@@ -90,7 +90,7 @@ def test_a_masked_token_is_minus_9999(rig):
         ({"skip_special_tokens": False}, "one<|im_start|>[ARGS] two three", "stop"),
         ({"stop_token_ids": [827]}, "one", "stop"),
         ({"stop": "wo", "include_stop_str_in_output": True}, "one two", "stop"),
-        ({"max_completion_tokens": 1, "max_tokens": 50}, "one", "length"),
+        ({"max_completion_tokens": 1}, "one", "length"),
     ],
 )
 def test_the_further_fields_end_and_spell_an_answer(rig, extra, text, reason):

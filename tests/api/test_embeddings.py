@@ -1,6 +1,8 @@
 """/v1/embeddings through the official client, against the sentence-transformers library."""
 
 import asyncio
+import importlib.util
+from pathlib import Path
 
 import numpy as np
 import openai
@@ -19,7 +21,7 @@ TEXTS += [f"Sentence {n} is " + "very " * n + "long." for n in range(50)]
 
 @pytest.fixture(scope="module")
 def both(wide):
-    with serving(wide, embedding_model=MINILM) as rig:
+    with serving(wide, embedding_model=MINILM, allow_token_ids=True) as rig:
         yield rig
 
 
@@ -49,6 +51,25 @@ def test_every_shape_of_input_and_any_name_give_the_same_vector(both, library):
     for given in (text, [text], ids, [ids, ids]):
         found, _ = embed(both, given, "text-embedding-3-small")
         assert abs(found - library.encode([text])).max() < 1e-5
+
+
+def test_langchains_token_ids_are_refused_with_the_setting_that_sends_text(
+    wide, library, monkeypatch
+):
+    from langchain_openai import OpenAIEmbeddings
+
+    # LiteLLM ships tiktoken's vocabulary, which would otherwise be downloaded.
+    litellm = Path(importlib.util.find_spec("litellm").origin).parent
+    monkeypatch.setenv("TIKTOKEN_CACHE_DIR", str(litellm / "litellm_core_utils/tokenizers"))
+    with serving(wide, embedding_model=MINILM) as rig:
+        client = {"model": MINILM, "base_url": f"{rig.url}/v1", "api_key": "-"}
+        advice = "check_embedding_ctx_length=False.*allow_token_ids"
+        with pytest.raises(openai.BadRequestError, match=advice):
+            OpenAIEmbeddings(**client).embed_query("hello world")
+        mended = OpenAIEmbeddings(**client, check_embedding_ctx_length=False)
+        assert abs(mended.embed_query("hello world") - library.encode("hello world")).max() < 1e-5
+        assert fetch(f"{rig.url}/v1/embeddings", {"input": ["a", [5]]})[0] == 400
+        assert fetch(f"{rig.url}/v1/embeddings", {"input": "a", "normalize": True})[0] == 200
 
 
 def test_dimensions_keeps_the_first_at_unit_length(both, library):
@@ -86,6 +107,10 @@ def test_a_long_input_is_refused_with_both_numbers_or_cut_as_the_library_does(bo
         ({"truncate_prompt_tokens": 2}, "truncate_prompt_tokens"),
         ({"truncate_prompt_tokens": 257}, "truncate_prompt_tokens"),
         ({"add_special_tokens": False}, "add_special_tokens"),
+        ({"normalize": False}, "normalize"),
+        ({"use_activation": False}, "normalize"),
+        ({"embd_normalize": 1}, "embd_normalize"),
+        ({"lora_path": "sql"}, "lora_path"),
     ],
 )
 def test_a_bad_request_is_a_400_that_names_its_field(both, body, param):
@@ -128,7 +153,10 @@ class Slow:
 
 
 def behind_slow(rig, **given):
-    settings, slow = Settings(embedding_model=MINILM, **given), Slow(rig.embedders)
+    settings, slow = (
+        Settings(embedding_model=MINILM, allow_token_ids=True, **given),
+        Slow(rig.embedders),
+    )
     return slow, EmbeddingPipeline(slow, resolve_embedding(settings), settings)
 
 

@@ -1,12 +1,18 @@
 """/chat, /generate, /abort, /tokenize and /detokenize."""
 
+import io
 import json
 import time
 import urllib.request
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from openai._streaming import SSEDecoder
 
+from octavo.api.dialects.native import PlainChatWriter, StreamedChatBody
+from octavo.api.generation import Delta, Generation, Usage
+from octavo.text.parser import Piece
 from tests.api.templates import TOOLS
 from tests.deployments.live import QUESTION, events_of, fetch
 
@@ -23,6 +29,17 @@ def test_chat_answers_whole_and_as_raw_text(rig):
     assert whole == {"content": text} | counts
     *pieces, done = (event.data for event in SSEDecoder().iter_bytes(iter([stream.encode()])))
     assert ("".join(pieces), done) == (text, "[DONE]") and done not in pieces
+
+
+@given(st.lists(st.lists(st.sampled_from(["\r", "\n", " ", ":", "a", "[DO", "NE]"])).map("".join)))
+def test_a_streamed_chat_has_the_same_line_breaks_however_it_is_cut(chunks):
+    body = StreamedChatBody(messages=QUESTION)
+    writer = PlainChatWriter(body, Generation(body.translate(), "any", streamed=True))
+    deltas = (Delta(0, Usage(1), [Piece("text", chunk)]) for chunk in chunks)
+    stream = "".join(map(writer.event, deltas)).encode()
+    pieces = [event.data for event in SSEDecoder().iter_bytes(iter([stream]))]
+    assert "".join(pieces) == io.StringIO("".join(chunks), newline=None).read()
+    assert "[DONE]" not in pieces
 
 
 def test_generate_with_a_prompt_streams_new_text_unless_told_not_to(rig):
@@ -63,6 +80,7 @@ def test_generate_in_sglangs_shape_takes_batches_and_streams_cumulatively(rig):
         ("/v1/chat/completions", {"messages": QUESTION}, lambda event: event["id"]),
         ("/v1/responses", {"input": "a"}, lambda event: event["response"]["id"]),
         ("/v1/messages", {"messages": QUESTION}, lambda event: event["message"]["id"]),
+        ("/v1/chat/completions", {"messages": QUESTION, "rid": "own"}, lambda event: event["id"]),
         ("/generate", {"prompt": "a"}, lambda event: event["request_id"]),
         ("/generate", {"text": "a", "rid": "my/own"}, lambda event: "my/own"),
     ],

@@ -47,6 +47,8 @@ def test_fields_that_ask_for_nothing_are_accepted_and_unknown_ones_logged_once(c
         ({"temperature": "warm"}, "temperature"),
         ({"top_p": 1.5}, "top_p"),
         ({"max_tokens": 0}, "max_tokens"),
+        ({"max_completion_tokens": 0}, "max_completion_tokens"),
+        ({"logprobs": 2, "top_logprobs": 3}, "top_logprobs"),
         ({"max_tokens": True}, "max_tokens"),
         ({"max_tokens": 1.5}, "max_tokens"),
         ({"seed": 2**64}, "seed"),
@@ -95,11 +97,6 @@ def test_a_past_call_with_broken_arguments_is_accepted(text, arguments):
     assert message["tool_calls"] == [call | {"function": {"name": "f", "arguments": arguments}}]
 
 
-def test_an_image_is_refused_as_one():
-    with pytest.raises(RequestError, match="image_url"):
-        chat(messages=[{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}])
-
-
 @pytest.mark.parametrize(
     "body",
     [
@@ -107,7 +104,6 @@ def test_an_image_is_refused_as_one():
         b"{",
         b"[]",
         b"\xff",
-        b'{"prompt": "\\ud800"}',
         b"[" * 10**5,
         b'{"a":' * 300 + b"}" * 300,
     ],
@@ -121,7 +117,7 @@ scalars = (
     st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["", "user", "text"])
 )
 keys = st.sampled_from(
-    [*ChatBody.model_fields, *ChatBody.unsupported, "prompt", "role", "content", "type"]
+    [*sorted(ChatBody.accepted), "sampling_params", "mirostat", "prompt", "role", "content", "type"]
 )
 values = st.recursive(
     scalars, lambda v: st.lists(v, max_size=3) | st.dictionaries(keys, v, max_size=3)

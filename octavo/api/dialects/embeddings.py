@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
 import pydantic_core
-from pydantic import Field, PlainValidator, StrictInt
+from pydantic import AliasChoices, Field, PlainValidator, StrictInt
 
-from octavo.api.body import Schema, refusal
-from octavo.api.dialects.fields import Count, read_prompts
+from octavo.api.body import Schema, agreed, refusal
+from octavo.api.dialects.field_types import Count, read_prompts
 from octavo.api.embeddings import Embedded, EmbeddingRequest
 
 MOST_INPUTS = 2048
@@ -22,12 +22,18 @@ def _inputs(value: Any) -> Any:
 
 
 class EmbeddingBody(Schema):
-    ignored = frozenset({"user", "request_id", "priority"})
+    ignored = frozenset({"user", "request_id", "rid", "priority", "cache_salt"})
     unsupported: ClassVar = {
         "messages": (),
         "add_special_tokens": (True,),
-        "normalize": (),
-        "use_activation": (),
+        "chat_template": (),
+        "chat_template_kwargs": ({},),
+        "add_generation_prompt": (False,),
+        "continue_final_message": (False,),
+        "padding": (False, "do_not_pad"),
+        "lora_path": (),
+        "embed_overrides": (),
+        "embed_override_token_id": (),
         "prompt_name": (),
         "embed_dtype": ("float32",),
         "endianness": ("native", "little"),
@@ -41,6 +47,10 @@ class EmbeddingBody(Schema):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Count | None = None
     truncate_prompt_tokens: Annotated[StrictInt, Field(ge=-1)] | None = None
+    normalize: bool | None = Field(
+        None, validation_alias=AliasChoices("normalize", "use_activation")
+    )
+    embd_normalize: Literal[-1, 2] | None = None  # llama.cpp's: none, or to unit length
 
     def translate(self) -> EmbeddingRequest:
         if self.truncate_prompt_tokens == 0:
@@ -51,7 +61,9 @@ class EmbeddingBody(Schema):
             if len(given) > LONGEST_INPUT:
                 reason = f"it has {len(given):,} characters or ids, of {LONGEST_INPUT:,} at most"
                 raise refusal(f"input[{place}]", reason)
-        return EmbeddingRequest(self.input, self.truncate_prompt_tokens, self.dimensions)
+        unit_length = self.embd_normalize == 2 if self.embd_normalize else None
+        normalize = agreed({"normalize": self.normalize, "embd_normalize": unit_length})
+        return EmbeddingRequest(self.input, self.truncate_prompt_tokens, self.dimensions, normalize)
 
     def answer(self, model: str, embedded: Embedded) -> Iterator[bytes]:
         """In chunks, since the whole may be a hundred megabytes and take seconds to write."""

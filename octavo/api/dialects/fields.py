@@ -1,116 +1,84 @@
-"""The kinds of field that dialects share, and their limits."""
+"""The base classes of every body that asks for a generation, and the helpers that they share."""
 
 import abc
 import json
 from dataclasses import replace
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar
 
-import pydantic_core
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, StrictInt
+from pydantic import Field
 
-from octavo.api.body import Schema, refusal
+from octavo.api.body import Schema, Unsupported, agreed, load_json, not_supported, refusal
+from octavo.api.dialects import vendor_fields
+from octavo.api.dialects.field_types import (
+    MOST_BIASES,
+    MOST_CHOICES,
+    MOST_STOP_IDS,
+    MOST_TOOLS,
+    Alternatives,
+    Amount,
+    BadWords,
+    Count,
+    LogitBias,
+    Messages,
+    Object,
+    Penalty,
+    Priority,
+    Repetition,
+    RequestId,
+    Salt,
+    Seed,
+    Share,
+    Source,
+    Stops,
+    Temperature,
+    Text,
+    TokenIds,
+    ToolList,
+    ToolName,
+    TopK,
+    bounded,
+    unreadable,
+)
+from octavo.api.dialects.output_format import OutputFormatFields, any_object, one_shape
+from octavo.api.dialects.thinking import ThinkingFields, effort_variables
 from octavo.api.generation import GenerationRequest
-from octavo.engine.messages import MOST_ALTERNATIVES, Route
-from octavo.text.prompts import Json, Prompt, Shape, Tools
+from octavo.engine.messages import Route
+from octavo.text.prompts import Conversation, Json, Prompt, Tools
 
-T = TypeVar("T")
-
-MOST_N, MOST_CHOICES = 128, 1024
-MOST_STOPS, LONGEST_STOP = 256, 4096
-MOST_MESSAGES, MOST_TOOLS = 65536, 1024
-MOST_BIASES, MOST_STOP_IDS = 1 << 18, 1024  # the first over all choices
-LARGEST_SCHEMA = 1 << 20  # characters
-_TOOL_NAME = r"^[A-Za-z0-9_.:/-]{1,128}$"
-_TEXT_PARTS = "text", "input_text", "output_text"
-
-
-def _not_bool(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("Input should be a number")
-    return value
-
-
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
-
-
-def _text_of(content: object) -> object:
-    if not isinstance(content, list):
-        return content
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if isinstance(kind, str) and kind not in _TEXT_PARTS:
-            raise ValueError(unreadable(kind))
-        if kind not in _TEXT_PARTS or not isinstance(part.get("text"), str):
-            raise ValueError('each part should be {"type": "text", "text": a string}')
-    return "\n".join(part["text"] for part in content)
-
-
-def unreadable(kind: str) -> str:
-    return f"a part of type {kind[:32]!r} is not supported: this model reads text"
-
-
-def read_prompts(value: Any, *, most: int = MOST_CHOICES) -> Any:
-    """A batch as it is, and a lone prompt as a batch of one."""
-    several = isinstance(value, list) and value and isinstance(value[0], str | list)
-    if several and len(value) > most:
-        raise ValueError(f"a request may have {most} prompts at most")
-    for prompt in value if several else [value]:
-        if not (
-            isinstance(prompt, str) or (type(prompt) is list and set(map(type, prompt)) <= {int})
-        ):
-            raise ValueError("Input should be a string, a list of token ids, or a list of those")
-    return value if several else [value]
-
-
-def bounded(value: T) -> T:
-    if len(json.dumps(value, allow_nan=False, ensure_ascii=False)) > LARGEST_SCHEMA:
-        raise ValueError(f"it is over {LARGEST_SCHEMA >> 20} MiB")
-    return value
-
-
-def _json_text(value: object) -> object:
-    return pydantic_core.from_json(value) if isinstance(value, str) else value
-
-
-def _number(**bounds: Any) -> tuple[Any, ...]:
-    return Field(**bounds), BeforeValidator(_not_bool)
-
-
-Count = Annotated[int, *_number(ge=1)]
-Amount = Annotated[int, *_number(ge=0)]
-Siblings = Annotated[int, *_number(ge=1, le=MOST_N)]
-Alternatives = Annotated[int, *_number(ge=0, le=MOST_ALTERNATIVES)]
-Priority = Annotated[int, *_number(ge=-(2**63), lt=2**63)]
-Seed = Annotated[int, *_number(ge=-(2**63), lt=2**64)]
-TopK = Annotated[int, *_number(ge=-1)]
-Temperature = Annotated[float, *_number(ge=0, le=1e6)]
-Share = Annotated[float, *_number(ge=0, le=1)]
-Penalty = Annotated[float, *_number(ge=-2, le=2)]
-Repetition = Annotated[float, *_number(ge=0.01, le=100)]
-Bias = Annotated[float, *_number(ge=-100, le=100)]
-TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
-Stops = Annotated[
-    tuple[Annotated[str, Field(max_length=LONGEST_STOP)], ...],
-    Field(max_length=MOST_STOPS, fail_fast=True),
-    BeforeValidator(_listed, str | list[str]),
-    AfterValidator(lambda stops: tuple(filter(None, stops))),
+__all__ = [
+    "MOST_TOOLS",
+    "Alternatives",
+    "Amount",
+    "Asking",
+    "Count",
+    "Messages",
+    "Object",
+    "Priority",
+    "Sampling",
+    "Source",
+    "Stops",
+    "Text",
+    "ToolList",
+    "ToolName",
+    "any_object",
+    "bounded",
+    "effort_variables",
+    "offer",
+    "one_shape",
+    "read_arguments",
+    "tool_call",
+    "tool_spec",
+    "unreadable",
+    "within_limit",
 ]
-Text = Annotated[str, BeforeValidator(_text_of, str | list[dict[str, str]])]
-Prompts = Annotated[
-    list[str | list[int]], PlainValidator(read_prompts, str | list[int] | list[str | list[int]])
-]
-Messages = Annotated[list[T], Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)]
-ToolList = Annotated[list[T], Field(max_length=MOST_TOOLS, fail_fast=True)]
-ToolName = Annotated[str, Field(pattern=_TOOL_NAME)]
-Object = Annotated[Json, AfterValidator(bounded)]
-SchemaOrText = Annotated[Object, BeforeValidator(_json_text, Json | str)]
-Source = Annotated[str, Field(max_length=LARGEST_SCHEMA)]
-Choices = Annotated[list[str], Field(min_length=1, fail_fast=True), AfterValidator(bounded)]
+
+_UNLIMITED_TOKENS = 2**31 - 1  # clamped to the context, like any other limit
 
 
 class Asking(Schema, abc.ABC):
     # A body that asks for a generation.
+    ignored = vendor_fields.WITHOUT_EFFECT
+    unsupported: ClassVar[Unsupported] = vendor_fields.UNSUPPORTED
 
     smg_prefill_priority: Priority | None = None  # higher runs first, as in SGLang
     smg_decode_priority: Priority | None = None
@@ -139,7 +107,12 @@ class Asking(Schema, abc.ABC):
         return [r if decode is None else replace(r, priority=-decode) for r in requests], route
 
 
-class Sampling(Schema):
+class Sampling(ThinkingFields, OutputFormatFields):
+    # The fields that work on every route that generates, under any of their synonyms.
+    # A route declares its own limit of tokens, since their defaults differ.
+    ignored = vendor_fields.WITHOUT_EFFECT
+    unsupported: ClassVar[Unsupported] = vendor_fields.UNSUPPORTED
+
     temperature: Temperature | None = None
     top_p: Share | None = None
     top_k: TopK | None = None
@@ -147,18 +120,91 @@ class Sampling(Schema):
     repetition_penalty: Repetition | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    logit_bias: Annotated[dict[int, Bias], Field(max_length=MOST_BIASES)] = {}
+    repeat_last_n: int = -1  # llama.cpp's window for the penalties; -1 is the whole context
+    logit_bias: LogitBias = {}
+    bad_words: BadWords = ()
     seed: Seed | None = None
+    min_tokens: Amount = 0
     stop: Stops = ()
     stop_token_ids: Annotated[TokenIds, Field(max_length=MOST_STOP_IDS)] = []
+    include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
+    add_special_tokens: bool | None = None
+    priority: Priority = 0
+    request_id: RequestId | None = None
+    cache_salt: Salt = ""
+    extra_key: Salt = ""
+
+    @classmethod
+    def normalized(cls, body: Json) -> Json:
+        """Unpacks SGLang's `sampling_params`, and reads llama.cpp's `n_predict` of -1."""
+        if isinstance(body.get("sampling_params"), dict):
+            params = body.pop("sampling_params")
+            body = merged(body, params)
+        if body.get("n_predict") == -1:
+            del body["n_predict"]
+            if body.keys().isdisjoint(vendor_fields.TOKEN_LIMITS):
+                body["n_predict"] = _UNLIMITED_TOKENS
+        return super().normalized(body)
 
     def request(self, prompt: Prompt, **options: Any) -> GenerationRequest:
-        values = {name: getattr(self, name) for name in Sampling.model_fields}
-        values["stops"] = values.pop("stop")
-        values["stop_token_ids"] = frozenset(self.stop_token_ids)
-        return GenerationRequest(prompt, **values | options)
+        """Builds the request. `options` are further fields of it, and win unless they are None."""
+        self._check(options.get("max_tokens"))
+        values: Json = {
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "top_k": self.top_k,
+            "min_p": self.min_p,
+            "repetition_penalty": self.repetition_penalty,
+            "presence_penalty": self.presence_penalty,
+            "frequency_penalty": self.frequency_penalty,
+            "logit_bias": self.logit_bias,
+            "bad_words": self.bad_words,
+            "seed": None if self.seed == -1 else self.seed,  # random, to vLLM and llama.cpp
+            "min_tokens": self.min_tokens,
+            "stops": self.stop,
+            "stop_token_ids": frozenset(self.stop_token_ids),
+            "keep_stop": self.include_stop_str_in_output,
+            "ignore_eos": self.ignore_eos,
+            "skip_special_tokens": self.skip_special_tokens,
+            "add_special_tokens": self.add_special_tokens,
+            "priority": self.priority,
+            "label": self.request_id,
+            "cache_salt": joined_salt(self.cache_salt, self.extra_key),
+            "thinking_budget": self.requested_budget(),
+            "shape": one_shape(options.pop("shape", None), self.requested_shape()),
+        }
+        values |= {name: value for name, value in options.items() if value is not None}
+        if isinstance(prompt, Conversation):
+            prompt = replace(prompt, variables={**prompt.variables, **self.template_variables()})
+        else:
+            self.refuse_template_fields()
+        return GenerationRequest(prompt, **values)
+
+    def _check(self, max_tokens: int | None) -> None:
+        if max_tokens is not None and self.min_tokens > max_tokens:
+            raise refusal("min_tokens", f"it is above the limit of tokens ({max_tokens})")
+        repeats = self.repetition_penalty not in (None, 1)
+        penalised = repeats or self.presence_penalty or self.frequency_penalty
+        if penalised and self.repeat_last_n != -1:
+            raise not_supported("repeat_last_n", (-1,))
+
+
+def merged(outer: Json, sampling_params: Json) -> Json:
+    """The fields of a body and of its `sampling_params` as one object. They must not disagree."""
+    return outer | {
+        name: agreed({name: outer.get(name), f"sampling_params.{name}": value})
+        for name, value in sampling_params.items()
+        if value is not None
+    }
+
+
+def joined_salt(cache_salt: str, extra_key: str) -> str:
+    """SGLang has two fields that divide the prefix cache, and a request may set both."""
+    return (
+        json.dumps([cache_salt, extra_key]) if cache_salt and extra_key else cache_salt or extra_key
+    )
 
 
 def within_limit(requests: list[GenerationRequest]) -> list[GenerationRequest]:
@@ -167,17 +213,6 @@ def within_limit(requests: list[GenerationRequest]) -> list[GenerationRequest]:
     if sum(request.n * len(request.logit_bias) for request in requests) > MOST_BIASES:
         raise refusal("logit_bias", f"its entries times the choices may be {MOST_BIASES} at most")
     return requests
-
-
-def one_shape(*shapes: Shape | None) -> Shape | None:
-    given = [shape for shape in shapes if shape and shape.source is not None]
-    if len(given) > 1:
-        raise refusal(given[1].field, f"it cannot be given together with {given[0].field}")
-    return given[0] if given else None
-
-
-def any_object(field: str) -> Shape:
-    return Shape("json", {"type": "object"}, field)
 
 
 def tool_spec(
@@ -214,19 +249,19 @@ def offer(specs: list[Json], mode: str, names: list[str] | None, parallel: bool)
 
 
 def read_arguments(text: str) -> Json:
-    """As much as can be read of a call's arguments, which may be empty or cut off."""
+    """A call's arguments as an object, as far as they go if they are cut off.
+
+    Templates take only objects, so anything else is kept under the key `arguments`.
+    """
     try:
-        value = pydantic_core.from_json(text, allow_inf_nan=False, allow_partial="trailing-strings")
+        value = load_json(text.encode(), allow_inf_nan=False, allow_partial="trailing-strings")
         json.dumps(value, allow_nan=False)
     except ValueError:
-        return {}
-    return value if isinstance(value, dict) else {}
+        value = text.strip()
+    if isinstance(value, dict):
+        return value
+    return {} if value in (None, "", []) else {"arguments": value}
 
 
 def tool_call(call_id: str, name: str, arguments: Json) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def effort_variables(effort: str | None) -> Json:
-    """Templates read the one or the other."""
-    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}

@@ -3,32 +3,27 @@
 import re
 import time
 
+from octavo.api.dialects import openai_messages
 from octavo.api.dialects.events import DONE, data
-from octavo.api.dialects.fields import (
-    Asking,
-    Count,
-    Messages,
-    Sampling,
-    Share,
-    Temperature,
-    TopK,
-)
+from octavo.api.dialects.field_types import Count, Messages, Share, Temperature, TopK
+from octavo.api.dialects.fields import Asking, Sampling
 from octavo.api.dialects.openai_answer import error_body
-from octavo.api.dialects.openai_request import Message
+from octavo.api.dialects.openai_messages import Message
 from octavo.api.generation import Delta, Generation, GenerationRequest
 from octavo.errors import RequestError
 from octavo.text.prompts import Conversation, Json
 
 
 class PlainChatBody(Asking, Sampling):
-    ignored = frozenset({"model"})
+    ignored = frozenset({"model", "stream"})  # the route decides whether it streams
 
     messages: Messages[Message]
     max_new_tokens: Count = 512
     temperature: Temperature = 1.0
 
     def translate(self) -> list[GenerationRequest]:
-        conversation = Conversation([message.translate() for message in self.messages])
+        messages, continued = openai_messages.translate(self.messages), self.messages[-1].is_prefix
+        conversation = Conversation(messages, ending="continued" if continued else "new turn")
         return [self.request(conversation, max_tokens=self.max_new_tokens, parsed=False)]
 
 
@@ -40,12 +35,13 @@ class StreamedChatBody(PlainChatBody):
 
 class PlainChatWriter:
     def __init__(self, body: PlainChatBody, generation: Generation) -> None:
-        self._generation = generation
+        self._id, self._generation = body.request_id or generation.id, generation
+        self._after_cr = False
 
     def whole(self, choices: list[Delta]) -> Json:
         usage, seconds = self._generation.usage, time.time() - self._generation.started
         return {
-            "id": self._generation.id,
+            "id": self._id,
             "content": choices[0].text(),
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,
@@ -55,8 +51,12 @@ class PlainChatWriter:
         }
 
     def event(self, delta: Delta) -> str:
+        # An event cannot hold a CR. CR, LF and CRLF are each one line break, even across deltas.
+        new = delta.text().removeprefix("\n" if self._after_cr else "")
+        if delta.text():
+            self._after_cr = new.endswith("\r")
         # In two events, the model's own "[DONE]" cannot pass for the stream's end.
-        texts = filter(None, re.split(r"(?<=\[DO)(?=NE\])", delta.text()))
+        texts = filter(None, re.split(r"(?<=\[DO)(?=NE\])", new))
         lines = (re.sub(r"\r\n?|\n", "\ndata: ", text) for text in texts)
         return "".join(f"data: {each}\n\n" for each in lines)
 
@@ -83,7 +83,7 @@ class PromptBody(Asking, Sampling):
 
 class PromptWriter:
     def __init__(self, body: PromptBody, generation: Generation) -> None:
-        self._id = generation.id
+        self._id = body.request_id or generation.id
 
     def whole(self, choices: list[Delta]) -> Json:
         (choice,) = choices

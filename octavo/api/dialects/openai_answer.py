@@ -1,7 +1,9 @@
 """OpenAI's chat and text completions, and its errors."""
 
 from octavo.api.dialects.events import DONE, Block, Blocks, data
-from octavo.api.dialects.openai_request import Completion
+from octavo.api.dialects.fields import read_arguments
+from octavo.api.dialects.openai_request import ChatBody, Completion
+from octavo.api.dialects.openai_tools import CUSTOM_INPUT
 from octavo.api.generation import Delta, Generation, TokenScore, Usage
 from octavo.errors import RequestError
 from octavo.text.prompts import Json
@@ -39,6 +41,8 @@ class CompletionWriter:
     def __init__(self, body: Completion, generation: Generation) -> None:
         self._options, self._generation = body.stream_options, generation
         self._scored = generation.requests[0].alternatives is not None
+        self._with_ids, self._n = body.return_token_ids, body.n
+        self._begun: set[int] = set()  # the choices that have been given their prompt's ids
 
     def whole(self, choices: list[Delta]) -> Json:
         entries = [self._choice(choice, self._content(choice)) for choice in choices]
@@ -57,7 +61,14 @@ class CompletionWriter:
         return data(error_body(error))
 
     def _content(self, delta: Delta) -> Json:
-        return {"text": delta.text()}
+        content: Json = {"text": delta.text()} | self._token_ids(delta.tokens)
+        if self._with_ids and delta.index not in self._begun:
+            self._begun.add(delta.index)
+            content["prompt_token_ids"] = self._generation.prompt_ids[delta.index // self._n]
+        return content
+
+    def _token_ids(self, tokens: list[int]) -> Json:
+        return {"token_ids": tokens} if self._with_ids else {}
 
     def _logprobs(self, scores: list[TokenScore]) -> Json:
         # An end token has its entry: harnesses ask for one token, and then drop the last entry.
@@ -92,11 +103,11 @@ class CompletionWriter:
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         generation = self._generation
         return {
-            "id": f"{self._prefix}-{generation.id}",
+            "id": generation.requests[0].label or f"{self._prefix}-{generation.id}",
             "object": kind,
             "created": int(generation.started),
             "model": generation.model,
-            "system_fingerprint": generation.fingerprint,
+            **({"system_fingerprint": generation.fingerprint} if generation.fingerprint else {}),
             "choices": choices,
         }
 
@@ -104,52 +115,86 @@ class CompletionWriter:
 class ChatWriter(CompletionWriter):
     _prefix, _whole, _chunk = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, body: Completion, generation: Generation) -> None:
+    def __init__(self, body: ChatBody, generation: Generation) -> None:
         super().__init__(body, generation)
         self._blocks: list[Blocks] = []  # of the choices that have begun
+        self._unsent_ids: dict[int, list[int]] = {}  # by choice
+        self._custom_tools, self._as_function_call = body.custom_tools, bool(body.functions)
 
     def event(self, delta: Delta) -> str:
-        content: Json = {}
         written = ""
         # The official client's helper needs the choices to begin in order, each with a bare role.
         for index in range(len(self._blocks), delta.index + 1):
+            role = {"role": "assistant", "content": "", "refusal": None}
+            opening = self._choice(Delta(index, delta.usage), {"delta": role})
+            written += self._send(opening | {"logprobs": None})
             self._blocks.append(Blocks())
-            role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
-            written += self._send(self._choice(Delta(index, delta.usage), {}) | role)
-        blocks = self._blocks[delta.index]
-        calls: dict[int, Json] = {}
-        for change, block, text in blocks.add(delta):
-            if block.kind != "call" and change == "grow":
-                key = "content" if block.kind == "text" else "reasoning_content"
-                content[key] = content.get(key, "") + text
-            elif block.kind == "call" and change != "close":
-                index = sum(earlier.kind == "call" for earlier in blocks.all[: block.index])
-                call = _call(block) if change == "open" else {"function": {}}
-                calls.setdefault(index, {"index": index} | call)["function"]["arguments"] = text
-        if calls:
-            content["tool_calls"] = list(calls.values())
+        self._unsent_ids.setdefault(delta.index, []).extend(delta.tokens)
         # As from OpenAI, the finish reason comes in a chunk with nothing else.
-        if content or delta.scores:
-            written += self._send(self._choice(delta, {"delta": content}) | {"finish_reason": None})
+        if (growth := self._growth(delta)) or delta.scores:
+            written += self._send(self._chunk_choice(delta, growth) | {"finish_reason": None})
         if delta.finish_reason:
-            written += self._send(self._choice(delta, {"delta": {}}) | {"logprobs": None})
+            written += self._send(self._chunk_choice(delta, {}) | {"logprobs": None})
         return written
 
+    def _growth(self, delta: Delta) -> Json:
+        """What the delta adds to its choice's message."""
+        blocks = self._blocks[delta.index]
+        growth: Json = {}
+        calls: dict[int, Json] = {}
+        for change, block, text in blocks.add(delta):
+            if block.kind != "call":
+                if change == "grow":
+                    key = "content" if block.kind == "text" else "reasoning_content"
+                    growth[key] = growth.get(key, "") + text
+                continue
+            index = sum(earlier.kind == "call" for earlier in blocks.all[: block.index])
+            if block.name in self._custom_tools:
+                if change == "close":  # its input is a JSON string until then
+                    calls[index] = {"index": index} | self._call(block)
+            elif change != "close":
+                call = self._call(block) if change == "open" else {"function": {}}
+                calls.setdefault(index, {"index": index} | call)["function"]["arguments"] = text
+        return growth | self._calls(list(calls.values()))
+
+    def _chunk_choice(self, delta: Delta, growth: Json) -> Json:
+        ids = self._token_ids(self._unsent_ids.pop(delta.index, []))
+        return self._choice(delta, {"delta": growth} | ids)
+
     def _content(self, delta: Delta) -> Json:
-        message: Json = {"role": "assistant", "content": delta.text()}
+        message: Json = {"role": "assistant", "content": delta.text(), "refusal": None}
         if reasoning := delta.text("reasoning"):
             message["reasoning_content"] = reasoning
-        if calls := [_call(block) for block in Blocks.of(delta) if block.kind == "call"]:
-            message |= {"content": message["content"] or None, "tool_calls": calls}
-        return {"message": message}
+        if calls := [self._call(block) for block in Blocks.of(delta) if block.kind == "call"]:
+            message |= {"content": message["content"] or None} | self._calls(calls)
+        return {"message": message} | self._token_ids(delta.tokens)
 
     def _logprobs(self, scores: list[TokenScore]) -> Json:
-        return {"content": chat_logprobs(scores)}
+        return {"content": chat_logprobs(scores), "refusal": None}
 
+    def _choice(self, delta: Delta, content: Json) -> Json:
+        choice = super()._choice(delta, content)
+        if self._as_function_call and delta.finish_reason == "tool_calls":
+            choice["finish_reason"] = "function_call"
+        return choice
 
-def _call(block: Block) -> Json:
-    function = {"name": block.name, "arguments": block.text}
-    return {"id": f"call_{block.id}", "type": "function", "function": function}
+    def _envelope(self, kind: str, choices: list[Json]) -> Json:
+        envelope = super()._envelope(kind, choices)
+        if self._with_ids and not self._blocks:  # the whole answer, or a stream's first chunk
+            envelope["prompt_token_ids"] = self._generation.prompt_ids[0]
+        return envelope
+
+    def _call(self, block: Block) -> Json:
+        if block.name in self._custom_tools:
+            custom = {"name": block.name, "input": read_arguments(block.text).get(CUSTOM_INPUT, "")}
+            return {"id": f"call_{block.id}", "type": "custom", "custom": custom}
+        function = {"name": block.name, "arguments": block.text}
+        return {"id": f"call_{block.id}", "type": "function", "function": function}
+
+    def _calls(self, calls: list[Json]) -> Json:
+        if calls and self._as_function_call:
+            return {"function_call": calls[0]["function"]}
+        return {"tool_calls": calls} if calls else {}
 
 
 def _printable(token: bytes) -> str:

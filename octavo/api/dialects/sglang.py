@@ -1,58 +1,45 @@
 """/generate in SGLang's shape."""
 
 import time
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, PlainValidator
+from pydantic import AliasChoices, BeforeValidator, Field, PlainValidator
 
 from octavo.api.body import refusal
 from octavo.api.dialects import fields
 from octavo.api.dialects.events import DONE, data
-from octavo.api.dialects.fields import (
+from octavo.api.dialects.field_types import (
     MOST_CHOICES,
     Amount,
-    Asking,
     Priority,
-    Sampling,
-    SchemaOrText,
-    Seed,
+    RequestId,
+    Salt,
     Siblings,
-    Source,
+    read_prompts,
 )
+from octavo.api.dialects.fields import Asking, Sampling
 from octavo.api.dialects.openai_answer import error_body
 from octavo.api.generation import Delta, Generation, GenerationRequest
 from octavo.errors import RequestError
-from octavo.text.prompts import Json, Prompt, Shape
+from octavo.text.prompts import Json, Prompt
 
 
 class SglangSampling(Sampling):
-    ignored = frozenset({"spaces_between_special_tokens", "stream_interval"})
-    unsupported: ClassVar = {"structural_tag": (), "stop_regex": ([],)}
+    field_prefix = "sampling_params."
 
     max_new_tokens: Amount = 128
-    min_new_tokens: Amount = 0
     n: Siblings = 1
-    sampling_seed: Seed | None = None
-    no_stop_trim: bool = False
-    json_schema: SchemaOrText | None = None
-    regex: Source | None = None
-    ebnf: Source | None = None
 
-    def translate(self, prompt: Prompt, label: str | None, priority: int) -> GenerationRequest:
+    def translate(
+        self, prompt: Prompt, label: str | None, salt: str | None, priority: int
+    ) -> GenerationRequest:
         return self.request(
             prompt,
             n=self.n,
             max_tokens=self.max_new_tokens,
-            min_tokens=self.min_new_tokens,
-            keep_stop=self.no_stop_trim,
-            shape=fields.one_shape(
-                Shape("json", self.json_schema, "sampling_params.json_schema"),
-                Shape("regex", self.regex, "sampling_params.regex"),
-                Shape("grammar", self.ebnf, "sampling_params.ebnf"),
-            ),
-            priority=priority,
+            priority=-(priority or self.priority),
             label=label,
-            seed=self.seed if self.sampling_seed is None else self.sampling_seed,
+            cache_salt=salt,
         )
 
 
@@ -61,37 +48,44 @@ def _listed(value: object) -> object:
 
 
 def _checked(value: Any) -> Any:
-    fields.read_prompts(value)
+    read_prompts(value)
     return value
 
 
-Label = Annotated[str, Field(max_length=256)]
 Each = Field(min_length=1, max_length=MOST_CHOICES, fail_fast=True)
+RequestIds = Annotated[list[RequestId], Each, BeforeValidator(_listed, RequestId | list[RequestId])]
+Salts = Annotated[list[Salt], Each, BeforeValidator(_listed, Salt | list[Salt])]
 
 
 class SglangBody(Asking):
-    ignored = frozenset({"model", "log_metrics", "logprob_start_len", "return_text_in_logprobs"})
-    unsupported: ClassVar = {
-        "return_logprob": (False,),
-        "top_logprobs_num": (0,),
-        "return_hidden_states": (False,),
-        "input_embeds": (),
-        "image_data": ([],),
-        "lora_path": (),
-    }
+    ignored = frozenset({"model"})
 
     text: Annotated[Any, PlainValidator(_checked, str | list[str])] = None
     input_ids: Annotated[Any, PlainValidator(_checked, list[int] | list[list[int]])] = None
     sampling_params: Annotated[
         list[SglangSampling], Each, BeforeValidator(_listed, SglangSampling | list[SglangSampling])
     ] = [SglangSampling()]
-    rid: Annotated[list[Label], Each, BeforeValidator(_listed, Label | list[Label])] | None = None
+    rid: RequestIds | None = Field(default=None, validation_alias=AliasChoices("rid", "request_id"))
+    cache_salt: Salts = [""]
+    extra_key: Salts = [""]
     priority: Priority = 0  # higher runs first
     stream: bool = False
 
     @classmethod
     def fits(cls, value: Json) -> bool:
         return value.get("text") is not None or value.get("input_ids") is not None
+
+    @classmethod
+    def normalized(cls, body: Json) -> Json:
+        """Moves sampling fields that stand beside `sampling_params` into it."""
+        beside = {
+            k: body.pop(k) for k in sorted(body.keys() & SglangSampling.accepted - cls.accepted)
+        }
+        if not beside:
+            return body
+        if not isinstance(params := body.get("sampling_params", {}), dict):
+            raise refusal(min(beside), "it belongs in each entry of sampling_params")
+        return body | {"sampling_params": fields.merged(beside, params)}
 
     @property
     def given(self) -> Any:
@@ -100,17 +94,26 @@ class SglangBody(Asking):
     def translate(self) -> list[GenerationRequest]:
         if self.text is not None and self.input_ids is not None:
             raise refusal("input_ids", "it cannot be given together with text")
-        prompts = fields.read_prompts(self.given)
+        prompts = read_prompts(self.given)
 
         def spread(name: str, values: list[Any]) -> list[Any]:
             if len(values) not in (1, len(prompts)):
                 raise refusal(name, f"there are {len(values)}, for {len(prompts)} prompts")
             return values * (len(prompts) // len(values))
 
-        settings = spread("sampling_params", self.sampling_params)
-        rows = zip(settings, prompts, spread("rid", self.rid or [None]), strict=True)
+        rows = zip(
+            spread("sampling_params", self.sampling_params),
+            prompts,
+            spread("rid", self.rid or [None]),
+            map(
+                fields.joined_salt,
+                spread("cache_salt", self.cache_salt),
+                spread("extra_key", self.extra_key),
+            ),
+            strict=True,
+        )
         return fields.within_limit(
-            [each.translate(p, rid, -self.priority) for each, p, rid in rows]
+            [each.translate(p, rid, salt or None, self.priority) for each, p, rid, salt in rows]
         )
 
 
@@ -118,7 +121,7 @@ class SglangWriter:
     def __init__(self, body: SglangBody, generation: Generation) -> None:
         self._generation = generation
         self._labels = [r.label for r in generation.requests for _ in range(r.n)]
-        self._several = len(self._labels) > 1 or fields.read_prompts(body.given) is body.given
+        self._several = len(self._labels) > 1 or read_prompts(body.given) is body.given
         self._so_far: dict[int, Delta] = {}
 
     def whole(self, choices: list[Delta]) -> Any:

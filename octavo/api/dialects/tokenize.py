@@ -5,13 +5,16 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from octavo.api.body import Schema, refusal
-from octavo.api.dialects.fields import Messages, TokenIds
-from octavo.api.dialects.openai_request import Message, Talk
+from octavo.api.dialects.field_types import Messages, TokenIds
+from octavo.api.dialects.openai_messages import Message
+from octavo.api.dialects.openai_request import Talk
 from octavo.text.prompts import EncodeJob
 
 
 class TokenizeBody(Talk):
-    unsupported: ClassVar = {"chat_template": ()}
+    ignored = frozenset({"response_format", "media_io_kwargs", "mm_processor_kwargs"})
+    # llama.cpp's, whose answer has another shape.
+    unsupported: ClassVar = {"content": (), "with_pieces": (False,), "parse_special": (True,)}
 
     model: str | None = None
     prompt: str | None = None
@@ -23,6 +26,10 @@ class TokenizeBody(Talk):
         prompt = self.conversation(self.messages) if self.messages else self.prompt
         if prompt is None or (self.messages and self.prompt is not None):
             raise refusal("prompt", "give either it or messages")
+        if not self.messages:
+            self.refuse_template_fields()
+            if self.tools or self.functions:
+                raise refusal("tools" if self.tools else "functions", "they need messages")
         return EncodeJob(
             prompt,
             add_special_tokens=self.add_special_tokens,
@@ -32,5 +39,7 @@ class TokenizeBody(Talk):
 
 
 class DetokenizeBody(Schema):
+    unsupported: ClassVar = {"skip_special_tokens": (False,)}
+
     model: str | None = None
     tokens: Annotated[TokenIds, Field(max_length=1 << 20)]

@@ -1,0 +1,97 @@
+"""The fields that ask for structured output, as OpenAI, vLLM, SGLang and llama.cpp spell them."""
+
+from typing import ClassVar, Literal
+
+from pydantic import Field
+
+from octavo.api.body import Schema, refusal
+from octavo.api.dialects.field_types import Choices, Object, SchemaOrText, Source
+from octavo.text.prompts import Shape
+
+
+class NamedSchema(Schema):
+    ignored = frozenset({"name", "description"})
+
+    schema_: Object | None = Field(default=None, alias="schema")
+    strict: bool | None = None
+
+    def shape(self, field: str) -> Shape:
+        if self.schema_ is None:
+            raise refusal(field, "the schema is missing")
+        return Shape("json", self.schema_, field, self.strict is False, bool(self.strict))
+
+
+class ResponseFormat(NamedSchema):
+    # Chat has the schema under `json_schema`, and /v1/responses beside the type.
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    def shape_if_any(self, field: str) -> Shape | None:
+        if self.type == "text":
+            return None
+        if self.type == "json_object" and self.schema_ is None:
+            return any_object(field)
+        return (self.json_schema or self).shape(field)
+
+
+PLAIN_TEXT = ResponseFormat(type="text")
+
+
+class StructuredOutputs(Schema):
+    ignored = frozenset({"disable_any_whitespace", "disable_additional_properties"})
+    unsupported: ClassVar = {"structural_tag": (), "whitespace_pattern": ()}
+
+    json_: SchemaOrText | None = Field(default=None, alias="json")
+    json_object: bool = False
+    regex: Source | None = None
+    choice: Choices | None = None
+    grammar: Source | None = None
+
+
+class OutputFormatFields(Schema):
+    field_prefix: ClassVar[str] = ""  # where these fields stand in the body, to name them in errors
+
+    response_format: ResponseFormat = PLAIN_TEXT
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: SchemaOrText | None = None
+    guided_regex: Source | None = None
+    guided_choice: Choices | None = None
+    guided_grammar: Source | None = None
+    json_schema: SchemaOrText | None = None
+    regex: Source | None = None
+    ebnf: Source | None = None
+    grammar: Source | None = None
+
+    def requested_shape(self) -> Shape | None:
+        nested = self.structured_outputs
+        shape = one_shape(
+            self.response_format.shape_if_any("response_format"),
+            any_object("structured_outputs.json_object") if nested.json_object else None,
+            Shape("json", nested.json_, "structured_outputs.json"),
+            Shape("regex", nested.regex, "structured_outputs.regex"),
+            Shape("choice", nested.choice, "structured_outputs.choice"),
+            Shape("grammar", nested.grammar, "structured_outputs.grammar"),
+            Shape("json", self.guided_json, "guided_json"),
+            Shape("regex", self.guided_regex, "guided_regex"),
+            Shape("choice", self.guided_choice, "guided_choice"),
+            Shape("grammar", self.guided_grammar, "guided_grammar"),
+            Shape("json", self.json_schema, "json_schema"),
+            # To SGLang and llama.cpp, an empty one asks for nothing.
+            Shape("regex", self.regex or None, "regex"),
+            Shape("grammar", self.ebnf or None, "ebnf"),
+            Shape("grammar", self.grammar or None, "grammar"),
+        )
+        return shape and shape._replace(field=self.field_prefix + shape.field)
+
+
+def one_shape(*shapes: Shape | None) -> Shape | None:
+    """The format that these fields ask for, or a 400 if they ask for two."""
+    given = [shape for shape in shapes if shape and shape.source is not None]
+    for other in given[1:]:
+        if (other.kind, other.source) != (given[0].kind, given[0].source):
+            raise refusal(other.field, f"it cannot be given together with {given[0].field}")
+    return given[0] if given else None
+
+
+def any_object(field: str) -> Shape:
+    return Shape("json", {"type": "object"}, field)
