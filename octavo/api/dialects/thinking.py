@@ -14,7 +14,7 @@ _SWITCHES = "enable_thinking", "thinking"  # Qwen's templates read the first, De
 
 class ThinkingObject(Schema):
     # `thinking`, as Anthropic and DeepSeek send it.
-    ignored = frozenset({"display"})
+    ignored = frozenset({"display", "block_binding"})
 
     type: str | None = None  # any but "disabled" turns it on
     effort: str | None = None
