@@ -54,8 +54,10 @@ class Choice:
             every = itertools.chain(scores, self._prompt_scores)
             spelled = {token for score in every for token, _ in score.alternatives}
             spelled.update(tokens, self._prompt if self._echo else ())
+        # An end token is no part of the text, unless the client named it and asked to keep it.
+        kept = self._request.stop_token_ids if self._request.keep_stop else ()
         return DecodeJob(
-            tokens[:-1] if reason == "stop" else tokens,  # an end token is no part of the text
+            tokens[:-1] if reason == "stop" and tokens[-1] not in kept else tokens,
             self._state,
             self.stops,
             reason is not None,

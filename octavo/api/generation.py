@@ -94,6 +94,7 @@ class Generation:
         self.id, self.started = uuid.uuid4().hex, time.time()
         self.requests, self.model, self.streamed = requests, model, streamed
         self.fingerprint: str | None = None  # known before the first delta
+        self.prompt_ids: list[list[int]] = []  # of each request, known before the first delta
         self.error: RequestError | None = None
         self._firsts = [sibling == 0 for request in requests for sibling in range(request.n)]
         self._unfinished = len(self._firsts)

@@ -140,6 +140,7 @@ class Pipeline:
             message = "Too many requests are waiting for a generator. Try again shortly."
             raise RequestError(message, code="queue_full", status=429)
         generation = Generation(requests, adapter or self._model.name, streamed)
+        generation.prompt_ids = [encoded.ids for encoded in prompts]
         flight = Flight(generation, adapter, account)
         for request, encoded in zip(requests, prompts, strict=True):
             generation.hold(request.n * len(encoded.ids) if encoded.echo else 0)
