@@ -5,6 +5,7 @@ import os
 import secrets
 import socket
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -164,14 +165,26 @@ def test_serving_the_network_takes_a_key_even_after_a_redeploy_to_loopback(clust
     cluster.shut_down()
 
 
+# `ray start --address` refuses to join a Ray that is bound to loopback.
+JOIN = """
+import signal, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+sizes = {"num_cpus": 1, "num_gpus": 1, "object_store_memory": 100 << 20}
+ports = {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": 0}
+node = Node(RayParams(gcs_address=sys.argv[1], node_ip_address="127.0.0.1", **sizes | ports))
+print("joined")
+signal.pause()
+"""
+
+
 def test_a_node_without_the_key_or_with_an_unusable_gpu_does_not_serve(cluster, tmp_path):
     """The key is on the node that joins, and the ingress is on the head."""
-    command = f"start --block --address 127.0.0.1:{cluster.ray_port} --num-cpus 1 --num-gpus 1"
-    command += f" --object-store-memory {100 << 20}"
     env = cluster.environment | {"OCTAVO_API_KEY": "key", "CUDA_VISIBLE_DEVICES": "99"}
-    with Process(BIN / "ray", *command.split(), env=env) as node:
+    with Process(sys.executable, "-c", JOIN, f"127.0.0.1:{cluster.ray_port}", env=env) as node:
         node.patience = 0
-        node.wait_for("Ray runtime started")
+        node.wait_for("joined")
         serve_deploy(cluster, changed(tmp_path))
         assert "needs an API key" in failure(cluster, "Ingress")
         assert "cannot use one" in failure(cluster, "Generator")
