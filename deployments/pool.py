@@ -250,8 +250,12 @@ def load_report(requests_of: Mapping[str, int]) -> dict[str, Any]:
 
 
 def cached_as(request: Request) -> bytes:
-    """Under another adapter the same tokens have other keys and values, so they share no prefix."""
-    salt = xxhash.xxh3_64_digest(request.adapter.encode()) if request.adapter else b""
+    """The bytes whose prefixes `cache_aware` routing compares.
+
+    As in the engine's cache, requests with different adapters or cache salts share no prefix.
+    """
+    scope = request.adapter, request.cache_salt
+    salt = xxhash.xxh3_64_digest(repr(scope).encode()) if any(scope) else b""
     try:
         return salt + array("i", request.prompt).tobytes()
     except OverflowError:  # the engine will refuse it

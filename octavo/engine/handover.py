@@ -86,7 +86,8 @@ class Handovers:
             if request.sampling.scores_prompt:  # it needs the logits, which no parcel has
                 self._loop.enter([request])
                 continue
-            if (same := (id(request.prompt), request.answered, request.adapter)) not in legs:
+            same = id(request.prompt), request.answered, request.adapter, request.cache_salt
+            if same not in legs:
                 tokens = [*request.prompt, *request.answered][:-1]
                 legs[same] = _Leg(tokens, (request.priority, not request.answered))
                 bisect.insort(self._gated, legs[same], key=lambda leg: leg.rank)
@@ -129,7 +130,15 @@ class Handovers:
         priority = asker.route.prefill_priority
         priority = asker.priority if priority is None else priority
         order = Request(
-            "", leg.tokens, SamplingParams(0), priority, route=asker.route, adapter=asker.adapter
+            "",
+            leg.tokens,
+            SamplingParams(0),
+            priority,
+            route=asker.route,
+            adapter=asker.adapter,
+            group=asker.group,
+            tenant=asker.tenant,
+            cache_salt=asker.cache_salt,
         )
         cached = self._scheduler.cached_blocks(Sequence(order))
         if len(leg.tokens) - cached * size < size:

@@ -23,6 +23,7 @@ class Sequence:
         "_hashes",
         "adapter",
         "blocks",
+        "cache_salt",
         "cached",
         "computed",
         "export_from",
@@ -48,6 +49,7 @@ class Sequence:
     def __init__(self, request: Request) -> None:
         self.id, self.tenant = request.id, request.tenant
         self.sampling, self.adapter = request.sampling, request.adapter
+        self.cache_salt = request.cache_salt
         self.tokens = array("i", [*request.prompt, *request.answered])
         self.prompt_length = len(request.prompt)
         self.computed = 0  # tokens whose keys and values are in `blocks`
@@ -84,15 +86,20 @@ class Sequence:
         return self.scored if self.scored < self.prompt_length - 1 else len(self.tokens) - 1
 
     def block_hash(self, index: int, block_size: int) -> bytes:
-        """Names a full block by its adapter and all tokens so far. A collision would leak text."""
+        """Names a full block by its adapter, its cache salt and all tokens up to its end.
+
+        The hash is cryptographic, since a collision would leak text.
+        """
         hashes = self._hashes
         while len(hashes) <= index:
             start = len(hashes) * block_size
-            before = hashes[-1] if hashes else _digest(repr(self.adapter).encode()).digest()
-            digest = _digest(before)
+            digest = _digest(hashes[-1] if hashes else self._root_hash())
             digest.update(self.tokens[start : start + block_size])
             hashes.append(digest.digest())
         return hashes[index]
+
+    def _root_hash(self) -> bytes:
+        return _digest(repr((self.adapter, self.cache_salt)).encode()).digest()
 
 
 class Guess:
