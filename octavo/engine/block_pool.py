@@ -37,6 +37,9 @@ class BlockPool:
     def find(self, block_hash: bytes) -> int | None:
         return self._block_of.get(block_hash)
 
+    def holders(self, block: int) -> int:
+        return self._holders[block]
+
     def count_idle(self, blocks: Iterable[int]) -> int:
         """How many of these `available` counts."""
         return sum(not self._holders[block] for block in blocks)

@@ -1,28 +1,25 @@
-"""Chooses each step's work: by priority, then arrival, within a token budget and the KV pool."""
+"""Chooses each step's work, within a token budget and the KV pool: by priority, then fairly."""
 
 import bisect
+import itertools
 import math
-import operator
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from octavo.engine.block_pool import BlockPool
+from octavo.engine.fair_queue import FairQueue, by_rank, remove_by_rank
+from octavo.engine.first_token import shorten_for_first_token
 from octavo.engine.messages import Parcel
-from octavo.engine.sequence import Guess, Sequence
+from octavo.engine.preemption import choose_victim, choose_victims_for, in_order_of_giving_way
+from octavo.engine.sequence import Sequence
+from octavo.engine.step import Chunk, Limits, Step
 
-_RANK = operator.attrgetter("rank")
+__all__ = ["MAX_OVERTAKES", "Chunk", "Limits", "Scheduler"]
 
-
-class Chunk(NamedTuple):
-    """The next `length` tokens of a sequence. Only one that reaches its end samples."""
-
-    sequence: Sequence
-    length: int
-    samples: bool
-    scores: range = range(0)  # the positions among them whose logits score the prompt
-    draft: tuple[Guess, ...] = ()  # these follow its last token, and each samples too
+MAX_OVERTAKES = 64  # of a sequence that does not fit; then the pool drains until it does
+_LOOKAHEAD = 16  # waiting groups that are tried for each start
+_PROMPT_SHARE = 0.25  # of a step, which a large group's streams leave to a small one's prompt
 
 
 class Arrival(NamedTuple):
@@ -32,89 +29,68 @@ class Arrival(NamedTuple):
     parcel: Parcel
 
 
-@dataclass(frozen=True)
-class Limits:
-    block_size: int
-    max_sequences: int  # and so the rows of logits
-    max_tokens: int  # in one step
-    # The context at which a token's attention costs as much as the rest of it. Prompt chunks
-    # shrink beyond it, so that a long prompt does not stall the other streams.
-    costly_context: int
-    prefix_caching: bool = True
-
-
 class Scheduler:
+    """Continuous batching with chunked prefill, prefix caching and fair shares.
+
+    A step has one token of each stream, and then chunks of prompts: those under way in order of
+    rank, and newcomers in the order of a `FairQueue`.
+    """
+
     def __init__(self, limits: Limits, pool: BlockPool) -> None:
         self.limits, self.pool = limits, pool
-        self.waiting: list[Sequence] = []  # both in order of rank
+        self.waiting: list[Sequence] = []  # both in order of rank; any thread may copy them
         self.running: list[Sequence] = []
         self.waiting_tokens = 0
         self.preemptions = 0
         self.on_preempt: Callable[[Sequence], None] = lambda sequence: None
         self.arrivals: list[Arrival] = []
+        self._queue: FairQueue[Sequence] = FairQueue()
+        self._shortened = False  # the last step; never two in a row, so large requests go on
         self._slots = list(reversed(range(limits.max_sequences)))  # a stack, like the blocks
 
     def add(self, sequence: Sequence) -> None:
-        bisect.insort(self.waiting, sequence, key=_RANK)
+        bisect.insort(self.waiting, sequence, key=by_rank)
         self.waiting_tokens += len(sequence.tokens)
+        self._queue.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence.blocks:
-            self.running.remove(sequence)
+            remove_by_rank(self.running, sequence)
+            self._queue.finish(sequence)
             self.pool.release(sequence.blocks)
             del sequence.blocks[:]
             self._slots.append(sequence.slot)
             sequence.state = None
         else:
-            self.waiting.remove(sequence)
-            self.waiting_tokens -= len(sequence.tokens)
+            self._leave_waiting(sequence)
+            self._queue.withdraw(sequence)
 
     def schedule(self) -> list[Chunk]:
-        preemptions = self.preemptions
-        for sequence in self.running:  # preemption shortens the list only from its end
-            self._make_room(sequence)
-
-        chunks = [Chunk(s, 1, True) for s in self.running if s.computed + 1 == len(s.tokens)]
-        budget = self.limits.max_tokens - len(chunks)
-        rows = self.limits.max_sequences - len(chunks)
+        preempted = self._grow()
+        step = Step(self.limits, [s for s in self.running if s.computed + 1 == len(s.tokens)])
+        step.unfit.update(preempted)
         prompts = [s for s in self.running if s.computed + 1 < len(s.tokens)]
-        in_flight: set[bytes] = set()  # the hashes of the blocks that are being computed
-
-        def advance(sequence: Sequence) -> None:
-            nonlocal budget, rows
-            cost = max(1.0, sequence.computed / self.limits.costly_context)
-            left = len(sequence.tokens) - sequence.computed
-            count = min(left, max(1, int(budget / cost)))
-            scores = range(0)
-            if sequence.scored < sequence.prompt_length - 1:
-                count = min(count, sequence.scored - sequence.computed + rows)
-                end = min(sequence.computed + count, sequence.prompt_length - 1)
-                scores = range(sequence.scored, end)
-            chunks.append(Chunk(sequence, count, count == left, scores))
-            rows -= len(scores) + (count == left)
-            budget -= round(count * cost)
-            in_flight.update(self._hash(sequence, i) for i in self._filled(sequence, count))
-
-        def admit_before(priority: float) -> None:
-            # A step that preempted admits nobody, or the newcomer would be next.
-            while budget > 0 and rows and self.waiting and self.preemptions == preemptions:
-                newcomer = self.waiting[0]
-                if newcomer.rank[0] >= priority or not self._admit(newcomer, in_flight):
-                    return
-                advance(newcomer)
-
+        if prompts or self.waiting:
+            self._pause_streams(step, prompts)
         for sequence in prompts:
-            admit_before(sequence.rank[0])
-            if budget > 0 and rows:
-                advance(sequence)
-        admit_before(math.inf)
+            self._admit(step, sequence.rank.priority - 1)
+            if step.has_room and sequence not in step.prompts:
+                self._prefill_shorter(step, sequence, prompts)
+                self._prefill(step, sequence)
+        self._admit(step, math.inf)
+        chunks = full = step.chunks()
+        if step.prompts and not self._shortened:
+            chunks = shorten_for_first_token(full, step, self._queue, self.limits)
+        self._shortened = len(chunks) < len(full)
         return chunks
 
     def complete(self, chunk: Chunk) -> None:
         """Notes that a chunk's keys and values are written."""
         sequence = chunk.sequence
-        for index in self._filled(sequence, chunk.length):
-            self.pool.publish(sequence.blocks[index], self._hash(sequence, index))
+        size = self.limits.block_size
+        if sequence.computed % size + chunk.length >= size:  # most chunks fill no block
+            for index in self._filled(sequence, chunk.length):
+                self.pool.publish(sequence.blocks[index], self._hash(sequence, index))
         sequence.computed += chunk.length
         sequence.scored += len(chunk.scores)
 
@@ -134,42 +110,153 @@ class Scheduler:
             count += 1
         return count
 
-    def _make_room(self, sequence: Sequence) -> None:
-        """Gives a sequence a block for its newest token, at the last-ranked one's expense."""
-        while len(sequence.blocks) * self.limits.block_size < len(sequence.tokens):
-            if self.pool.available:
-                sequence.blocks.append(self.pool.allocate())
-                continue
-            victim = self.running[-1]
-            self.remove(victim)
-            self.add(victim)
-            self.preemptions += 1
-            victim.preemptions += 1
-            self.on_preempt(victim)
-            if victim is sequence:
+    def _grow(self) -> list[Sequence]:
+        """Gives each sequence a block for its newest token. Returns those preempted for that."""
+        size, preempted = self.limits.block_size, []
+        for sequence in [s for s in self.running if len(s.blocks) * size < len(s.tokens)]:
+            while sequence.blocks and len(sequence.blocks) * size < len(sequence.tokens):
+                if self.pool.available:
+                    sequence.blocks.append(self.pool.allocate())
+                else:
+                    preempted.append(choose_victim(self.running, self._queue))
+                    self._preempt(preempted[-1])
+        return preempted
+
+    def _preempt(self, victim: Sequence) -> None:
+        self.remove(victim)
+        self.add(victim)
+        self.preemptions += 1
+        victim.preemptions += 1
+        self.on_preempt(victim)
+
+    def _pause_streams(self, step: Step, prompts: list[Sequence]) -> None:
+        """Keeps a large group's streams from leaving a small one's prompt only a token a step."""
+        tokens = math.ceil(_PROMPT_SHARE * self.limits.max_tokens) - step.budget
+        rows = math.ceil(_PROMPT_SHARE * self.limits.max_sequences) - step.rows
+        if tokens <= 0 and rows <= 0:
+            return
+        for sequence in [*prompts, *itertools.islice(self._queue.heads(), 1)]:
+            missing = max(tokens, rows) if sequence.is_scoring else tokens
+            if missing > 0 and (imbalance := self._queue.imbalance(sequence)):
+                larger = in_order_of_giving_way(imbalance[1])
+                streams = [s for s in larger if s.is_decoding]
+                for stream in streams[: min(missing, len(larger) // 2)]:
+                    step.pause(stream)
                 return
 
-    def _admit(self, sequence: Sequence, in_flight: set[bytes]) -> bool:
-        if len(self.running) >= self.limits.max_sequences:
-            return False
-        size = self.limits.block_size
+    def _prefill(self, step: Step, sequence: Sequence) -> None:
+        if step.has_room:
+            filled = self._filled(sequence, step.add_prompt(sequence).length)
+            step.in_flight.update(self._hash(sequence, index) for index in filled)
+
+    def _prefill_shorter(self, step: Step, long: Sequence, prompts: list[Sequence]) -> None:
+        """Offers half of the step to prompts with at most half as much work left as `long`."""
+        priority, most_work = long.rank.priority, self._work_left(long) / 2
+        if long.computed + self.limits.block_size <= long.reusable and self.limits.prefix_caching:
+            step.in_flight.add(self._hash(long, long.computed // self.limits.block_size))
+        shorter = [s for s in prompts if s.rank.priority == priority and s not in step.prompts]
+        kept_budget, kept_rows = step.budget // 2, step.rows // 2
+        step.budget, step.rows = step.budget - kept_budget, step.rows - kept_rows
+        for sequence in sorted(shorter, key=self._work_left):
+            if (work := self._work_left(sequence)) > most_work:
+                break
+            self._admit(step, priority, work / 2)
+            self._prefill(step, sequence)
+        self._admit(step, priority, most_work)
+        step.budget, step.rows = step.budget + kept_budget, step.rows + kept_rows
+
+    def _admit(self, step: Step, last_priority: float, most_work: float = math.inf) -> None:
+        """Starts waiting sequences for as long as the step has room."""
+        # In a full batch a newcomer gets the row of the stream that is preempted for it.
+        while self.waiting and step.budget > 0 and (step.rows > 0 or self._is_full):
+            if (newcomer := self._start_next(step, last_priority, most_work)) is None:
+                return
+            self._prefill(step, newcomer)
+
+    def _start_next(self, step: Step, last_priority: float, most_work: float) -> Sequence | None:
+        """Starts the first in turn that can start. Only a group with nothing running overtakes."""
+        unfit: list[Sequence] = []
+        for sequence in itertools.islice(self._queue.heads(), _LOOKAHEAD):
+            if sequence.rank.priority > last_priority:
+                break
+            if unfit and self._queue.running_in_group(sequence):
+                continue
+            if sequence not in step.unfit and self._may_fit(sequence):
+                if most_work < len(sequence.tokens) and most_work < self._uncached(sequence):
+                    continue
+                if (hits := self._find_hits(sequence, step.in_flight)) is None:
+                    continue
+                if self._make_room(step, sequence, hits):
+                    for other in unfit:
+                        other.overtaken += 1
+                    self._start(sequence, hits)
+                    return sequence
+                step.unfit.add(sequence)
+            if sequence.overtaken >= MAX_OVERTAKES:
+                break
+            unfit.append(sequence)
+            last_priority = sequence.rank.priority
+        return None
+
+    @property
+    def _is_full(self) -> bool:
+        return len(self.running) >= self.limits.max_sequences
+
+    @property
+    def _spare_blocks(self) -> int:
+        """What the pool has, less a block for each running sequence, which may need it soon."""
+        return self.pool.available - len(self.running)
+
+    def _may_fit(self, sequence: Sequence) -> bool:
+        """A quick test that spares a full batch the search of the prefix cache."""
+        has_room = not self._is_full and self._spare_blocks > 0
+        return has_room or self._queue.imbalance(sequence) is not None
+
+    def _make_room(self, step: Step, sequence: Sequence, hits: list[int]) -> bool:
+        """Whether a waiting sequence fits, after preempting for it where that is fair."""
+        new_blocks = self._blocks_for(sequence) - len(hits)
+        if not self._is_full and new_blocks + self.pool.count_idle(hits) <= self._spare_blocks:
+            return True
+        victims = choose_victims_for(
+            sequence, self._queue, self.pool, hits, new_blocks, needs_slot=self._is_full
+        )
+        for victim in victims or ():
+            self._preempt(victim)
+            step.drop(victim)
+            step.unfit.add(victim)  # its last token may not be known yet, nor so its hashes
+        return victims is not None
+
+    def _find_hits(self, sequence: Sequence, in_flight: set[bytes]) -> list[int] | None:
+        """Its first blocks in the prefix cache, or None if one step later there will be more."""
         hits: list[int] = []
-        for index in range(sequence.reusable // size if self.limits.prefix_caching else 0):
+        for index in range(self._reusable_blocks(sequence)):
             block_hash = self._hash(sequence, index)
             if (block := self.pool.find(block_hash)) is None:
-                if block_hash in in_flight:
-                    return False  # one step later it is a hit
-                break
+                return None if block_hash in in_flight else hits
             hits.append(block)
-        needed = -(-len(sequence.tokens) // size) - len(hits)
-        headroom = len(self.running)  # each of them may need its next block soon
-        if needed + self.pool.count_idle(hits) + headroom > self.pool.available:
-            return False
-        self.remove(sequence)
-        bisect.insort(self.running, sequence, key=_RANK)
-        sequence.slot = self._slots.pop()
+        return hits
+
+    def _uncached(self, sequence: Sequence) -> int:
+        """Estimates how many tokens a waiting sequence has to compute, in a few look-ups."""
+
+        def is_missing(index: int) -> bool:
+            return self.pool.find(self._hash(sequence, index)) is None
+
+        if sequence.parcel:
+            return 1
+        if not (reusable := self._reusable_blocks(sequence)) or is_missing(0):
+            return len(sequence.tokens)
+        cached = bisect.bisect_left(range(reusable), True, key=is_missing)
+        return len(sequence.tokens) - cached * self.limits.block_size
+
+    def _start(self, sequence: Sequence, hits: list[int]) -> None:
+        size, new_blocks = self.limits.block_size, self._blocks_for(sequence) - len(hits)
+        self._leave_waiting(sequence)
+        self._queue.start(sequence)
+        bisect.insort(self.running, sequence, key=by_rank)
+        sequence.slot, sequence.length_at_start = self._slots.pop(), len(sequence.tokens)
         self.pool.share(hits)
-        sequence.blocks.extend([*hits, *(self.pool.allocate() for _ in range(needed))])
+        sequence.blocks.extend([*hits, *(self.pool.allocate() for _ in range(new_blocks))])
         sequence.computed = len(hits) * size
         cached = sequence.computed
         parcel, sequence.parcel = sequence.parcel, None
@@ -182,7 +269,20 @@ class Scheduler:
             cached = max(cached, parcel.cached_tokens)
         if not sequence.generated:
             sequence.cached = cached
-        return True
+
+    def _leave_waiting(self, sequence: Sequence) -> None:
+        remove_by_rank(self.waiting, sequence)
+        self.waiting_tokens -= len(sequence.tokens)
+
+    def _work_left(self, sequence: Sequence) -> float:
+        left = len(sequence.tokens) - sequence.computed
+        return left * self.limits.token_cost(sequence.computed)
+
+    def _blocks_for(self, sequence: Sequence) -> int:
+        return -(-len(sequence.tokens) // self.limits.block_size)
+
+    def _reusable_blocks(self, sequence: Sequence) -> int:
+        return sequence.reusable // self.limits.block_size if self.limits.prefix_caching else 0
 
     def _filled(self, sequence: Sequence, count: int) -> range:
         """The blocks that `count` more tokens complete, if they are to be cached."""

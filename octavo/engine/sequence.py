@@ -2,17 +2,16 @@
 
 import functools
 import hashlib
-import itertools
 from array import array
 from typing import TYPE_CHECKING, Any
 
+from octavo.engine.fair_queue import Rank, group_of
 from octavo.engine.messages import Request, SamplingParams, Score
 from octavo.engine.penalties import Penalties
 
 if TYPE_CHECKING:
     from octavo.engine.grammar import Matcher
 
-_arrivals = itertools.count()
 _digest = functools.partial(hashlib.blake2b, digest_size=16)
 
 
@@ -27,9 +26,12 @@ class Sequence:
         "cached",
         "computed",
         "export_from",
+        "group",
         "id",
+        "length_at_start",
         "matcher",
         "most_tokens",
+        "overtaken",
         "parcel",
         "penalties",
         "preemptions",
@@ -47,7 +49,7 @@ class Sequence:
     )
 
     def __init__(self, request: Request) -> None:
-        self.id, self.tenant = request.id, request.tenant
+        self.id, self.tenant, self.group = request.id, request.tenant, group_of(request)
         self.sampling, self.adapter = request.sampling, request.adapter
         self.cache_salt = request.cache_salt
         self.tokens = array("i", [*request.prompt, *request.answered])
@@ -59,8 +61,9 @@ class Sequence:
         self.state: Any = None  # of a model with its own cache, or of speculation, while it runs
         self.most_tokens = request.sampling.max_tokens  # the engine may have room for fewer
         self._hashes: list[bytes] = []
-        # Lower runs first. A stream that has begun elsewhere goes before those that have not.
-        self.rank = request.priority, not request.answered, next(_arrivals)
+        self.rank = Rank.of(request)
+        self.overtaken = 0  # by later ones, while it did not fit
+        self.length_at_start = len(self.tokens)  # when it last went from waiting to running
         self.matcher = request.matcher
         self.penalties = Penalties.of(request)
         # The positions whose logits have scored the prompt token after them.
@@ -81,9 +84,19 @@ class Sequence:
         return len(self.tokens)
 
     @property
+    def is_decoding(self) -> bool:
+        """Whether a running sequence has generated a token since it last started."""
+        return len(self.tokens) > self.length_at_start
+
+    @property
+    def is_scoring(self) -> bool:
+        """Whether some of its prompt's log-probabilities are yet to be computed."""
+        return self.scored < self.prompt_length - 1
+
+    @property
     def reusable(self) -> int:
         """How many tokens may come from the prefix cache, since their logits are not wanted."""
-        return self.scored if self.scored < self.prompt_length - 1 else len(self.tokens) - 1
+        return self.scored if self.is_scoring else len(self.tokens) - 1
 
     def block_hash(self, index: int, block_size: int) -> bytes:
         """Names a full block by its adapter, its cache salt and all tokens up to its end.

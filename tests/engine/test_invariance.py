@@ -1,6 +1,7 @@
 """A request's logits depend on the request alone, bit for bit."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -77,6 +78,22 @@ def test_preempted(case, uncached):
     engine = case.engine(num_blocks=79, disable_prefix_caching=uncached)
     case.check(engine, request("elder", [5] * 16, 70), TARGET)
     assert engine.scheduler.preemptions
+
+
+def test_paused_and_preempted_for_a_smaller_request(case):
+    engine = case.engine(max_num_seqs=4, max_num_batched_tokens=200)
+    scored = request("scored", random_ids(30), 3, scores_prompt=True, alternatives=0)
+    step, late = engine.step, [scored]
+
+    def step_with_a_newcomer():
+        outputs = step()
+        if late and any(output.id == "target" for output in outputs):
+            engine.add(late.pop())
+        return outputs
+
+    engine.step = step_with_a_newcomer
+    group = [replace(each, group="large") for each in (*others(3), TARGET)]
+    assert case.check(engine, *group).preemptions == 1
 
 
 def test_on_two_threads_and_other_blocks(case):

@@ -1,5 +1,7 @@
 """Launching a step before the last one's tokens are read changes no answer."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -43,7 +45,7 @@ def test_under_stops_aborts_faults_and_preemption(tiny, plain, events, blocks, t
                     stop_token_ids=stop_ids,
                 )
             )
-            engine.add(sent[-1])
+            engine.add(replace(sent[-1], group="large" if name % 4 else ""))
     while engine.busy:
         outputs += engine.step()
     for name, expected in run(plain, *sent).items():

@@ -13,16 +13,17 @@ SIZE = 4
 
 
 class Bench:
-    """A scheduler over a cache whose slots each hold the whole prefix they were written for."""
+    """A scheduler over a cache whose slots each hold the salt and prefix they were written for."""
 
     def __init__(self, blocks, max_tokens=64, max_sequences=8, costly_context=10**6, caching=True):
         limits = Limits(SIZE, min(max_sequences, max_tokens), max_tokens, costly_context, caching)
         self.scheduler = Scheduler(limits, BlockPool(blocks))
         self.slots, self.computed, self.unscored = {}, 0, {}
 
-    def add(self, prompt, max_tokens=1, priority=0, scored=False):
-        asked = request(str(id(prompt)), prompt, max_tokens, scores_prompt=scored)
-        sequence = Sequence(dataclasses.replace(asked, priority=priority))
+    def add(self, prompt, max_tokens=1, priority=0, scored=False, group="", tenant="", salt=""):
+        asked = request(str(len(self.unscored)), prompt, max_tokens, scores_prompt=scored)
+        scope = {"group": group and tenant + group, "tenant": tenant, "cache_salt": salt}
+        sequence = Sequence(dataclasses.replace(asked, priority=priority, **scope))
         self.unscored[sequence] = list(range(len(prompt) - 1)) * scored
         self.scheduler.add(sequence)
         return sequence
@@ -30,16 +31,18 @@ class Bench:
     def step(self):
         scheduler, chunks = self.scheduler, self.scheduler.schedule()
         assert 0 < sum(chunk.length for chunk in chunks) <= scheduler.limits.max_tokens
-        assert len(chunks) <= scheduler.limits.max_sequences
+        assert len({chunk.sequence for chunk in chunks}) == len(chunks)
+        assert len(chunks) <= len(scheduler.running) <= scheduler.limits.max_sequences
         assert sum(c.samples + len(c.scores) for c in chunks) <= scheduler.limits.max_sequences
         for chunk in chunks:
             sequence = chunk.sequence
             for position in range(sequence.computed + chunk.length):
                 slot = sequence.blocks[position // SIZE], position % SIZE
+                content = sequence.cache_salt, sequence.tokens[: position + 1]
                 if position >= sequence.computed:
-                    self.slots[slot] = sequence.tokens[: position + 1]
+                    self.slots[slot] = content
                     self.computed += 1
-                assert self.slots[slot] == sequence.tokens[: position + 1]
+                assert self.slots[slot] == content
             for position in chunk.scores:
                 assert position == self.unscored[sequence].pop(0)
                 assert 0 <= position - sequence.computed < chunk.length
@@ -55,12 +58,18 @@ class Bench:
         return chunks
 
     def finish(self):
+        """Returns how many steps that took."""
+        steps = 0
         while self.scheduler.running or self.scheduler.waiting:
             self.step()
+            steps += 1
+        return steps
 
 
 prompts = st.lists(st.integers(0, 1), min_size=1, max_size=24)
-arrivals = st.tuples(prompts, st.integers(1, 16), st.integers(0, 2), st.booleans())
+groups, tenants, salts = (st.sampled_from(names) for names in (["g", "g", "h", ""], "ttu", "aab"))
+priorities = st.sampled_from([0, 0, 0, 1, 2])
+arrivals = st.tuples(prompts, st.integers(1, 16), priorities, st.booleans(), groups, tenants, salts)
 
 
 @settings(max_examples=300)
