@@ -5,7 +5,6 @@ prefill replica draws no token, and losing it or its blocks can change no answer
 """
 
 import asyncio
-import bisect
 import contextlib
 import contextvars
 import logging
@@ -13,8 +12,10 @@ import uuid
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field, replace
 
+from octavo.engine.fair_queue import FairQueue, Rank, group_of
 from octavo.engine.loop import EngineLoop
 from octavo.engine.messages import MOST_STRIKES, Output, Parcel, Request, SamplingParams
+from octavo.engine.queue_limits import Queued, fits_beside_largest
 from octavo.engine.scheduler import Scheduler
 from octavo.engine.sequence import Sequence
 from octavo.errors import RequestError
@@ -23,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 _GATE_SECONDS, _RETRY_SECONDS = 0.02, 0.5
 _UNPACKED_STEPS = 8  # the tokens that may wait in parcels, which take the host's memory
+_MAX_AWAY_PER_GROUP = 64  # calls to prefill, which Serve sends in order of arrival
 
 
 @dataclass(eq=False)
@@ -30,7 +32,9 @@ class _Leg:
     """One prefill, for the choices that have the same tokens."""
 
     tokens: list[int]  # but the last
-    rank: tuple[int, bool]
+    rank: Rank
+    tenant: str
+    group: str
     requests: dict[str, Request] = field(default_factory=dict)
     task: asyncio.Task[None] | None = None
 
@@ -48,7 +52,7 @@ class Handovers:
         self._loop, self._scheduler = loop, scheduler
         self._prefill, self._deliver = prefill, deliver
         self._legs: dict[str, _Leg] = {}  # by the id of each request that is not yet in the engine
-        self._gated: list[_Leg] = []  # in order of rank
+        self._gated: FairQueue[_Leg] = FairQueue()  # those that are away count as running
         self._away: set[_Leg] = set()
         self._gate: asyncio.Task[None] | None = None
         self._quarantine = asyncio.Lock()
@@ -75,9 +79,9 @@ class Handovers:
             self._loop.withdraw(leg.requests.pop(key))
             if not leg.requests and leg.task:
                 leg.task.cancel()
-                self._away.discard(leg)
+                self._leave_away(leg)
             elif not leg.requests:
-                self._gated.remove(leg)
+                self._gated.withdraw(leg)
         self._deliver([Output(key, [], finish_reason="abort") for key in stopped])
 
     def _sort(self, requests: list[Request]) -> None:
@@ -89,24 +93,43 @@ class Handovers:
             same = id(request.prompt), request.answered, request.adapter, request.cache_salt
             if same not in legs:
                 tokens = [*request.prompt, *request.answered][:-1]
-                legs[same] = _Leg(tokens, (request.priority, not request.answered))
-                bisect.insort(self._gated, legs[same], key=lambda leg: leg.rank)
+                legs[same] = _Leg(tokens, Rank.of(request), request.tenant, group_of(request))
+                self._gated.add(legs[same])
             legs[same].requests[request.id] = request
             self._legs[request.id] = legs[same]
 
     async def _let_through(self) -> None:
         while self._gated:
-            if not self._has_room(leg := self._gated[0]):
+            leg = next(filter(self._may_call, self._gated.heads()), None)
+            if leg is None or not (self._has_room(leg) or self._is_crowded_out(leg)):
                 await asyncio.sleep(_GATE_SECONDS)
                 continue
-            self._away.add(self._gated.pop(0))
+            self._gated.start(leg)
+            self._away.add(leg)
             leg.task = asyncio.create_task(self._fetch(leg))
+
+    def _may_call(self, leg: _Leg) -> bool:
+        return len(self._gated.running_in_group(leg)) < _MAX_AWAY_PER_GROUP
 
     def _has_room(self, leg: _Leg) -> bool:
         limits, waiting = self._scheduler.limits, self._scheduler.waiting_tokens
         promised = waiting + sum(len(other.tokens) for other in self._away)
         fits = promised + len(leg.tokens) <= self._scheduler.pool.available * limits.block_size
         return not promised or (fits and waiting <= _UNPACKED_STEPS * limits.max_tokens)
+
+    def _is_crowded_out(self, leg: _Leg) -> bool:
+        """Whether a larger tenant or request has the room. The scheduler will then make some."""
+        promised = [Queued(s.tenant, s.group, len(s.tokens)) for s in self._scheduler.waiting[:]]
+        promised += [Queued(other.tenant, other.group, len(other.tokens)) for other in self._away]
+        if any(other.group == leg.group for other in promised):
+            return False
+        limit = _UNPACKED_STEPS * self._scheduler.limits.max_tokens
+        return fits_beside_largest(Queued(leg.tenant, leg.group, len(leg.tokens)), promised, limit)
+
+    def _leave_away(self, leg: _Leg) -> None:
+        if leg in self._away:
+            self._away.remove(leg)
+            self._gated.finish(leg)
 
     async def _fetch(self, leg: _Leg) -> None:
         try:
@@ -119,7 +142,7 @@ class Handovers:
             self._loop.enter([replace(request, parcel=parcel) for request in self._close(leg)])
 
     def _close(self, leg: _Leg) -> list[Request]:
-        self._away.discard(leg)
+        self._leave_away(leg)
         for key in leg.requests:
             del self._legs[key]
         return list(leg.requests.values())

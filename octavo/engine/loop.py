@@ -9,8 +9,10 @@ from collections.abc import Callable, Iterable
 import torch
 
 from octavo.engine.engine import Engine
+from octavo.engine.fair_queue import group_of
 from octavo.engine.messages import MOST_WAITING, Output, Request, Stats
 from octavo.engine.observer import Observer
+from octavo.engine.queue_limits import Queued, fits_beside_largest
 from octavo.errors import RequestError
 
 logger = logging.getLogger(__name__)
@@ -37,6 +39,7 @@ class EngineLoop:
         # Requests to add, ids to abort, or None to stop.
         self._inbox: queue.SimpleQueue[list[Request] | set[str] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()  # over a request's move from the inbox to the scheduler
+        self._reserved: dict[str, Request] = {}  # those that the scheduler does not have yet
         self._inbox_requests = self._inbox_tokens = self._admitted = self._admissions = 0
         self._step_started: float | None = None
         self._slowest_step = 0.0
@@ -113,17 +116,33 @@ class EngineLoop:
                 self._engine.check(request)
         except RequestError as error:
             return error
-        scheduler = self._engine.scheduler
-        queued = scheduler.waiting_tokens + self._inbox_tokens
-        crowded = len(scheduler.waiting) + self._inbox_requests + len(requests) > MOST_WAITING
-        asked = sum(len(request.prompt) for request in distinct)
-        if crowded or (queued and queued + asked > self._most_queued):
+        if not self._has_room(requests, sum(len(request.prompt) for request in distinct)):
+            queued = self._engine.scheduler.waiting_tokens + self._inbox_tokens
             message = f"The server is busy, with {queued} prompt tokens waiting. Try again shortly."
             return RequestError(message, code="queue_full", status=429)
+        self._reserved.update((request.id, request) for request in requests)
         self._inbox_requests += len(requests)
         self._inbox_tokens += sum(len(request.prompt) for request in requests)
         self._admitted += len(requests)
         return None
+
+    def _has_room(self, requests: list[Request], tokens: int) -> bool:
+        """An empty queue takes any number of tokens."""
+        scheduler = self._engine.scheduler
+        queued = scheduler.waiting_tokens + self._inbox_tokens
+        count_fits = len(scheduler.waiting) + self._inbox_requests + len(requests) <= MOST_WAITING
+        tokens_fit = not queued or queued + tokens <= self._most_queued
+        if count_fits and tokens_fit:
+            return True
+        queue = [Queued(s.tenant, s.group, len(s.tokens)) for s in scheduler.waiting[:]]
+        queue += [Queued(r.tenant, group_of(r), len(r.prompt)) for r in self._reserved.values()]
+        asker = requests[0].tenant, group_of(requests[0])
+        if not (
+            tokens_fit or fits_beside_largest(Queued(*asker, tokens), queue, self._most_queued)
+        ):
+            return False
+        ones = (Queued(tenant, group, 1) for tenant, group, _ in queue)
+        return count_fits or fits_beside_largest(Queued(*asker, len(requests)), ones, MOST_WAITING)
 
     def _run(self) -> None:
         try:
@@ -149,14 +168,15 @@ class EngineLoop:
                 self._pace([output for key in message for output in self._engine.abort(key)])
                 self.observer.changed()
                 continue
-            with self._lock:
-                for request in message:
+            for request in message:
+                with self._lock:  # not around them all: the event loop may be waiting for it
                     self._engine.add(request)
                     self._unanswered.add(request.id)
                     self._leave_inbox(request)
         return True
 
     def _leave_inbox(self, request: Request) -> None:
+        self._reserved.pop(request.id, None)
         self._inbox_requests -= 1
         self._inbox_tokens -= len(request.prompt)
 

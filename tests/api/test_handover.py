@@ -192,3 +192,31 @@ async def test_each_leg_has_its_own_priority(pools):
     await made.answers(made.decode, asked(40, priority=3), route=Route(b"key", 1, -7))
     assert (made.orders[0].priority, made.decode.admitted[0].priority) == (-7, 3)
     assert made.orders[0].route.key == b"key"
+
+
+async def test_neither_pool_shares_blocks_between_salts(pools):
+    made, cached = pools(), []
+    for salt in "aba":
+        pipeline = Pipeline(made.decode, made.model, made.settings)
+        async with pipeline.open([asked(100, cache_salt=salt)], False) as generation:
+            cached += [choice.usage.cached_tokens for choice in await generation.whole()]
+    assert cached == [0, 0, 96] and [order.export_from for order in made.orders] == [0, 0]
+    assert made.prefill.loop.stats().prefilled_tokens == 2 * 98
+
+
+@pytest.mark.parametrize("blocks", [40, 4000], ids=["no room", "room for all"])
+async def test_a_small_request_reaches_prefill_beside_a_large_one_that_waits_for_it(pools, blocks):
+    made, small = pools(num_blocks=blocks), asked(50, 999)
+    (expected,) = await made.answers(made.single, small)
+
+    async def hold_the_large(request):
+        if len(request.prompt) == 39:
+            await asyncio.Event().wait()
+
+    made.mishap, pipeline = hold_the_large, Pipeline(made.decode, made.model, made.settings)
+    async with pipeline.open([asked(40, seed) for seed in range(300)], True):
+        await until(lambda: made.orders)
+        async with asyncio.timeout(20), pipeline.open([small], True) as generation:
+            (choice,) = await generation.whole()
+    assert choice.tokens == expected[0][1] and len(made.orders) <= 65
+    await made.settled()

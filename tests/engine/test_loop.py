@@ -1,9 +1,12 @@
+import random
 import threading
+from dataclasses import replace
 
 import pytest
 
 from octavo.engine.loop import EngineLoop
 from octavo.engine.messages import MOST_WAITING
+from octavo.engine.queue_limits import Queued, fits_beside_largest
 from tests.support import eventually, load, random_ids, request, run
 
 
@@ -75,6 +78,56 @@ def test_tiny_requests_cannot_queue_without_bound(rig):
     full.gate.clear()
     refusals = full.loop.submit([[request(str(i), [1], 1)] for i in range(MOST_WAITING + 3)])
     assert sum(refusal is not None for refusal in refusals) == 3
+
+
+def call(name, count, length, tenant=""):
+    """The requests of one HTTP request."""
+    requests = (request(f"{name}-{index}", [1] * length, 1) for index in range(count))
+    return [replace(each, group=name, tenant=tenant) for each in requests]
+
+
+def statuses(rig, *calls):
+    return [refusal and refusal.status for refusal in rig.loop.submit(list(calls))]
+
+
+@pytest.mark.parametrize("scheduled", [False, True])
+def test_one_request_that_fills_the_queue_gets_no_small_one_a_429(rig, scheduled):
+    full = rig(max_queued_tokens=100)
+    full.gate.clear()
+    if not scheduled:  # the engine stays in this step, and leaves its inbox alone
+        assert statuses(full, call("first", 1, 1)) == [None]
+        eventually(lambda: full.engine.scheduler.waiting)
+    assert statuses(full, call("large", 9 + 11 * scheduled, 11)) == [None]
+    eventually(lambda: len(full.engine.scheduler.waiting) == (20 if scheduled else 1))
+    later = call("large too", 12, 11), *(call(name, 1, 40) for name in "abc")
+    assert statuses(full, *later) == [429, None, None, 429]
+
+
+def test_requests_of_the_most_prompts_get_no_small_one_a_429(rig):
+    full = rig()
+    full.gate.clear()
+    calls = [call(name, MOST_WAITING // 2, 1) for name in "abc"]
+    assert statuses(full, *calls, call("small", 1, 1)) == [None, None, 429, None]
+
+
+def test_a_tenant_that_fills_the_queue_gets_no_other_a_429(rig):
+    full = rig(max_queued_tokens=100)
+    full.gate.clear()
+    assert statuses(full, *(call(str(i), 1, 10, "a") for i in range(11))) == [None] * 10 + [429]
+    others = statuses(full, *(call(f"b{i}", 1, 10, "b") for i in range(6)))
+    assert others == [None] * 5 + [429]
+
+
+def test_no_order_of_arrivals_makes_the_queue_more_than_three_times_its_limit():
+    for chance in map(random.Random, range(100)):
+        queue = []
+        for name in range(200):
+            newcomer = Queued(
+                chance.choice("abcd"), str(name), 1 + chance.randint(0, 150) // (1 + name)
+            )
+            if fits_beside_largest(newcomer, queue, 100):
+                queue.append(newcomer)
+        assert 100 <= sum(each.size for each in queue) <= 300
 
 
 def test_a_stalled_step_is_a_fault_and_idleness_is_not(rig):
