@@ -1,7 +1,11 @@
-"""Runs the encoder on threads. Large texts take turns on one, since each needs much memory."""
+"""Runs the encoder on threads, so that no text waits for one that is far larger.
+
+Small texts have several threads. Medium and large ones have one each, since they need much memory.
+"""
 
 import asyncio
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import TypeVar
@@ -12,19 +16,25 @@ from octavo.text.grammar_workers import GrammarWorkers
 from octavo.text.prompts import Conversation, Encoded, EncodeJob, Prompt
 
 T = TypeVar("T")
-_LARGE = 256 << 10  # characters or ids
+_SMALL, _MEDIUM = 256 << 10, 1536 << 10  # the most characters or ids in each
 
 
 class Lanes:
     def __init__(self, encoder: Encoder) -> None:
         self._encoder, self._grammars = encoder, GrammarWorkers()
-        self._small, self._large = ThreadPoolExecutor(4), ThreadPoolExecutor(1)
+        self._small = ThreadPoolExecutor(4)
+        self._medium, self._large = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
 
     async def encode(self, jobs: list[EncodeJob]) -> list[Encoded] | RequestError:
-        size = sum(_size(job.prompt) for job in jobs)
-        prompts = await self._run(size, lambda: list(map(self._encoder, jobs)))
-        if isinstance(prompts, RequestError):
-            return prompts
+        prompts: list[Encoded] = []
+        parts = list(_parts(jobs))
+        for size, part in parts:
+            # A request of many parts leaves the small texts' threads alone.
+            lane = self._lane(size if len(parts) == 1 else max(size, _MEDIUM))
+            done = await _run(lane, functools.partial(self._encode_all, part))
+            if isinstance(done, RequestError):
+                return done
+            prompts += done
         last, written = None, None
         for index, (job, encoded) in enumerate(zip(jobs, prompts, strict=True)):
             if wanted := self._encoder.grammar_job(job, encoded):
@@ -37,14 +47,35 @@ class Lanes:
         return prompts
 
     async def detokenize(self, ids: list[int]) -> str | RequestError:
-        return await self._run(len(ids), lambda: self._encoder.text_of(ids))
+        return await _run(self._lane(len(ids)), lambda: self._encoder.text_of(ids))
 
-    async def _run(self, size: int, work: Callable[[], T]) -> T | RequestError:
-        lane = self._large if size > _LARGE else self._small
-        try:
-            return await asyncio.get_running_loop().run_in_executor(lane, work)
-        except RequestError as error:
-            return error
+    def _encode_all(self, jobs: list[EncodeJob]) -> list[Encoded]:
+        return list(map(self._encoder, jobs))
+
+    def _lane(self, size: int) -> ThreadPoolExecutor:
+        if size <= _SMALL:
+            return self._small
+        return self._medium if size <= _MEDIUM else self._large
+
+
+async def _run(lane: ThreadPoolExecutor, work: Callable[[], T]) -> T | RequestError:
+    try:
+        return await asyncio.get_running_loop().run_in_executor(lane, work)
+    except RequestError as error:
+        return error
+
+
+def _parts(jobs: list[EncodeJob]) -> Iterator[tuple[int, list[EncodeJob]]]:
+    """Splits a request's prompts into runs, with their sizes. Other requests go between them."""
+    total, part = 0, list[EncodeJob]()
+    for job in jobs:
+        size = _size(job.prompt)
+        if part and total + size > _SMALL:
+            yield total, part
+            total, part = 0, []
+        total += size
+        part.append(job)
+    yield total, part
 
 
 def _size(prompt: Prompt) -> int:
