@@ -20,6 +20,7 @@ from octavo.api.generation import Generation, GenerationRequest
 from octavo.api.sampling import SamplingRules
 from octavo.api.waiting import ask, lost, timed_out, unless_failed
 from octavo.engine.messages import MOST_WAITING, PULSE_SECONDS, Output, Receipt, Request, Route
+from octavo.engine.queue_limits import Queued, fits_beside_largest
 from octavo.errors import RequestError
 from octavo.served import ServedModel
 from octavo.settings import Settings
@@ -59,7 +60,7 @@ class Pipeline:
         self._shares_cache = settings.share_prefix_cache
         self._flights: dict[str, Flight] = {}  # by the key of each unfinished choice
         self._calls: set[str] = set()  # to generators, still open
-        self._unrouted: dict[str, int] = {}  # those with no receipt yet, and their requests
+        self._unrouted: dict[str, Queued] = {}  # those with no receipt yet
         self._quarantine = asyncio.Lock()  # suspects resume one at a time
         self._undecoded: set[str] = set()
         self._decoding = False
@@ -136,7 +137,10 @@ class Pipeline:
         adapter: str | None,
         account: Account,
     ) -> Flight:
-        if sum(self._unrouted.values()) + sum(request.n for request in requests) > MOST_WAITING:
+        newcomer = Queued(account.tenant, "", sum(request.n for request in requests))
+        waiting = self._unrouted.values()
+        is_over = sum(each.size for each in waiting) + newcomer.size > MOST_WAITING
+        if is_over and not fits_beside_largest(newcomer, waiting, MOST_WAITING):
             message = "Too many requests are waiting for a generator. Try again shortly."
             raise RequestError(message, code="queue_full", status=429)
         generation = Generation(requests, adapter or self._model.name, streamed)
@@ -169,7 +173,8 @@ class Pipeline:
 
     def _submit(self, flight: Flight) -> None:
         requests = flight.begin_attempt()
-        self._unrouted[requests[0].id] = len(requests)
+        first = requests[0]
+        self._unrouted[first.id] = Queued(first.tenant, first.group, len(requests))
         self._detach(self._call(flight, requests))
 
     def _lose(self, flight: Flight, cause: BaseException | None) -> None:
