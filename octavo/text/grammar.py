@@ -1,5 +1,6 @@
 """Writes the llguidance grammar of an answer: a thought, then its shape or its tool calls."""
 
+import contextlib
 import json
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from octavo.errors import RequestError, one_line
 from octavo.text import bare_values, schemas
+from octavo.text.any_order import AnyOrder, Member, UnwritableError, literal, permutation
 from octavo.text.call_formats import (
     END_PARAMETER,
     END_THINK,
@@ -24,6 +26,8 @@ _NO_PARAMETERS = {"type": "object", "properties": {}}
 # What the XML format cannot hold a call's parameters to, as a whole.
 _BEYOND_XML = {"anyOf", "oneOf", "allOf", "$ref", "const", "enum", "patternProperties"}
 _BEYOND_XML |= {"minProperties", "maxProperties"}
+_ANY_OBJECT = {"type": "object"}
+_TAIL_CHARACTERS = 24  # enough for the first token of any prose
 _LIMITS = LLParserLimits(verbose_errors=False)
 
 
@@ -49,7 +53,7 @@ def write_grammar(job: GrammarJob) -> tuple[str, Syntax]:
 def _assemble(
     shape: Shape | None, tools: Tools | None, calls: CallFormat, thought: Thought
 ) -> tuple[list[Json], Syntax]:
-    if not tools and thought == "none" and shape:
+    if not tools and thought == "none" and shape and shape.kind != "json":
         return [_shaped(shape)], Syntax()
     if tools and shape and not tools.required:
         # Text of a given shape may hold a trigger, or begin as Llama's untagged call does.
@@ -57,34 +61,36 @@ def _assemble(
         calls = replace(calls, triggers=tagged or calls.triggers, anywhere=False)
     writer = _Writer(calls)
     writer.start(shape, tools, thought)
-    grammars = [{"lark_grammar": "\n".join(writer.rules)}, *writer.parts]
-    return grammars, Syntax(thought, calls if tools else None, writer.spellings)
+    return writer.grammars, Syntax(thought, calls if tools else None, writer.spellings)
 
 
 class _Writer:
     def __init__(self, calls: CallFormat) -> None:
         self._format = calls
         self.rules = ["ANY: /(?s:.*)/", r"GAP: /[ \n]{1,2}/"]
-        self.parts: list[Json] = []  # grammars that the rules name
+        self._parts: dict[str, Json] = {}  # grammars that the rules name, by their text
         self.spellings: dict[tuple[str, str], Spelling] = {}
 
+    @property
+    def grammars(self) -> list[Json]:
+        return [{"lark_grammar": "\n".join(self.rules)}, *self._parts.values()]
+
     def start(self, shape: Shape | None, tools: Tools | None, thought: Thought) -> None:
-        self.rules.append(f"TRIGGER: {' | '.join(map(_literal, self._format.triggers))}")
-        self.rules.append(f"thought[lazy]: ANY {_literal(END_THINK)}")
+        self.rules.append(f"TRIGGER: {' | '.join(map(literal, self._format.triggers))}")
+        self.rules.append(f"thought[lazy]: ANY {literal(END_THINK)}")
         if tools:
             self._calls(tools)
         if tools and not tools.required and not shape:
-            self.rules.append(rf"THINK: /\s*/ {_literal(THINK)}")
+            self.rules.append(rf"THINK: /\s*/ {literal(THINK)}")
             after = self._free("after", [])
             first = self._free("first", ["THINK"]) if thought == "optional" else after
             think, after = "THINK", f"thought {after}"
         else:
             choices = ["TRIGGER calls"] if tools else []
-            choices += (
-                [self._part(_shaped(shape))] if shape and not (tools and tools.required) else []
-            )
+            if shape and not (tools and tools.required):
+                choices.append(self._shape(shape))
             first = f"({' | '.join(choices)})"
-            think, after = _literal(THINK), f"thought GAP? {first}"
+            think, after = literal(THINK), f"thought GAP? {first}"
         starts = {"none": first, "open": after, "optional": f"{first} | {think} {after}"}
         self.rules.append(f"start: {starts[thought]}")
 
@@ -100,25 +106,50 @@ class _Writer:
         """What follows the first trigger."""
         form, functions = self._format, [spec["function"] for spec in tools.specs]
         choices = [
-            f"{_literal(function['name'] + form.after_name)} {self._arguments(function, tools)}"
+            f"{literal(function['name'] + form.after_name)} {self._arguments(function, tools)}"
             for function in functions
             if tools.names is None or function["name"] in tools.names
         ]
-        self.rules.append(f"call: ({' | '.join(choices)}) {_literal(form.after_arguments)}")
-        joint = _literal(form.joint) if form.joint else f"GAP? TRIGGER {_literal(form.lead)}"
-        more = f"({joint} call)*" if tools.parallel else ""
-        self.rules.append(f"calls: {_literal(form.lead)} call {more} {_literal(form.end)} GAP?")
+        self.rules.append(f"call: ({' | '.join(choices)}) {literal(form.after_arguments)}")
+        lead = literal(form.lead)
+        if not tools.parallel:
+            self.rules.append(f"calls: {lead} call {literal(form.end)} GAP?")
+        elif form.end:
+            more = f"({literal(form.joint or '')} call)*"
+            self.rules.append(f"calls: {lead} call {more} {literal(form.end)} GAP?")
+        else:
+            # A model that turns to prose is done calling. With prose masked, the likeliest token
+            # left would often open the same call again. So it may begin, and the parser drops it.
+            marks = " | ".join(map(literal, [form.before_name, *form.triggers]))
+            opening = f"TRIGGER {lead}"
+            if form.joint:
+                opening += f" | {literal(form.joint.lstrip('; '))}"
+            self.rules.append(rf"NEXT: /[\s;]{{0,8}}/ ({opening})")
+            self.rules.append(f"TAIL: /(?s:.{{1,{_TAIL_CHARACTERS}}})/ & ~(ANY ({marks}) ANY)")
+            self.rules.append(f"calls: {lead} call (NEXT call)* TAIL?")
+
+    def _shape(self, shape: Shape) -> str:
+        if shape.kind != "json":
+            return self._part(_shaped(shape))
+        schema = schemas.narrowed(shape.source)
+        if shape.lenient:
+            schema = schemas.without_patterns(schema, _is_unusable)
+        if fault := _fault(schemas.as_grammar(schema, shape.lenient)):
+            raise RequestError(f"{shape.field}: {fault}", shape.field, "invalid_grammar")
+        return self._json(schema, shape.lenient, shape.strict)
 
     def _arguments(self, function: Json, tools: Tools) -> str:
-        name, lenient = function["name"], not function.get("strict")
-        promised = tools.required or not lenient
+        name, strict = function["name"], bool(function.get("strict"))
+        promised = tools.required or strict
         schema = (function.get("parameters") or _NO_PARAMETERS) | {"type": "object"}
         if schema.get("properties") == {} and not schema.get("required"):
             schema = {"additionalProperties": False} | schema
-        fault = _fault(_json(schema, lenient))
-        if fault and not promised:  # tool servers write look-aheads
-            schema = schemas.without_patterns(schema)
-            fault = _fault(_json(schema, lenient))
+        schema = schemas.narrowed(schema)
+        if not strict:
+            schema = schemas.without_patterns(schema, _is_unusable)
+        fault = _fault(schemas.as_grammar(schema, not strict))
+        if fault and not promised:  # one tool server's mistake must not end an agent's every turn
+            schema, fault = _ANY_OBJECT, ""
         whole = schemas.resolved(schema, schema)
         if self._format.xml and promised and (keys := sorted(whole.keys() & _BEYOND_XML)):
             fault = fault or f"this model's format of calls cannot follow {keys[0]} at the top"
@@ -126,14 +157,30 @@ class _Writer:
             message = f"tools: the parameters of {name} cannot be used: {fault}"
             raise RequestError(message, "tools", "invalid_grammar")
         if self._format.xml:
-            return self._xml(name, whole, schema, lenient)
-        return self._part(_json(schema, lenient))
+            return self._xml(name, whole, schema, strict)
+        return self._json(schema, not strict, strict)
 
-    def _xml(self, tool: str, schema: Json, root: Json, lenient: bool) -> str:
+    def _json(self, schema: Json, lenient: bool, ordered: bool) -> str:
+        def leaf(node: Json) -> str:
+            grammar = schemas.as_grammar(node, lenient)
+            is_new = json.dumps(grammar) not in self._parts
+            # llguidance lets an optional key have a schema that nothing fits, but no whole grammar.
+            if is_new and _fault(grammar):
+                raise UnwritableError
+            return self._part(grammar)
+
+        if not (ordered or schemas.has_inner_ids(schema)):
+            with contextlib.suppress(UnwritableError):
+                written = AnyOrder(schema, f"json{len(self.rules)}", leaf)
+                self.rules += written.rules
+                return written.start
+        return self._part(schemas.as_grammar(schema, lenient))
+
+    def _xml(self, tool: str, schema: Json, root: Json, strict: bool) -> str:
         required, others = schema.get("required", []), schema.get("additionalProperties", True)
         listed = schema.get("properties", {})
         if not (listed or required) and others in (True, {}, {"type": "string"}):
-            return rf'({_literal(PARAMETER)} /[^<>\n]{{1,64}}/ ">\n" {self._text({})} "\n")*'
+            return rf'({literal(PARAMETER)} /[^<>\n]{{1,64}}/ ">\n" {self._text({})} "\n")*'
         parameters = []
         for key, node in (listed | {key: others for key in required if key not in listed}).items():
             if node is False or ">\n" in key:
@@ -142,17 +189,21 @@ class _Writer:
             spelling, string = bare_values.spelling_of(node, root)
             self.spellings[tool, key] = spelling
             if spelling == "json":
-                part = self._part(_json(schemas.standalone(node, root), lenient))
-                value = f"{part} {_literal(END_PARAMETER)}"
+                part = self._json(schemas.standalone(node, root), not strict, strict)
+                value = f"{part} {literal(END_PARAMETER)}"
             else:
                 value = self._text(string, nullable=spelling == "nullable")
-            head = _literal(f"{PARAMETER}{key}>\n")
-            parameters.append(rf'({head} {value} "\n"){"" if key in required else "?"}')
-        return " ".join(parameters)
+            head = literal(f"{PARAMETER}{key}>\n")
+            parameters.append(Member(rf'{head} {value} "\n"', key in required))
+        if strict:
+            return " ".join(f"({rule}){'' if needed else '?'}" for rule, needed in parameters)
+        name = f"parameters{len(self.rules)}"
+        self.rules += permutation(name, parameters, "")
+        return name
 
     def _text(self, string: Json, nullable: bool = False) -> str:
         """A bare string and the tag that ends it."""
-        name, end, body = f"value{len(self.rules)}", _literal(END_PARAMETER), "ANY"
+        name, end, body = f"value{len(self.rules)}", literal(END_PARAMETER), "ANY"
         if conditions := bare_values.conditions_on(string):
             body = " & ".join(f"({each})" for each in [*conditions, f"~(ANY {end} ANY)"])
         self.rules.append(f"{name.upper()}: {body}" + ' | "null"' * nullable)
@@ -160,18 +211,17 @@ class _Writer:
         return name
 
     def _part(self, grammar: Json) -> str:
-        self.parts.append(grammar | {"name": f"part{len(self.parts)}"})
-        return f"@part{len(self.parts) - 1}"
+        named = grammar | {"name": f"part{len(self._parts)}"}
+        return f"@{self._parts.setdefault(json.dumps(grammar), named)['name']}"
 
 
-def _json(schema: Json, lenient: bool) -> Json:
-    return {"json_schema": schemas.prepared(schema, lenient)}
+def _is_unusable(pattern: str) -> bool:
+    """Whether llguidance refuses a schema's pattern, as it does one with a look-around."""
+    return bool(_fault(schemas.as_grammar({"type": "string", "pattern": pattern}, False)))
 
 
 def _shaped(shape: Shape) -> Json:
     match shape.kind:
-        case "json":
-            return _json(shape.source, shape.lenient)
         case "regex":
             return {"lark_grammar": f"start: /(?:{regex_to_lark(shape.source, 'dw')})/"}
         case "choice":
@@ -187,7 +237,3 @@ def _shaped(shape: Shape) -> Json:
 def _fault(*grammars: Json) -> str:
     fault = LLMatcher.validate_grammar(json.dumps({"grammars": grammars}), limits=_LIMITS)
     return fault and one_line(fault.partition("<backtrace")[0])[:500]
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False) if text else ""

@@ -11,6 +11,7 @@ import queue
 import signal
 import subprocess
 import sys
+import threading
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,6 +21,7 @@ from octavo.text.parser import Syntax
 
 Written = tuple[str, Syntax]
 CPU_SECONDS = 5.0
+_WALL_SECONDS = 30
 _WORKERS = 4
 _REMEMBERED = 64
 
@@ -48,14 +50,20 @@ class GrammarWorkers:
     def _ask(self, message: bytes, job: GrammarJob) -> Written | RequestError:
         worker = self._take()
         assert worker.stdin and worker.stdout
+        frozen = threading.Timer(_WALL_SECONDS, worker.kill)  # a stopped process uses no CPU time
+        frozen.start()
         try:
             worker.stdin.write(message)
             worker.stdin.flush()
             answer: Written | RequestError = pickle.load(worker.stdout)
-        except (EOFError, OSError):
+        except (EOFError, OSError, pickle.UnpicklingError):
             worker.communicate()
+            if worker.returncode == -signal.SIGKILL:
+                return RequestError("The grammar compiler stalled. Try again.", status=503)
             reason = f"{job.field}: it is too complex to compile"  # in time, or on the stack
             return RequestError(reason, job.field, "invalid_grammar")
+        finally:
+            frozen.cancel()
         self._idle.put(worker)
         return answer
 

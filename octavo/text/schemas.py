@@ -1,7 +1,10 @@
 """JSON schemas, made ready for llguidance."""
 
 import copy
-from collections.abc import Iterator
+import functools
+import json
+import urllib.parse
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from octavo.text.prompts import Json
@@ -11,14 +14,21 @@ _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator"
 _LARGEST_INTEGER = 9_200_000_000_000_000_000  # about that of 64 bits
 _HOLD_ONE = "items", "additionalProperties", "additionalItems"
 _HOLD_LISTS = "anyOf", "oneOf", "allOf", "prefixItems", "items"
-_HOLD_NAMED = "properties", "patternProperties", "$defs", "definitions"
+_DEFINITIONS = "$defs", "definitions"
+_HOLD_NAMED = "properties", "patternProperties", *_DEFINITIONS
 _COUNTS = {end + what for end in ("min", "max") for what in ("Length", "Items", "Properties")}
 _BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
 _REMARKS = {"title", "description", "default", "examples"}
+# In one node, the second of each pair would leave alone what the first one covers.
+_INTERACTING = (
+    ("patternProperties", "additionalProperties"),
+    ("prefixItems", "items"),
+    ("items", "additionalItems"),
+)
 _NEED_MORE_KEYS = {"additionalProperties", "patternProperties", "minProperties"}
 
 
-def prepared(schema: Json, lenient: bool) -> Json:
+def narrowed(schema: Json) -> Json:
     """Narrowed where a model could run on. What fits the result fits the original."""
     schema = copy.deepcopy(schema)
     for node in _nodes(schema):
@@ -27,26 +37,111 @@ def prepared(schema: Json, lenient: bool) -> Json:
         for node in _nodes(schema):
             _close_object(node)
             _bound_integer(node)
-    return schema | {"x-guidance": _LAYOUT | {"lenient": lenient}}
+    return schema
 
 
-def without_patterns(schema: Json) -> Json:
+def closed(node: Json) -> Json:
+    """An object's whole schema, without the keys that it neither lists nor asks for."""
+    node = dict(node)
+    _close_object(node)
+    return node
+
+
+def without_remarks(node: Json) -> Json:
+    return {key: value for key, value in node.items() if key not in _REMARKS}
+
+
+def as_grammar(schema: Json, lenient: bool) -> Json:
+    return {"json_schema": schema | {"x-guidance": _LAYOUT | {"lenient": lenient}}}
+
+
+def without_patterns(schema: Json, is_unusable: Callable[[str], bool]) -> Json:
     schema = copy.deepcopy(schema)
     for node in _nodes(schema):
-        node.pop("pattern", None)
+        if isinstance(node.get("pattern"), str) and is_unusable(node["pattern"]):
+            del node["pattern"]
+        keyed = node.get("patternProperties")
+        if isinstance(keyed, dict) and any(map(is_unusable, keyed)):
+            del node["patternProperties"]
+            node["additionalProperties"] = True
     return schema
+
+
+def may_list_keys(schema: Json) -> bool:
+    """Whether the order of keys can matter anywhere in it."""
+    return any("$ref" in node or node.get("properties") for node in _nodes(schema))
+
+
+def has_inner_ids(schema: Json) -> bool:
+    """Whether a reference could mean another place than it does from the root."""
+    nodes = list(_nodes(schema))
+    return any("$id" in node for node in nodes[1:]) and any("$ref" in node for node in nodes)
+
+
+def branches(node: Json, root: Json) -> list[Any]:
+    """Takes one $ref, allOf, anyOf or oneOf apart, into schemas of which a value must fit one.
+
+    Empty if that cannot be done exactly.
+    """
+    keyword = next(key for key in ("$ref", "allOf", "anyOf", "oneOf") if key in node)
+    rest = {key: value for key, value in node.items() if key not in (keyword, *_DEFINITIONS)}
+    if keyword == "$ref":
+        groups = [[_target(node["$ref"], root)]]
+    elif keyword == "allOf":
+        groups = [[resolved(part, root) for part in node["allOf"]]]
+    else:  # llguidance takes a oneOf only where it is an anyOf
+        groups = [[branch] for branch in node[keyword]]
+    joined = [functools.reduce(_intersection, group, rest) for group in groups]
+    return [] if None in joined else joined
+
+
+def _intersection(first: Any, second: Any) -> Any:
+    """What fits both, as one node with no allOf. None if there is no such node."""
+    if not (isinstance(first, dict) and isinstance(second, dict)):
+        return None
+    for own, other in (first, second), (second, first):
+        unlisted = other.get("properties", {}).keys() - own.get("properties", {}).keys()
+        if unlisted and own.get("additionalProperties", True) is not True:
+            return None
+        if any(covering in own and rest in other for covering, rest in _INTERACTING):
+            return None
+    both = first | second
+    for key in (first.keys() & second.keys()) - _REMARKS:
+        ours, theirs = first[key], second[key]
+        if key == "required":
+            both[key] = [*dict.fromkeys(ours + theirs)]
+        elif key == "properties":
+            shared = ours.keys() & theirs.keys()
+            both[key] = (
+                ours | theirs | {name: {"allOf": [ours[name], theirs[name]]} for name in shared}
+            )
+        elif key == "type" and (common := [t for t in _listed(ours) if t in _listed(theirs)]):
+            both[key] = common
+        elif json.dumps(ours) != json.dumps(theirs):  # to Python, true is 1
+            return None
+    return both
+
+
+def _listed(types: str | list[str]) -> list[str]:
+    return [types] if isinstance(types, str) else types
+
+
+def _target(reference: Any, root: Json) -> Json | None:
+    if not (isinstance(reference, str) and reference.partition("/")[0] == "#"):
+        return None
+    target: Any = root
+    for step in reference.split("/")[1:]:
+        key = urllib.parse.unquote(step).replace("~1", "/").replace("~0", "~")
+        target = target.get(key) if isinstance(target, dict) else None
+    return target if isinstance(target, dict) else None
 
 
 def resolved(node: Any, root: Json) -> Json:
     """Follows one reference within the root."""
     if not isinstance(node, dict):
         return {"allOf": [node]}
-    reference, target = node.get("$ref"), root
-    if not (isinstance(reference, str) and reference.startswith("#/")):
+    if (target := _target(node.get("$ref"), root)) is None:
         return node
-    for step in reference.split("/")[1:]:
-        if not isinstance(target := target.get(step), dict):  # type: ignore[assignment]
-            return node
     return merged({key: value for key, value in node.items() if key != "$ref"}, target)
 
 

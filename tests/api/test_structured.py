@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import threading
 
 import jsonschema
@@ -103,6 +104,19 @@ def test_a_grammar_that_takes_too_long_to_compile_or_to_follow_is_given_up(rig, 
     monkeypatch.setattr("octavo.engine.grammar._SPARE_SECONDS", 0.05)
     with pytest.raises(openai.BadRequestError, match="too slow to follow"):
         choices(rig, 1, guided_grammar="start: x\nx: x x | /(.|\\n)/", ignore_eos=True)
+
+
+def test_a_frozen_compiler_is_ended_and_the_next_try_works(rig, monkeypatch):
+    rig.stages.use_template(None)  # so that it has only one worker
+    choices(rig, 1, guided_regex="a")
+    idle = rig.stages.lanes._grammars._idle
+    worker = idle.get()
+    worker.send_signal(signal.SIGSTOP)
+    idle.put(worker)
+    with monkeypatch.context() as patch, pytest.raises(openai.APIStatusError, match="stalled"):
+        patch.setattr("octavo.text.grammar_workers._WALL_SECONDS", 0.1)
+        choices(rig, 1, guided_regex="b")
+    assert choices(rig, 1, guided_regex="b")[0].message.content == "b"
 
 
 def test_others_are_answered_while_a_grammar_compiles(rig, monkeypatch):

@@ -6,6 +6,7 @@ import jsonschema
 import openai
 import pytest
 
+from tests.api.rig import serving
 from tests.api.templates import CALLS, FAMILIES, TOOLS, WEATHER_SCHEMA
 from tests.deployments.live import QUESTION
 
@@ -161,8 +162,62 @@ def test_a_pattern_that_cannot_be_enforced_is_refused_only_where_that_was_asked(
     tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
     said = '<tool_call>\n{"name": "f", "arguments": {"a": "b"}}\n</tool_call>'
     assert calls_of(chat(rig, said, tools=tools)) == [("f", {"a": "b"})]
+    assert calls_of(chat(rig, said, tools=tools, tool_choice="required")) == [("f", {"a": "b"})]
+    tools[0]["function"]["strict"] = True
     with pytest.raises(openai.BadRequestError, match=r"parameters of f.*look-around"):
-        chat(rig, said, tools=tools, tool_choice="required")
+        chat(rig, said, tools=tools)
+
+
+def test_a_lenient_format_passes_over_only_the_pattern_that_has_a_look_around(rig):
+    keys = {"a": {"type": "string", "pattern": "^(?!x)"}, "b": {"pattern": "^z$", "type": "string"}}
+    schema = {"name": "n", "schema": {"properties": keys, "required": ["b"]}, "strict": False}
+    asked = {"tools": [], "response_format": {"type": "json_schema", "json_schema": schema}}
+    answer = chat(rig, '{"a": "y", "b": "y"}', **asked).message.content
+    assert json.loads(answer) == {"a": "y", "b": "z"}
+    schema["strict"] = True
+    with pytest.raises(openai.BadRequestError, match="look-around"):
+        chat(rig, "{}", **asked)
+
+
+@pytest.mark.parametrize("strict", [None, False, True])
+def test_the_keys_of_an_answer_come_in_the_models_order_unless_strict(rig, strict):
+    schema = {"type": "object", "properties": {key: {"type": "integer"} for key in "ab"}}
+    form = {"type": "json_schema", "json_schema": {"name": "n", "schema": schema, "strict": strict}}
+    answer = chat(rig, '{"b": 2, "a": 1}', tools=[], response_format=form).message.content
+    assert list(json.loads(answer)) == (["b"] if strict else ["b", "a"])
+
+
+@every_family
+def test_arguments_come_in_the_models_order(rig, family):
+    first, second = '"days": 2', '"tags": ["a"]'
+    said = family.said.replace(f"{first}, {second}", f"{second}, {first}")
+    first, second = "days>\n2\n", 'tags>\n["a"]\n'
+    between = "</parameter>\n<parameter="
+    said = said.replace(first + between + second, second + between + first)
+    calls = calls_of(chat(rig, said))
+    assert calls == CALLS and list(calls[0][1]) == ["city", "tags", "days", "unit"]
+
+
+@every_family
+def test_prose_after_the_calls_ends_them_and_is_left_out(rig, family):
+    choice = chat(rig, f"{family.said}\n\nThese calls will tell us all that we need to know.")
+    assert (calls_of(choice), choice.message.content) == (CALLS, None)
+    assert choice.finish_reason == "tool_calls"
+
+
+def test_the_real_model_makes_a_required_call_once(smol):
+    parameters = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
+    with serving(smol) as real:
+        answer = real.openai.chat.completions.create(
+            model="any",
+            messages=[{"role": "user", "content": "What is double(4)? Use the tool."}],
+            tools=[{"type": "function", "function": {"name": "double", "parameters": parameters}}],
+            tool_choice="required",
+            temperature=0,
+            max_tokens=150,
+        )
+    assert calls_of(answer.choices[0]) == [("double", {"n": 4})]
+    assert answer.choices[0].finish_reason == "tool_calls"
 
 
 STRING = {"type": "string", "maxLength": 3}
