@@ -94,7 +94,7 @@ class Chat:
         calls = self._own_calls
         takes = functools.partial(self._takes, bool(tools and calls))
         if calls is None:
-            if tools or any("tool_calls" in m for m in messages) or not takes("uat", "uatu"):
+            if tools or any("tool_calls" in m for m in messages) or not takes("ut", "uat", "uatu"):
                 messages = history.write_out_tool_use(messages)
             messages = _with_tools_prompt(messages, tools) if tools else messages
         elif not takes("uxt"):

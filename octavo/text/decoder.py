@@ -1,7 +1,9 @@
 """Token ids to text, a few at a time, ending at stop strings. A stream's state travels with it."""
 
+import bisect
 import codecs
-import collections
+import functools
+import re
 import typing
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, NamedTuple
@@ -10,6 +12,9 @@ from octavo.text.vocabulary import Shown, TokenBytes
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
+
+_REMEMBERED = 256
+_PLACEHOLDER = re.compile("[\\ud800-\\udfff]")
 
 
 class DecodeState(NamedTuple):
@@ -36,24 +41,57 @@ class Decoded(NamedTuple):
     spellings: dict[int, bytes] | None = None
 
 
+class _Placeholders(NamedTuple):
+    """Lets stop strings match special tokens that the text leaves out."""
+
+    of_token: dict[int, str]  # a lone surrogate for each, which no decoded text has
+    stops: dict[str, str]  # each stop string, by itself and by its spelling with placeholders
+
+
 class Decoder:
     def __init__(self, tokenizer: "Tokenizer") -> None:
         self._bytes = {shown: TokenBytes(tokenizer, shown) for shown in typing.get_args(Shown)}
         added = tokenizer.get_added_tokens_decoder().items()
         self._special_ids = {token.content: index for index, token in added if token.special}
+        names = sorted(self._special_ids, key=len, reverse=True)
+        self._special = re.compile("|".join(map(re.escape, names)) or "(?!)")
+        self._placeholders = functools.lru_cache(_REMEMBERED)(self._find_placeholders)
 
     def __call__(self, job: DecodeJob) -> Decoded:
-        token_bytes: Mapping[int, bytes] = self._bytes[job.shown]
-        # A special token is left out of the text, but must be seen where it is a stop string.
-        if stops := {self._special_ids[s]: s.encode() for s in job.stops if s in self._special_ids}:
-            token_bytes = collections.ChainMap(stops, self._bytes[job.shown])
-        decoded = decode(token_bytes, job)
+        token_bytes, hidden = self._bytes[job.shown], self._placeholders(job.stops, job.shown)
+        if hidden.of_token:
+            found = decode(token_bytes, job._replace(stops=tuple(hidden.stops)), hidden.of_token)
+            decoded = _without_placeholders(found, hidden.stops)
+        else:
+            decoded = decode(token_bytes, job)
         if job.spelled is None:
             return decoded._replace(offsets=None)
         return decoded._replace(spellings={t: self._bytes["all"][t] for t in job.spelled})
 
+    def _find_placeholders(self, stops: tuple[str, ...], shown: Shown) -> _Placeholders:
+        named = {self._special_ids[name] for stop in stops for name in self._special.findall(stop)}
+        hidden = sorted(token for token in named if not self._bytes[shown][token])
+        of_token = dict(zip(hidden, map(chr, range(0xD800, 0xE000)), strict=False))
 
-def decode(token_bytes: Mapping[int, bytes], job: DecodeJob) -> Decoded:
+        def placeholder(name: re.Match[str]) -> str:
+            return of_token.get(self._special_ids[name[0]], name[0])
+
+        spelt = {self._special.sub(placeholder, stop): stop for stop in stops}
+        return _Placeholders(of_token, spelt | {stop: stop for stop in stops})
+
+
+def _without_placeholders(decoded: Decoded, stops: Mapping[str, str]) -> Decoded:
+    places = [match.start() for match in _PLACEHOLDER.finditer(decoded.text + decoded.state.held)]
+    return decoded._replace(
+        text=_PLACEHOLDER.sub("", decoded.text),
+        stop=decoded.stop and stops[decoded.stop],
+        offsets=[at - bisect.bisect_left(places, at) for at in decoded.offsets or ()],
+    )
+
+
+def decode(
+    token_bytes: Mapping[int, bytes], job: DecodeJob, placeholders: Mapping[int, str] | None = None
+) -> Decoded:
     """However a stream's tokens are cut into jobs, the texts join to the same."""
     partial, text = job.state
     offsets: list[int] = []
@@ -71,7 +109,7 @@ def decode(token_bytes: Mapping[int, bytes], job: DecodeJob) -> Decoded:
         offsets.append(len(text))
         partial += token_bytes[token]
         piece, used = codecs.utf_8_decode(partial, "replace", False)
-        text += piece
+        text += piece + placeholders.get(token, "") if placeholders else piece
         partial = partial[used:]
         if count <= job.unstoppable:
             floor = len(text)

@@ -39,7 +39,8 @@ def read_template(name: str) -> str:
 
 def _unwrap(text: str) -> str:
     if not _JSON_START.match(text):
-        return text
+        # Blank lines that an editor left after the last statement would end every prompt.
+        return text.rstrip() if text.rstrip().endswith("%}") else text
     try:
         value = json.loads(text)
     except ValueError as error:
@@ -52,6 +53,8 @@ def _unwrap(text: str) -> str:
 
 
 def _check(template: str) -> None:
+    if template.lstrip().startswith("```"):
+        raise ValueError("it begins with a Markdown code fence")
     # Only transformers knows the `generation` tag; for the syntax, any block will do.
     parsable = _GENERATION.sub(
         r"\1 block generation", template.replace("endgeneration", "endblock")

@@ -1,4 +1,5 @@
 """Small chat templates that write tool calls as each family's do, and answers in their formats."""
+# ruff: noqa: RUF001
 
 from typing import NamedTuple
 
@@ -81,3 +82,52 @@ FUNCTIONS = [
 ]
 TOOLS = [{"type": "function", "function": function} for function in FUNCTIONS]
 CALLS = [("weather", {"city": 'Köln "}"', "days": 2, "tags": ["a"], "unit": None}), ("clock", {})]
+
+# Templates that drop or refuse messages, each as the named model's does.
+_TURN = "<|im_start|>{{ m.role }}\n{{ m.content }}CALLS<|im_end|>\n".replace(
+    "CALLS",
+    "{% for c in m.tool_calls or [] %}<tool_call>\n{{ c.function | tojson }}\n</tool_call>"
+    "{% endfor %}",
+)
+_TOOLS = "{% for tool in tools or [] %}{{ tool | tojson }}\n{% endfor %}"
+_PROMPT = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+
+
+def _refusing(condition):
+    return "{% if " + condition + " %}{{ raise_exception('refused') }}{% endif %}"
+
+
+def _turns(body, messages="messages"):
+    return "{% for m in " + messages + " %}" + body + "{% endfor %}" + _PROMPT
+
+
+_OTHERS = "messages if m.role != 'system'"
+PICKY = {
+    "smollm3": "{% if messages[0].role == 'system' %}{{ messages[0].content }}\n{% endif %}"
+    + _TOOLS
+    + _turns(_TURN, _OTHERS),
+    "r1 distil": "{{ (messages | selectattr('role', 'eq', 'system') | list or [{}])[-1].content }}"
+    + _turns(
+        "{% if m.role == 'user' %}<｜User｜>{% else %}<｜Assistant｜>{% endif %}{{ m.content }}",
+        _OTHERS,
+    ),
+    "qwen3.5": _refusing("not messages | selectattr('role', 'eq', 'user') | list")
+    + _TOOLS
+    + _turns(
+        _refusing("m.role == 'system' and not loop.first")
+        + "{% if m.role == 'tool' %}<tool_response>{{ m.content }}</tool_response>{% else %}"
+        + _TURN
+        + "{% endif %}"
+    ),
+    "gemma 2": _turns(
+        _refusing("m.role == 'system' or (m.role == 'user') != (loop.index0 % 2 == 0)")
+        + "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
+    ),
+    "no empty turn": _TOOLS + _turns(_refusing("not (m.content or m.tool_calls)") + _TURN),
+    "text or calls": _TOOLS
+    + _turns(_TURN.replace("{{ m.content }}", "{{ m.content if not m.tool_calls }}")),
+    "no stray result": _turns(
+        _refusing("m.role == 'tool' and (loop.first or loop.previtem.role == 'user')") + _TURN
+    ),
+    "only parts": _turns("{{ m.role }}: {% for part in m.content %}{{ part.text }}{% endfor %}\n"),
+}

@@ -55,6 +55,7 @@ def test_for_any_ids_chunking_and_stops_the_stream_equals_the_whole(
     text = tokenizer.decode(ids[: len(ids) - (reason == "stop")], skip_special_tokens=True)
     inside = st.builds(lambda at, size: text[at : at + size], st.integers(0, 30), st.integers(1, 6))
     stops = data.draw(st.lists(inside | inside.map(lambda s: s + "?") | st.text(max_size=2)))
+    stops += data.draw(st.lists(st.just("<|im_start|>?????"), max_size=1))
     fields = {"stops": tuple(filter(None, stops)), "syntax": Syntax("optional") if thinks else None}
     optional = {
         "min_tokens": st.integers(0, 6),
@@ -78,6 +79,45 @@ def test_a_stop_string_waits_for_min_tokens(answer, tokenizer):
     ids = [[token] for token in tokenizer.encode("a, b, c, d")]
     texts = [answer(ids, stops=(",",), min_tokens=least).text() for least in (0, 2, 4)]
     assert texts == ["a", "a, b", "a, b, c"]
+
+
+@pytest.mark.parametrize(
+    ("stop", "fields", "text", "count"),
+    [
+        ("<|im_start|>", {}, "a", 2),
+        ("<|im_start|>", {"keep_stop": True}, "a<|im_start|>", 2),
+        ("<|im_start|>", {"skip_special_tokens": False}, "a", 2),
+        ("<|im_start|>", {"min_tokens": 2}, "a b\n", 5),
+        ("<|im_start|>user", {}, "a b\n", 6),
+        ("\n<|im_start|>", {}, "a b", 5),
+        ("<|im_start|>system", {}, "a b\nuser c", 7),
+    ],
+)
+def test_a_stop_string_may_hold_a_special_token(answer, tokenizer, stop, fields, text, count):
+    ids = tokenizer.encode("a<|im_start|> b\n<|im_start|>user c")
+    for chunks in [ids], [[token] for token in ids]:
+        whole = answer(chunks, stops=(stop,), alternatives=0, **fields)
+        assert (whole.text(), whole.usage.completion_tokens) == (text, count)
+        assert whole.stop == (stop if count < len(ids) else None)
+        for score in whole.scores:
+            assert score.token == b"<|im_start|>" or text[score.offset :].startswith(
+                score.token.decode()
+            )
+
+
+@pytest.mark.parametrize(
+    ("stop", "reason", "ending"),
+    [
+        ("one", "length", ("", "stop", "one")),
+        ("three", "length", ("one two ", "stop", "three")),
+        ("one two three", "length", ("", "stop", "one two three")),
+        ("three!", "length", ("one two three", "length", None)),
+        ("two!", "stop", ("one two", "stop", 1296)),
+    ],
+)
+def test_a_stop_string_at_either_end_of_the_answer(answer, tokenizer, stop, reason, ending):
+    whole = answer([[token] for token in tokenizer.encode("one two three")], reason, stops=(stop,))
+    assert (whole.text(), whole.finish_reason, whole.stop) == ending
 
 
 def test_no_score_gives_a_stop_string_away(answer, tokenizer):
