@@ -3,13 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import ValidationError
-
 import octavo
 from octavo import fingerprint
 from octavo.engine.backends import NO_HANDOVER, choose
 from octavo.errors import StartupError
-from octavo.generation_defaults import GenerationDefaults
+from octavo.generation_defaults import GenerationDefaults, merge_defaults
 from octavo.models.adapter_config import pin_adapter
 from octavo.models.config import token_ids
 from octavo.models.source import TOKENIZER_FILES, ModelSource, read_json
@@ -44,30 +42,19 @@ def resolve(settings: Settings) -> ServedModel:
         raise StartupError(NO_HANDOVER)
     path = Path(folder, "generation_config.json")
     generation = read_json(path) if path.is_file() else {}
-    defaults = {
-        name: generation[name]
-        for name in GenerationDefaults.model_fields
-        if generation.get(name) is not None
-    }
-    if settings.override_generation_config:
-        defaults |= settings.override_generation_config.model_dump(exclude_unset=True)
-    try:
-        checked = GenerationDefaults(**defaults)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise StartupError(f"{path} has a bad {problem['loc'][0]}: {problem['msg']}") from None
+    defaults = merge_defaults(path, generation, settings.override_generation_config)
     context_length = plan.context_length
     ends = frozenset(plan.eos_token_ids + token_ids(generation.get("eos_token_id")))
     limit = min(settings.max_tokens_limit or context_length, context_length)
     files = (file for pattern in TOKENIZER_FILES for file in folder.glob(pattern) if file.is_file())
     vocabulary = fingerprint.of_files(files)
-    text_side = vocabulary, template, checked.model_dump(), sorted(ends)
+    text_side = vocabulary, template, defaults.model_dump(), sorted(ends)
     return ServedModel(
         name=settings.name,
         source=source,
         context_length=context_length,
         eos_token_ids=ends,
-        defaults=checked,
+        defaults=defaults,
         chat_template=template,
         fingerprint=fingerprint.digest(octavo.__version__, text_side, context_length, limit),
         vocabulary=vocabulary,

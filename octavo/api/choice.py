@@ -14,11 +14,18 @@ from octavo.text.vocabulary import Shown
 class Choice:
     """`take_job` and `write` take turns. Output may come at any time."""
 
-    def __init__(self, index: int, request: GenerationRequest, encoded: Encoded) -> None:
+    def __init__(
+        self,
+        index: int,
+        request: GenerationRequest,
+        encoded: Encoded,
+        default_stops: tuple[str, ...] = (),
+    ) -> None:
         self.usage = Usage(len(encoded.ids))
         self.finish_reason: FinishReason | None = None  # the engine's
         self.answered: list[int] = []  # every token that an engine has given
-        self.stops = request.stops + encoded.stops
+        self.stops = request.stops + default_stops + encoded.stops
+        self._kept_stops = request.stops + default_stops if request.keep_stop else ()
         self._index, self._request, self._prompt = index, request, encoded.ids
         self._echo = encoded.echo  # until it is written
         self._parser = Parser(encoded.syntax) if encoded.syntax and request.parsed else None
@@ -71,7 +78,7 @@ class Choice:
         stop: str | int | None = tokens[-1] if reason == "stop" else None
         if decoded.stop is not None:
             tokens, reason, stop = tokens[: decoded.stopped_after], "stop", decoded.stop
-            text += decoded.stop * (self._request.keep_stop and stop in self._request.stops)
+            text += decoded.stop if decoded.stop in self._kept_stops else ""
         assert reason != "error"
         finish: Finish | None = reason
         pieces, token_scores = self._echoed(decoded) if self._echo else ([], [])

@@ -4,34 +4,42 @@ import random
 from dataclasses import replace
 
 from octavo.api.generation import GenerationRequest
-from octavo.engine.messages import SamplingParams
-from octavo.generation_defaults import GenerationDefaults
+from octavo.engine.messages import SamplingParams, ThinkingBudget
 from octavo.served import ServedModel
 from octavo.settings import Settings
+from octavo.text.call_formats import END_THINK, THINK
 from octavo.text.prompts import Encoded
 
-_DEFAULTED = GenerationDefaults.model_fields.keys() - {"max_new_tokens"}
+_DEFAULTED = "temperature", "top_p", "top_k", "min_p"
+_PENALTIES = "repetition_penalty", "presence_penalty", "frequency_penalty"
 _SEED_STRIDE = 0xD1B54A32D192ED03  # so that no choice repeats the answer to a nearby seed
 
 
 class SamplingRules:
     def __init__(self, model: ServedModel, settings: Settings) -> None:
-        self._model = model
+        self._model, defaults = model, model.defaults
         self._limit = settings.max_tokens_limit or model.context_length
         self._seeds = random.Random(settings.seed)
+        self._suppressed = frozenset(defaults.suppress_tokens or ())
+        self._suppressed_first = frozenset(defaults.begin_suppress_tokens or ())
+        ends = {(token,) for token in model.eos_token_ids}  # which transformers never bans
+        self._bad_sequences = frozenset(map(tuple, defaults.bad_words_ids or ())) - ends
+        self._stops = tuple(filter(None, defaults.stop_strings or ()))
 
     def __call__(self, request: GenerationRequest, encoded: Encoded) -> list[SamplingParams]:
         """One for each choice. The first is the same for any `n`."""
         defaults = self._model.defaults
         values = {
             name: getattr(defaults if getattr(request, name) is None else request, name)
-            for name in _DEFAULTED
+            for name in (*_DEFAULTED, *_PENALTIES)
         }
         values["top_k"] = max(0, values["top_k"])
+        if request.temperature is None and not defaults.do_sample:
+            values["temperature"] = 0.0
         wishes = request.max_tokens, defaults.max_new_tokens, request.default_max_tokens
         most = min(self._limit, next((w for w in wishes if w is not None), self._limit))
         ends = self._model.eos_token_ids | encoded.eos_token_ids
-        least = request.min_tokens
+        least = request.min_tokens or self._default_min_tokens(encoded)
         if request.ignore_eos:  # a grammar must still be able to end
             ends, least = (ends, most) if encoded.grammar else (frozenset(), least)
         scored = request.alternatives is not None
@@ -43,9 +51,35 @@ class SamplingRules:
             logit_bias=request.logit_bias,
             alternatives=request.alternatives,
             scores_prompt=bool(scored and encoded.echo and encoded.echo.offsets),
+            suppress_tokens=self._suppressed,
+            begin_suppress_tokens=self._suppressed_first,
+            bad_sequences=self._bad_sequences,
+            bad_words=encoded.bad_words,
+            thinking_budget=_thinking_budget(request.thinking_budget, encoded, most),
             **values,
         )
         return [
             first,
             *(replace(first, seed=first.seed + i * _SEED_STRIDE) for i in range(1, request.n)),
         ]
+
+    def default_stops(self, request: GenerationRequest) -> tuple[str, ...]:
+        """The model's own stop strings. Like its end tokens, they give way to `ignore_eos`."""
+        return () if request.ignore_eos else self._stops
+
+    def _default_min_tokens(self, encoded: Encoded) -> int:
+        defaults = self._model.defaults
+        if defaults.min_new_tokens is not None:
+            return defaults.min_new_tokens
+        return max(0, (defaults.min_length or 0) - len(encoded.ids))
+
+
+def _thinking_budget(tokens: int | None, encoded: Encoded, most: int) -> ThinkingBudget | None:
+    """None where it could never take effect."""
+    if tokens is None or tokens >= most:
+        return None
+    unparsed = "open" if encoded.opens_thought else "optional"
+    thought = encoded.syntax.thought if encoded.syntax else unparsed
+    if thought == "none":
+        return None
+    return ThinkingBudget(tokens, THINK.encode(), END_THINK.encode(), is_open=thought == "open")

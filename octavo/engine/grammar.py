@@ -1,4 +1,7 @@
-"""Grammars, compiled by llguidance off the engine's thread, and followed token by token on it."""
+"""Grammars, bad words and thinking budgets: made ready off the engine's thread, and followed on it.
+
+Each is a function of the tokens so far, so an answer can go on from them on any replica.
+"""
 
 import asyncio
 import contextlib
@@ -7,12 +10,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
+from octavo.engine.bad_words import BadWords
 from octavo.engine.messages import Request
+from octavo.engine.thinking import Thought
 from octavo.errors import RequestError, one_line
 
 _COMPILERS = 4  # so that one slow grammar does not hold up the next
@@ -29,7 +34,7 @@ class Vocabulary(Protocol):
     def encode(self, text: bytes) -> list[int]: ...
 
 
-class Matcher:
+class GrammarMatcher:
     """One answer's place in its grammar."""
 
     def __init__(self, inner: LLMatcher, credit: float = _SPARE_SECONDS) -> None:
@@ -46,10 +51,8 @@ class Matcher:
         with self._charged():
             return self._inner.compute_ff_tokens()
 
-    def after(self, token: int) -> "Matcher":
-        later = Matcher(self._inner.deep_copy(), min(self._credit, _MASK_SECONDS))
-        later.advance(token)
-        return later
+    def copy(self) -> "GrammarMatcher":
+        return GrammarMatcher(self._inner.deep_copy(), min(self._credit, _MASK_SECONDS))
 
     def advance(self, token: int) -> None:
         self._inner.consume_token(token)
@@ -74,11 +77,53 @@ class Matcher:
         self._credit -= time.thread_time() - start
 
 
+@dataclass
+class Matcher:
+    """Follows one answer, to say which tokens may come next."""
+
+    grammar: GrammarMatcher | None = None
+    bad_words: tuple[BadWords, ...] = ()
+    thought: Thought | None = None
+    vocabulary: Vocabulary | None = None  # which a thought needs
+
+    def banned(self) -> list[int]:
+        return [token for each in self.bad_words for token in each.banned()]
+
+    def closing(self) -> tuple[int, ...]:
+        """The tokens that end a thought, if its budget is spent."""
+        return self.thought.forced() if self.thought else ()
+
+    def forced(self) -> list[int]:
+        """The next tokens, as far as there is no choice."""
+        return list(self.closing()) or (self.grammar.forced() if self.grammar else [])
+
+    def after(self, token: int) -> "Matcher":
+        grammar = self.grammar and self.grammar.copy()
+        later = Matcher(grammar, self.bad_words, self.thought, self.vocabulary)
+        later.advance(token)
+        return later
+
+    def advance(self, token: int) -> None:
+        if self.grammar:
+            self.grammar.advance(token)
+        if self.bad_words:
+            self.bad_words = tuple(each.after(token) for each in self.bad_words)
+        if self.thought and self.vocabulary is not None:
+            self.thought = self.thought.after(token, self.vocabulary[token])
+
+    @property
+    def error(self) -> str | None:
+        return self.grammar.error if self.grammar else None
+
+
 class Grammars:
-    """The vocabulary is indexed for the first grammar, unless `prepare` comes before."""
+    """Gives requests their matchers.
+
+    The vocabulary is indexed for the first grammar, unless `prepare` comes before.
+    """
 
     def __init__(self, load: Callable[[], Vocabulary], size: int) -> None:
-        self._load, self._size = load, size
+        self._load, self._size = functools.cache(load), size
         self._tokenizer: LLTokenizer | None = None
         self._lock = threading.Lock()
         self._pool = ThreadPoolExecutor(_COMPILERS, "grammar")
@@ -91,28 +136,43 @@ class Grammars:
             return self._tokenizer
 
     async def attach(self, requests: list[Request]) -> list[Request]:
-        if not any(request.grammar for request in requests):
+        if not any(map(_needs_matcher, requests)):
             return requests
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._pool, lambda: list(map(self.matched, requests)))
 
     def matched(self, request: Request) -> Request:
-        if not request.grammar:
+        if not _needs_matcher(request):
             return request
-        if not request.sampling.stop_token_ids:
-            raise RequestError("a grammar needs an end-of-text token, and this model has none")
-        compiled, lock = self._compile(request.grammar)
-        with lock:
-            own = compiled.deep_copy()
-        own.consume_tokens(list(request.answered))
-        return replace(request, matcher=Matcher(own))
+        sampling, matcher = request.sampling, Matcher()
+        bans = (sampling.bad_words, list[int]()), (sampling.bad_sequences, request.prompt)
+        matcher.bad_words = tuple(BadWords.of(words, before) for words, before in bans if words)
+        if budget := sampling.thinking_budget:
+            matcher.vocabulary = vocabulary = self._load()
+            matcher.thought = Thought(budget, tuple(vocabulary.encode(budget.end)), budget.is_open)
+        for token in request.answered:
+            matcher.advance(token)
+        if request.grammar:
+            if not sampling.stop_token_ids:
+                raise RequestError("a grammar needs an end-of-text token, and this model has none")
+            compiled, lock = self._compile(request.grammar)
+            with lock:
+                own = compiled.deep_copy()
+            own.consume_tokens(list(request.answered))
+            matcher.grammar = GrammarMatcher(own)
+        return replace(request, matcher=matcher)
 
     def _compile_anew(self, grammar: str) -> tuple[LLMatcher, threading.Lock]:
         compiled = LLMatcher(self.prepare(), grammar, log_level=0, limits=_LIMITS)
-        Matcher(compiled).allowed()  # the first mask is the slowest, and may show a fault
-        if error := Matcher(compiled).error:
+        GrammarMatcher(compiled).allowed()  # the first mask is the slowest, and may show a fault
+        if error := GrammarMatcher(compiled).error:
             raise RequestError(error, code="invalid_grammar")
         return compiled, threading.Lock()
+
+
+def _needs_matcher(request: Request) -> bool:
+    asked = request.sampling
+    return bool(request.grammar or asked.bad_words or asked.bad_sequences or asked.thinking_budget)
 
 
 class _Tokens:

@@ -13,12 +13,22 @@ if TYPE_CHECKING:
     from octavo.engine.grammar import Matcher
 
 FinishReason = Literal["stop", "length", "abort", "error"]
+TokenSequences = frozenset[tuple[int, ...]]
 MOST_WAITING = 2048  # requests in one queue, however short
 MOST_STRIKES = 4  # replicas that one request loses in a row, with no token between
 MOST_ALTERNATIVES = 20  # beside a token's own log-probability
 IMPOSSIBLE = -9999.0  # the log-probability of a masked token, since JSON has no infinity
 GREEDY_BELOW = 1e-5
 PULSE_SECONDS = 2.0  # a carrier with nothing to say sends an empty list this often
+
+
+class ThinkingBudget(NamedTuple):
+    """How many tokens an answer may have between the tags of the thought that it begins with."""
+
+    tokens: int
+    start: bytes
+    end: bytes
+    is_open: bool  # whether the prompt has begun the thought
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +47,12 @@ class SamplingParams:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     alternatives: int | None = None  # in each token's score; None asks for no scores
     scores_prompt: bool = False
+    suppress_tokens: frozenset[int] = frozenset()
+    begin_suppress_tokens: frozenset[int] = frozenset()  # as the answer's first token
+    # Like a grammar, these three take effect through the request's matcher.
+    bad_words: TokenSequences = frozenset()  # within the answer
+    bad_sequences: TokenSequences = frozenset()  # also where the prompt begins one
+    thinking_budget: ThinkingBudget | None = None
 
 
 class Route(NamedTuple):
@@ -63,7 +79,7 @@ class Request:
     sampling: SamplingParams
     priority: int = 0  # lower runs first
     grammar: str | None = None  # in llguidance's form
-    matcher: "Matcher | None" = None  # the generator compiles it from `grammar`
+    matcher: "Matcher | None" = None  # the generator makes it from `grammar` and `sampling`
     answered: tuple[int, ...] = ()  # by a generator that was lost
     fingerprint: str | None = None  # that generator's, without which the answer would differ
     route: Route = Route()  # noqa: RUF009

@@ -4,7 +4,7 @@ Every edit is elementwise, so a row's result does not depend on the batch.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -35,7 +35,10 @@ class Shaper:
         masks = {
             row: self._mask(s)
             for row, s in enumerate(sequences)
-            if s.matcher or s.generated < s.sampling.min_tokens
+            if s.matcher
+            or s.generated < s.sampling.min_tokens
+            or s.sampling.suppress_tokens
+            or (s.sampling.begin_suppress_tokens and not s.generated)
         }
         if masks:
             self._rule_out(masks)
@@ -68,10 +71,31 @@ class Shaper:
         )
 
     def _mask(self, sequence: Drawing) -> Mask:
-        size, matcher = ceil_div(self._logits.width, 8), sequence.matcher
+        """The end of a thought and the bans apply as far as the grammar leaves a choice."""
+        mask, matcher, sampling = self._allowed(sequence), sequence.matcher, sequence.sampling
+        if matcher and (closing := matcher.closing()):
+            only = mask & self._mask_of(closing[:1])
+            if only.any():
+                return only
+        banned = [*sampling.suppress_tokens, *(matcher.banned() if matcher else ())]
+        if not sequence.generated:
+            banned += sampling.begin_suppress_tokens
+        if banned and (rest := mask & ~self._mask_of(banned)).any():
+            return rest
+        return mask
+
+    def _mask_of(self, tokens: Iterable[int]) -> Mask:
+        width = self._logits.width
+        bits = np.zeros(width, np.bool_)
+        bits[[token for token in tokens if token < width]] = True
+        return np.packbits(bits, bitorder="little")
+
+    def _allowed(self, sequence: Drawing) -> Mask:
+        """By the grammar and `min_tokens`."""
+        size = ceil_div(self._logits.width, 8)
         mask, may_end = bytearray(b"\xff" * size), True
-        if matcher:
-            mask, may_end = bytearray(matcher.allowed()[:size]), matcher.complete
+        if sequence.matcher and (grammar := sequence.matcher.grammar):
+            mask, may_end = bytearray(grammar.allowed()[:size]), grammar.complete
         stops = sequence.sampling.stop_token_ids
         for token in stops:
             mask[token >> 3] &= ~(1 << (token & 7))

@@ -1,11 +1,13 @@
 """Prompts and conversations to token ids."""
 
 import contextlib
+import functools
 from typing import TYPE_CHECKING
 
 from tokenizers import Tokenizer
 
 from octavo.errors import RequestError, context_exceeded
+from octavo.text.call_formats import THINK
 from octavo.text.chat import Chat
 from octavo.text.control_tokens import ControlTokens
 from octavo.text.decoder import DecodeJob, DecodeState, decode
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from transformers import TokenizersBackend
 
 _LONGEST_TEXT = 8 << 20  # tokenising takes over 100 bytes for each
+_ENDING_TOKENS = 12  # of a prompt, enough for a tag and the white space after it
 
 
 class Encoder:
@@ -32,6 +35,7 @@ class Encoder:
         vocabulary = self._backend.get_vocab()
         self._longest_token, self._size = max(map(len, vocabulary)), max(vocabulary.values()) + 1
         self._controls = ControlTokens(self._backend, self._chat.structure())
+        self._bad_words = functools.lru_cache(8)(self._encode_bad_words)  # for a list of prompts
 
     def __call__(self, job: EncodeJob) -> Encoded:
         """All but the grammar."""
@@ -60,6 +64,8 @@ class Encoder:
             (CHATML_END,) if chatml and chatml_end is None else (),
             syntax=Syntax(thought) if isinstance(prompt, Conversation) else None,
             echo=self._echo(job, ids) if job.echo else None,
+            bad_words=self._bad_words(job.bad_words),
+            opens_thought=self._opens_thought(ids),
         )
 
     def text_of(self, ids: list[int]) -> str:
@@ -80,6 +86,18 @@ class Encoder:
         if thought == "optional" and not self._chat.thinks:
             thought = "none"
         return GrammarJob(job.shape, tools, self._chat.calls, thought)
+
+    def _encode_bad_words(self, words: tuple[str, ...]) -> frozenset[tuple[int, ...]]:
+        """As in vLLM, each word is banned with a space before it and without."""
+        texts = [space + (word.lstrip() or word) for word in words for space in ("", " ")]
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        if not all(encoding.ids for encoding in encodings):
+            raise RequestError("bad_words has a word that yields no token", "bad_words")
+        return frozenset(tuple(encoding.ids) for encoding in encodings)
+
+    def _opens_thought(self, ids: list[int]) -> bool:
+        ending = (self._bytes[t] for t in ids[-_ENDING_TOKENS:] if 0 <= t < self._size)
+        return b"".join(ending).rstrip().endswith(THINK.encode())
 
     def _echo(self, job: EncodeJob, ids: list[int]) -> Echo:
         prompt = job.prompt
@@ -105,7 +123,7 @@ class Encoder:
         thought = self._chat.thought(conversation, text)
         if hidden == conversation:
             return self._encode(self._backend, text, job), thought
-        return self._controls.encode(text, lambda *work: self._encode(*work, job=job)), thought
+        return self._controls.encode(text, functools.partial(self._encode, job=job)), thought
 
     def _encode(self, tokenizer: Tokenizer, text: str, job: EncodeJob) -> list[int]:
         # Tokenising megabytes only to refuse them would take seconds and gigabytes.

@@ -45,6 +45,7 @@ class EncodeJob(NamedTuple):
     add_special_tokens: bool | None = None  # by default, to a text but not to a conversation
     answered: bool = True  # otherwise it is only counted, and may be empty or outrun the context
     pieces: bool = False  # whether each token's entry in the vocabulary is wanted
+    bad_words: tuple[str, ...] = ()
 
 
 class Echo(NamedTuple):
@@ -61,6 +62,8 @@ class Encoded:
     syntax: Syntax | None = None  # of the answer to a conversation
     echo: Echo | None = None
     pieces: list[str] | None = None
+    bad_words: frozenset[tuple[int, ...]] = frozenset()
+    opens_thought: bool = False  # whether the prompt ends with the tag that begins one
 
 
 def field_of(prompt: Prompt) -> str:
