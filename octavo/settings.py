@@ -120,8 +120,8 @@ class Settings(BaseModel):
     override_generation_config: Annotated[GenerationDefaults, BeforeValidator(from_json)] | None = (
         Field(
             default=None,
-            description="JSON defaults for `temperature`, `top_p`, `top_k`, `min_p`, "
-            "the three penalties and `max_new_tokens`.",
+            description="JSON that replaces keys of the model's `generation_config.json`, such as "
+            "`temperature`, `do_sample`, `max_new_tokens` or `stop_strings`.",
         )
     )
     max_tokens_limit: Count | None = Field(

@@ -68,7 +68,7 @@ class Choice:
             self._state,
             self.stops,
             reason is not None,
-            self._request.min_tokens - self.usage.completion_tokens,
+            (self._request.min_tokens or 0) - self.usage.completion_tokens,
             self._shown if self._request.skip_special_tokens else "all",
             spelled,
         )

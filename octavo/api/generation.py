@@ -23,7 +23,7 @@ class GenerationRequest:
     n: int = 1
     max_tokens: int | None = None
     default_max_tokens: int | None = None  # the dialect's, if the server has none
-    min_tokens: int = 0
+    min_tokens: int | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None

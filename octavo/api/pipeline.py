@@ -79,7 +79,10 @@ class Pipeline:
         account: Account | None = None,
     ) -> AsyncIterator[Generation]:
         """Refuses before it yields, unless a stream waits long. Leaving aborts the generation."""
-        jobs = [EncodeJob(r.prompt, r.shape, r.echo, r.add_special_tokens) for r in requests]
+        jobs = [
+            EncodeJob(r.prompt, r.shape, r.echo, r.add_special_tokens, bad_words=r.bad_words)
+            for r in requests
+        ]
         loop = asyncio.get_running_loop()
         deadline = loop.time() + self._timeout
         prompts = await self.encode(jobs)
@@ -164,7 +167,8 @@ class Pipeline:
                     tenant=account.tenant,
                     cache_salt=salt,
                 )
-                flight.add(Choice(index, request, encoded), work, request.label)
+                choice = Choice(index, request, encoded, self._sampling.default_stops(request))
+                flight.add(choice, work, request.label)
         generation.start([choice.usage for choice in flight.choices.values()])
         account.tokenized(generation, len(flight.choices))
         self._flights |= dict.fromkeys(flight.choices, flight)

@@ -39,7 +39,7 @@ class SamplingRules:
         wishes = request.max_tokens, defaults.max_new_tokens, request.default_max_tokens
         most = min(self._limit, next((w for w in wishes if w is not None), self._limit))
         ends = self._model.eos_token_ids | encoded.eos_token_ids
-        least = request.min_tokens or self._default_min_tokens(encoded)
+        least = self._min_tokens(request, encoded)
         if request.ignore_eos:  # a grammar must still be able to end
             ends, least = (ends, most) if encoded.grammar else (frozenset(), least)
         scored = request.alternatives is not None
@@ -67,7 +67,9 @@ class SamplingRules:
         """The model's own stop strings. Like its end tokens, they give way to `ignore_eos`."""
         return () if request.ignore_eos else self._stops
 
-    def _default_min_tokens(self, encoded: Encoded) -> int:
+    def _min_tokens(self, request: GenerationRequest, encoded: Encoded) -> int:
+        if request.min_tokens is not None:
+            return request.min_tokens
         defaults = self._model.defaults
         if defaults.min_new_tokens is not None:
             return defaults.min_new_tokens

@@ -81,6 +81,12 @@ async def test_the_answer_is_that_of_transformers(folder, stages, generate, name
     assert found.tokens == generate(**config) != plain
 
 
+async def test_a_request_can_turn_the_models_least_length_off(folder, stages, generate):
+    ends = {"eos_token_id": generate()[4]}
+    started = start(folder, ends | {"min_new_tokens": 9})
+    assert (await answer(stages, started, temperature=0, min_tokens=0)).tokens == generate(**ends)
+
+
 async def test_without_do_sample_the_answer_is_greedy_until_someone_sets_a_temperature(
     folder, stages, generate
 ):

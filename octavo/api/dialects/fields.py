@@ -124,7 +124,7 @@ class Sampling(ThinkingFields, OutputFormatFields):
     logit_bias: LogitBias = {}
     bad_words: BadWords = ()
     seed: Seed | None = None
-    min_tokens: Amount = 0
+    min_tokens: Amount | None = None
     stop: Stops = ()
     stop_token_ids: Annotated[TokenIds, Field(max_length=MOST_STOP_IDS)] = []
     include_stop_str_in_output: bool = False
@@ -183,7 +183,7 @@ class Sampling(ThinkingFields, OutputFormatFields):
         return GenerationRequest(prompt, **values)
 
     def _check(self, max_tokens: int | None) -> None:
-        if max_tokens is not None and self.min_tokens > max_tokens:
+        if max_tokens is not None and (self.min_tokens or 0) > max_tokens:
             raise refusal("min_tokens", f"it is above the limit of tokens ({max_tokens})")
         repeats = self.repetition_penalty not in (None, 1)
         penalised = repeats or self.presence_penalty or self.frequency_penalty

@@ -75,7 +75,7 @@ class CompletionBody(Completion):
     prompt: Prompts
 
     def translate(self) -> list[GenerationRequest]:
-        return self._requests([*self.prompt], max(_DEFAULT_COMPLETION_TOKENS, self.min_tokens))
+        return self._requests([*self.prompt], max(_DEFAULT_COMPLETION_TOKENS, self.min_tokens or 0))
 
 
 class Talk(ThinkingFields, ToolFields):
