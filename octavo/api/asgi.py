@@ -29,14 +29,24 @@ class ScopedResponse(Response):
 
 
 class EventStream(Response):
-    """Each item is one write of whole events. Comments fill a silence, or proxies would hang up."""
+    """Each item is one write of whole events.
+
+    A silence is filled with what `keep_alive` gives, or else with a comment, so that neither
+    proxies nor clients hang up.
+    """
 
     def __init__(
-        self, events: AsyncIterator[str], seconds: float | None = None, comment: str = "keep-alive"
+        self,
+        events: AsyncIterator[str],
+        seconds: float | None = None,
+        comment: str = "keep-alive",
+        keep_alive: Callable[[], str] | None = None,
     ) -> None:
         super().__init__()
-        self._seconds, self._comment = seconds or _KEEP_ALIVE_SECONDS, comment
+        self._seconds = seconds or _KEEP_ALIVE_SECONDS
+        self._filler = keep_alive or (lambda: f": {comment}\n\n")
         self._events, self._written_at = events, time.monotonic()
+        self._writing = asyncio.Lock()  # numbered events must leave in the order they were made
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]})
@@ -53,9 +63,12 @@ class EventStream(Response):
         while True:
             if (wait := self._written_at + self._seconds - time.monotonic()) > 0:
                 await asyncio.sleep(wait)
+            elif self._writing.locked():  # the client is slow, and the write may be the last
+                await asyncio.sleep(self._seconds)
             else:
-                await self._write(send, f": {self._comment}\n\n")
+                await self._write(send, self._filler())
 
     async def _write(self, send: Send, text: str) -> None:
-        self._written_at = time.monotonic()
-        await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+        async with self._writing:
+            await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+            self._written_at = time.monotonic()

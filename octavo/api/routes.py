@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar
 
 import pydantic_core
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, HTTPException, Request, WebSocket
 from pydantic.json_schema import models_json_schema
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
@@ -18,7 +18,7 @@ from octavo.api.catalog import Catalog, Offer
 from octavo.api.dialects import anthropic_answer, native, openai_answer, responses_answer, sglang
 from octavo.api.dialects.anthropic_request import CountBody, MessagesBody
 from octavo.api.dialects.embeddings import EmbeddingBody
-from octavo.api.dialects.events import Writer
+from octavo.api.dialects.events import KeepsAlive, Writer
 from octavo.api.dialects.fields import Asking
 from octavo.api.dialects.openai_request import ChatBody, CompletionBody
 from octavo.api.dialects.responses_request import ResponsesBody
@@ -79,7 +79,8 @@ def add(
                 async with opened as generation:
                     writer = writers[type(body)](body, generation)
                     if body.streamed:
-                        yield EventStream(_events(writer, generation))
+                        filler = writer.keep_alive if isinstance(writer, KeepsAlive) else None
+                        yield EventStream(_events(writer, generation), keep_alive=filler)
                     else:
                         yield await _whole(writer, await generation.whole())
 
@@ -89,6 +90,8 @@ def add(
 
     for path, writers in _GENERATING.items():
         post(path, *writers)(generating(writers))
+
+    _decline_websockets(app, "/v1/responses")
 
     @post("/v1/embeddings", EmbeddingBody)
     async def embeddings(request: Request) -> Response:
@@ -140,6 +143,22 @@ def add(
         return document
 
     app.openapi = openapi  # type: ignore[method-assign]
+
+
+def _decline_websockets(app: FastAPI, path: str) -> None:
+    """Answers a handshake with 426, the only status on which Codex turns to HTTP at once."""
+    error = RequestError(f"WebSockets are not supported. POST to {path}.", status=426)
+
+    @app.websocket(path)
+    async def handshake(websocket: WebSocket) -> None:
+        await websocket.send_denial_response(JSONResponse(openai_answer.error_body(error), 426))
+
+    # Where no WebSocket library is installed, uvicorn passes a handshake on as a plain request.
+    @app.get(path, include_in_schema=False)
+    async def plain_handshake(request: Request) -> Response:
+        if request.headers.get("upgrade", "").lower() != "websocket":
+            raise HTTPException(405, headers={"Allow": "POST"})
+        return JSONResponse(openai_answer.error_body(error), 426)
 
 
 async def _read(

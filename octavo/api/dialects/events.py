@@ -5,7 +5,7 @@ import json
 import secrets
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from octavo.api.generation import Delta
 from octavo.errors import RequestError
@@ -27,6 +27,13 @@ class Writer(Protocol):
         """After the last choice's last event."""
 
     def error(self, error: RequestError) -> str: ...
+
+
+@runtime_checkable
+class KeepsAlive(Protocol):
+    """A writer whose protocol has events for a silence. Its clients do not count comments."""
+
+    def keep_alive(self) -> str: ...
 
 
 def data(payload: Any) -> str:
