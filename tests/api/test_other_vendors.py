@@ -77,7 +77,7 @@ def test_a_cut_response_is_incomplete_and_may_have_logprobs(rig):
     ("fields", "named"),
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
-        ({"tools": [{"type": "web_search"}]}, "web_search"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "web_search"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
     ],
 )

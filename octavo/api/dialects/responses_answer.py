@@ -1,130 +1,131 @@
 """The answers of /v1/responses."""
 
 import itertools
+import time
 from typing import Any
 
 from octavo.api.dialects.events import Block, Blocks, named
 from octavo.api.dialects.openai_answer import chat_logprobs, error_body
+from octavo.api.dialects.responses_echo import echo
+from octavo.api.dialects.responses_output import CALLS, Event, Message, OutputItem, Reasoning
 from octavo.api.dialects.responses_request import ResponsesBody
 from octavo.api.generation import Delta, Finish, Generation
 from octavo.errors import RequestError
 from octavo.text.prompts import Json
 
-_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
-_STREAMS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
-_INCOMPLETE = {"length": "max_output_tokens", "abort": "abort"}
+_STATUSES: dict[Finish, str] = {
+    "stop": "completed",
+    "tool_calls": "completed",
+    "length": "incomplete",
+    "abort": "cancelled",
+}
 
 
 class ResponsesWriter:
     def __init__(self, body: ResponsesBody, generation: Generation) -> None:
-        self._body, self._generation = body, generation
+        self._generation, self._tools = generation, body.resolved.tools.defined
+        self._echo = echo(body, generation.sampling)
         self._blocks, self._numbers = Blocks(), itertools.count()
+        self._items: list[OutputItem] = []
         self._logprobs: list[Json] = []  # of all tokens, given with the text
-        self._sent_logprobs = 0
-        self._finish: Finish | None = None
+        self._status, self._started = "in_progress", False
 
     def whole(self, choices: list[Delta]) -> Json:
         (choice,) = choices
-        self._blocks.all, self._finish = Blocks.of(choice), choice.finish_reason
-        self._logprobs = chat_logprobs(choice.scores)
+        self._note(choice)
+        for block in Blocks.of(choice):
+            self._add_item(block).status = self._closing_status(block)
         return self._response()
 
     def event(self, delta: Delta) -> str:
-        events = []
-        if not self._blocks.all and (delta.pieces or delta.finish_reason):
-            events += [
-                self._event(k, response=self._response()) for k in ("created", "in_progress")
-            ]
-        self._logprobs += chat_logprobs(delta.scores)
-        self._finish = delta.finish_reason
+        events = [self._start()]
+        self._note(delta)
         for change, block, text in self._blocks.add(delta):
-            events += self._changed(change, block, text)
+            if change == "open":
+                item = self._add_item(block)
+                events += [self._whole_item("added", item, item.empty_json())]
+                events += self._about(item, item.opened())
+            elif change == "grow":
+                events += self._about(self._items[-1], self._items[-1].grown(text))
+            else:
+                item = self._items[-1]
+                item.status = self._closing_status(block)
+                events += self._about(item, item.closed())
+                events += [self._whole_item("done", item, item.json())]
         return "".join(events)
 
+    def keep_alive(self) -> str:
+        return self._start() or self._event("in_progress", response=self._response())
+
     def end(self) -> str:
-        return self._event(self._status, response=self._response())
+        kind = "completed" if self._status == "completed" else "incomplete"
+        return self._event(kind, response=self._response())
 
     def error(self, error: RequestError) -> str:
-        # The specification has the fields at the top, and the official clients raise on `error`.
-        inner = error_body(error)["error"]
+        """The official clients raise on `error`, and Codex reads only `response.failed`."""
+        start, inner = self._start(), error_body(error)["error"]
+        # OpenAI's schema has these fields at the top, and that of Open Responses under `error`.
         fields = {key: inner[key] for key in ("code", "message", "param")}
-        return named("error", sequence_number=next(self._numbers), error=inner, **fields)
+        event = named("error", sequence_number=next(self._numbers), error=inner, **fields)
+        self._status = "failed"
+        for item in self._items[-1:]:
+            item.status = "incomplete"
+        failure = {"error": {"code": _failure_code(error), "message": error.message}}
+        return start + event + self._event("failed", response=self._response() | failure)
 
-    @property
-    def _status(self) -> str:
-        if self._finish is None:
-            return "in_progress"
-        return "incomplete" if self._finish in _INCOMPLETE else "completed"
+    def _start(self) -> str:
+        """The opening events, if they are still to be sent."""
+        if self._started:
+            return ""
+        self._started = True
+        return "".join(
+            self._event(k, response=self._response()) for k in ("created", "in_progress")
+        )
 
-    def _changed(self, change: str, block: Block, text: str) -> list[str]:
-        stream, is_call = _STREAMS[block.kind], block.kind == "call"
-        place: Json = {"item_id": _id(block), "output_index": block.index}
-        place |= {} if is_call else {"content_index": 0}
-        if change == "grow":
-            if block.kind == "text":
-                place["logprobs"] = self._logprobs[self._sent_logprobs :]
-                self._sent_logprobs = len(self._logprobs)
-            return [self._event(f"{stream}.delta", delta=text, **place)]
-        if change == "open":
-            item: Json = self._item(block, "in_progress") | ({} if is_call else {"content": []})
-            added = [self._event("output_item.added", output_index=block.index, item=item)]
-            if not is_call:
-                part: Json = self._part(block) | ({"logprobs": []} if block.kind == "text" else {})
-                added.append(self._event("content_part.added", part=part, **place))
-            return added
-        if is_call:
-            done = [self._event(f"{stream}.done", name=block.name, arguments=block.text, **place)]
+    def _note(self, delta: Delta) -> None:
+        self._logprobs += chat_logprobs(delta.scores)
+        if delta.finish_reason:
+            self._status = _STATUSES[delta.finish_reason]
+
+    def _add_item(self, block: Block) -> OutputItem:
+        if block.kind == "call":
+            tool = self._tools[block.name]
+            self._items.append(CALLS[tool.type](block, tool))
+        elif block.kind == "reasoning":
+            self._items.append(Reasoning(block))
         else:
-            scores = {"logprobs": self._logprobs} if block.kind == "text" else {}
-            done = [
-                self._event(f"{stream}.done", text=block.text, **place, **scores),
-                self._event("content_part.done", part=self._part(block), **place),
-            ]
-        item = self._item(block, self._status if block.last else "completed")
-        return [*done, self._event("output_item.done", output_index=block.index, item=item)]
+            self._items.append(Message(block, self._logprobs))
+        return self._items[-1]
+
+    def _closing_status(self, block: Block) -> str:
+        return "incomplete" if block.last and self._status != "completed" else "completed"
+
+    def _whole_item(self, stage: str, item: OutputItem, json: Json) -> str:
+        return self._event(f"output_item.{stage}", output_index=item.block.index, item=json)
+
+    def _about(self, item: OutputItem, events: list[Event]) -> list[str]:
+        place = {"item_id": item.id, "output_index": item.block.index}
+        return [self._event(kind, **place, **fields) for kind, fields in events]
 
     def _event(self, kind: str, **fields: Any) -> str:
         return named(f"response.{kind}", sequence_number=next(self._numbers), **fields)
 
-    def _part(self, block: Block) -> Json:
-        part = {"type": _STREAMS[block.kind], "text": block.text}
-        extras = {"annotations": [], "logprobs": self._logprobs}
-        return part | extras if block.kind == "text" else part
-
-    def _item(self, block: Block, status: str) -> Json:
-        item: Json = {"id": _id(block), "status": status}
-        if block.kind == "call":
-            call = {"call_id": f"call_{block.id}", "name": block.name, "arguments": block.text}
-            return item | {"type": "function_call"} | call
-        item["content"] = [self._part(block)]
-        if block.kind == "text":
-            return item | {"type": "message", "role": "assistant"}
-        return item | {"type": "reasoning", "summary": []}
-
     def _response(self) -> Json:
-        body, generation, choice = self._body, self._generation, self._body.tool_choice
-        reason = _INCOMPLETE.get(self._finish or "")
+        generation, status = self._generation, self._status
         return {
             "id": f"resp_{generation.id}",
             "object": "response",
             "created_at": int(generation.started),
+            "completed_at": int(time.time()) if status == "completed" else None,
             "model": generation.model,
-            "status": self._status,
+            "status": status,
             "error": None,
-            "incomplete_details": reason and {"reason": reason},
-            "output": [
-                self._item(block, self._status if block.last else "completed")
-                for block in self._blocks.all
-            ],
-            "usage": self._finish and self._usage(),
-            "store": False,
-            "tool_choice": {"type": "function", "name": choice.tool}
-            if choice.type == "function"
-            else (choice.allowed_tools or choice).mode,
-        } | body.model_dump(
-            include={"instructions", "max_output_tokens", "metadata", "parallel_tool_calls"}
-            | {"temperature", "tools", "top_p"}
-        )
+            "incomplete_details": {"reason": "max_output_tokens"}
+            if status == "incomplete"
+            else None,
+            "output": [item.json() for item in self._items],
+            "usage": self._usage(),
+        } | self._echo
 
     def _usage(self) -> Json:
         usage = self._generation.usage
@@ -137,5 +138,8 @@ class ResponsesWriter:
         }
 
 
-def _id(block: Block) -> str:
-    return f"{_PREFIXES[block.kind]}_{block.id}"
+def _failure_code(error: RequestError) -> str:
+    """One of the few that OpenAI's schema allows. Codex retries all but `invalid_prompt`."""
+    if error.status == 429:
+        return "rate_limit_exceeded"
+    return "invalid_prompt" if error.status < 500 else "server_error"

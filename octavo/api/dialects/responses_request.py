@@ -1,117 +1,45 @@
 """OpenAI's /v1/responses, which is stateless here: the client sends the whole history."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from functools import cached_property
+from typing import Annotated, ClassVar, NamedTuple
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator
 
-from octavo.api.body import Schema
-from octavo.api.dialects import fields
-from octavo.api.dialects.fields import (
-    Alternatives,
-    Asking,
-    Count,
-    Messages,
-    Object,
-    Priority,
-    Sampling,
-    Text,
-    ToolList,
+from octavo.api.body import refusal
+from octavo.api.dialects.field_types import Alternatives, Amount, Count, Messages, Object, ToolList
+from octavo.api.dialects.fields import Asking, Sampling
+from octavo.api.dialects.responses_items import (
+    ConfigurationUpdate,
+    InputItem,
+    TextFormat,
+    TextOptions,
+    to_messages,
 )
-from octavo.api.dialects.openai_request import (
-    ANY_TOOL,
-    BOOKKEEPING,
-    PLAIN_TEXT,
-    ChoiceOfTool,
-    Function,
-    ResponseFormat,
-)
+from octavo.api.dialects.responses_tools import ChoiceOfTool, Definition, ToolChoice, ToolSet
 from octavo.api.generation import GenerationRequest
-from octavo.text.prompts import Conversation, Json
-
-
-class Item(Schema):
-    ignored = frozenset({"id", "status", "phase", "encrypted_content"})
-
-
-class InputMessage(Item):
-    type: Literal["message"] = "message"
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Text = ""
-
-
-class FunctionCall(Item):
-    ignored = Item.ignored | {"parsed_arguments"}
-
-    type: Literal["function_call"]
-    call_id: str = ""
-    name: str
-    arguments: str = ""
-
-
-class FunctionOutput(Item):
-    type: Literal["function_call_output"]
-    call_id: str = ""
-    output: Text = ""
-
-
-class ReasoningPart(Schema):
-    ignored = frozenset({"type"})
-
-    text: str
-
-
-class Reasoning(Item):
-    type: Literal["reasoning"]
-    content: list[ReasoningPart] = []
-    summary: list[ReasoningPart] = []
-
-
-def _typed(item: object) -> object:
-    untyped = isinstance(item, dict) and item.get("type") is None
-    return item | {"type": "message"} if isinstance(item, dict) and untyped else item
+from octavo.text.prompts import Conversation, Json, Tools
 
 
 def _items(value: object) -> object:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
-InputItem = Annotated[
-    InputMessage | FunctionCall | FunctionOutput | Reasoning,
-    Field(discriminator="type"),
-    BeforeValidator(_typed),
-]
+class Resolved(NamedTuple):
+    """A request after the changes that its input items make to it."""
 
-
-class FunctionTool(Function):
-    type: Literal["function"]
-
-    @model_validator(mode="before")
-    @classmethod
-    def _only_functions(cls, tool: Any) -> Any:
-        if isinstance(tool, dict) and (kind := tool.get("type")) not in ("function", None):
-            raise ValueError(f"a tool of type {str(kind)[:32]!r} is not supported, only functions")
-        return tool
-
-
-class TextOptions(Schema):
-    ignored = frozenset({"verbosity"})
-
-    format: ResponseFormat = PLAIN_TEXT
-
-
-class ReasoningOptions(Schema):
-    ignored = frozenset({"summary", "generate_summary"})
-
-    effort: str | None = None
+    messages: list[Json]
+    tools: ToolSet
+    offered: Tools | None
+    effort: str | None
+    format: TextFormat
 
 
 class ResponsesBody(Asking, Sampling):
-    ignored = BOOKKEEPING | {"stream_options", "max_tool_calls"}
+    ignored = frozenset({"client_metadata"})
     unsupported: ClassVar = {
         "previous_response_id": (),
         "conversation": (),
         "prompt": (),
-        "background": (False,),
         "truncation": ("disabled",),
         "context_management": ([],),
     }
@@ -120,64 +48,45 @@ class ResponsesBody(Asking, Sampling):
     input: Annotated[Messages[InputItem], BeforeValidator(_items, str | Messages[InputItem])]
     instructions: str | None = None
     max_output_tokens: Count | None = None
-    tools: ToolList[FunctionTool] = []
-    tool_choice: ChoiceOfTool = ANY_TOOL
+    tools: ToolList[Definition] = []
+    tool_choice: ChoiceOfTool = ToolChoice(type="allowed_tools")
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
-    reasoning: ReasoningOptions = ReasoningOptions()
     include: list[str] = []
     top_logprobs: Alternatives = 0
-    metadata: Object = {}
-    chat_template_kwargs: Object = {}
-    priority: Priority = 0
     stream: bool = False
+    # These are only repeated in the answer.
+    metadata: Object = {}
+    max_tool_calls: Amount | None = None  # of hosted tools
+    prompt_cache_key: str = ""
+    safety_identifier: str = ""
+
+    @cached_property
+    def resolved(self) -> Resolved:
+        tools = ToolSet(self.tools)
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        if not (messages := system + to_messages(self.input, tools)):
+            raise refusal("input", "it has no message")
+        effort, text = self.reasoning_object.effort or self.reasoning_effort, self.text
+        for item in self.input:
+            if isinstance(item, ConfigurationUpdate):
+                effort, text = item.reasoning.effort or effort, item.text or text
+        offered = tools.offer(self.tool_choice, self.parallel_tool_calls)
+        return Resolved(messages, tools, offered, effort, text.format)
 
     def translate(self) -> list[GenerationRequest]:
-        specs = [
-            fields.tool_spec(t.name, t.description, t.parameters, t.strict) for t in self.tools
-        ]
-        conversation = Conversation(
-            self._messages(),
-            self.tool_choice.offer(specs, self.parallel_tool_calls),
-            variables=fields.effort_variables(self.reasoning.effort) | self.chat_template_kwargs,
-        )
+        resolved = self.resolved
+        updated = self
+        if resolved.effort != (self.reasoning_object.effort or self.reasoning_effort):
+            reasoning = self.reasoning_object.model_copy(update={"effort": resolved.effort})
+            updated = self.model_copy(
+                update={"reasoning_object": reasoning, "reasoning_effort": None}
+            )
         scored = self.top_logprobs or "message.output_text.logprobs" in self.include
-        request = self.request(
-            conversation,
+        request = updated.request(
+            Conversation(resolved.messages, resolved.offered),
             max_tokens=self.max_output_tokens,
             alternatives=self.top_logprobs if scored else None,
-            shape=self.text.format.shape_if_any("text.format"),
-            priority=self.priority,
+            shape=resolved.format.shape_if_any("text.format"),
         )
         return [request]
-
-    def _messages(self) -> list[Json]:
-        """A turn's reasoning, text and calls are items here, and one message to a template."""
-        messages: list[Json] = []
-        if self.instructions:
-            messages.append({"role": "system", "content": self.instructions})
-
-        def turn(unless_it_has: str) -> Json:
-            last = messages[-1] if messages else {}
-            if last.get("role") != "assistant" or last.get(unless_it_has):
-                messages.append({"role": "assistant", "content": ""})
-            return messages[-1]
-
-        for item in self.input:
-            match item:
-                case InputMessage(role="assistant"):
-                    turn("content")["content"] = item.content
-                case InputMessage():
-                    role = "user" if item.role == "user" else "system"
-                    messages.append({"role": role, "content": item.content})
-                case FunctionCall():
-                    arguments = fields.read_arguments(item.arguments)
-                    call = fields.tool_call(item.call_id, item.name, arguments)
-                    turn("").setdefault("tool_calls", []).append(call)
-                case FunctionOutput():
-                    result = {"content": item.output, "tool_call_id": item.call_id}
-                    messages.append({"role": "tool"} | result)
-                case Reasoning():
-                    text = "\n".join(part.text for part in item.content or item.summary)
-                    turn("role")["reasoning_content"] = text
-        return messages

@@ -1,0 +1,173 @@
+"""The output items of /v1/responses. Each kind gives its JSON, and the events that stream it."""
+
+import abc
+
+from octavo.api.dialects.events import Block
+from octavo.api.dialects.fields import read_arguments
+from octavo.api.dialects.openai_tools import CUSTOM_INPUT
+from octavo.api.dialects.responses_tools import ClientTool
+from octavo.text.prompts import Json
+
+Event = tuple[str, Json]  # its type without `response.`, and its own fields
+
+
+class OutputItem(abc.ABC):
+    """A view of one block of the answer, which may still grow."""
+
+    prefix: str  # of the id
+
+    def __init__(self, block: Block) -> None:
+        self.block, self.id = block, f"{self.prefix}_{block.id}"
+        self.status = "in_progress"
+
+    def json(self) -> Json:
+        return {"id": self.id, "status": self.status} | self._fields()
+
+    def empty_json(self) -> Json:
+        """The item as it is announced, before any of its events."""
+        return self.json()
+
+    def opened(self) -> list[Event]:
+        return []
+
+    @abc.abstractmethod
+    def grown(self, text: str) -> list[Event]: ...
+
+    @abc.abstractmethod
+    def closed(self) -> list[Event]: ...
+
+    @abc.abstractmethod
+    def _fields(self) -> Json: ...
+
+
+class Message(OutputItem):
+    prefix = "msg"
+
+    def __init__(self, block: Block, logprobs: list[Json]) -> None:
+        super().__init__(block)
+        self._logprobs, self._sent = logprobs, 0  # the writer adds to the list
+
+    def empty_json(self) -> Json:
+        return self.json() | {"content": []}
+
+    def opened(self) -> list[Event]:
+        part: Json = self._part() | {"logprobs": []}
+        return [("content_part.added", {"content_index": 0, "part": part})]
+
+    def grown(self, text: str) -> list[Event]:
+        logprobs, self._sent = self._logprobs[self._sent :], len(self._logprobs)
+        return [("output_text.delta", {"content_index": 0, "delta": text, "logprobs": logprobs})]
+
+    def closed(self) -> list[Event]:
+        whole = {"content_index": 0, "text": self.block.text, "logprobs": self._logprobs}
+        part = {"content_index": 0, "part": self._part()}
+        return [("output_text.done", whole), ("content_part.done", part)]
+
+    def _fields(self) -> Json:
+        return {"type": "message", "role": "assistant", "content": [self._part()]}
+
+    def _part(self) -> Json:
+        extras = {"annotations": [], "logprobs": self._logprobs}
+        return {"type": "output_text", "text": self.block.text} | extras
+
+
+class Reasoning(OutputItem):
+    """Streams as a summary: OpenAI and Open Responses differ on the events of `content`."""
+
+    prefix = "rs"
+
+    def empty_json(self) -> Json:
+        return self.json() | {"summary": [], "content": []}
+
+    def opened(self) -> list[Event]:
+        return [("reasoning_summary_part.added", {"summary_index": 0, "part": self._part()})]
+
+    def grown(self, text: str) -> list[Event]:
+        return [("reasoning_summary_text.delta", {"summary_index": 0, "delta": text})]
+
+    def closed(self) -> list[Event]:
+        return [
+            ("reasoning_summary_text.done", {"summary_index": 0, "text": self.block.text}),
+            ("reasoning_summary_part.done", {"summary_index": 0, "part": self._part()}),
+        ]
+
+    def _fields(self) -> Json:
+        content = [{"type": "reasoning_text", "text": self.block.text}]
+        return {"type": "reasoning", "summary": [self._part()], "content": content}
+
+    def _part(self) -> Json:
+        return {"type": "summary_text", "text": self.block.text}
+
+
+class Call(OutputItem):
+    def __init__(self, block: Block, tool: ClientTool) -> None:
+        super().__init__(block)
+        self._call_id = f"call_{block.id}"
+        self._names = {"name": tool.name} | (
+            {"namespace": tool.namespace} if tool.namespace else {}
+        )
+
+
+class FunctionCall(Call):
+    prefix = "fc"
+
+    def grown(self, text: str) -> list[Event]:
+        return [("function_call_arguments.delta", {"delta": text})]
+
+    def closed(self) -> list[Event]:
+        whole = {"name": self._names["name"], "arguments": self.block.text}
+        return [("function_call_arguments.done", whole)]
+
+    def _fields(self) -> Json:
+        call = {"call_id": self._call_id, "arguments": self.block.text}
+        return {"type": "function_call"} | self._names | call
+
+
+class CustomCall(Call):
+    """The model writes the input as a JSON string, and the client gets it unquoted."""
+
+    prefix = "ctc"
+    _sent = 0  # characters
+
+    def grown(self, text: str) -> list[Event]:
+        # Half of a surrogate pair reads as U+FFFD until the other half comes.
+        return self._deltas(self._input().rstrip("\ufffd"))
+
+    def closed(self) -> list[Event]:
+        whole = self._input()
+        return [*self._deltas(whole), ("custom_tool_call_input.done", {"input": whole})]
+
+    def _deltas(self, known: str) -> list[Event]:
+        new = known[self._sent :]
+        self._sent += len(new)
+        return [("custom_tool_call_input.delta", {"delta": new})] if new else []
+
+    def _fields(self) -> Json:
+        call = {"call_id": self._call_id, "input": self._input()}
+        return {"type": "custom_tool_call"} | self._names | call
+
+    def _input(self) -> str:
+        return str(read_arguments(self.block.text).get(CUSTOM_INPUT, ""))
+
+
+class SearchCall(Call):
+    """Its arguments have no events of their own."""
+
+    prefix = "tsc"
+
+    def grown(self, text: str) -> list[Event]:
+        return []
+
+    def closed(self) -> list[Event]:
+        return []
+
+    def _fields(self) -> Json:
+        call = {"call_id": self._call_id, "arguments": read_arguments(self.block.text)}
+        return {"type": "tool_search_call", "execution": "client"} | call
+
+
+CALLS: dict[str, type[Call]] = {
+    "function": FunctionCall,
+    "custom": CustomCall,
+    "tool_search": SearchCall,
+}
