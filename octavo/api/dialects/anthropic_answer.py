@@ -9,17 +9,19 @@ from octavo.text.prompts import Json
 
 _ERROR_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
     500: "api_error",
     503: "overloaded_error",
+    504: "timeout_error",
 }
 _STOP_REASONS = {
     "stop": "end_turn",
     "length": "max_tokens",
     "tool_calls": "tool_use",
-    "abort": "abort",
+    "abort": None,  # Anthropic has no word for it
 }
 _DELTAS = {
     "text": ("text_delta", "text"),
@@ -29,16 +31,18 @@ _DELTAS = {
 
 
 def error_body(error: RequestError) -> Json:
-    # Anthropic's clients shorten a conversation when they see these words.
-    lead = "prompt is too long: " if error.code == "context_length_exceeded" else ""
+    message = error.message
+    if error.overflow:  # Claude Code compacts its conversation on exactly these words
+        message = "prompt is too long: {} tokens > {} maximum".format(*error.overflow)
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-    inner = {"type": kind, "message": lead + error.message}
+    inner = {"type": kind, "message": message}
     return {"type": "error", "error": inner, "detail": error.message}
 
 
 class MessagesWriter:
     def __init__(self, body: MessagesBody, generation: Generation) -> None:
         self._generation, self._blocks = generation, Blocks()
+        self._started = False
 
     def whole(self, choices: list[Delta]) -> Json:
         (choice,) = choices
@@ -46,9 +50,7 @@ class MessagesWriter:
         return self._message(choice.usage) | content | self._ending(choice)
 
     def event(self, delta: Delta) -> str:
-        events = []
-        if not self._blocks.all:
-            events.append(named("message_start", message=self._message(delta.usage)))
+        events = [self._start(delta.usage)]
         for change, block, text in self._blocks.add(delta):
             if change == "open":
                 start = {"index": block.index, "content_block": _content(block)}
@@ -64,11 +66,21 @@ class MessagesWriter:
             events.append(named("message_delta", delta=ending, usage=_usage(delta.usage)))
         return "".join(events)
 
+    def keep_alive(self) -> str:
+        return self._start(self._generation.usage) + named("ping")
+
     def end(self) -> str:
         return named("message_stop")
 
     def error(self, error: RequestError) -> str:
         return named("error", error=error_body(error)["error"])
+
+    def _start(self, usage: Usage) -> str:
+        """The opening event, if it is still to be sent."""
+        if self._started:
+            return ""
+        self._started = True
+        return named("message_start", message=self._message(usage))
 
     def _message(self, usage: Usage) -> Json:
         return {
@@ -85,7 +97,11 @@ class MessagesWriter:
     def _ending(self, delta: Delta) -> Json:
         if delta.stop in self._generation.requests[0].stops:
             return {"stop_reason": "stop_sequence", "stop_sequence": delta.stop}
-        return {"stop_reason": _STOP_REASONS[delta.finish_reason or "stop"], "stop_sequence": None}
+        reason = _STOP_REASONS[delta.finish_reason or "stop"]
+        allowed = self._generation.sampling.max_tokens
+        if delta.finish_reason == "length" and delta.usage.completion_tokens < allowed:
+            reason = "model_context_window_exceeded"
+        return {"stop_reason": reason, "stop_sequence": None}
 
 
 def _content(block: Block) -> Json:
@@ -104,4 +120,5 @@ def _usage(usage: Usage) -> Json:
         "cache_read_input_tokens": usage.cached_tokens,
         "cache_creation_input_tokens": 0,
         "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
     }
