@@ -12,9 +12,9 @@ from octavo.engine.config import EngineConfig
 
 class CpuGenerator(Generator):
     async def __init__(self, config: EngineConfig, *arguments: Any) -> None:  # type: ignore[misc]
-        await super().__init__(dataclasses.replace(config, device="cpu"), *arguments)  # type: ignore[misc]
+        await super().__init__(dataclasses.replace(config, device="cpu"), *arguments)
 
 
 def build(args: dict[str, Any]) -> serve.Application:
-    app.Generator = CpuGenerator  # type: ignore[attr-defined,misc]
+    app.Generator = CpuGenerator  # type: ignore[attr-defined,assignment]
     return app.build(args)

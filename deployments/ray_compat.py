@@ -16,12 +16,13 @@ def bind_grpc_to_node_address() -> None:
     """
     host = ray.util.get_node_ip_address()
     address = f"[{host}]:0" if ":" in host else f"{host}:0"
-    add_port = replica.add_port_to_grpc_server  # type: ignore[attr-defined]
+    module: Any = replica
+    add_port = module.add_port_to_grpc_server
 
     def add_own_port(server: Any, asked: str) -> Any:
         return add_port(server, address if asked == "[::]:0" else asked)
 
-    replica.add_port_to_grpc_server = add_own_port  # type: ignore[attr-defined,assignment]
+    module.add_port_to_grpc_server = add_own_port
 
 
 def http_host() -> str | None:

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from octavo.engine.messages import SamplingParams
 from octavo.errors import RequestError
 from octavo.text.parser import Kind, Piece
 from octavo.text.prompts import Prompt, Shape
@@ -89,6 +90,8 @@ class Delta:
 
 class Generation:
     """All the choices of one HTTP request. What its reader is too slow for gathers into deltas."""
+
+    sampling: SamplingParams  # of the first choice, with the server's defaults filled in
 
     def __init__(self, requests: list[GenerationRequest], model: str, streamed: bool) -> None:
         self.id, self.started = uuid.uuid4().hex, time.time()

@@ -155,6 +155,8 @@ class Pipeline:
             salt = f"{owner}:{request.cache_salt}" if owner or request.cache_salt else ""
             for sampling in self._sampling(request, encoded):
                 index = len(flight.choices)
+                if not index:
+                    generation.sampling = sampling
                 key = f"{generation.id}-{index}"
                 work = Request(
                     key,

@@ -92,7 +92,8 @@ def test_abort_ends_a_stream_from_any_route(rig, monkeypatch, path, body, find_i
     with urllib.request.urlopen(rig.url + path, asked) as stream:
         name = find_id(json.loads(next(line for line in stream if line.startswith(b"data"))[5:]))
         assert fetch(f"{rig.url}/abort/{name}", b"")[1] == {"aborted": True}
-        assert b'"abort"' in stream.read()
+        endings = {"/v1/responses": '"status":"cancelled"', "/v1/messages": '"stop_reason":null'}
+        assert endings.get(path, '"abort"') in stream.read().decode()
     assert fetch(f"{rig.url}/abort/{name}", b"")[1] == {"aborted": False}
 
 

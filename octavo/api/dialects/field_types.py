@@ -19,7 +19,6 @@ MOST_MESSAGES, MOST_TOOLS = 65536, 1024
 MOST_BIASES, MOST_STOP_IDS = 1 << 18, 1024  # the first over all choices
 LARGEST_SCHEMA = 1 << 20  # characters
 _TOOL_NAME = r"^[A-Za-z0-9_.:/-]{1,128}$"
-_TEXT_PARTS = "text", "input_text", "output_text"
 
 
 def _not_bool(value: object) -> object:
@@ -30,18 +29,6 @@ def _not_bool(value: object) -> object:
 
 def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
-
-
-def _text_of(content: object) -> object:
-    if not isinstance(content, list):
-        return content
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if isinstance(kind, str) and kind not in _TEXT_PARTS:
-            raise ValueError(unreadable(kind))
-        if kind not in _TEXT_PARTS or not isinstance(part.get("text"), str):
-            raise ValueError('each part should be {"type": "text", "text": a string}')
-    return "\n".join(part["text"] for part in content)
 
 
 def unreadable(kind: str) -> str:
@@ -111,7 +98,6 @@ Stops = Annotated[
     BeforeValidator(_listed, str | list[str]),
     AfterValidator(lambda stops: tuple(filter(None, stops))),
 ]
-Text = Annotated[str, BeforeValidator(_text_of, str | list[dict[str, str]])]
 Prompts = Annotated[
     list[str | list[int]], PlainValidator(read_prompts, str | list[int] | list[str | list[int]])
 ]

@@ -13,14 +13,9 @@ from octavo.api.dialects.field_types import (
     MOST_BIASES,
     MOST_CHOICES,
     MOST_STOP_IDS,
-    MOST_TOOLS,
-    Alternatives,
     Amount,
     BadWords,
-    Count,
     LogitBias,
-    Messages,
-    Object,
     Penalty,
     Priority,
     Repetition,
@@ -28,49 +23,17 @@ from octavo.api.dialects.field_types import (
     Salt,
     Seed,
     Share,
-    Source,
     Stops,
     Temperature,
-    Text,
     TokenIds,
-    ToolList,
-    ToolName,
     TopK,
     bounded,
-    unreadable,
 )
-from octavo.api.dialects.output_format import OutputFormatFields, any_object, one_shape
-from octavo.api.dialects.thinking import ThinkingFields, effort_variables
+from octavo.api.dialects.output_format import OutputFormatFields, one_shape
+from octavo.api.dialects.thinking import ThinkingFields
 from octavo.api.generation import GenerationRequest
 from octavo.engine.messages import Route
 from octavo.text.prompts import Conversation, Json, Prompt, Tools
-
-__all__ = [
-    "MOST_TOOLS",
-    "Alternatives",
-    "Amount",
-    "Asking",
-    "Count",
-    "Messages",
-    "Object",
-    "Priority",
-    "Sampling",
-    "Source",
-    "Stops",
-    "Text",
-    "ToolList",
-    "ToolName",
-    "any_object",
-    "bounded",
-    "effort_variables",
-    "offer",
-    "one_shape",
-    "read_arguments",
-    "tool_call",
-    "tool_spec",
-    "unreadable",
-    "within_limit",
-]
 
 _UNLIMITED_TOKENS = 2**31 - 1  # clamped to the context, like any other limit
 

@@ -12,6 +12,8 @@ from pydantic import Field, TypeAdapter, WithJsonSchema
 
 from octavo.api.body import Schema, refusal
 from octavo.api.dialects import fields
+from octavo.api.dialects.field_types import unreadable
+from octavo.api.dialects.notes import omitted
 from octavo.api.dialects.openai_tools import CUSTOM_INPUT
 from octavo.text.prompts import Json
 
@@ -51,7 +53,7 @@ class Content:
 
     def add_note(self, kind: str) -> None:
         self.unreadable.append(kind)
-        self.texts.append(f"[{kind[:32]} omitted: this model reads only text]")
+        self.texts.append(omitted(kind))
 
     def _add_part(self, kind: str, part: Json, is_result: bool) -> None:
         key = _TEXT_KEYS.get(kind, "text")
@@ -172,7 +174,7 @@ def translate(messages: list[Message]) -> list[Json]:
         except ValueError as error:
             raise refusal(f"messages[{place}].content", str(error)) from None
         if place == question and content.unreadable:
-            raise refusal(f"messages[{place}].content", fields.unreadable(content.unreadable[0]))
+            raise refusal(f"messages[{place}].content", unreadable(content.unreadable[0]))
         if (called := message.function_call) and called.name and not content.calls:
             function_call_id = f"call_{place}"  # this older form has no ids
             arguments = _arguments(called.arguments)

@@ -9,26 +9,10 @@ from octavo.api.dialects import fields, openai_messages
 from octavo.api.dialects.field_types import Alternatives, Amount, Messages, Prompts, Siblings
 from octavo.api.dialects.fields import Asking, Sampling
 from octavo.api.dialects.openai_messages import Message
-from octavo.api.dialects.openai_tools import ANY_TOOL, ChoiceOfTool, Function, Named, ToolFields
-from octavo.api.dialects.output_format import PLAIN_TEXT, ResponseFormat
+from octavo.api.dialects.openai_tools import ToolFields
 from octavo.api.dialects.thinking import ThinkingFields
-from octavo.api.dialects.vendor_fields import BOOKKEEPING
 from octavo.api.generation import GenerationRequest
 from octavo.text.prompts import Conversation, Prompt
-
-__all__ = [
-    "ANY_TOOL",
-    "BOOKKEEPING",
-    "PLAIN_TEXT",
-    "ChatBody",
-    "ChoiceOfTool",
-    "Completion",
-    "CompletionBody",
-    "Function",
-    "Named",
-    "ResponseFormat",
-    "Talk",
-]
 
 _DEFAULT_COMPLETION_TOKENS = 16
 

@@ -111,8 +111,3 @@ class ThinkingFields(Schema):
                 "reasoning_effort": False if self._effort() == "none" else None,
             }
         )
-
-
-def effort_variables(effort: str | None) -> Json:
-    """The template variables for an effort. Templates read the one or the other."""
-    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
