@@ -15,7 +15,7 @@ from deployments.detokenizer import Detokenizer
 from deployments.embedder import Embedder
 from deployments.generator import Generator
 from deployments.ingress import Ingress
-from deployments.key_policy import needs_key
+from deployments.key_policy import needed_variables
 from deployments.pool import PoolLink
 from deployments.router import SeatRouter
 from deployments.tokenizer import Tokenizer
@@ -164,7 +164,7 @@ def assemble(
         serve.ingress()(Ingress), ingresses, streams, **routed
     ).bind(
         settings,
-        needs_key(settings),
+        needed_variables(settings),
         served,
         light(Tokenizer, text, 8).bind(models),
         light(Detokenizer, text, 2).bind([model.source for model in models]),

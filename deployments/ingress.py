@@ -31,14 +31,14 @@ class Ingress:
     async def __init__(  # type: ignore[misc]
         self,
         settings: Settings,
-        needs_key: bool,
+        key_variables: list[str],
         models: list[tuple[ServedModel, Settings, list[PoolLink]]],
         tokenizer: Any,
         detokenizer: Any,
         embedder: tuple[EmbeddingConfig, Any] | None,
     ) -> None:
         set_up_replica()
-        keys = await asyncio.to_thread(load_keys, settings, needs_key)
+        keys = await asyncio.to_thread(load_keys, settings, key_variables)
         machine.prepare_threads()
         offers = []
         watched: list[tuple[str, Pool]] = []

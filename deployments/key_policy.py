@@ -9,27 +9,27 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from deployments import ray_compat
 from octavo.errors import StartupError
 from octavo.exposure import check_exposure
-from octavo.keys import VARIABLE, KeyStore, has_key_variable
+from octavo.keys import ADMIN_VARIABLE, VARIABLE, KeyStore, key_variables
 from octavo.settings import Settings
 
 _ASK_SECONDS = 60
 
 
-def needs_key(settings: Settings) -> bool:
-    """Whether a key file is named or any live node has a key. For the graph's builder."""
-    has_file = bool(settings.api_key_file or settings.admin_key_file)
-    needed = has_file or has_key_variable() or _another_node_has_key()
-    _check_exposure(settings, needed)
+def needed_variables(settings: Settings) -> list[str]:
+    """The key variables that any live node has, and so every ingress needs. For the builder."""
+    files = {VARIABLE: settings.api_key_file, ADMIN_VARIABLE: settings.admin_key_file}
+    needed = sorted(name for name in key_variables() | _on_other_nodes() if not files[name])
+    _check_exposure(settings, bool(needed) or any(files.values()))
     return needed
 
 
-def load_keys(settings: Settings, needed: bool) -> KeyStore:
+def load_keys(settings: Settings, needed: list[str]) -> KeyStore:
     """This node's keys, for an ingress. Raises if serving with them would leave the API open."""
     keys = KeyStore(settings.api_key_file, settings.admin_key_file)
-    if needed and not keys.required:
+    if missing := sorted({*needed} - key_variables()):
         raise StartupError(
-            f"the application needs an API key, but node {ray.util.get_node_ip_address()} has "
-            f"none: set {VARIABLE} for `ray start` on every node, or use api_key_file"
+            f"the application needs an API key, but node {ray.util.get_node_ip_address()} lacks "
+            f"{missing[0]}: set it for `ray start` on every node, or use a key file"
         )
     _check_exposure(settings, keys.required)
     return keys
@@ -44,21 +44,21 @@ def _check_exposure(settings: Settings, has_key: bool) -> None:
             raise StartupError(f"{error}. {advice}") from None
 
 
-def _another_node_has_key() -> bool:
+def _on_other_nodes() -> set[str]:
     own = ray.get_runtime_context().get_node_id()
     others = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["NodeID"] != own]
-    ask: Any = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(has_key_variable)
+    ask: Any = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(key_variables)
     answers = {
         ask.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, False)).remote(): node
         for node in others
     }
     ready, _ = ray.wait([*answers], num_returns=len(answers), timeout=_ASK_SECONDS)
+    found: set[str] = set()
     for answer in ready:
         with contextlib.suppress(ray.exceptions.RayError):
-            if ray.get(answer):
-                return True
+            found |= ray.get(answer)
             del answers[answer]
     alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
     if silent := alive.intersection(answers.values()):
         raise StartupError(f"node {min(silent)} did not say whether it has {VARIABLE}; try again")
-    return False
+    return found

@@ -78,9 +78,7 @@ def serve(
         raise StartupError(f"two models are given: {name!r} and --model {flags['model']!r}")
     if api_key is not None:
         _restart_without_key(api_key, flags["api_key_file"])
-    for key in filter(flags.get, ("api_key_file", "admin_key_file", "record", "request_log")):
-        flags[key] = str(Path(flags[key]).expanduser().absolute())
-    settings = read_settings(flags | {"model": name or flags["model"]})
+    settings = read_settings(_given(flags | {"model": name or flags["model"]}))
     if note := settings.note:
         print(note, file=sys.stderr)
     settings = _for_address(host, port, settings)
@@ -124,12 +122,14 @@ def route(
     api_key: ServerKey = None,
     allow_unauthenticated: Unauthenticated = False,
     allowed_hosts: AllowedHosts = None,
+    allowed_origins: Annotated[str | None, typer.Option(help="Web origins, with commas.")] = None,
+    api_key_file: Annotated[str | None, typer.Option(help="A file of keys, one a line.")] = None,
 ) -> None:
     """Route between prefill and decode workers of SGLang's that already run."""
     from octavo.api.relay import Workers
 
     if api_key is not None:
-        _restart_without_key(api_key, None)
+        _restart_without_key(api_key, api_key_file)
     given = {
         "prefill_policy": prefill_policy,
         "decode_policy": decode_policy,
@@ -137,8 +137,10 @@ def route(
         "shutdown_grace_s": shutdown_grace_s,
         "allow_unauthenticated": allow_unauthenticated,
         "allowed_hosts": allowed_hosts,
+        "allowed_origins": allowed_origins,
+        "api_key_file": api_key_file,
     }
-    settings = read_settings(given, {})
+    settings = read_settings(_given(given), {})
     if len(ports := ports or []) != len(prefill):
         raise StartupError("each --prefill takes a URL and a bootstrap port")
     workers = Workers(
@@ -299,6 +301,14 @@ def exports(file: Path) -> None:
     from octavo.env_file import shell_exports
 
     print(shell_exports(file))
+
+
+def _given(flags: dict[str, Any]) -> dict[str, Any]:
+    """The flags that were given, with paths made absolute, since replicas run in another folder."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    for name in filter(given.get, ("api_key_file", "admin_key_file", "record", "request_log")):
+        given[name] = str(Path(given[name]).expanduser().absolute())
+    return given
 
 
 def _restart_without_key(key: str, file: str | None) -> None:

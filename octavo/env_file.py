@@ -22,8 +22,15 @@ def shell_exports(path: Path) -> str:
     for name, value, original, failed in entries:
         if name is None and not failed:  # a comment
             continue
-        if failed or value is None or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", str(name)):
+        # A shell would read `A=1 B=2` as two variables.
+        is_two = re.match(r"[^=]*=\s*[^\s'\"#]+[\s;]+(export\s+)?\w+=", original.string)
+        if (
+            failed
+            or is_two
+            or value is None
+            or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", str(name))
+        ):
             blank = original.string.removesuffix(original.string.lstrip()).count("\n")
-            raise StartupError(f"{path}, line {original.line + blank}, is not NAME=VALUE")
+            raise StartupError(f"{path}, line {original.line + blank}, is not one NAME=VALUE")
         commands.append(f"export {name}={shlex.quote(value)}")
     return "\n".join(commands)

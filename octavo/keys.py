@@ -18,12 +18,13 @@ logger = logging.getLogger(__name__)
 
 VARIABLE, ADMIN_VARIABLE = "OCTAVO_API_KEY", "OCTAVO_ADMIN_KEY"
 _RELOAD_SECONDS = 1
-_MAX_FILE_BYTES = 16 << 20
+_MAX_FILE_BYTES = 1 << 20
 _LINE = re.compile(r"""(?:"(?P<double>[^"]*)"|'(?P<single>[^']*)'|(?P<bare>.*?))(?:\s+#.*)?""")
-# An unquoted line that looks like one of these is more likely a mistake than a key. Taking a
-# heading or a remark for a key would let in anyone who guesses it.
+# Taking a heading, a remark or a placeholder for a key would let in anyone who guesses it.
+_HEADING = re.compile(r"(?i)(octavo_)?(api[-_ ]?)?(key|token)s?")
+_PLACEHOLDER = re.compile(r"\$(\{.*\}|\(.*\)|[A-Z_]+)")
+# An unquoted line that looks like one of these is more likely a mistake than a key.
 _MISTAKES = {
-    r"(?i)(api|admin|access|secret)?[-_ ]?(key|token|secret)s?": "looks like a column heading",
     r"(export\s+)?[A-Za-z_]\w*\s*=\s*[^=].*|[A-Z_]+=": "looks like NAME=VALUE",
     r"(//|;|--|/\*|[\[{<]).*|.*:|[^A-Za-z0-9]*": "looks like a remark, or like JSON, YAML or INI",
     r".*[\s,;].*": "has a space, a tab, a comma or a semicolon",
@@ -52,6 +53,7 @@ class KeySource:
 
     def __init__(self, setting: str, file: str | None, variable: str, value: str | None) -> None:
         self._file, self._value = file, value
+        self._text: str | None = None
         self._name = f"{setting} {file}" if file else variable
         self.keys, self._problem = self._read()
         if self._problem:
@@ -70,6 +72,7 @@ class KeySource:
             try:
                 text = _read_text(Path(self._file).expanduser())
             except (OSError, ValueError) as error:
+                self._text = None
                 return [], f"cannot read {self._name}: {one_line(error)}"
         elif self._value is None:
             return [], None
@@ -78,8 +81,10 @@ class KeySource:
         elif not (key := _unquoted(text)):
             return [], f"{self._name} is set but empty: give it a key, or unset it"
         else:
-            return [key], (problem := _unsendable(key)) and f"{self._name} {problem}"
-        keys, problem = _parse(text)
+            return [key], (problem := _unusable(key)) and f"{self._name} {problem}"
+        if text == self._text:
+            return self.keys, self._problem
+        self._text, (keys, problem) = text, _parse(text)
         return keys, f"{self._name}{problem}" if problem else None
 
 
@@ -98,7 +103,7 @@ class KeyStore:
         )
         # Decided at the start, so that emptying a file cannot open the server.
         self.required = bool(self._users.keys or self._admins.keys)
-        self._has_admins = bool(self._admins.keys)
+        self._only_key = set() if self._admins.keys else {*self._users.keys}
         self._index()
 
     def identify(self, offered: Iterable[str]) -> Caller | None:
@@ -120,7 +125,9 @@ class KeyStore:
 
     def _index(self) -> None:
         users, admins = ({*map(_digest, each.keys)} for each in (self._users, self._admins))
-        is_only_key = len(users) == 1 and not self._has_admins
+        # No change to a file promotes a key: the others' requests may still be running.
+        is_only_key = len(users) == 1 and self._only_key == {*self._users.keys}
+        self._only_key = self._only_key if is_only_key else set()
         self._callers = {
             digest: Caller(digest[:32], is_only_key or digest in admins)
             for digest in users | admins
@@ -128,9 +135,9 @@ class KeyStore:
         self._read_at = time.monotonic()
 
 
-def has_key_variable() -> bool:
-    """Whether this process's environment means a key to be asked for."""
-    return VARIABLE in os.environ or ADMIN_VARIABLE in os.environ
+def key_variables() -> set[str]:
+    """The variables for keys that are set in this process."""
+    return {VARIABLE, ADMIN_VARIABLE} & os.environ.keys()
 
 
 def _read_text(path: Path) -> str:
@@ -147,13 +154,15 @@ def _read_text(path: Path) -> str:
 def _parse(text: str) -> tuple[list[str], str | None]:
     """The keys on the good lines of a key file, and the end of a sentence on its first bad line."""
     keys, problems = [], []
-    for number, line in enumerate(map(str.strip, text.splitlines()), 1):
-        if not line or line.startswith("#"):
-            continue
+    numbered = enumerate(map(str.strip, text.splitlines()), 1)
+    lines = [(number, line) for number, line in numbered if line and not line.startswith("#")]
+    for number, line in lines:
         parts = _LINE.fullmatch(line)
         assert parts
         key = (parts["double"] or parts["single"] or parts["bare"] or "").strip()
-        if problem := _unsendable(key) or (parts["bare"] and _mistake(key)):
+        if len(lines) > 1 and number == lines[0][0] and _HEADING.fullmatch(key):
+            problems.append(f", line {number}, looks like a column heading: put # before it")
+        elif problem := _unusable(key) or (parts["bare"] and _mistake(key)):
             problems.append(f", line {number}, {problem}")
         else:
             keys.append(key)
@@ -167,9 +176,13 @@ def _mistake(bare: str) -> str | None:
     return None
 
 
-def _unsendable(key: str) -> str | None:
+def _unusable(key: str) -> str | None:
     if not key:
         return "has an empty key"
+    if key.startswith("#"):
+        return "has a comment in place of a key"
+    if _PLACEHOLDER.fullmatch(key):
+        return "has a variable or a command that no shell has expanded"
     if "\0" in key:
         return "has NUL bytes, as UTF-16 does; save it as UTF-8"
     if not (key.isascii() and key.isprintable()):

@@ -10,6 +10,7 @@ from octavo.errors import StartupError
 from octavo.exposure import host_name
 
 _LIKELY_MAX_REPLICAS = 16
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
 def from_json(value: object) -> object:
@@ -22,21 +23,37 @@ def number_list(value: object) -> object:
     return [] if value is False else [value] if isinstance(value, int) else value
 
 
-def origin_list(value: object) -> object:
-    """A list, or one as JSON or with commas. A browser sends no slash at the end."""
-    if isinstance(value, str):
-        value = json.loads(value) if value.startswith("[") else value.replace(",", " ").split()
-    if isinstance(value, list | tuple):
-        return [origin.rstrip("/") if isinstance(origin, str) else origin for origin in value]
-    return [] if value is False else value
+def _texts(value: object) -> list[str]:
+    """A list, or one as JSON or with commas."""
+    if isinstance(value, str) and value.startswith("["):
+        value = json.loads(value)
+    entries = value if isinstance(value, list | tuple) else [] if value is False else [value]
+    if not all(isinstance(entry, str) for entry in entries):
+        raise ValueError("a list of names is needed")
+    return " ".join(map(str, entries)).replace(",", " ").split()
 
 
-def host_list(value: object) -> object:
-    """A list like that of origins. Of a URL or `HOST:PORT`, only the name counts."""
-    if not isinstance(value := origin_list(value), list):
-        return value
-    if not all(names := [host_name(str(entry)) for entry in value]):
-        raise ValueError("each entry must be a host's name")
+def origin_list(value: object) -> list[str]:
+    """Each entry as a browser would send it. One with no scheme means both http and https."""
+    origins = []
+    for entry in _texts(value):
+        scheme, _, rest = entry.lower().rpartition("://")
+        if entry in ("*", "null"):
+            origins.append(entry)
+        elif "*" in entry:
+            raise ValueError("an origin can have no wildcard: list each, or give * alone")
+        else:
+            for each in [scheme] if scheme else ["http", "https"]:
+                origin = f"{each}://{rest.partition('/')[0]}"
+                origins.append(origin.removesuffix(_DEFAULT_PORTS.get(each, "")))
+    return origins
+
+
+def host_list(value: object) -> list[str]:
+    """Of a URL or `HOST:PORT`, only the name counts."""
+    names = [re.sub(r"^\.", "*.", host_name(entry)) for entry in _texts(value)]
+    if not all(re.fullmatch(r"\*|(\*\.)?[^*]+", name) for name in names):
+        raise ValueError("each entry must be a host's name, *.DOMAIN or *")
     return names
 
 
@@ -71,15 +88,18 @@ def check_yaml_number(name: str, value: object) -> None:
     """Refuses a number that YAML may have made of something else. Flags arrive as text."""
     if name == "revision" and type(value) is float:
         raise StartupError(f"revision is {value}: put it in quotes, since YAML reads 1.10 as 1.1")
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
     if not (name.endswith("_replicas") and type(value) is int):
         return
     least, most = divmod(value, 60)  # YAML reads 1:4 in base 60
     # A high limit on autoscaling is often meant, so only a likely range is refused there.
-    if 1 <= least <= most <= (_LIKELY_MAX_REPLICAS if name == "max_replicas" else 59):
+    if least >= 1 and (name != "max_replicas" or least <= most <= _LIKELY_MAX_REPLICAS):
         key = "min_replicas" if name == "max_replicas" else name
         raise StartupError(
             f"{name} is {value}, which is also how YAML reads {least}:{most}. "
-            f'For the range write {key}: {least}-{most}, and for the count use quotes: "{value}"'
+            f"For a range write {key}: {min(least, most)}-{max(least, most)}, "
+            f'and for the count use quotes: "{value}"'
         )
 
 

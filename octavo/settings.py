@@ -437,6 +437,8 @@ def _named(given: Mapping[str, Any]) -> dict[str, Any]:
             raise StartupError(_unknown(str(key), name))
         if name in values:
             raise StartupError(f"setting {name} is given twice")
+        if value is None and name.endswith("_key_file"):
+            raise StartupError(f"{name} has no value: give it a file, or leave it out")
         if value is not None:
             check_yaml_number(name, value)
             values[name] = value

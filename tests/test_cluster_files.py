@@ -158,7 +158,12 @@ def test_ray_starts_with_the_secrets_as_data(node, secrets, key, tmp_path):
 
 @pytest.mark.parametrize(
     ("secrets", "cause"),
-    [(b"A=b\n\nOCTAVO_API_KEY: hidden\n", "line 3"), ("A=hidden".encode("utf-16"), "UTF-8")],
+    [
+        (b"A=b\n\nOCTAVO_API_KEY: hidden\n", "line 3"),
+        (b"export A=b OCTAVO_API_KEY=hidden", "line 1"),
+        (b"A=b; OCTAVO_API_KEY=hidden", "line 1"),
+        ("A=hidden".encode("utf-16"), "UTF-8"),
+    ],
 )
 def test_ray_does_not_start_with_secrets_that_cannot_be_read(secrets, cause, tmp_path):
     done = start_ray("head", tmp_path, secrets)

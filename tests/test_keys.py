@@ -30,7 +30,17 @@ def test_comments_quotes_and_spaces_are_no_part_of_a_key(file, newline):
 @pytest.mark.parametrize(
     "line",
     [
-        *("api_key", "Key", "production keys", "keys:", "[team]", "//note", ";note", "---"),
+        *(
+            '"# keys, ours"',
+            "${KEY}",
+            "$MY_KEY",
+            "production keys",
+            "keys:",
+            "[team]",
+            "//note",
+            ";note",
+            "---",
+        ),
         *("OCTAVO_API_KEY=hidden", "export K=hidden", "- hidden", "hidden,alice", "hidden\talice"),
         *('["hidden"]', '"hidden",', '"hidden', '""', "“hidden”", "hidden;"),
     ],
@@ -67,9 +77,32 @@ def test_a_variable_gives_its_keys_and_may_not_be_empty(variable):
             KeyStore(environ={variable: value})
 
 
+@pytest.mark.parametrize("heading", ["key", "API Keys", '"api_key"', "OCTAVO_API_KEY"])
+def test_a_column_heading_is_refused(file, heading):
+    file.write_text(f"{heading}\nk1\n")
+    with pytest.raises(StartupError, match="line 1, looks like a column heading"):
+        KeyStore(str(file), None, {})
+
+
+@pytest.mark.parametrize("value", ["# set me", "${OCTAVO_API_KEY}", "$(openssl rand -hex 24)"])
+def test_a_placeholder_in_the_variable_is_no_key(value):
+    with pytest.raises(StartupError, match="OCTAVO_API_KEY has a"):
+        KeyStore(environ={"OCTAVO_API_KEY": value})
+
+
+@pytest.mark.parametrize("texts", [("a\nb", "a"), ("a", "a\nb", "a"), ("b", "a")])
+def test_no_change_to_the_file_makes_a_key_an_admin(file, monkeypatch, texts):
+    monkeypatch.setattr("octavo.keys._RELOAD_SECONDS", -1)
+    file.write_text(texts[0])
+    store = KeyStore(str(file), None, {})
+    for text in texts[1:]:
+        file.write_text(text)
+        assert not store.identify(["a"]).is_admin
+
+
 def test_any_quoted_key_is_read_exactly(file):
     draw, letters = random.Random(0), string.ascii_letters + string.punctuation.replace('"', " ")
-    keys = ["".join(draw.choices(letters, k=20)).strip() for _ in range(500)]
+    keys = ["k" + "".join(draw.choices(letters, k=20)).strip() for _ in range(500)]
     file.write_text("".join(f'"{key}" # a "note"\n' for key in keys))
     assert accepted(KeyStore(str(file), None, {}), *keys) == keys
 

@@ -6,13 +6,11 @@ from collections.abc import Collection
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from octavo.api.guards import ACCOUNT, error_response, path_of, wants_page
+from octavo.api.guards import ACCOUNT, CALLER, error_response, path_of, wants_page
 from octavo.errors import RequestError
 from octavo.exposure import is_allowed_host
 from octavo.keys import Caller, KeyStore
 from octavo.settings import Settings
-
-CALLER = "octavo.caller"  # in the scope of a request that needs a key and was let in
 
 
 class CheckAccess:
@@ -47,7 +45,7 @@ class CheckAccess:
             return RequestError(message, code="invalid_api_key", status=401)
         scope[CALLER] = caller
         if account := scope.get(ACCOUNT):
-            account.tenant = caller.tenant
+            account.caller = caller
         return None
 
     def _is_from_another_site(self, headers: Headers) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable
 from octavo.api.generation import Delta, Generation, Usage
 from octavo.engine.messages import Output
 from octavo.errors import RequestError
+from octavo.keys import ANYONE
 from octavo.observe import metrics
 from octavo.observe.journal import Journal, Json
 from octavo.observe.ledger import Bookkeeper, Finished, Sheet, Totals
@@ -52,7 +53,7 @@ class Account:
     """Times are by this ingress's clock. With no `accounts`, it is counted nowhere."""
 
     def __init__(self, accounts: Accounts | None = None) -> None:
-        self.model = self.replica = self.tenant = ""
+        self.model, self.replica, self.caller = "", "", ANYONE
         self.error: RequestError | None = None
         self._accounts, self._arrived = accounts, time.monotonic()
         self._generation: Generation | None = None
@@ -162,7 +163,7 @@ class Account:
 
     @property
     def _names(self) -> Json:
-        return {"request": self._id, "tenant": self.tenant}
+        return {"request": self._id, "tenant": self.caller.tenant}
 
     def _watched(self) -> Journal | None:
         return self._accounts.journal if self._accounts and self._accounts.journal.watched else None

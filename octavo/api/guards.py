@@ -1,6 +1,7 @@
 """Reads a request's body within limits, and words the errors of what runs before any route."""
 
 import asyncio
+import collections
 
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, Response
@@ -10,6 +11,7 @@ from octavo.api.dialects import anthropic_answer, openai_answer
 from octavo.errors import RequestError
 
 ACCOUNT = "octavo.account"  # in the scope of a POST
+CALLER = "octavo.caller"  # in the scope of a request that needs a key and was let in
 LARGEST_BODY = 16 << 20
 _SMALL_BODY = 64 << 10  # is let in however much the others hold
 _MOST_HELD = 32 * LARGEST_BODY
@@ -30,28 +32,30 @@ class ReadBody:
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        self._held = 0  # bytes, in the bodies of all requests that are not over
+        # Bytes, by tenant, in the bodies of all requests that are not over.
+        self._held: collections.Counter[str] = collections.Counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         headers, parts, size, more = Headers(scope=scope), [], 0, True
         declared = headers.get("content-length", "")
+        tenant = scope[CALLER].tenant if CALLER in scope else ""
         try:
-            error = self._refusal(int(declared)) if declared.isdecimal() else None
+            error = self._refusal(tenant, int(declared)) if declared.isdecimal() else None
             while more and not error:
                 message = await receive()
                 if message["type"] == "http.disconnect":
                     return None
                 parts.append(message.get("body", b""))
                 size, more = size + len(parts[-1]), message.get("more_body", False)
-                self._held += len(parts[-1])
-                error = self._refusal(size)
+                self._held[tenant] += len(parts[-1])
+                error = self._refusal(tenant, size)
             if not error:
                 parts = [b"".join(parts)]
                 return await self._run(scope, parts[0], receive, send)
         finally:
-            self._held -= size
+            self._held[tenant] -= size
         parts.clear()
         # Closing on a client that is still sending would lose it the answer.
         while more and size < _MOST_DISCARDED and headers.get("connection") == "close":
@@ -59,10 +63,11 @@ class ReadBody:
             size, more = size + len(message.get("body", b"")), message.get("more_body", False)
         return await error_response(scope, error)(scope, receive, send)
 
-    def _refusal(self, size: int) -> RequestError | None:
+    def _refusal(self, tenant: str, size: int) -> RequestError | None:
         if size > LARGEST_BODY:
             return RequestError(f"The body is over {LARGEST_BODY >> 20} MiB.", status=413)
-        if size > _SMALL_BODY and self._held > _MOST_HELD:
+        is_over_share = size > _SMALL_BODY and self._held[tenant] > _MOST_HELD // 32
+        if is_over_share and self._held.total() > _MOST_HELD:
             message = "Too many large requests are under way. Try again shortly."
             return RequestError(message, code="queue_full", status=429)
         return None

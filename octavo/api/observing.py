@@ -9,10 +9,11 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.responses import JSONResponse, Response
 
 from octavo.api import status
-from octavo.api.access import CALLER, identify
+from octavo.api.access import identify
 from octavo.api.account import Accounts
 from octavo.api.asgi import EventStream, ScopedResponse
 from octavo.api.catalog import Catalog
+from octavo.api.guards import CALLER
 from octavo.keys import KeyStore
 from octavo.observe.hub import Hub, Replicas
 from octavo.observe.journal import Journal

@@ -85,10 +85,11 @@ class Pipeline:
         ]
         loop = asyncio.get_running_loop()
         deadline = loop.time() + self._timeout
+        route, account = route or Route(), account or Account()
+        if not account.caller.is_admin:
+            requests, route = _not_ahead_of_others(requests, route)
         prompts = await self.encode(jobs)
-        flight = self._take_off(
-            requests, prompts, streamed, route or Route(), adapter, account or Account()
-        )
+        flight = self._take_off(requests, prompts, streamed, route, adapter, account)
         alarm = loop.call_at(deadline, lambda: self._fail(flight, timed_out(self._timeout)))
         watch = asyncio.create_task(self._await(flight, flight.accepted))
         try:
@@ -113,7 +114,7 @@ class Pipeline:
             (key, flight)
             for key, flight in self._flights.items()
             if name in (key, flight.labels.get(key)) or name.endswith(flight.generation.id)
-            if tenant is None or tenant == flight.account.tenant
+            if tenant is None or tenant == flight.account.caller.tenant
             if flight.choices[key].finish_reason is None
         ]
         for key, flight in named:
@@ -140,7 +141,7 @@ class Pipeline:
         adapter: str | None,
         account: Account,
     ) -> Flight:
-        newcomer = Queued(account.tenant, "", sum(request.n for request in requests))
+        newcomer = Queued(account.caller.tenant, "", sum(request.n for request in requests))
         waiting = self._unrouted.values()
         is_over = sum(each.size for each in waiting) + newcomer.size > MOST_WAITING
         if is_over and not fits_beside_largest(newcomer, waiting, MOST_WAITING):
@@ -151,7 +152,7 @@ class Pipeline:
         flight = Flight(generation, adapter, account)
         for request, encoded in zip(requests, prompts, strict=True):
             generation.hold(request.n * len(encoded.ids) if encoded.echo else 0)
-            owner = "" if self._shares_cache else account.tenant
+            owner = "" if self._shares_cache else account.caller.tenant
             salt = f"{owner}:{request.cache_salt}" if owner or request.cache_salt else ""
             for sampling in self._sampling(request, encoded):
                 index = len(flight.choices)
@@ -166,7 +167,7 @@ class Pipeline:
                     encoded.grammar,
                     route=route,
                     group=generation.id,
-                    tenant=account.tenant,
+                    tenant=account.caller.tenant,
                     cache_salt=salt,
                 )
                 choice = Choice(index, request, encoded, self._sampling.default_stops(request))
@@ -365,6 +366,15 @@ class Pipeline:
             except (Exception, asyncio.CancelledError) as error:
                 logger.warning("an abort did not reach the generators: %r", error)
         self._aborting = False
+
+
+def _not_ahead_of_others(
+    requests: list[GenerationRequest], route: Route
+) -> tuple[list[GenerationRequest], Route]:
+    """Caps priorities at the default, or one tenant could make all the others wait."""
+    prefill = route.prefill_priority and max(route.prefill_priority, 0)
+    capped = [each if each.priority >= 0 else replace(each, priority=0) for each in requests]
+    return capped, route._replace(prefill_priority=prefill)
 
 
 def _named(refusal: RequestError, request: GenerationRequest) -> RequestError:

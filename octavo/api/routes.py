@@ -11,7 +11,6 @@ from fastapi import FastAPI, HTTPException, Request, WebSocket
 from pydantic.json_schema import models_json_schema
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
-from octavo.api.access import CALLER
 from octavo.api.asgi import EventStream, ScopedResponse
 from octavo.api.body import Schema, read_json, validate
 from octavo.api.catalog import Catalog, Offer
@@ -24,7 +23,7 @@ from octavo.api.dialects.openai_request import ChatBody, CompletionBody
 from octavo.api.dialects.responses_request import ResponsesBody
 from octavo.api.dialects.tokenize import DetokenizeBody, TokenizeBody
 from octavo.api.generation import Delta, Generation
-from octavo.api.guards import ACCOUNT
+from octavo.api.guards import ACCOUNT, CALLER
 from octavo.errors import RequestError
 from octavo.routing.policies import read_route
 

@@ -66,6 +66,12 @@ def test_a_setting_joins_the_caches_of_keys_but_not_of_salts(wide):
         assert cached(rig, BOB, 50, cache_salt="a") == 0
 
 
+def test_only_an_admin_key_goes_ahead_of_the_default_priority(shared):
+    for key, asked, given in [(ALICE, -5, 0), (ALICE, 7, 7), (ADMIN, -5, -5)]:
+        assert status(shared, key, SHORT | {"priority": asked}) == 200
+        assert shared.stages.admitted[-1].priority == given
+
+
 def test_a_key_watches_and_aborts_only_its_own_requests(shared, monkeypatch):
     engine, step = shared.stages.engine, shared.stages.engine.step
     monkeypatch.setattr(engine, "step", lambda: time.sleep(0.02) or step())

@@ -99,6 +99,21 @@ def test_large_bodies_cannot_pile_up_and_small_ones_still_pass(rig, monkeypatch)
     eventually(lambda: status(100_000) == 200)
 
 
+def test_one_keys_uploads_refuse_no_other_keys(locked, monkeypatch):
+    monkeypatch.setattr("octavo.api.guards._MOST_HELD", 4_000_000)
+
+    def status(key):
+        body = {"prompt": "a", "model": "a" * 100_000}
+        return fetch(f"{locked.url}/tokenize", body, {"x-api-key": key})[0]
+
+    with contextlib.ExitStack() as stack:
+        for _ in range(70):
+            header = "x-api-key: first\r\nContent-Length: 60001"
+            stack.enter_context(begun(locked.url, header, b" " * 60_000))
+        eventually(lambda: status("first") == 429)
+        assert status("second") == 200
+
+
 @pytest.mark.parametrize("stalled", ["in the queue", "in a step"])
 def test_a_silent_stream_gets_comments_that_the_clients_pass_over(rig, monkeypatch, stalled):
     monkeypatch.setattr("octavo.api.asgi._KEEP_ALIVE_SECONDS", 0.05)
