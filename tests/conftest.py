@@ -54,7 +54,8 @@ def pytest_collection_modifyitems(items):
     beside = ["gpu/test_compile", "engine/test_invariance", "gpu/test_engine"]
     beside += ["models/test_pretrained", "models/test_llama", "api/test_fuzz"]
     live = ["deployments/test_octavo_serve", "deployments/test_serve_config", "test_install"]
-    names = ["deployments/test_cluster", *beside, *live, "deployments/test_bad_starts"]
+    names = ["deployments/test_cluster", *beside, *live, "deployments/test_signals"]
+    names += ["deployments/test_bad_starts"]
     places = {ROOT / f"tests/{name}.py": place for place, name in enumerate(names)}
     items.sort(key=lambda item: places.get(item.path, len(places)))
 

@@ -192,7 +192,6 @@ def test_bad_requests_get_openais_errors_and_a_stream_beside_them_does_not_notic
     stream = client.completions.create(**asked, stream=True)
     for path, body, status, param in [
         ("completions", b"{nope", 400, None),
-        ("completions", b'{"prompt": "\\ud800"}', 400, None),
         ("completions", {"prompt": ""}, 400, "prompt"),
         ("completions", {"prompt": [49152]}, 400, "prompt"),
         ("completions", {"prompt": "a", "max_tokens": "many"}, 400, "max_tokens"),

@@ -7,7 +7,6 @@ import threading
 import psutil
 import pytest
 
-from benchmarks.chaos import body_of
 from benchmarks.servers import replica
 from benchmarks.streams import Answer
 from benchmarks.waiting import free_port
@@ -15,7 +14,7 @@ from octavo.machine import usable_threads
 from tests.deployments.live import BIN, Process, health
 from tests.support import eventually
 
-BODIES = [body_of(number, 100) for number in range(16)]
+BODIES = [{"prompt": "Once", "seed": n, "max_tokens": 48, "ignore_eos": True} for n in range(16)]
 
 
 @pytest.fixture(scope="module")
@@ -23,6 +22,7 @@ def server(smol):
     """Its generator holds every CPU, so no other can start until that one is gone."""
     port = free_port()
     flags = f"--port {port} --threads {usable_threads()} --max-model-len 512 --shutdown-grace-s 200"
+    flags += " --warmup-batches 1"
     with Process(BIN / "octavo", "serve", *flags.split(), "--tool-call-parser=hermes") as process:
         process.url = f"http://127.0.0.1:{port}"
         process.wait_for("octavo is ready")
@@ -49,8 +49,8 @@ def test_vllms_parser_flag_gets_one_line(server):
 
 
 def test_frozen_replicas_fail_health_and_are_replaced_and_streams_go_on(server):
+    frozen = [replica(server.popen.pid, name) for name in ("Detokenizer", "Generator", "Tokenizer")]
     answers = begin(server.url)
-    frozen = [replica(server.popen.pid, name) for name in ("Detokenizer", "Tokenizer", "Generator")]
     frozen[0].suspend()
     assert not all(answer.finish_reason for answer in answers)
     eventually(lambda: health(server.url) == (503, "loading"), 10)
@@ -63,7 +63,7 @@ def test_frozen_replicas_fail_health_and_are_replaced_and_streams_go_on(server):
 
 def test_sigterm_to_every_process_loses_no_stream(server):
     """As systemd sends it. Docker sends it to the first process alone."""
-    answers, family = begin(server.url), server.family()
+    family, answers = server.family(), begin(server.url)
     assert not all(answer.finish_reason for answer in answers)
     for process in family:
         os.kill(process.pid, signal.SIGTERM)

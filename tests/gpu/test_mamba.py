@@ -4,7 +4,7 @@ import math
 import pytest
 import torch
 
-from octavo_kernels.ops import Batch, Kind, Recurrence
+from octavo_kernels.ops import Batch, KernelCheckError, Kind, Recurrence
 from tests.gpu.support import ON_GPU, assert_same_rows, blank, filled, ints, launch, without_fp8
 
 pytestmark = [pytest.mark.gpu, without_fp8]
@@ -107,7 +107,10 @@ def test_the_check_advances_a_state_once_and_finds_a_kernel_that_forgets_it(ops,
 
         ops.record(calls, len(span))(len(span))
         assert torch.equal(ours, theirs)
-        return list(ops.failures)
 
-    with ops.checking():
-        assert [both(range(2)), both(range(2, 3))] == [[], ["scan"]]
+    passed = []
+    with pytest.raises(KernelCheckError, match="scan"), ops.checking():
+        for span in range(2), range(2, 3):
+            both(span)
+            passed.append(span)
+    assert passed == [range(2)]

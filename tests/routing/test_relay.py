@@ -29,6 +29,13 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         worker, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         worker.got.append((self.path, body, self.headers))
+        if worker.prefills:  # a real decode worker cannot answer before its prefill worker
+            room = body["bootstrap_room"]
+            eventually(
+                lambda: any(
+                    b["bootstrap_room"] == room for p in worker.prefills for _, b, _ in p.got
+                )
+            )
         if worker.hangs:
             select.select([self.connection], [], [], 20)
             worker.hung_up += 1
@@ -59,7 +66,7 @@ def workers():
     for index, worker in enumerate(made):
         worker.url, worker.read_on = f"http://127.0.0.1:{worker.server_port}", threading.Event()
         worker.got, worker.status, worker.hangs, worker.hung_up = [], 200, False, 0
-        worker.streams = index > 1
+        worker.streams, worker.prefills = index > 1, []
         threading.Thread(target=worker.serve_forever, args=[0.01], daemon=True).start()
     yield made
     for worker in made:
@@ -133,6 +140,7 @@ def test_headers_choose_the_workers(workers):
         named = {f"x-smg-{name.replace('_', '-')}": value for name, value in headers.items()}
         return fetch(f"{url}/generate", {}, named)[1]["id"]
 
+    workers[2].prefills = workers[3].prefills = workers[:2]
     with relay(workers[:2], workers[2:]) as url:
         first = [decoded_by(url, routing_key=str(key)) for key in range(24)]
         assert [decoded_by(url, routing_key=str(key)) for key in range(24)] == first
