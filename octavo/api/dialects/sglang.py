@@ -1,11 +1,11 @@
 """/generate in SGLang's shape."""
 
 import time
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import AliasChoices, BeforeValidator, Field, PlainValidator
 
-from octavo.api.body import refusal
+from octavo.api.body import agreed, refusal
 from octavo.api.dialects import fields
 from octavo.api.dialects.events import DONE, data
 from octavo.api.dialects.field_types import (
@@ -23,6 +23,8 @@ from octavo.api.generation import Delta, Generation, GenerationRequest
 from octavo.errors import RequestError
 from octavo.text.prompts import Json, Prompt
 
+T = TypeVar("T")
+
 
 class SglangSampling(Sampling):
     field_prefix = "sampling_params."
@@ -31,16 +33,25 @@ class SglangSampling(Sampling):
     n: Siblings = 1
 
     def translate(
-        self, prompt: Prompt, label: str | None, salt: str | None, priority: int
+        self, prompt: Prompt, rid: str | None, cache_salt: str, extra_key: str, priority: int
     ) -> GenerationRequest:
+        """The last four arguments are the fields that stand beside `sampling_params`."""
         return self.request(
             prompt,
             n=self.n,
             max_tokens=self.max_new_tokens,
-            priority=-(priority or self.priority),
-            label=label,
-            cache_salt=salt,
+            priority=-_either("priority", priority, self.priority),
+            label=_either("rid", rid, self.request_id),
+            cache_salt=fields.joined_salt(
+                _either("cache_salt", cache_salt, self.cache_salt),
+                _either("extra_key", extra_key, self.extra_key),
+            ),
         )
+
+
+def _either(name: str, beside: T, inside: T) -> T:
+    """A field that may stand beside `sampling_params` or in it. The two must not disagree."""
+    return agreed({name: beside or None, f"sampling_params.{name}": inside or None}) or inside
 
 
 def _listed(value: object) -> object:
@@ -105,15 +116,12 @@ class SglangBody(Asking):
             spread("sampling_params", self.sampling_params),
             prompts,
             spread("rid", self.rid or [None]),
-            map(
-                fields.joined_salt,
-                spread("cache_salt", self.cache_salt),
-                spread("extra_key", self.extra_key),
-            ),
+            spread("cache_salt", self.cache_salt),
+            spread("extra_key", self.extra_key),
             strict=True,
         )
         return fields.within_limit(
-            [each.translate(p, rid, salt or None, self.priority) for each, p, rid, salt in rows]
+            [each.translate(p, rid, salt, key, self.priority) for each, p, rid, salt, key in rows]
         )
 
 
