@@ -95,7 +95,7 @@ class MessagesWriter:
         }
 
     def _ending(self, delta: Delta) -> Json:
-        if delta.stop in self._generation.requests[0].stops:
+        if delta.finish_reason == "stop" and delta.stop in self._generation.requests[0].stops:
             return {"stop_reason": "stop_sequence", "stop_sequence": delta.stop}
         reason = _STOP_REASONS[delta.finish_reason or "stop"]
         allowed = self._generation.sampling.max_tokens

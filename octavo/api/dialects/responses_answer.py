@@ -5,11 +5,11 @@ import time
 from typing import Any
 
 from octavo.api.dialects.events import Block, Blocks, named
-from octavo.api.dialects.openai_answer import chat_logprobs, error_body
+from octavo.api.dialects.openai_answer import error_body
 from octavo.api.dialects.responses_echo import echo
 from octavo.api.dialects.responses_output import CALLS, Event, Message, OutputItem, Reasoning
 from octavo.api.dialects.responses_request import ResponsesBody
-from octavo.api.generation import Delta, Finish, Generation
+from octavo.api.generation import Delta, Finish, Generation, TokenScore
 from octavo.errors import RequestError
 from octavo.text.prompts import Json
 
@@ -27,14 +27,15 @@ class ResponsesWriter:
         self._echo = echo(body, generation.sampling)
         self._blocks, self._numbers = Blocks(), itertools.count()
         self._items: list[OutputItem] = []
-        self._logprobs: list[Json] = []  # of all tokens, given with the text
+        self._scores: list[TokenScore] = []
+        self._finish: Finish | None = None
         self._status, self._started = "in_progress", False
 
     def whole(self, choices: list[Delta]) -> Json:
         (choice,) = choices
         self._note(choice)
         for block in Blocks.of(choice):
-            self._add_item(block).status = self._closing_status(block)
+            self._close(self._add_item(block))
         return self._response()
 
     def event(self, delta: Delta) -> str:
@@ -49,7 +50,7 @@ class ResponsesWriter:
                 events += self._about(self._items[-1], self._items[-1].grown(text))
             else:
                 item = self._items[-1]
-                item.status = self._closing_status(block)
+                self._close(item)
                 events += self._about(item, item.closed())
                 events += [self._whole_item("done", item, item.json())]
         return "".join(events)
@@ -83,7 +84,8 @@ class ResponsesWriter:
         )
 
     def _note(self, delta: Delta) -> None:
-        self._logprobs += chat_logprobs(delta.scores)
+        self._scores += delta.scores
+        self._finish = delta.finish_reason
         if delta.finish_reason:
             self._status = _STATUSES[delta.finish_reason]
 
@@ -94,11 +96,16 @@ class ResponsesWriter:
         elif block.kind == "reasoning":
             self._items.append(Reasoning(block))
         else:
-            self._items.append(Message(block, self._logprobs))
+            self._items.append(
+                Message(block, self._scores, self._generation.usage.reasoning_tokens)
+            )
         return self._items[-1]
 
-    def _closing_status(self, block: Block) -> str:
-        return "incomplete" if block.last and self._status != "completed" else "completed"
+    def _close(self, item: OutputItem) -> None:
+        block = item.block
+        if block.last and block.kind == "call" and self._finish == "stop":
+            self._status = "incomplete"  # a whole call would have ended with `tool_calls`
+        item.status = "incomplete" if block.last and self._status != "completed" else "completed"
 
     def _whole_item(self, stage: str, item: OutputItem, json: Json) -> str:
         return self._event(f"output_item.{stage}", output_index=item.block.index, item=json)
@@ -121,7 +128,7 @@ class ResponsesWriter:
             "status": status,
             "error": None,
             "incomplete_details": {"reason": "max_output_tokens"}
-            if status == "incomplete"
+            if self._finish == "length"
             else None,
             "output": [item.json() for item in self._items],
             "usage": self._usage(),

@@ -1,11 +1,14 @@
 """The output items of /v1/responses. Each kind gives its JSON, and the events that stream it."""
 
 import abc
+import bisect
 
 from octavo.api.dialects.events import Block
 from octavo.api.dialects.fields import read_arguments
+from octavo.api.dialects.openai_answer import chat_logprobs
 from octavo.api.dialects.openai_tools import CUSTOM_INPUT
 from octavo.api.dialects.responses_tools import ClientTool
+from octavo.api.generation import TokenScore
 from octavo.text.prompts import Json
 
 Event = tuple[str, Json]  # its type without `response.`, and its own fields
@@ -43,9 +46,12 @@ class OutputItem(abc.ABC):
 class Message(OutputItem):
     prefix = "msg"
 
-    def __init__(self, block: Block, logprobs: list[Json]) -> None:
+    def __init__(self, block: Block, scores: list[TokenScore], thought_tokens: int) -> None:
+        """`scores` has those of the whole answer so far, and the writer adds to it."""
         super().__init__(block)
-        self._logprobs, self._sent = logprobs, 0  # the writer adds to the list
+        self._scores = scores
+        self._first, self._start = _start_of_text(scores, thought_tokens)
+        self._sent_tokens, self._sent_characters = self._first, 0
 
     def empty_json(self) -> Json:
         return self.json() | {"content": []}
@@ -55,20 +61,40 @@ class Message(OutputItem):
         return [("content_part.added", {"content_index": 0, "part": part})]
 
     def grown(self, text: str) -> list[Event]:
-        logprobs, self._sent = self._logprobs[self._sent :], len(self._logprobs)
+        self._sent_characters += len(text)
+        logprobs = self._logprobs(self._sent_tokens, self._sent_characters)
+        self._sent_tokens += len(logprobs)
         return [("output_text.delta", {"content_index": 0, "delta": text, "logprobs": logprobs})]
 
     def closed(self) -> list[Event]:
-        whole = {"content_index": 0, "text": self.block.text, "logprobs": self._logprobs}
-        part = {"content_index": 0, "part": self._part()}
-        return [("output_text.done", whole), ("content_part.done", part)]
+        part = self._part()
+        whole = {"content_index": 0, "text": part["text"], "logprobs": part["logprobs"]}
+        return [
+            ("output_text.done", whole),
+            ("content_part.done", {"content_index": 0, "part": part}),
+        ]
 
     def _fields(self) -> Json:
         return {"type": "message", "role": "assistant", "content": [self._part()]}
 
     def _part(self) -> Json:
-        extras = {"annotations": [], "logprobs": self._logprobs}
+        extras = {"annotations": [], "logprobs": self._logprobs(self._first, len(self.block.text))}
         return {"type": "output_text", "text": self.block.text} | extras
+
+    def _logprobs(self, first: int, length: int) -> list[Json]:
+        """Of the tokens from `first` on that begin within the text's first `length` characters."""
+        end = bisect.bisect_left(self._scores, self._start + length, key=lambda score: score.offset)
+        return chat_logprobs(self._scores[first:end])
+
+
+def _start_of_text(scores: list[TokenScore], thought_tokens: int) -> tuple[int, int]:
+    """The text's first token and character in the answer, past a thought and the space after it."""
+    if not thought_tokens:
+        return 0, 0
+    for place, score in enumerate(scores[thought_tokens:], thought_tokens):
+        if visible := score.token.lstrip():
+            return place, score.offset + len(score.token) - len(visible)
+    return len(scores), 0
 
 
 class Reasoning(OutputItem):
