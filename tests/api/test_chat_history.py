@@ -110,6 +110,8 @@ def test_an_image_in_a_tool_result_reaches_the_model_as_a_note(rig, path):
         (tool({"größe": [1]}), tool('{"größe": [1]}')),
         (tool([{"type": "dog", "age": 3}]), tool('{"type": "dog", "age": 3}')),
         (tool([1, 2]), tool("[1, 2]")),
+        (user([{"type": "user_profile", "name": "Ann"}]), user('[user_profile: {"name": "Ann"}]')),
+        (user([{"type": "resource", "resource": {"uri": "a", "text": "hi"}}]), user("hi")),
     ],
 )
 def test_a_replayed_message_keeps_all_that_it_says(sent, read):
@@ -252,3 +254,10 @@ def test_an_answer_has_a_null_refusal_and_passes_the_clients_strict_validation(r
         assert choice["message"]["tool_calls"] and scored
         for holder in (choice["message"], choice["logprobs"], *scored):
             assert holder.get("refusal", "missing") is None
+
+
+def test_a_functions_fields_may_stand_beside_it():
+    beside = {"strict": True, "parameters": {"type": "object"}}
+    sent = {"type": "function", "function": {"name": "f"}} | beside
+    (spec,) = conversation(user("a"), tools=[sent]).tools.specs
+    assert spec == {"type": "function", "function": {"name": "f"} | beside}

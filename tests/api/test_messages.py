@@ -6,6 +6,7 @@ import anthropic
 import pytest
 from anthropic.types import Message
 
+from octavo.api.dialects.anthropic_request import MessagesBody
 from tests.agents.support import call, checked_message_events, post, slow_down
 from tests.api.rig import serving
 from tests.api.templates import FAMILIES
@@ -160,8 +161,6 @@ def test_what_cannot_be_obeyed_is_refused_by_name(rig, fields, named):
 
 
 def test_a_thinking_budget_reaches_the_request():
-    from octavo.api.dialects.anthropic_request import MessagesBody
-
     body = {"messages": QUESTION, "thinking": {"type": "enabled", "budget_tokens": 1024}}
     (request,) = MessagesBody.model_validate(body).translate()
     assert request.thinking_budget == 1024 and request.prompt.variables["enable_thinking"]
@@ -203,3 +202,47 @@ def test_an_aborted_stream_fits_the_clients_types(rig):
     stream = client.messages.create(**asked, extra_body={"ignore_eos": True})
     fetch(f"{rig.url}/abort/{next(stream).message.id}", b"")
     assert list(stream)[-2].delta.stop_reason is None
+
+
+def test_a_whole_call_before_a_stop_sequence_ends_as_tool_use(rig):
+    asked = {"model": "any", "messages": QUESTION, "tools": [READ], "max_tokens": 60}
+    with rig.stages.saying(call("Read", path="END")):
+        for stop, ending in [("</tool", ("tool_use", None)), ("END", ("stop_sequence", "END"))]:
+            whole = rig.anthropic.messages.create(**asked, stop_sequences=[stop])
+            with rig.anthropic.messages.stream(**asked, stop_sequences=[stop]) as stream:
+                for message in (whole, stream.get_final_message()):
+                    assert (message.stop_reason, message.stop_sequence) == ending
+
+
+def test_parallel_tool_calls_false_gives_one_call(rig):
+    asked = {"messages": QUESTION, "tools": [READ], "max_tokens": 90}
+    with rig.stages.saying(f"{call('Read', path='a')}\n{call('Read', path='b')}"):
+        for parallel, count in [(True, 2), (False, 1)]:
+            answer = post(rig, PATH, asked | {"parallel_tool_calls": parallel})
+            assert len(answer["content"]) == count
+
+
+def test_a_number_beyond_a_float_leaves_a_calls_other_arguments_in_place(rig):
+    tool = {"name": "f", "input_schema": {"properties": {"a": {}, "b": {}}}}
+    with rig.stages.saying(call("f", a=7, b=2).replace("7", "1e999")):
+        answer = post(rig, PATH, {"messages": QUESTION, "tools": [tool], "max_tokens": 60})
+    assert answer["content"][0]["input"] == {"a": "Infinity", "b": 2}
+
+
+@pytest.mark.parametrize(
+    ("fields", "on"),
+    [
+        ({}, False),
+        ({"output_config": {"effort": "high"}}, False),
+        ({"chat_template_kwargs": {"thinking": True}}, True),
+        ({"thinking_budget": 5}, True),
+    ],
+)
+def test_thinking_is_off_unless_the_request_asks_for_it(fields, on):
+    (request,) = MessagesBody.model_validate({"messages": QUESTION} | fields).translate()
+    assert request.prompt.variables["enable_thinking"] is on
+
+
+def test_the_answer_follows_a_last_turn_that_is_only_a_thought(rig):
+    thought = turn("assistant", {"type": "thinking", "thinking": "Surely Paris.", "signature": ""})
+    assert prompt_of(rig, [*QUESTION, thought]).endswith("Surely Paris.</think>")

@@ -127,10 +127,9 @@ values = st.recursive(
 @settings(max_examples=300)
 @given(st.sampled_from([ChatBody, CompletionBody]), st.dictionaries(keys, values, max_size=3))
 def test_any_json_is_translated_or_refused_by_name(schema, fields):
+    least = {"messages": HELLO} if schema is ChatBody else {"prompt": "a"}
     try:
-        request, *_ = parse(
-            schema, json.dumps({"messages": HELLO, "prompt": "a"} | fields).encode()
-        ).translate()
+        request, *_ = parse(schema, json.dumps(least | fields).encode()).translate()
     except RequestError as error:
         assert error.param in error.message
     else:

@@ -214,6 +214,8 @@ NOTE = "[image omitted: this model reads only text]"
         ([{"type": "image_generation_call", "result": "QUJD" * 500}], "[image_generation_call"),
         ([{"type": "computer_call_output", "output": IMAGE}], "[computer_call_output"),
         ([{"type": "compaction", "encrypted_content": "QUJD"}], "[compaction]"),
+        ([{"type": "apply_patch_call_output", "call_id": "c", "status": "failed"}], "failed"),
+        ([{"type": "mcp_call", "id": "QUJD", "arguments": {"id": "order-9"}}], "order-9"),
         ([{"type": "invented_later", "text": "Mind this."}], "Mind this."),
         ([{"type": "reasoning", "summary": [], "encrypted_content": "QUJD"}], "Go<|im_end|>"),
         ([{"type": "item_reference", "id": "rs_1"}], "Go<|im_end|>"),
@@ -286,3 +288,26 @@ def test_a_websocket_is_declined_with_the_status_that_means_use_http(rig):
         connect(rig.url.replace("http", "ws") + PATH, proxy=None)
     assert fetch(rig.url + PATH, headers={"Upgrade": "websocket"})[0] == 426
     assert fetch(rig.url + PATH)[0] == 405
+
+
+@pytest.mark.parametrize(("stop", "status"), [("END", "incomplete"), ("</tool", "completed")])
+def test_a_call_that_a_stop_string_cuts_off_is_incomplete(rig, stop, status):
+    said = f"{call('run', cmd='ls')}\n{call('run', cmd='END')}"
+    *responses, events = answers(rig, {"input": "Hi", "tools": [RUN], "stop": stop}, said)
+    assert events[-1]["type"] == f"response.{status}"
+    for response in responses:
+        statuses = [item["status"] for item in response["output"]]
+        assert statuses == (["completed", "incomplete"] if stop == "END" else ["completed"])
+        assert (response["status"], response["incomplete_details"]) == (status, None)
+
+
+@pytest.mark.parametrize("before", ["", "<think>a b</think>", "<think>日本</think>\n\n"])
+@pytest.mark.parametrize("after", ["", f"\n{call('run', cmd='ls')}"])
+def test_the_logprobs_of_a_text_spell_that_text(rig, before, after):
+    body = {"input": "Hi", "tools": [RUN], "top_logprobs": 1}
+    *responses, events = answers(rig, body, f"{before}It is 語 x{after}")
+    deltas = [e for e in events if e["type"] == "response.output_text.delta"]
+    texts = [i["content"] for r in responses for i in r["output"] if i["type"] == "message"]
+    for parts in (*texts, deltas):
+        spelt = bytes(b for part in parts for entry in part["logprobs"] for b in entry["bytes"])
+        assert spelt.decode() == "It is 語 x"

@@ -264,3 +264,124 @@ def test_a_kept_stop_token_is_in_the_text(rig):
 def test_the_routes_that_only_tokenise_refuse_what_they_would_drop(rig, path, body, param):
     status, answer, _ = fetch(rig.url + path, body)
     assert status == 400 and answer["error"]["param"] == param
+
+
+def test_sglang_keeps_what_is_inside_sampling_params_and_what_is_beside_it():
+    for inner, outer in [("cache_salt", "extra_key"), ("extra_key", "cache_salt")]:
+        split = translated("sglang", {"sampling_params": {inner: "t"}, outer: "k"})
+        assert split.cache_salt == translated("chat", {inner: "t", outer: "k"}).cache_salt
+    for name, one, other in [
+        ("cache_salt", "a", "b"),
+        ("extra_key", "a", "b"),
+        ("rid", "a", "b"),
+        ("priority", 1, 2),
+    ]:
+        both = {"sampling_params": {name: one}, name: one}
+        assert translated("sglang", both) == translated("sglang", {name: one})
+        assert name in refused("sglang", both | {name: other}).param
+
+
+@every_route
+def test_another_routes_prompt_or_format_is_refused(route):
+    own = {"responses": {"instructions", "text"}, "generate": {"text"}}.get(route, set())
+    for name, value in {
+        "instructions": "Be French",
+        "text": {"format": {"type": "json_object"}},
+        "prompt": "b",
+        "messages": QUESTION,
+        "input": "b",
+        "previous_response_id": "resp_1",
+        "mcp_servers": [{"name": "docs"}],
+    }.items():
+        if name not in own | ROUTES[route][2].keys():
+            error = refused(route, {name: value})
+            assert (error.param, error.code) == (name, "unsupported_parameter")
+
+
+@every_route
+def test_a_schema_is_obeyed_wherever_a_client_puts_it(route):
+    schema = {"schema": {"const": 7}}
+    for fields in [
+        {"output_config": {"format": {"type": "json_schema"} | schema}},
+        {"response_format": {"type": "json_object", "json_schema": schema}},
+    ]:
+        assert translated(route, fields).shape.source == {"const": 7}
+    blank = {"type": "json_object", "json_schema": {"name": "", "schema": None}}
+    assert translated(route, {"response_format": blank}).shape.source == {"type": "object"}
+    assert refused(route, {"response_format": blank | {"json_schema": {"properties": {}}}})
+
+
+@pytest.mark.parametrize("route", CHATS)
+def test_an_effort_or_a_budget_alone_reaches_the_template(route):
+    def variables(**fields):
+        return translated(route, fields).prompt.variables
+
+    # LiteLLM passes Claude Code's output_config on to chat.
+    assert variables(output_config={"effort": "high"})["reasoning_effort"] == "high"
+    assert variables(thinking={"budget_tokens": 5})["enable_thinking"]
+    assert variables(reasoning={"max_tokens": 5})["enable_thinking"]
+    assert not variables(thinking={"type": "disabled", "budget_tokens": 5})["enable_thinking"]
+
+
+@pytest.mark.parametrize("route", CHATS[:3])
+def test_an_assistants_calls_and_thought_are_read_in_chats_form(route):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+    said = {"role": "assistant", "content": None, "tool_calls": [call], "reasoning_content": "Hm"}
+    history = [*QUESTION, said, *QUESTION]
+    request = translated(route, {"input" if route == "responses" else "messages": history})
+    read = call | {"function": {"name": "f", "arguments": {"a": 1}}}
+    assert request.prompt.messages[1] == said | {"content": "", "tool_calls": [read]}
+
+
+def test_a_custom_tools_regex_is_read_in_either_routes_form():
+    grammar = {"syntax": "regex", "definition": "[0-9]"}
+    for form in (grammar, {"grammar": grammar}):
+        tool = {"name": "digit", "format": {"type": "grammar"} | form}
+        for route, sent in [("chat", {"custom": tool}), ("responses", tool)]:
+            (spec,) = translated(route, {"tools": [{"type": "custom"} | sent]}).prompt.tools.specs
+            assert spec["function"]["parameters"]["properties"]["input"]["pattern"] == "^(?:[0-9])$"
+
+
+def after_a_call(route, result, *later):
+    """The messages for the template, once a tool has given `result`."""
+    answered = {
+        "chat": {"role": "tool", "tool_call_id": "1", "content": result},
+        "responses": {"type": "function_call_output", "call_id": "1", "output": result},
+        "messages": {
+            "role": "user",
+            "content": [{"type": "tool_result", "tool_use_id": "1", "content": result}],
+        },
+    }
+    history = [*QUESTION, {"role": "assistant", "content": "Calling."}, answered[route], *later]
+    fields = {"input" if route == "responses" else "messages": history}
+    return translated(route, fields).prompt.messages[2:]
+
+
+@pytest.mark.parametrize("route", CHATS[:3])
+def test_a_tools_result_reaches_the_model_as_its_text_or_json(route):
+    def read(result):
+        return after_a_call(route, result)[0]["content"]
+
+    for result in [
+        {"temp": 3},
+        {"type": "weather", "temp": 3, "id": 7, "status": "completed", "wind": None},
+        {"type": "file", "name": "a.txt", "size": 3},
+        {"type": "user_profile", "name": "Ann"},
+        {"type": "video", "title": "Cats"},
+        {"type": ["a"], "gene": "ACGT" * 100},
+    ]:
+        assert json.loads(read(result)) == json.loads(read([result])) == result
+    assert read([1, 2]) == "[1, 2]" and read(["a", {"type": "text", "text": "b"}]) == "a\nb"
+    assert read([{"type": "resource", "resource": {"uri": "file:///a", "text": "hi"}}]) == "hi"
+    binary = read([{"type": "resource", "resource": {"uri": "file:///a", "blob": "QUJD" * 500}}])
+    assert "file:///a" in binary and "QUJD" not in binary
+    assert read([{"type": "image", "data": "QUJD"}]).startswith("[image omitted")
+
+
+@pytest.mark.parametrize("route", CHATS[:3])
+def test_images_that_follow_a_tools_result_become_notes(route):
+    shown = {"role": "user", "content": [{"type": "image_url"}]}
+    for later in ([shown], [shown, shown]):
+        assert "image_url omitted" in after_a_call(route, "ok", *later)[-1]["content"]
+    with pytest.raises(RequestError, match="this model reads text"):
+        after_a_call(route, "ok", {"role": "assistant", "content": "Done."}, shown)

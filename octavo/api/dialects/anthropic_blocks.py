@@ -8,10 +8,8 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag
 from octavo.api.body import Schema
 from octavo.api.dialects.anthropic_tools import ToolChange
 from octavo.api.dialects.field_types import ToolList
-from octavo.api.dialects.notes import Unknown, by_type, omitted
+from octavo.api.dialects.notes import Unknown, by_type, omitted, result_parts, result_text
 from octavo.text.prompts import Json
-
-_MEDIA = "image", "image_url", "audio", "video"
 
 
 class Cacheable(Schema):
@@ -83,12 +81,21 @@ _ResultList = Annotated[
 ]
 
 
+def _as_result_blocks(content: object) -> object:
+    """A tool's result may be any JSON. What is no block of a known type becomes a text block."""
+    tag = by_type(_RESULT_TYPES)
+    return [
+        {"type": "text", "text": result_text(part)} if tag(part) == "unknown" else part
+        for part in result_parts(content)
+    ]
+
+
 class ToolResult(Cacheable):
     ignored = frozenset({"status", "toolset_name"})
 
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[_ResultList, BeforeValidator(_as_blocks, str | _ResultList)] = []
+    content: Annotated[_ResultList, BeforeValidator(_as_result_blocks, str | _ResultList)] = []
     is_error: bool = False
 
 
@@ -153,7 +160,7 @@ def text_of(block: ContentBlock) -> str:
         case Compaction():
             return block.content
         case Unknown():
-            return omitted(block.type) if block.type in _MEDIA else block.note()
+            return block.note()
     return ""
 
 

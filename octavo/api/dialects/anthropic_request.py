@@ -4,9 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import ClassVar, Literal
 
-from pydantic import Field
-
-from octavo.api.body import Schema, refusal
+from octavo.api.body import refusal
 from octavo.api.dialects import anthropic_tools, fields
 from octavo.api.dialects.anthropic_blocks import (
     Compaction,
@@ -19,11 +17,13 @@ from octavo.api.dialects.anthropic_blocks import (
     unreadable_types,
 )
 from octavo.api.dialects.anthropic_tools import Definition, ToolChange, ToolMode
-from octavo.api.dialects.field_types import Count, Messages, Object, Stops, ToolList, unreadable
+from octavo.api.dialects.field_types import Count, Messages, Stops, ToolList, unreadable
 from octavo.api.dialects.fields import Asking, Sampling
+from octavo.api.dialects.openai_messages import ChatFields
+from octavo.api.dialects.output_format import Effort, OutputFormat
 from octavo.api.dialects.thinking import ThinkingFields
 from octavo.api.generation import GenerationRequest
-from octavo.text.prompts import Conversation, EncodeJob, Json, Shape
+from octavo.text.prompts import Conversation, EncodeJob, Json
 
 # Claude Code's first system block is meant for Anthropic's billing. It differs in every
 # conversation, so in a prompt it would keep all that follows from being found in the cache.
@@ -33,22 +33,7 @@ _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _REMOVAL_CUES = {"image": "Could not process image: ", "document": "Could not process PDF: "}
 
 
-class OutputFormat(Schema):
-    type: Literal["json_schema"]
-    schema_: Object = Field(alias="schema")
-
-
-class Effort(Schema):
-    effort: str | None = None
-
-
-class OutputConfig(Effort):
-    ignored = frozenset({"task_budget"})
-
-    format: OutputFormat | None = None
-
-
-class Turn(Schema):
+class Turn(ChatFields):
     role: Literal["user", "assistant", "system"]
     content: Content
     # Of a system message.
@@ -57,28 +42,30 @@ class Turn(Schema):
 
     @classmethod
     def normalized(cls, body: Json) -> Json:
-        """A system message may do no more than set the effort."""
-        return {"content": []} | body if body.get("role") == "system" else body
+        """A system message may do no more than set the effort, and an assistant's only call."""
+        optional = body.get("role") == "system" or body.get("tool_calls")
+        return {"content": []} | body if optional else body
 
     def translate(self) -> list[Json]:
         """To a template, each tool result is a message of its own."""
         messages: list[Json] = []
-        own: Json = {}
-        texts, thoughts = [], []
+        texts, thoughts, calls = [], [], []
         for block in self.content:
             match block:
                 case ThinkingBlock():
                     thoughts.append(block.thinking)
                 case ToolUse():
-                    call = fields.tool_call(block.id, block.name, block.input)
-                    own.setdefault("tool_calls", []).append(call)
+                    calls.append(fields.tool_call(block.id, block.name, block.input))
                 case ToolResult():
                     result = {"content": text_of(block), "tool_call_id": block.tool_use_id}
                     messages.append({"role": "tool"} | result)
                 case _:
                     texts.append(text_of(block))
-        if any(thoughts):
-            own["reasoning_content"] = "\n".join(filter(None, thoughts))
+        listed = {call["id"] for call in calls}  # a history may have them in both forms
+        calls += [call.translate() for call in self.tool_calls if call.id not in listed]
+        own: Json = {"tool_calls": calls} if calls else {}
+        if thought := "\n".join(filter(None, thoughts)) or self.reasoning_content:
+            own["reasoning_content"] = thought
         if texts or own or not (messages or self.role == "system"):
             messages.append({"role": self.role, "content": "\n".join(texts)} | own)
         return messages
@@ -109,7 +96,7 @@ class CountBody(ThinkingFields):
     system: Texts = []
     tools: ToolList[Definition] = []
     tool_choice: ToolMode = ToolMode()
-    output_config: OutputConfig = OutputConfig()
+    parallel_tool_calls: bool = True
     output_format: OutputFormat | None = None
 
     def job(self) -> EncodeJob:
@@ -119,14 +106,14 @@ class CountBody(ThinkingFields):
         messages = self._messages()
         last = messages[-1]
         prefilled = last["role"] == "assistant" and "tool_calls" not in last
-        if prefilled and not last["content"] and len(messages) > 1:
+        if prefilled and not (last["content"] or "reasoning_content" in last) and len(messages) > 1:
             messages, prefilled = messages[:-1], False
         changes = (change for turn in self.messages for change in turn.tool_changes())
         return Conversation(
             messages,
-            anthropic_tools.offer(self.tools, changes, self.tool_choice),
+            anthropic_tools.offer(self.tools, changes, self.tool_choice, self.parallel_tool_calls),
             "continued" if prefilled else "new turn",
-            self._variables(),
+            self.template_variables(),
         )
 
     def _messages(self) -> list[Json]:
@@ -145,20 +132,20 @@ class CountBody(ThinkingFields):
 
     def _check_new_input(self, place: int) -> None:
         """Refuses what the user is asking about right now, if the model cannot read it."""
-        content = self.messages[place].content
-        if any(isinstance(block, ToolResult) for block in content):
-            return  # Claude Code puts a file that a tool has read beside the tool's result
-        for block in content:
+        for turn in reversed(self.messages[: place + 1]):
+            if turn.role == "assistant":
+                break
+            if any(isinstance(block, ToolResult) for block in turn.content):
+                return  # Claude Code puts a file that a tool has read beside the tool's result
+        for block in self.messages[place].content:
             for kind in unreadable_types(block):
                 reason = _REMOVAL_CUES.get(kind, "") + unreadable(kind)
                 raise refusal(f"messages[{place}].content", reason)
 
-    def _variables(self) -> Json:
-        variables: Json = {"enable_thinking": False}  # unless the request turns it on
-        for config in (self.output_config, *(turn.output_config for turn in self.messages)):
-            if config.effort:
-                variables["reasoning_effort"] = config.effort
-        return variables | self.template_variables()
+    def template_defaults(self) -> tuple[bool | None, str | None]:
+        """Thinking is off unless it has a budget, and the latest effort holds."""
+        efforts = (turn.output_config.effort for turn in reversed(self.messages))
+        return bool(self.requested_budget()), next(filter(None, efforts), self.output_config.effort)
 
 
 class MessagesBody(CountBody, Asking, Sampling):
@@ -167,11 +154,10 @@ class MessagesBody(CountBody, Asking, Sampling):
     stream: bool = False
 
     def translate(self) -> list[GenerationRequest]:
-        form = self.output_config.format or self.output_format
         request = self.request(
             self._conversation(),
             max_tokens=self.max_tokens,
-            shape=Shape("json", form.schema_, "output_config.format") if form else None,
+            shape=self.output_format.shape("output_format") if self.output_format else None,
             stops=self.stop_sequences or self.stop,
         )
         return [request]

@@ -73,7 +73,7 @@ class ToolMode(Schema):
 
 
 def offer(
-    definitions: list[Definition], changes: Iterable[ToolChange], choice: ToolMode
+    definitions: list[Definition], changes: Iterable[ToolChange], choice: ToolMode, parallel: bool
 ) -> Tools | None:
     """What the model may call. Server tools are left out, so a call of one cannot be forced."""
     added: dict[str, Definition] = {}
@@ -95,7 +95,7 @@ def offer(
         if isinstance(tool, Unknown):
             forced = names == [_name(tool)] or (choice.type == "any" and not specs)
             _check_left_out(tool, forced)
-    parallel = not (names or choice.disable_parallel_tool_use)
+    parallel = parallel and not (names or choice.disable_parallel_tool_use)
     return fields.offer(specs, _MODES[choice.type], names, parallel)
 
 

@@ -136,7 +136,11 @@ class Sampling(ThinkingFields, OutputFormatFields):
             "label": self.request_id,
             "cache_salt": joined_salt(self.cache_salt, self.extra_key),
             "thinking_budget": self.requested_budget(),
-            "shape": one_shape(options.pop("shape", None), self.requested_shape()),
+            "shape": one_shape(
+                options.pop("shape", None),
+                self.output_config.shape_if_any(),
+                self.requested_shape(),
+            ),
         }
         values |= {name: value for name, value in options.items() if value is not None}
         if isinstance(prompt, Conversation):
@@ -218,7 +222,8 @@ def read_arguments(text: str) -> Json:
     """
     try:
         value = load_json(text.encode(), allow_inf_nan=False, allow_partial="trailing-strings")
-        json.dumps(value, allow_nan=False)
+        # A number beyond a float's range has become infinite, which JSON can hold only as text.
+        value = json.loads(json.dumps(value), parse_constant=str)
     except ValueError:
         value = text.strip()
     if isinstance(value, dict):

@@ -11,19 +11,16 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, TypeAdapter, WithJsonSchema
 
 from octavo.api.body import Schema, refusal
-from octavo.api.dialects import fields
+from octavo.api.dialects import fields, notes
 from octavo.api.dialects.field_types import unreadable
-from octavo.api.dialects.notes import omitted
 from octavo.api.dialects.openai_tools import CUSTOM_INPUT
 from octavo.text.prompts import Json
 
 _ROLES = {"developer": "system", "function": "tool"}
-_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _THOUGHTS = "thinking", "reasoning", "reasoning_text", "reasoning_content", "redacted_thinking"
 _THOUGHT_KEYS = "thinking", "reasoning", "text", "content", "summary"
 _CALLS = "tool_use", "tool_call", "function_call"
 _DOCUMENTS = "file", "document"  # which may come as their text
-_MEDIA_KEYS = "image_url", "image", "input_audio", "audio_url", "video_url", "file"
 _CONTENT_SCHEMA = TypeAdapter(str | list[Json]).json_schema()  # the usual forms, for OpenAPI
 
 
@@ -37,45 +34,41 @@ class Content:
     results: list[Json] = field(default_factory=list)  # messages of the role `tool`
     unreadable: list[str] = field(default_factory=list)  # the types of parts that became notes
 
-    def add(self, part: Any, is_result: bool) -> None:
-        """Adds a string, a part or a list of those. A tool's result may be any JSON."""
+    def add(self, part: Any) -> None:
+        """Adds a string, a part or a list of those."""
         if isinstance(part, list) and all(isinstance(each, str | dict) for each in part):
             for each in part:
-                self.add(each, is_result)
+                self.add(each)
         elif isinstance(part, str):
             self.texts.append(part)
-        elif isinstance(part, dict) and (kind := _type_of(part)):
-            self._add_part(kind, part, is_result)
-        elif is_result:
-            self.texts.append(json.dumps(part, ensure_ascii=False))
+        elif isinstance(part, dict) and (kind := notes.type_of(part)):
+            self._add_part(kind, part)
         else:
             raise ValueError("Input should be a string, or a list of parts that each have a type")
 
-    def add_note(self, kind: str) -> None:
-        self.unreadable.append(kind)
-        self.texts.append(omitted(kind))
+    def add_note(self, part: Json) -> None:
+        self.unreadable.append(part["type"])
+        self.texts.append(notes.Unknown.model_validate(part).note())
 
-    def _add_part(self, kind: str, part: Json, is_result: bool) -> None:
-        key = _TEXT_KEYS.get(kind, "text")
-        if kind in _THOUGHTS and not is_result:
+    def _add_part(self, kind: str, part: Json) -> None:
+        key = notes.TEXT_KEYS.get(kind, "text")
+        if kind in _THOUGHTS:
             self.thoughts.append(_thought_in(part))
-        elif kind in _CALLS and not is_result:
+        elif kind in _CALLS:
             call_id = part.get("call_id") or part.get("id") or ""
             arguments = _arguments(part.get("input") or part.get("args") or part.get("arguments"))
             self.calls.append(fields.tool_call(str(call_id), str(part.get("name", "")), arguments))
-        elif kind == "tool_result" and not is_result:
+        elif kind == "tool_result":
             text = "Error: " if part.get("is_error") else ""
-            text += "\n".join(_content(part.get("content"), is_result=True).texts)
+            text += notes.result_text(part.get("content"))
             call_id = str(part.get("tool_use_id", ""))
             self.results.append({"role": "tool", "content": text, "tool_call_id": call_id})
-        elif _is_media(kind) and not (kind in _DOCUMENTS and part.get("text")):
-            self.add_note(kind)
-        elif isinstance(part.get(key), str) and (kind in _TEXT_KEYS or not is_result):
-            self.texts.append(part[key])
-        elif is_result:
-            self.texts.append(json.dumps(part, ensure_ascii=False))
-        elif kind not in _TEXT_KEYS:
-            self.add_note(kind)
+        elif kind in notes.MEDIA_TYPES and not (kind in _DOCUMENTS and part.get("text")):
+            self.add_note({"type": kind})
+        elif isinstance(own := part.get(key, notes.resource_text(part)), str):
+            self.texts.append(own)
+        elif kind not in notes.TEXT_KEYS:
+            self.add_note(part)
         elif part.get(key) is not None or part.keys() - {"type", key}:
             raise ValueError(f'a part of type "{kind}" should have a string under "{key}"')
 
@@ -117,6 +110,14 @@ class ToolCall(Schema):
         return fields.tool_call(self.id, self.function.name, _arguments(self.function.arguments))
 
 
+class ChatFields(Schema):
+    # What stands beside a chat message's content. Converted histories bring it to other routes.
+    unsupported: ClassVar = {"function_call": (), "images": ([],), "audio": ()}
+
+    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] = []
+    reasoning_content: str = ""
+
+
 class Message(Schema):
     ignored = frozenset({"annotations", "parsed", "provider_specific_fields", "cache_control"})
     unsupported: ClassVar = {"tools": ([],)}
@@ -146,13 +147,17 @@ class Message(Schema):
 
     def read(self) -> Content:
         """Everything that it says, whether in `content` or in a field beside it."""
-        content = _content(self.content, is_result=self.role in ("tool", "function"))
+        content = Content()
+        if self.role in ("tool", "function"):
+            content.texts.append(notes.result_text(self.content))
+        elif self.content is not None:
+            content.add(self.content)
         if self.refusal and self.refusal not in content.texts:
             content.texts = [*filter(None, content.texts), self.refusal]
         if self.images:
-            content.add_note("image")
+            content.add_note({"type": "image"})
         if self.audio:
-            content.add_note("audio")
+            content.add_note({"type": "audio"})
         beside = self.reasoning_content, self.reasoning, self.thinking
         thoughts = map(_thought_in, (*beside, self.reasoning_details, self.thinking_blocks))
         if (thought := next(filter(None, thoughts), None)) and thought not in content.thoughts:
@@ -173,7 +178,7 @@ def translate(messages: list[Message]) -> list[Json]:
             content = message.read()
         except ValueError as error:
             raise refusal(f"messages[{place}].content", str(error)) from None
-        if place == question and content.unreadable:
+        if place == question and content.unreadable and not content.results:
             raise refusal(f"messages[{place}].content", unreadable(content.unreadable[0]))
         if (called := message.function_call) and called.name and not content.calls:
             function_call_id = f"call_{place}"  # this older form has no ids
@@ -194,31 +199,20 @@ def translate(messages: list[Message]) -> list[Json]:
 
 
 def _open_question(messages: list[Message]) -> int | None:
-    """The place of the last user message, unless the model has already called tools for it."""
+    """The place of the last user message, unless tool results follow it or come just before it.
+
+    A tool's message cannot hold an image, so agents pass that on in a user message.
+    """
+    question = None
     for place in reversed(range(len(messages))):
-        if messages[place].role in ("tool", "function"):
+        role = messages[place].role
+        if role in ("tool", "function"):
             return None
-        if messages[place].role == "user":
-            return place
-    return None
-
-
-def _content(given: Any, is_result: bool) -> Content:
-    content = Content()
-    if given is not None:
-        content.add(given, is_result)
-    return content
-
-
-def _type_of(part: Json) -> str | None:
-    """A part's type, which clients may leave out where its one key tells."""
-    if isinstance(kind := part.get("type"), str):
-        return kind
-    return next((key for key in ("text", *_MEDIA_KEYS) if part.keys() == {key}), None)
-
-
-def _is_media(kind: str) -> bool:
-    return any(word in kind for word in ("image", "audio", "video", "file", "document", "resource"))
+        if question is None and role == "user":
+            question = place
+        elif question is not None and role == "assistant":
+            break
+    return question
 
 
 def _thought_in(value: Any) -> str:

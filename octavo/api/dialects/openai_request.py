@@ -64,7 +64,12 @@ class CompletionBody(Completion):
 
 class Talk(ThinkingFields, ToolFields):
     # What decides a conversation's prompt.
-    unsupported: ClassVar[Unsupported] = {"chat_template": (), "documents": ([],), "system": ("",)}
+    unsupported: ClassVar[Unsupported] = {
+        "chat_template": (),
+        "documents": ([],),
+        "system": ("",),
+        "instructions": ("",),
+    }
 
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False

@@ -29,6 +29,16 @@ class InputFormat(Schema):
     type: Literal["text", "grammar"] = "text"
     grammar: Grammar | None = None
 
+    @classmethod
+    def normalized(cls, body: Json) -> Json:
+        """Chat has the grammar under `grammar`, and /v1/responses beside the type."""
+        if "grammar" in body or not (body.get("type") == "grammar" or "definition" in body):
+            return body
+        return {
+            "type": "grammar",
+            "grammar": {"syntax": body.get("syntax", "lark"), "definition": body.get("definition")},
+        }
+
 
 class CustomTool(Schema):
     # A tool that takes free text. The model sees a function with one string parameter.
@@ -65,6 +75,8 @@ class Tool(Schema):
     @classmethod
     def _keep(cls, value: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
         """A template prints a tool as the client wrote it, in the client's order of keys."""
+        if isinstance(value, dict) and isinstance(value.get("function"), dict):
+            value = _with_fields_moved_in(value)
         tool = handler(value)
         if tool.custom:
             tool._spec = tool.custom.spec()
@@ -73,6 +85,13 @@ class Tool(Schema):
             tool._spec = ({} if value.get("type") else {"type": "function"}) | value
             tool._spec |= {"type": "function", "function": function}
         return tool
+
+
+def _with_fields_moved_in(tool: Json) -> Json:
+    """Some clients put `strict` and other fields of a function beside it."""
+    function = tool["function"]
+    moved = {k: v for k, v in tool.items() if k in Function.accepted and function.get(k) is None}
+    return {k: v for k, v in tool.items() if k not in moved} | {"function": function | moved}
 
 
 class Name(Schema):

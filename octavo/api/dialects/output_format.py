@@ -1,4 +1,4 @@
-"""The fields that ask for structured output, as OpenAI, vLLM, SGLang and llama.cpp spell them."""
+"""The fields that ask for structured output, as each API and server spells them."""
 
 from typing import ClassVar, Literal
 
@@ -11,6 +11,7 @@ from octavo.text.prompts import Shape
 
 class NamedSchema(Schema):
     ignored = frozenset({"name", "description"})
+    unsupported: ClassVar = {"properties": ()}  # a schema that is not under `schema`
 
     schema_: Object | None = Field(default=None, alias="schema")
     strict: bool | None = None
@@ -29,12 +30,36 @@ class ResponseFormat(NamedSchema):
     def shape_if_any(self, field: str) -> Shape | None:
         if self.type == "text":
             return None
-        if self.type == "json_object" and self.schema_ is None:
+        nested = self.json_schema
+        named = nested if nested and nested.schema_ is not None else self
+        if self.type == "json_object" and named.schema_ is None:
             return any_object(field)
-        return (self.json_schema or self).shape(field)
+        return named.shape(field)
 
 
 PLAIN_TEXT = ResponseFormat(type="text")
+
+
+class OutputFormat(Schema):
+    type: Literal["json_schema"]
+    schema_: Object = Field(alias="schema")
+
+    def shape(self, field: str) -> Shape:
+        return Shape("json", self.schema_, field)
+
+
+class Effort(Schema):
+    effort: str | None = None
+
+
+class OutputConfig(Effort):
+    # Anthropic's `output_config`, which LiteLLM passes on to other routes.
+    ignored = frozenset({"task_budget"})
+
+    format: OutputFormat | None = None
+
+    def shape_if_any(self) -> Shape | None:
+        return self.format.shape("output_config.format") if self.format else None
 
 
 class StructuredOutputs(Schema):

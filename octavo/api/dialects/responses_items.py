@@ -7,7 +7,8 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag
 from octavo.api.body import Schema, refusal
 from octavo.api.dialects import fields
 from octavo.api.dialects.field_types import Object, ToolList, unreadable
-from octavo.api.dialects.notes import Unknown, by_type, omitted
+from octavo.api.dialects.notes import Unknown, by_type, result_text
+from octavo.api.dialects.openai_messages import ChatFields
 from octavo.api.dialects.openai_tools import CUSTOM_INPUT
 from octavo.api.dialects.output_format import ResponseFormat
 from octavo.api.dialects.responses_tools import (
@@ -78,7 +79,7 @@ class Item(Schema):
     )
 
 
-class InputMessage(Item):
+class InputMessage(Item, ChatFields):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: Parts = []
@@ -111,7 +112,7 @@ class CallOutput(Item):
 
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str = ""
-    output: Parts = []
+    output: Any = None  # a string, parts, or any JSON
 
 
 class SearchOutput(Item):
@@ -200,7 +201,11 @@ def to_messages(items: list[InputItem], tools: ToolSet) -> list[Json]:
         field = f"input[{place}]"
         match item:
             case InputMessage(role="assistant"):
+                if item.reasoning_content:
+                    turn(unless_it_has="role")["reasoning_content"] = item.reasoning_content
                 turn()["content"].append(_text(item.content))
+                for each in item.tool_calls:
+                    turn().setdefault("tool_calls", []).append(each.translate())
             case InputMessage():
                 role = "user" if item.role == "user" else "system"
                 messages.append({"role": role, "content": [_text(item.content)]})
@@ -211,7 +216,7 @@ def to_messages(items: list[InputItem], tools: ToolSet) -> list[Json]:
             case SearchCall():
                 call(item.call_id, TOOL_SEARCH, item.arguments)
             case CallOutput():
-                result(item.call_id, _text(item.output))
+                result(item.call_id, result_text(item.output))
             case SearchOutput():
                 found = tools.define(item.tools, f"{field}.tools")
                 result(item.call_id, f"Tools found: {', '.join(found) or 'none'}")
@@ -231,22 +236,24 @@ def to_messages(items: list[InputItem], tools: ToolSet) -> list[Json]:
 
 
 def _text(parts: Parts) -> str:
-    return "\n".join(omitted(p.type) if isinstance(p, Unknown) else p.text for p in parts)
+    return "\n".join(p.note() if isinstance(p, Unknown) else p.text for p in parts)
 
 
 def _check_new_input(items: list[InputItem]) -> None:
     """Refuses what the user is asking about right now, if the model cannot read it."""
+    question: tuple[int, Parts] | None = None
     for place in reversed(range(len(items))):
         match item := items[place]:
-            case Unknown(type="compaction_trigger"):
+            case Unknown(type="compaction_trigger") if not question:
                 raise refusal(f"input[{place}]", "compaction_trigger is not supported")
             case InputMessage(role="user"):
-                # Some agents pass a tool's image in a user message after the tool's output.
-                if place and isinstance(items[place - 1], CallOutput):
-                    return
-                for part in item.content:
-                    if isinstance(part, Unknown):
-                        raise refusal(f"input[{place}].content", unreadable(part.type))
-                return
-            case InputMessage(role="assistant") | CallOutput() | SearchOutput():
-                return
+                question = question or (place, item.content)
+            case CallOutput() | SearchOutput():
+                return  # agents pass a tool's image in a user message after the tool's output
+            case InputMessage(role="assistant"):
+                break
+    if question:
+        place, parts = question
+        for part in parts:
+            if isinstance(part, Unknown):
+                raise refusal(f"input[{place}].content", unreadable(part.type))

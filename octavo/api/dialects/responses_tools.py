@@ -7,9 +7,9 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag
 
 from octavo.api.body import Schema, refusal
 from octavo.api.dialects import fields, openai_tools
-from octavo.api.dialects.field_types import MOST_TOOLS, Object, Source, ToolList, ToolName
+from octavo.api.dialects.field_types import MOST_TOOLS, Object, ToolList, ToolName
 from octavo.api.dialects.notes import Unknown, by_type
-from octavo.api.dialects.openai_tools import Function, Grammar, Named
+from octavo.api.dialects.openai_tools import Function, Named
 from octavo.text.prompts import Json, Tools
 
 TOOL_SEARCH = "tool_search"
@@ -26,29 +26,14 @@ class FunctionTool(Function):
     type: Literal["function"]
 
 
-class InputFormat(Schema):
-    type: Literal["text", "grammar"] = "text"
-    syntax: Literal["lark", "regex"] = "lark"
-    definition: Source = ""
-
-
-class CustomTool(Schema):
+class CustomTool(openai_tools.CustomTool):
     ignored = _NO_BEARING
 
     type: Literal["custom"]
-    name: ToolName
-    description: str | None = None
-    format: InputFormat = InputFormat()
 
     @property
     def parameters(self) -> Json:
-        """The same as in chat, where the grammar is one level further down."""
-        form = openai_tools.InputFormat(type=self.format.type)
-        if form.type == "grammar":
-            form.grammar = Grammar(syntax=self.format.syntax, definition=self.format.definition)
-        return dict(
-            openai_tools.CustomTool(name=self.name, format=form).spec()["function"]["parameters"]
-        )
+        return dict(self.spec()["function"]["parameters"])
 
 
 class Namespace(Schema):

@@ -6,6 +6,7 @@ from pydantic import AliasChoices, AliasGenerator, ConfigDict, Field
 
 from octavo.api.body import Schema, agreed, refusal
 from octavo.api.dialects.field_types import Budget, Object
+from octavo.api.dialects.output_format import OutputConfig
 from octavo.api.dialects.vendor_fields import spellings
 from octavo.text.prompts import Json
 
@@ -41,6 +42,7 @@ class ThinkingFields(Schema):
     enable_thinking: bool | None = None
     reasoning_effort: str | None = None
     thinking_token_budget: Budget | None = None
+    output_config: OutputConfig = OutputConfig()
     # Under other names, so that a route can declare its own `thinking` or `reasoning` beside them.
     thinking_object: ThinkingObject = Field(default=ThinkingObject(), alias="thinking")
     reasoning_object: ReasoningObject = Field(default=ReasoningObject(), alias="reasoning")
@@ -54,11 +56,18 @@ class ThinkingFields(Schema):
             body["reasoning"] = {"enabled": on}
         return body
 
+    def template_defaults(self) -> tuple[bool | None, str | None]:
+        """Whether to think, and with what effort, where no other field says. None sets nothing."""
+        return None, self.output_config.effort
+
     def template_variables(self) -> Json:
         """The variables for the chat template. `chat_template_kwargs` has the last word."""
         effort, on = self._effort(), self._switch()
-        if on is None and effort:
-            on = True
+        default_on, default_effort = self.template_defaults()
+        if on is None:
+            budget = self.thinking_object.budget_tokens or self.reasoning_object.max_tokens
+            on = True if effort or budget else default_on
+        effort = effort or default_effort or None
         for name in reversed(_SWITCHES):  # so that the two never contradict each other
             on = None if on is None else self.chat_template_kwargs.get(name, on)
         variables = {"reasoning_effort": effort} | dict.fromkeys(_SWITCHES, on)
@@ -81,6 +90,7 @@ class ThinkingFields(Schema):
             "chat_template_kwargs": self.chat_template_kwargs or None,
             "enable_thinking": self.enable_thinking,
             "reasoning_effort": self.reasoning_effort,
+            "output_config.effort": self.output_config.effort,
             "thinking": thinking.effort or thinking.type,
             "reasoning": reasoning.effort or reasoning.enabled,
         }

@@ -60,8 +60,11 @@ _ON_SOME_ROUTES: Unsupported = {
     "tool_choice": ("none", "auto"),
     "function_call": ("none", "auto"),
     "add_generation_prompt": (True,),
-    "system": ("",),
-    **_never("input_ids", "sampling_params"),
+    **_only("", "system", "instructions", "prompt", "input"),
+    **_only([], "messages", "mcp_servers"),
+    "text": ("", {}, {"format": {"type": "text"}}),
+    **_never("input_ids", "sampling_params", "output_format"),
+    **_never("previous_response_id", "conversation"),
 }
 _OPENAI: Unsupported = {
     "suffix": ("",),
