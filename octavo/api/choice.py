@@ -63,14 +63,16 @@ class Choice:
             spelled.update(tokens, self._prompt if self._echo else ())
         # An end token is no part of the text, unless the client named it and asked to keep it.
         kept = self._request.stop_token_ids if self._request.keep_stop else ()
+        end = tokens[-1] if reason == "stop" and tokens[-1] not in kept else None
         return DecodeJob(
-            tokens[:-1] if reason == "stop" and tokens[-1] not in kept else tokens,
+            tokens if end is None else tokens[:-1],
             self._state,
             self.stops,
             reason is not None,
             (self._request.min_tokens or 0) - self.usage.completion_tokens,
             self._shown if self._request.skip_special_tokens else "all",
             spelled,
+            end,
         )
 
     def write(self, decoded: Decoded) -> Delta | None:
@@ -78,7 +80,8 @@ class Choice:
         stop: str | int | None = tokens[-1] if reason == "stop" else None
         if decoded.stop is not None:
             tokens, reason, stop = tokens[: decoded.stopped_after], "stop", decoded.stop
-            text += decoded.stop if decoded.stop in self._kept_stops else ""
+        if (ending := decoded.stop or decoded.end_text) in self._kept_stops:
+            text += ending
         assert reason != "error"
         finish: Finish | None = reason
         pieces, token_scores = self._echoed(decoded) if self._echo else ([], [])

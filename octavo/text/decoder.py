@@ -30,6 +30,7 @@ class DecodeJob(NamedTuple):
     unstoppable: int = 0  # no stop string begins in so many of the first tokens
     shown: Shown = "none"
     spelled: Collection[int] | None = None  # ids whose bytes are wanted, along with `offsets`
+    end: int | None = None  # the end token after `tokens`: no text, but it may end a stop string
 
 
 class Decoded(NamedTuple):
@@ -39,6 +40,7 @@ class Decoded(NamedTuple):
     stop: str | None = None
     offsets: list[int] | None = None  # where each token begins, from the start of `text`
     spellings: dict[int, bytes] | None = None
+    end_text: str = ""  # of the job's end token, unless a stop string cut the answer short
 
 
 class _Placeholders(NamedTuple):
@@ -58,6 +60,18 @@ class Decoder:
         self._placeholders = functools.lru_cache(_REMEMBERED)(self._find_placeholders)
 
     def __call__(self, job: DecodeJob) -> Decoded:
+        decoded = self._decode(job)
+        if job.end is None or decoded.stop is not None:
+            return decoded
+        end_text = self._bytes["all"][job.end].decode(errors="replace")
+        # A stop string that is the end token alone cuts nothing: the model has ended by itself.
+        if longer := {stop for stop in job.stops if stop.endswith(end_text)} - {end_text}:
+            with_end = self._decode(job._replace(tokens=[*job.tokens, job.end]))
+            if with_end.stop in longer:
+                return with_end
+        return decoded._replace(end_text=end_text)
+
+    def _decode(self, job: DecodeJob) -> Decoded:
         token_bytes, hidden = self._bytes[job.shown], self._placeholders(job.stops, job.shown)
         if hidden.of_token:
             found = decode(token_bytes, job._replace(stops=tuple(hidden.stops)), hidden.of_token)

@@ -8,6 +8,7 @@ from octavo.api.choice import Choice
 from octavo.api.generation import GenerationRequest
 from octavo.engine.messages import Output, Score
 from octavo.models.tokenizer import load_tokenizer
+from octavo.text.call_formats import HERMES
 from octavo.text.decoder import Decoder
 from octavo.text.parser import Syntax
 from octavo.text.prompts import Encoded
@@ -118,6 +119,34 @@ def test_a_stop_string_may_hold_a_special_token(answer, tokenizer, stop, fields,
 def test_a_stop_string_at_either_end_of_the_answer(answer, tokenizer, stop, reason, ending):
     whole = answer([[token] for token in tokenizer.encode("one two three")], reason, stops=(stop,))
     assert (whole.text(), whole.finish_reason, whole.stop) == ending
+
+
+@pytest.mark.parametrize("skip", [True, False])
+@pytest.mark.parametrize(
+    ("stops", "keep", "text", "stop"),
+    [
+        ((" b<|im_end|>",), False, "a", " b<|im_end|>"),
+        (("<|im_end|>", " b<|im_end|>"), True, "a b<|im_end|>", " b<|im_end|>"),
+        (("<|im_end|>",), True, "a b<|im_end|>", 2),
+        ((" c<|im_end|>", "<|im_end|>\n", "|>"), True, "a b", 2),
+    ],
+)
+def test_a_stop_string_may_end_with_the_end_token(answer, tokenizer, stops, keep, text, stop, skip):
+    ids = tokenizer.encode("a b<|im_end|>")
+    for chunks in [ids], [[token] for token in ids]:
+        whole = answer(chunks, "stop", stops=stops, keep_stop=keep, skip_special_tokens=skip)
+        assert (whole.text(), whole.stop, whole.usage.completion_tokens) == (text, stop, 3)
+
+
+@pytest.mark.parametrize(
+    "said", ["", "a b", "<think>a", '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>']
+)
+def test_the_end_token_alone_as_a_stop_string_changes_nothing(answer, tokenizer, said):
+    ids = [[token] for token in tokenizer.encode(f"{said}<|im_end|>")]
+    fields = {"syntax": Syntax("optional", HERMES), "alternatives": 0}
+    named = answer(ids, "stop", stops=("<|im_end|>",), **fields)
+    assert vars(named) == vars(answer(ids, "stop", **fields))
+    assert named.finish_reason == ("tool_calls" if "tool_call" in said else "stop")
 
 
 def test_no_score_gives_a_stop_string_away(answer, tokenizer):
