@@ -120,7 +120,6 @@ class AnyOrder:
         return " | ".join(choices)
 
     def _object(self, name: str, node: Json) -> str:
-        node = schemas.closed(node)
         required, others = node.get("required", []), node.get("additionalProperties", True)
         listed = node.get("properties", {})
         listed = listed | {key: others for key in required if key not in listed}

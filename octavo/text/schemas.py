@@ -25,7 +25,11 @@ _INTERACTING = (
     ("prefixItems", "items"),
     ("items", "additionalItems"),
 )
-_NEED_MORE_KEYS = {"additionalProperties", "patternProperties", "minProperties"}
+_NEED_MORE_KEYS = {"additionalProperties", "patternProperties", "minProperties", "propertyNames"}
+_NEED_MORE_KEYS |= {"dependentRequired", "unevaluatedProperties", "const", "enum"}
+_ADD_SCHEMAS = {"allOf", "oneOf", "if", "dependentSchemas", "dependencies", "contains"}
+_DELEGATE = {"$ref", "$dynamicRef", "$recursiveRef", "anyOf"}
+_DESCRIBE_CONTENT = {"properties", "required", "items", "prefixItems", *_NEED_MORE_KEYS}
 
 
 def narrowed(schema: Json) -> Json:
@@ -38,13 +42,6 @@ def narrowed(schema: Json) -> Json:
             _close_object(node)
             _bound_integer(node)
     return schema
-
-
-def closed(node: Json) -> Json:
-    """An object's whole schema, without the keys that it neither lists nor asks for."""
-    node = dict(node)
-    _close_object(node)
-    return node
 
 
 def without_remarks(node: Json) -> Json:
@@ -179,7 +176,7 @@ def _close_object(node: Json) -> None:
         isinstance(listed, dict)
         and listed
         and isinstance(required, list)
-        and not _NEED_MORE_KEYS & node.keys()
+        and not _NEED_MORE_KEYS & _keywords(node)
         and all(isinstance(key, str) and key in listed for key in required)
     ):
         node["additionalProperties"] = False
@@ -196,8 +193,24 @@ def _bound_integer(node: Json) -> None:
 
 def _combines(node: Json) -> bool:
     """Whether one object answers to several nodes, so that closing one could break another."""
-    keyed = node.keys() & {"properties", "required"}
-    return bool(node.keys() & {"allOf", "oneOf"} or (keyed and node.keys() & {"$ref", "anyOf"}))
+    keywords = _keywords(node)
+    sources = len(keywords & _DELEGATE) + bool(keywords & _DESCRIBE_CONTENT)
+    return sources > 1 or bool(keywords & _ADD_SCHEMAS) or _patterns_may_overlap(node)
+
+
+def _patterns_may_overlap(node: Json) -> bool:
+    """Whether the object under one key may answer to a pattern's schema and to another."""
+    groups = node.get("properties"), node.get("patternProperties")
+    listed, patterned = ([*group.values()] if isinstance(group, dict) else [] for group in groups)
+    return len(listed + patterned) > 1 and any(
+        isinstance(each, dict) and each.keys() & (_DELEGATE | {"properties", "required", "items"})
+        for each in patterned
+    )
+
+
+def _keywords(node: Json) -> set[str]:
+    """Without those that are false, as `unevaluatedProperties: false` asks for no more keys."""
+    return {key for key, value in node.items() if value is not False}
 
 
 def _nodes(schema: Json) -> Iterator[Json]:

@@ -20,13 +20,13 @@ INTEGER, SHORT = {"type": "integer"}, {"type": "string", "maxLength": 2}
 PAIR = {"type": "object", "properties": {"a": INTEGER, "b": SHORT}}
 
 
-def grammar_of(schema, strict=False):
-    shape = Shape("json", schema, "schema", strict=strict)
+def grammar_of(schema, strict=False, lenient=False):
+    shape = Shape("json", schema, "schema", lenient, strict)
     return write_grammar(GrammarJob(shape, None, HERMES, "none"))[0]
 
 
-def matcher_of(schema, strict=False):
-    return LLMatcher(BYTES, grammar_of(schema, strict), log_level=0)
+def matcher_of(schema, strict=False, lenient=False):
+    return LLMatcher(BYTES, grammar_of(schema, strict, lenient), log_level=0)
 
 
 def accepts(matcher, value):
@@ -60,6 +60,52 @@ def accepts(matcher, value):
 )
 def test_a_later_key_may_come_first(schema, value):
     assert accepts(matcher_of(schema), value)
+
+
+ONLY_A = {"type": "object", "properties": {"a": INTEGER}}
+NEEDS_B = {"type": "object", "properties": {"b": INTEGER}, "required": ["b"]}
+IF_A_THEN_B = {"if": {"required": ["a"]}, "then": NEEDS_B}
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [
+        ONLY_A | {"allOf": [IF_A_THEN_B]},
+        ONLY_A | IF_A_THEN_B,
+        ONLY_A | {"if": {"required": ["z"]}, "else": NEEDS_B},
+        ONLY_A | {"unevaluatedProperties": INTEGER},
+        ONLY_A | {"dependentRequired": {"a": ["b"]}},
+        ONLY_A | {"dependentSchemas": {"a": NEEDS_B}},
+        ONLY_A | {"dependencies": {"a": ["b"]}},
+        ONLY_A | {"propertyNames": {"enum": ["a", "b"]}},
+        ONLY_A | {"const": {"a": 1, "b": 2}},
+        {"allOf": [NEEDS_B]},
+        {"anyOf": [ONLY_A], "dependentRequired": {"a": ["b"]}},
+        {"anyOf": [ONLY_A], "$ref": "#/$defs/b"},
+    ],
+)
+def test_an_object_takes_keys_that_another_part_of_the_schema_may_name(inner):
+    schema, value = {"properties": {"x": inner}, "$defs": {"b": NEEDS_B}}, {"x": {"a": 1, "b": 2}}
+    jsonschema.validate(value, schema)
+    assert accepts(matcher_of(schema, lenient=True), value)
+
+
+@pytest.mark.parametrize(
+    "outer",
+    [
+        {"if": True, "then": {"properties": {"x": NEEDS_B}}},
+        {"patternProperties": {"^x": NEEDS_B}},
+    ],
+)
+def test_an_object_takes_keys_that_its_parent_names(outer):
+    matcher = matcher_of({"properties": {"x": ONLY_A}} | outer, lenient=True)
+    assert accepts(matcher, {"x": {"a": 1, "b": 2}})
+
+
+@pytest.mark.parametrize("more", [{}, {"unevaluatedProperties": False}, {"not": {"type": "null"}}])
+def test_an_object_whose_keys_are_all_listed_takes_no_others(more):
+    matcher = matcher_of(ONLY_A | more, lenient=True)
+    assert accepts(matcher, {"a": 1}) and not accepts(matcher, {"a": 1, "b": 2})
 
 
 def test_no_key_comes_twice_and_none_that_is_required_is_left_out():
@@ -164,5 +210,5 @@ def test_what_a_strict_grammar_takes_is_taken_with_its_keys_reversed(name):
     draw = random.Random(0)
     for text in filter(None, (random_walk(strict.deep_copy(), draw) for _ in range(8))):
         value = json.loads(text)
-        if accepts(strict, value) and "allOf" not in SCHEMAS[name]:  # which only strict leaves open
+        if accepts(strict, value):
             assert accepts(free, value) and accepts(free, reversed_keys(value))
