@@ -12,17 +12,22 @@ from octavo.text.prompts import Json
 _UNWRITABLE = {"anyOf", "oneOf", "allOf", "$ref"}
 
 
-def spelling_of(node: Json, root: Json) -> tuple[Spelling, Json]:
-    """With the schema of the string, if the value is one. Anything doubtful is spelt as JSON."""
+def spelling_of(node: Json, root: Json) -> tuple[Spelling, list[Json]]:
+    """With the schemas that a string may fit, if the value is one. Anything doubtful is JSON."""
     node = schemas.resolved(node, root)
     shared = {key: value for key, value in node.items() if key != "anyOf"}
     branches = [schemas.merged(shared, schemas.resolved(b, root)) for b in node.get("anyOf", [{}])]
     kinds = [_kinds(branch) for branch in branches]
     strings = [branch for branch, own in zip(branches, kinds, strict=True) if "string" in own]
     every = set().union(*kinds)
-    if len(strings) != 1 or every - {"string", "null"}:
-        return "json", {}
-    return "nullable" if "null" in every else "text", strings[0]
+    if not strings or every - {"string", "null"}:
+        return "json", []
+    return "nullable" if "null" in every else "text", strings
+
+
+def is_possible(node: Json | bool) -> bool:
+    """False for a schema that plainly allows no value."""
+    return node if isinstance(node, bool) else node.get("enum") != []
 
 
 def conditions_on(string: Json) -> list[str]:

@@ -2,15 +2,24 @@
 
 import contextlib
 import json
+import re
 from dataclasses import replace
 from typing import NamedTuple
 
-from llguidance import LLMatcher, LLParserLimits, regex_to_lark
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from octavo.errors import RequestError, one_line
-from octavo.text import bare_values, schemas
-from octavo.text.any_order import AnyOrder, Member, UnwritableError, literal, permutation
+from octavo.text import bare_values, schemas, subschemas, xml_parameters
+from octavo.text.any_order import (
+    AnyOrder,
+    Budget,
+    Member,
+    UnsatisfiableError,
+    UnwritableError,
+    literal,
+    permutation,
+)
 from octavo.text.call_formats import (
     END_PARAMETER,
     END_THINK,
@@ -28,6 +37,7 @@ _BEYOND_XML = {"anyOf", "oneOf", "allOf", "$ref", "const", "enum", "patternPrope
 _BEYOND_XML |= {"minProperties", "maxProperties"}
 _ANY_OBJECT = {"type": "object"}
 _TAIL_CHARACTERS = 24  # enough for the first token of any prose
+_STEPS_A_CHECK = 5  # of the budget, to compile a small schema
 _LIMITS = LLParserLimits(verbose_errors=False)
 
 
@@ -44,36 +54,45 @@ class GrammarJob(NamedTuple):
 
 def write_grammar(job: GrammarJob) -> tuple[str, Syntax]:
     """Also compiles it, which may take any time."""
-    grammars, syntax = _assemble(*job)
-    if fault := _fault(*grammars):
-        raise RequestError(f"{job.field}: {fault}", job.field, "invalid_grammar")
-    return json.dumps({"grammars": grammars}), syntax
-
-
-def _assemble(
-    shape: Shape | None, tools: Tools | None, calls: CallFormat, thought: Thought
-) -> tuple[list[Json], Syntax]:
+    shape, tools, calls, thought = job
     if not tools and thought == "none" and shape and shape.kind != "json":
-        return [_shaped(shape)], Syntax()
+        return _checked([_shaped(shape)], job.field), Syntax()
     if tools and shape and not tools.required:
         # Text of a given shape may hold a trigger, or begin as Llama's untagged call does.
         tagged = tuple(trigger for trigger in calls.triggers if trigger.startswith(PYTHON_TAG))
         calls = replace(calls, triggers=tagged or calls.triggers, anywhere=False)
     writer = _Writer(calls)
     writer.start(shape, tools, thought)
-    return writer.grammars, Syntax(thought, calls if tools else None, writer.spellings)
+    syntax = Syntax(thought, calls if tools else None, writer.spellings)
+    if writer.any_order:
+        grammar = json.dumps({"grammars": writer.grammars(any_order=True)})
+        # Only a matcher meets all of llguidance's limits on size.
+        if not LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=_LIMITS).is_error():
+            return grammar, syntax
+    return _checked(writer.grammars(any_order=False), job.field), syntax
+
+
+def _checked(grammars: list[Json], field: str) -> str:
+    if fault := _fault(*grammars):
+        raise RequestError(f"{field}: {fault}", field, "invalid_grammar")
+    return json.dumps({"grammars": grammars})
 
 
 class _Writer:
     def __init__(self, calls: CallFormat) -> None:
-        self._format = calls
+        self._format, self._budget = calls, Budget()
         self.rules = ["ANY: /(?s:.*)/", r"GAP: /[ \n]{1,2}/"]
         self._parts: dict[str, Json] = {}  # grammars that the rules name, by their text
-        self.spellings: dict[tuple[str, str], Spelling] = {}
+        # The rules of each JSON value, by its name: with its keys in the schema's order, or in any.
+        self._ordered: dict[str, str] = {}
+        self.any_order: dict[str, str] = {}
+        self.spellings: dict[tuple[str, str | None], Spelling] = {}
 
-    @property
-    def grammars(self) -> list[Json]:
-        return [{"lark_grammar": "\n".join(self.rules)}, *self._parts.values()]
+    def grammars(self, any_order: bool) -> list[Json]:
+        values = self._ordered | self.any_order if any_order else self._ordered
+        lark = "\n".join([*self.rules, *values.values()])
+        used = set(re.findall(r"@(part\d+)", lark))
+        return [{"lark_grammar": lark}, *(p for p in self._parts.values() if p["name"] in used)]
 
     def start(self, shape: Shape | None, tools: Tools | None, thought: Thought) -> None:
         self.rules.append(f"TRIGGER: {' | '.join(map(literal, self._format.triggers))}")
@@ -157,56 +176,67 @@ class _Writer:
             message = f"tools: the parameters of {name} cannot be used: {fault}"
             raise RequestError(message, "tools", "invalid_grammar")
         if self._format.xml:
-            return self._xml(name, whole, schema, strict)
+            return self._xml(name, subschemas.with_pointers(schema), strict)
         return self._json(schema, not strict, strict)
 
     def _json(self, schema: Json, lenient: bool, ordered: bool) -> str:
         def leaf(node: Json) -> str:
             grammar = schemas.as_grammar(node, lenient)
-            is_new = json.dumps(grammar) not in self._parts
-            # llguidance lets an optional key have a schema that nothing fits, but no whole grammar.
-            if is_new and _fault(grammar):
-                raise UnwritableError
+            if json.dumps(grammar) not in self._parts:
+                self._budget.spend(_STEPS_A_CHECK)
+                # An optional key may have a schema that nothing fits, but no whole grammar may.
+                if fault := _fault(grammar):
+                    raise UnsatisfiableError if "Unsatisfiable" in fault else UnwritableError
             return self._part(grammar)
 
-        if not (ordered or schemas.has_inner_ids(schema)):
+        name = f"json{len(self._ordered)}"
+        if not ordered and schemas.may_list_keys(schema):
             with contextlib.suppress(UnwritableError):
-                written = AnyOrder(schema, f"json{len(self.rules)}", leaf)
-                self.rules += written.rules
-                return written.start
-        return self._part(schemas.as_grammar(schema, lenient))
-
-    def _xml(self, tool: str, schema: Json, root: Json, strict: bool) -> str:
-        required, others = schema.get("required", []), schema.get("additionalProperties", True)
-        listed = schema.get("properties", {})
-        if not (listed or required) and others in (True, {}, {"type": "string"}):
-            return rf'({literal(PARAMETER)} /[^<>\n]{{1,64}}/ ">\n" {self._text({})} "\n")*'
-        parameters = []
-        for key, node in (listed | {key: others for key in required if key not in listed}).items():
-            if node is False or ">\n" in key:
-                continue
-            node = {"type": "string"} if node is True else node
-            spelling, string = bare_values.spelling_of(node, root)
-            self.spellings[tool, key] = spelling
-            if spelling == "json":
-                part = self._json(schemas.standalone(node, root), not strict, strict)
-                value = f"{part} {literal(END_PARAMETER)}"
-            else:
-                value = self._text(string, nullable=spelling == "nullable")
-            head = literal(f"{PARAMETER}{key}>\n")
-            parameters.append(Member(rf'{head} {value} "\n"', key in required))
-        if strict:
-            return " ".join(f"({rule}){'' if needed else '?'}" for rule, needed in parameters)
-        name = f"parameters{len(self.rules)}"
-        self.rules += permutation(name, parameters, "")
+                written = AnyOrder(schema, name, leaf, self._budget)
+                self.any_order[name] = "\n".join([f"{name}: {written.start}", *written.rules])
+        self._ordered[name] = f"{name}: {self._part(schemas.as_grammar(schema, lenient))}"
         return name
 
-    def _text(self, string: Json, nullable: bool = False) -> str:
-        """A bare string and the tag that ends it."""
-        name, end, body = f"value{len(self.rules)}", literal(END_PARAMETER), "ANY"
-        if conditions := bare_values.conditions_on(string):
-            body = " & ".join(f"({each})" for each in [*conditions, f"~(ANY {end} ANY)"])
-        self.rules.append(f"{name.upper()}: {body}" + ' | "null"' * nullable)
+    def _xml(self, tool: str, root: Json, strict: bool) -> str:
+        def is_usable(node: Json) -> bool:
+            return not _fault(schemas.as_grammar(subschemas.standalone(node, root), not strict))
+
+        def value(key: str | None, node: Json | bool) -> str:
+            node = node if isinstance(node, dict) else {"type": "string"}
+            spelling, strings = bare_values.spelling_of(node, root)
+            self.spellings[tool, key] = spelling
+            if spelling != "json":
+                return rf'{self._text(strings, nullable=spelling == "nullable")} "\n"'
+            part = self._json(subschemas.standalone(node, root), not strict, strict)
+            return rf'{part} {literal(END_PARAMETER)} "\n"'
+
+        listed, required, others = xml_parameters.parameters_of(root, is_usable)
+        listed = listed | {key: others for key in required if key not in listed}
+        heads = {key: literal(f"{PARAMETER}{key}>\n") for key in listed}
+        parameters = [
+            Member(f"{heads[key]} {value(key, node)}", key in required)
+            for key, node in listed.items()
+            if bare_values.is_possible(node) and ">\n" not in key
+        ]
+        name, extra = f"parameters{len(self.rules)}", None
+        if others is not False:
+            head = rf'({literal(PARAMETER)} /[^<>\n]{{1,64}}/ ">\n")'
+            self.rules.append(f"{name.upper()}_HEAD: {' & ~'.join([head, *heads.values()])}")
+            extra = f"{name.upper()}_HEAD {value(None, others)}"
+        if strict:
+            rules = [f"({rule}){'' if needed else '?'}" for rule, needed in parameters]
+            return " ".join([*rules, f"({extra})*"] if extra else rules)
+        self.rules += permutation(name, parameters, "", extra)
+        return name
+
+    def _text(self, strings: list[Json], nullable: bool) -> str:
+        """A bare string that fits one of the schemas, and the tag that ends it."""
+        name, end = f"value{len(self.rules)}", literal(END_PARAMETER)
+        choices = ['"null"'] if nullable else []
+        for conditions in map(bare_values.conditions_on, strings):
+            every = [*conditions, f"~(ANY {end} ANY)"] if conditions else ["ANY"]
+            choices.append(" & ".join(f"({each})" for each in every))
+        self.rules.append(f"{name.upper()}: {' | '.join(choices)}")
         self.rules.append(f"{name}[lazy]: {name.upper()} {end}")
         return name
 

@@ -31,7 +31,8 @@ _JSON_MARK = re.compile(r'[\\"{}]')
 class Syntax:
     thought: Thought = "none"
     calls: CallFormat | None = None
-    spellings: Mapping[tuple[str, str], Spelling] = field(default_factory=dict)  # tool, parameter
+    # By tool and parameter. None stands for each parameter that the tool does not list.
+    spellings: Mapping[tuple[str, str | None], Spelling] = field(default_factory=dict)
 
 
 class Piece(NamedTuple):
@@ -107,6 +108,8 @@ class Parser:
 
     def _xml(self, tool: str) -> _Step:
         write, comma = self._to("arguments"), ""
+        spellings = self._syntax.spellings
+        unlisted = spellings.get((tool, None), "text")
         write("{")
         while (yield from self._until((PARAMETER, END_FUNCTION), _drop)):
             if self._buffer.startswith(END_FUNCTION):
@@ -118,7 +121,7 @@ class Parser:
                 break
             key = "".join(parts)
             write(f"{comma}{_quote(key)}: ")
-            comma, spelling = ", ", self._syntax.spellings.get((tool, key), "text")
+            comma, spelling = ", ", spellings.get((tool, key), unlisted)
             if not (yield from self._value(spelling, write)):
                 break
         return False

@@ -3,22 +3,17 @@
 import copy
 import functools
 import json
-import urllib.parse
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from octavo.text.prompts import Json
+from octavo.text.subschemas import DEFINITIONS, REMARKS, nodes, target_of
 
 # With free white space, a model can write nothing else until max_tokens.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _LARGEST_INTEGER = 9_200_000_000_000_000_000  # about that of 64 bits
-_HOLD_ONE = "items", "additionalProperties", "additionalItems"
-_HOLD_LISTS = "anyOf", "oneOf", "allOf", "prefixItems", "items"
-_DEFINITIONS = "$defs", "definitions"
-_HOLD_NAMED = "properties", "patternProperties", *_DEFINITIONS
 _COUNTS = {end + what for end in ("min", "max") for what in ("Length", "Items", "Properties")}
 _BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
-_REMARKS = {"title", "description", "default", "examples"}
 # In one node, the second of each pair would leave alone what the first one covers.
 _INTERACTING = (
     ("patternProperties", "additionalProperties"),
@@ -26,7 +21,7 @@ _INTERACTING = (
     ("items", "additionalItems"),
 )
 _NEED_MORE_KEYS = {"additionalProperties", "patternProperties", "minProperties", "propertyNames"}
-_NEED_MORE_KEYS |= {"dependentRequired", "unevaluatedProperties", "const", "enum"}
+_NEED_MORE_KEYS |= {"dependentRequired", "unevaluatedProperties"}
 _ADD_SCHEMAS = {"allOf", "oneOf", "if", "dependentSchemas", "dependencies", "contains"}
 _DELEGATE = {"$ref", "$dynamicRef", "$recursiveRef", "anyOf"}
 _DESCRIBE_CONTENT = {"properties", "required", "items", "prefixItems", *_NEED_MORE_KEYS}
@@ -35,17 +30,21 @@ _DESCRIBE_CONTENT = {"properties", "required", "items", "prefixItems", *_NEED_MO
 def narrowed(schema: Json) -> Json:
     """Narrowed where a model could run on. What fits the result fits the original."""
     schema = copy.deepcopy(schema)
-    for node in _nodes(schema):
+    for node in nodes(schema):
         _normalise_numbers(node)
-    if not any(map(_combines, _nodes(schema))):
-        for node in _nodes(schema):
+    if not any(map(_combines, nodes(schema))):
+        for node in nodes(schema):
             _close_object(node)
             _bound_integer(node)
     return schema
 
 
-def without_remarks(node: Json) -> Json:
-    return {key: value for key, value in node.items() if key not in _REMARKS}
+def closed_at_top(schema: Json) -> Json:
+    """With no unlisted keys at the top, where `narrowed` left it open only for an inner part."""
+    schema = dict(schema)
+    if not _combines(schema):
+        _close_object(schema)
+    return schema
 
 
 def as_grammar(schema: Json, lenient: bool) -> Json:
@@ -54,7 +53,7 @@ def as_grammar(schema: Json, lenient: bool) -> Json:
 
 def without_patterns(schema: Json, is_unusable: Callable[[str], bool]) -> Json:
     schema = copy.deepcopy(schema)
-    for node in _nodes(schema):
+    for node in nodes(schema):
         if isinstance(node.get("pattern"), str) and is_unusable(node["pattern"]):
             del node["pattern"]
         keyed = node.get("patternProperties")
@@ -66,13 +65,7 @@ def without_patterns(schema: Json, is_unusable: Callable[[str], bool]) -> Json:
 
 def may_list_keys(schema: Json) -> bool:
     """Whether the order of keys can matter anywhere in it."""
-    return any("$ref" in node or node.get("properties") for node in _nodes(schema))
-
-
-def has_inner_ids(schema: Json) -> bool:
-    """Whether a reference could mean another place than it does from the root."""
-    nodes = list(_nodes(schema))
-    return any("$id" in node for node in nodes[1:]) and any("$ref" in node for node in nodes)
+    return any("$ref" in node or node.get("properties") for node in nodes(schema))
 
 
 def branches(node: Json, root: Json) -> list[Any]:
@@ -81,9 +74,9 @@ def branches(node: Json, root: Json) -> list[Any]:
     Empty if that cannot be done exactly.
     """
     keyword = next(key for key in ("$ref", "allOf", "anyOf", "oneOf") if key in node)
-    rest = {key: value for key, value in node.items() if key not in (keyword, *_DEFINITIONS)}
+    rest = {key: value for key, value in node.items() if key not in (keyword, *DEFINITIONS)}
     if keyword == "$ref":
-        groups = [[_target(node["$ref"], root)]]
+        groups = [[target_of(node["$ref"], root)]]
     elif keyword == "allOf":
         groups = [[resolved(part, root) for part in node["allOf"]]]
     else:  # llguidance takes a oneOf only where it is an anyOf
@@ -98,12 +91,12 @@ def _intersection(first: Any, second: Any) -> Any:
         return None
     for own, other in (first, second), (second, first):
         unlisted = other.get("properties", {}).keys() - own.get("properties", {}).keys()
-        if unlisted and own.get("additionalProperties", True) is not True:
+        if unlisted and own.get("additionalProperties", True) not in (True, {}):
             return None
         if any(covering in own and rest in other for covering, rest in _INTERACTING):
             return None
     both = first | second
-    for key in (first.keys() & second.keys()) - _REMARKS:
+    for key in (first.keys() & second.keys()) - REMARKS:
         ours, theirs = first[key], second[key]
         if key == "required":
             both[key] = [*dict.fromkeys(ours + theirs)]
@@ -123,41 +116,20 @@ def _listed(types: str | list[str]) -> list[str]:
     return [types] if isinstance(types, str) else types
 
 
-def _target(reference: Any, root: Json) -> Json | None:
-    if not (isinstance(reference, str) and reference.partition("/")[0] == "#"):
-        return None
-    target: Any = root
-    for step in reference.split("/")[1:]:
-        key = urllib.parse.unquote(step).replace("~1", "/").replace("~0", "~")
-        target = target.get(key) if isinstance(target, dict) else None
-    return target if isinstance(target, dict) else None
-
-
 def resolved(node: Any, root: Json) -> Json:
     """Follows one reference within the root."""
     if not isinstance(node, dict):
         return {"allOf": [node]}
-    if (target := _target(node.get("$ref"), root)) is None:
+    if (target := target_of(node.get("$ref"), root)) is None:
         return node
     return merged({key: value for key, value in node.items() if key != "$ref"}, target)
 
 
 def merged(first: Json, second: Json) -> Json:
     """What fits both."""
-    shared = (first.keys() & second.keys()) - _REMARKS
+    shared = (first.keys() & second.keys()) - REMARKS
     clash = any(first[key] != second[key] for key in shared)
     return {"allOf": [first, second]} if clash else first | second
-
-
-def standalone(node: Json, root: Json) -> Json:
-    """A part of the root as a schema of its own."""
-    if not any("$ref" in each for each in _nodes(node)):
-        return node
-    schema = copy.deepcopy(node) | {"$defs": {"root": copy.deepcopy(root)}}
-    for each in _nodes(schema):
-        if str(each.get("$ref")).startswith("#"):
-            each["$ref"] = f"#/$defs/root{each['$ref'][1:]}"
-    return schema
 
 
 def _normalise_numbers(node: Json) -> None:
@@ -176,7 +148,7 @@ def _close_object(node: Json) -> None:
         isinstance(listed, dict)
         and listed
         and isinstance(required, list)
-        and not _NEED_MORE_KEYS & _keywords(node)
+        and not (_NEED_MORE_KEYS | {"const", "enum"}) & _keywords(node)
         and all(isinstance(key, str) and key in listed for key in required)
     ):
         node["additionalProperties"] = False
@@ -211,15 +183,3 @@ def _patterns_may_overlap(node: Json) -> bool:
 def _keywords(node: Json) -> set[str]:
     """Without those that are false, as `unevaluatedProperties: false` asks for no more keys."""
     return {key for key, value in node.items() if value is not False}
-
-
-def _nodes(schema: Json) -> Iterator[Json]:
-    pending: list[Any] = [schema]
-    while pending:
-        if isinstance(node := pending.pop(), dict):
-            yield node
-            pending += [node[key] for key in _HOLD_ONE if key in node]
-            for key in _HOLD_LISTS:
-                pending += node[key] if isinstance(node.get(key), list) else ()
-            for key in _HOLD_NAMED:
-                pending += node[key].values() if isinstance(node.get(key), dict) else ()

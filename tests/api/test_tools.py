@@ -246,3 +246,62 @@ def test_a_bare_xml_value_fits_its_schema_however_that_is_written(rig, family, p
     schema["anyOf"] = [{"required": ["other"]}]
     with pytest.raises(openai.BadRequestError, match="anyOf"):
         create(**asked, tools=tools, tool_choice=WEATHER_ONLY)
+
+
+INTEGER = {"type": "integer"}
+A, B = ({"properties": {key: INTEGER}, "required": [key]} for key in "ab")
+
+
+def kind(value):
+    return {"properties": {"kind": {"const": value}}}
+
+
+@pytest.mark.parametrize("family", ["qwen3 coder"], indirect=True)
+@pytest.mark.parametrize(
+    ("schema", "arguments"),
+    [
+        ({"additionalProperties": INTEGER}, {"a": 1, "b": 2}),
+        ({"patternProperties": {"^a": INTEGER}, "additionalProperties": False}, {"a": 1}),
+        (A | {"additionalProperties": True}, {"z": "x", "a": 1, "aa": "2"}),
+        (A | {"additionalProperties": {"items": INTEGER}}, {"a": 1, "z": [2]}),
+        ({"allOf": [A, {"$ref": "#/$defs/b"}], "$defs": {"b": B}}, {"b": 2, "a": 1}),
+        ({"anyOf": [A, B]}, {"a": 1}),
+        ({"oneOf": [A, B]}, {"b": 2}),
+        ({"anyOf": [{"allOf": [A, kind("x")]}, {"allOf": [B, kind("y")]}]}, {"kind": "y", "b": 2}),
+        ({"anyOf": [kind("x"), kind(1)]}, {"kind": "x"}),
+        (A | {"if": A, "then": B}, {"a": 1, "b": 2}),
+        (A | {"if": A, "then": {"properties": {"b": {"type": "colour"}}}}, {"a": 1, "b": "x"}),
+        (A | {"if": A, "then": {"properties": 1}}, {"a": 1}),
+        ({"properties": {"a": {"enum": []}, "b": INTEGER}}, {"b": 2}),
+        (
+            {"properties": {"a": {"$ref": "#s"}}, "$defs": {"s": STRING | {"$anchor": "s"}}},
+            {"a": "x"},
+        ),
+    ],
+)
+def test_xml_parameters_keep_their_types_wherever_the_schema_has_them(
+    rig, family, schema, arguments
+):
+    written = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in arguments.items())
+    said = f"<tool_call>\n<function=f>\n{written}</function>\n</tool_call>"
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    assert calls_of(chat(rig, said, tools=tools)) == [("f", arguments)]
+
+
+@pytest.mark.parametrize("family", ["qwen3 coder"], indirect=True)
+def test_a_strict_xml_call_takes_unlisted_parameters_but_no_listed_one_twice(rig, family):
+    function = {"name": "f", "parameters": A | {"additionalProperties": INTEGER}, "strict": True}
+    tools = [{"type": "function", "function": function}]
+    said = "<tool_call>\n<function=f>\n<parameter=a>\n1\n</parameter>\n"
+    said += "<parameter=z>\n2\n</parameter>\n</function>\n</tool_call>"
+    assert calls_of(chat(rig, said, tools=tools)) == [("f", {"a": 1, "z": 2})]
+    twice = chat(rig, said.replace("=z", "=a"), tools=tools, max_tokens=50)
+    assert twice.message.tool_calls[0].function.arguments.count('"a":') == 1
+
+
+@pytest.mark.parametrize("family", ["qwen3 coder"], indirect=True)
+def test_an_xml_call_takes_only_listed_parameters_whatever_their_schemas(rig, family):
+    schema = {"properties": {"a": {"oneOf": [INTEGER, {"type": "null"}]}}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    said = "<tool_call>\n<function=f>\n<parameter=z>\n1\n</parameter>\n</function>\n</tool_call>"
+    assert calls_of(chat(rig, said, tools=tools)) == [("f", {"a": 1})]

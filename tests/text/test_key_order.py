@@ -13,11 +13,16 @@ from benchmarks.schemas import SCHEMAS
 from octavo.errors import RequestError
 from octavo.text.call_formats import HERMES
 from octavo.text.grammar import GrammarJob, write_grammar
-from octavo.text.prompts import Shape
+from octavo.text.prompts import Shape, Tools
 
 BYTES = LLTokenizer("byte")
 INTEGER, SHORT = {"type": "integer"}, {"type": "string", "maxLength": 2}
 PAIR = {"type": "object", "properties": {"a": INTEGER, "b": SHORT}}
+B_FIRST = {"b": "", "a": 1}
+
+
+def beside(third, **definitions):
+    return {"properties": PAIR["properties"] | {"c": third}, "$defs": definitions}
 
 
 def grammar_of(schema, strict=False, lenient=False):
@@ -55,11 +60,68 @@ def accepts(matcher, value):
         ({"items": PAIR, "maxItems": 2**40}, [{"b": "", "a": 1}]),
         ({"$ref": "#/$defs/a%20b~1c", "$defs": {"a b/c": PAIR}}, {"b": "", "a": 1}),
         ({"properties": {"": INTEGER, "\x7f\n😀": INTEGER}}, {"\x7f\n😀": 1, "": 2}),
+        ({"items": [INTEGER, PAIR], "additionalItems": PAIR}, [1, B_FIRST, B_FIRST]),
+        ({"allOf": [PAIR | {"additionalProperties": {}}, {"properties": {"c": {}}}]}, B_FIRST),
+        (beside({"type": "string", "enum": []}), B_FIRST),
+        (beside({"$ref": "#/$defs/d"}, d=True), B_FIRST),
+        (beside({"anyOf": [{"enum": []}, PAIR]}), {"c": B_FIRST}),
+        (beside({"$ref": "#p"}, d=PAIR | {"$anchor": "p"}), {"c": B_FIRST, "a": 1}),
+        (beside({"$ref": "#/$defs/d/anyOf/1"}, d={"anyOf": [SHORT, PAIR]}), {"c": B_FIRST}),
+        (beside({"$ref": "urn:p"}, d=PAIR | {"$id": "urn:p"}), {"c": B_FIRST}),
+        (beside({"$ref": "urn:r#/$defs/d"}, d=PAIR) | {"$id": "urn:r"}, {"c": B_FIRST}),
+        (
+            beside({"$id": "urn:c", "items": {"$ref": "#/$defs/d"}, "$defs": {"d": PAIR}}, d=SHORT),
+            {"c": [B_FIRST]},
+        ),
         ({"properties": {f"k{n}": INTEGER for n in range(70)}}, {"k69": 1, "k3": 1, "k0": 1}),
     ],
 )
 def test_a_later_key_may_come_first(schema, value):
     assert accepts(matcher_of(schema), value)
+
+
+def ring(count):
+    """Each definition has a part that is left to llguidance, and that needs all the others."""
+    references = [{"$ref": f"#/$defs/D{n}"} for n in range(count)]
+    keyed = [{"type": "object", "patternProperties": {"^x": dict(other)}} for other in references]
+    definitions = {
+        f"D{n}": {"type": "object", "properties": {f"a{n}": {"type": "string"}, "k": keyed[n - 1]}}
+        for n in range(count)
+    }
+    return {"properties": {f"p{n}": references[n] for n in range(count)}, "$defs": definitions}
+
+
+def test_a_schema_that_is_too_much_work_keeps_its_order_and_spoils_no_other_tool():
+    specs = [
+        {"function": {"name": n, "parameters": s}} for n, s in {"f": ring(80), "g": PAIR}.items()
+    ]
+    grammar = write_grammar(GrammarJob(None, Tools(specs), HERMES, "none"))[0]
+    assert len(grammar) < 2 * len(json.dumps(specs))
+    matcher = LLMatcher(BYTES, grammar, log_level=0)
+    for name, arguments in ("f", {"p1": {"a1": "x"}}), ("g", B_FIRST):
+        call = json.dumps({"name": name, "arguments": arguments})
+        assert accepts(matcher, f"<tool_call>\n{call}\n</tool_call>")
+
+
+def test_rules_that_are_too_many_for_llguidance_give_way_to_the_schemas_order(monkeypatch):
+    monkeypatch.setattr("octavo.text.any_order._MAX_STEPS", 10**9)
+    matcher = matcher_of(ring(80))
+    assert accepts(matcher, {"p0": {}, "p1": {}}) and not accepts(matcher, {"p1": {}, "p0": {}})
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("count", [45, 100])
+def test_a_union_of_many_wide_objects_can_be_followed(count, nested):
+    values = [{f"k{n + key}": 1 for key in range(30)} for n in range(count)]
+    branches = [
+        {"type": "object", "properties": {key: {"const": 1} for key in v}, "required": [*v]}
+        for v in values
+    ]
+    if nested:
+        branches, values = [{"properties": {"x": b}} for b in branches], [{"x": values[0]}]
+    matcher = matcher_of({"anyOf": branches})
+    assert accepts(matcher, values[0])
+    assert accepts(matcher, reversed_keys(values[0])) == (count == 45)
 
 
 ONLY_A = {"type": "object", "properties": {"a": INTEGER}}
@@ -79,7 +141,7 @@ IF_A_THEN_B = {"if": {"required": ["a"]}, "then": NEEDS_B}
         ONLY_A | {"dependencies": {"a": ["b"]}},
         ONLY_A | {"propertyNames": {"enum": ["a", "b"]}},
         ONLY_A | {"const": {"a": 1, "b": 2}},
-        {"allOf": [NEEDS_B]},
+        {"allOf": [ONLY_A]},
         {"anyOf": [ONLY_A], "dependentRequired": {"a": ["b"]}},
         {"anyOf": [ONLY_A], "$ref": "#/$defs/b"},
     ],
@@ -106,6 +168,12 @@ def test_an_object_takes_keys_that_its_parent_names(outer):
 def test_an_object_whose_keys_are_all_listed_takes_no_others(more):
     matcher = matcher_of(ONLY_A | more, lenient=True)
     assert accepts(matcher, {"a": 1}) and not accepts(matcher, {"a": 1, "b": 2})
+
+
+def test_a_key_that_nothing_asks_for_waits_for_the_required_ones():
+    matcher = matcher_of({"allOf": [ONLY_A, NEEDS_B]})
+    assert accepts(matcher, {"b": 1, "z": 2, "a": 3}) and not accepts(matcher, {"z": 2, "b": 1})
+    assert accepts(matcher_of(NEEDS_B | {"additionalProperties": True}), {"z": 2, "b": 1})
 
 
 def test_no_key_comes_twice_and_none_that_is_required_is_left_out():
@@ -210,5 +278,5 @@ def test_what_a_strict_grammar_takes_is_taken_with_its_keys_reversed(name):
     draw = random.Random(0)
     for text in filter(None, (random_walk(strict.deep_copy(), draw) for _ in range(8))):
         value = json.loads(text)
-        if accepts(strict, value):
+        if accepts(strict, value) and "allOf" not in SCHEMAS[name]:  # whose unlisted keys wait
             assert accepts(free, value) and accepts(free, reversed_keys(value))
