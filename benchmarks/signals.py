@@ -16,7 +16,7 @@ from benchmarks.streams import Answer
 from benchmarks.waiting import until
 from octavo.machine import usable_threads
 
-_TOKENS = 300
+_TOKENS = 150
 
 
 def begin(url: str) -> list[Answer]:
