@@ -15,7 +15,7 @@ class Detokenizer:
         self._decoders = Loaded({source: _load(source) for source in set(sources)})
 
     async def ping(self) -> None:
-        """Answers `/health`, which a frozen replica cannot."""
+        """Does nothing. `/health` calls it to detect a frozen replica."""
 
     async def __call__(self, source: ModelSource, jobs: list[DecodeJob]) -> list[Decoded]:
         return list(map(await self._decoders.get(source, lambda: _load(source)), jobs))

@@ -34,7 +34,7 @@ class Embedder:
         self._readers, self._runner = ThreadPoolExecutor(4), ThreadPoolExecutor(1)
 
     async def ping(self) -> None:
-        """Answers `/health`, which a frozen replica cannot."""
+        """Does nothing. `/health` calls it to detect a frozen replica."""
 
     async def read(self, source: ModelSource, job: ReadJob) -> list[Passage] | RequestError:
         if source != self._source:

@@ -55,8 +55,8 @@ class Generator:
 
         set_up_replica()
         progress = functools.partial(_report, progress_file) if progress_file else None
-        is_gang = config.tensor_parallel_size > 1
-        ranks, self._other_ranks = start_gang(config, _exit) if is_gang else (None, [])
+        is_sharded = config.tensor_parallel_size > 1
+        ranks, self._other_ranks = start_gang(config, _exit) if is_sharded else (None, [])
         engine = load_engine(config, progress, ranks)
         if len(settings.pools) > 1 and engine.runtime.cache != "paged":
             raise StartupError(NO_HANDOVER)

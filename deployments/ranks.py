@@ -19,7 +19,7 @@ class Rank:
     """One rank other than 0. It has two threads: one follows rank 0, and one answers pings."""
 
     def ping(self) -> None:
-        """Answers rank 0's health check, which a frozen rank cannot."""
+        """Does nothing. Rank 0's health check calls it to detect a frozen rank."""
 
     def follow(self, config: EngineConfig, rank: int, host: str, port: int) -> None:
         from octavo.engine.gang import GangRunner

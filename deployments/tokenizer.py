@@ -20,7 +20,7 @@ class Tokenizer:
         self._lanes = Loaded({model.fingerprint: _load(model) for model in models})
 
     async def ping(self) -> None:
-        """Answers `/health`, which a frozen replica cannot."""
+        """Does nothing. `/health` calls it to detect a frozen replica."""
 
     async def __call__(
         self, model: ServedModel, jobs: list[EncodeJob]

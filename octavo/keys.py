@@ -31,13 +31,15 @@ _MISTAKES = {
     r""".*["'`].*""": "has a stray quote",
 }
 
+_Found = tuple[list[str], str | None]  # the keys, and the first error, which quotes no key
+
 
 @dataclass(frozen=True)
 class Caller:
     """Who sent a request. Each key is a tenant, and a server with no key has one tenant."""
 
     tenant: str  # a hash of the key
-    is_admin: bool  # whether it may watch and abort the requests of other tenants
+    is_admin: bool  # whether it may watch and abort others' requests, and use any priority
 
     @property
     def only_tenant(self) -> str | None:
@@ -52,40 +54,41 @@ class KeySource:
     """The keys in a file or, where no file is named, in an environment variable."""
 
     def __init__(self, setting: str, file: str | None, variable: str, value: str | None) -> None:
-        self._file, self._value = file, value
-        self._text: str | None = None
-        self._name = f"{setting} {file}" if file else variable
-        self.keys, self._problem = self._read()
+        self._file, self._name = file, f"{setting} {file}" if file else variable
+        self._text: str | None = None  # of the file, when it was last parsed
+        self.keys, self._problem = self._from_file(file) if file else self._from_variable(value)
         if self._problem:
             raise StartupError(self._problem)
 
     def reload(self) -> None:
         """Reads the file again. Only the keys that it gives now work, whatever is wrong with it."""
-        self.keys, problem = self._read()
+        if not self._file:
+            return
+        self.keys, problem = self._from_file(self._file)
         if problem and problem != self._problem:
             logger.error("%s", problem)
         self._problem = problem
 
-    def _read(self) -> tuple[list[str], str | None]:
-        """The keys, and the first thing that is wrong. No message quotes a key."""
-        if self._file:
-            try:
-                text = _read_text(Path(self._file).expanduser())
-            except (OSError, ValueError) as error:
-                self._text = None
-                return [], f"cannot read {self._name}: {one_line(error)}"
-        elif self._value is None:
-            return [], None
-        elif "\n" in (text := self._value.strip()):
-            pass  # several keys, written as in a file
-        elif not (key := _unquoted(text)):
-            return [], f"{self._name} is set but empty: give it a key, or unset it"
-        else:
-            return [key], (problem := _unusable(key)) and f"{self._name} {problem}"
+    def _from_file(self, file: str) -> _Found:
+        try:
+            text = _read_text(Path(file).expanduser())
+        except (OSError, ValueError) as error:
+            self._text = None
+            return [], f"cannot read {self._name}: {one_line(error)}"
         if text == self._text:
             return self.keys, self._problem
-        self._text, (keys, problem) = text, _parse(text)
-        return keys, f"{self._name}{problem}" if problem else None
+        self._text = text
+        return _parse(text, self._name)
+
+    def _from_variable(self, value: str | None) -> _Found:
+        if value is None:
+            return [], None
+        if "\n" in (text := value.strip()):  # several keys, written as in a file
+            return _parse(text, self._name)
+        if not (key := _unquoted(text)):
+            return [], f"{self._name} is set but empty: give it a key, or unset it"
+        problem = _unusable(key)
+        return [key], f"{self._name} {problem}" if problem else None
 
 
 class KeyStore:
@@ -151,8 +154,8 @@ def _read_text(path: Path) -> str:
         raise ValueError("it is not UTF-8; save it as UTF-8") from None
 
 
-def _parse(text: str) -> tuple[list[str], str | None]:
-    """The keys on the good lines of a key file, and the end of a sentence on its first bad line."""
+def _parse(text: str, name: str) -> _Found:
+    """The keys on the valid lines of a key file, and the error for its first invalid line."""
     keys, problems = [], []
     numbered = enumerate(map(str.strip, text.splitlines()), 1)
     lines = [(number, line) for number, line in numbered if line and not line.startswith("#")]
@@ -161,12 +164,12 @@ def _parse(text: str) -> tuple[list[str], str | None]:
         assert parts
         key = (parts["double"] or parts["single"] or parts["bare"] or "").strip()
         if len(lines) > 1 and number == lines[0][0] and _HEADING.fullmatch(key):
-            problems.append(f", line {number}, looks like a column heading: put # before it")
+            problems.append(f"{name}, line {number}, looks like a column heading: put # before it")
         elif problem := _unusable(key) or (parts["bare"] and _mistake(key)):
-            problems.append(f", line {number}, {problem}")
+            problems.append(f"{name}, line {number}, {problem}")
         else:
             keys.append(key)
-    return keys, next(iter(problems), None if keys else " holds no key")
+    return keys, next(iter(problems), None if keys else f"{name} holds no key")
 
 
 def _mistake(bare: str) -> str | None:

@@ -87,7 +87,7 @@ class Pipeline:
         deadline = loop.time() + self._timeout
         route, account = route or Route(), account or Account()
         if not account.caller.is_admin:
-            requests, route = _not_ahead_of_others(requests, route)
+            requests, route = _cap_priorities(requests, route)
         prompts = await self.encode(jobs)
         flight = self._take_off(requests, prompts, streamed, route, adapter, account)
         alarm = loop.call_at(deadline, lambda: self._fail(flight, timed_out(self._timeout)))
@@ -368,7 +368,7 @@ class Pipeline:
         self._aborting = False
 
 
-def _not_ahead_of_others(
+def _cap_priorities(
     requests: list[GenerationRequest], route: Route
 ) -> tuple[list[GenerationRequest], Route]:
     """Caps priorities at the default, or one tenant could make all the others wait."""

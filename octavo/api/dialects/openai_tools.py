@@ -129,12 +129,13 @@ class ToolChoice(Allowed, Named):
         return fields.offer([] if only_hosted else specs, allowed.mode, names or None, parallel)
 
 
-def _spelt_out(choice: object) -> object:
+def mode_as_object(choice: object) -> object:
+    """Rewrites a `tool_choice` such as "auto" as the equivalent object."""
     return {"type": "allowed_tools", "mode": choice} if isinstance(choice, str) else choice
 
 
 ChoiceOfTool = Annotated[
-    ToolChoice, BeforeValidator(_spelt_out, Literal["none", "auto", "required"] | ToolChoice)
+    ToolChoice, BeforeValidator(mode_as_object, Literal["none", "auto", "required"] | ToolChoice)
 ]
 ANY_TOOL = ToolChoice(type="allowed_tools")
 

@@ -9,7 +9,7 @@ from octavo.api.body import Schema, refusal
 from octavo.api.dialects import fields, openai_tools
 from octavo.api.dialects.field_types import MOST_TOOLS, Object, ToolList, ToolName
 from octavo.api.dialects.notes import Unknown, by_type
-from octavo.api.dialects.openai_tools import Function, Named
+from octavo.api.dialects.openai_tools import Function, Named, mode_as_object
 from octavo.text.prompts import Json, Tools
 
 TOOL_SEARCH = "tool_search"
@@ -73,12 +73,8 @@ class ToolChoice(Reference):
     tools: Annotated[ToolList[Reference], Field(min_length=1)] | None = None
 
 
-def _spelt_out(choice: object) -> object:
-    return {"type": "allowed_tools", "mode": choice} if isinstance(choice, str) else choice
-
-
 ChoiceOfTool = Annotated[
-    ToolChoice, BeforeValidator(_spelt_out, Literal["none", "auto", "required"] | ToolChoice)
+    ToolChoice, BeforeValidator(mode_as_object, Literal["none", "auto", "required"] | ToolChoice)
 ]
 
 
