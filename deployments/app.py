@@ -9,24 +9,24 @@ from typing import Any
 import ray
 from ray import serve
 
-from deployments import directory
+from deployments.actors import routing_table
 from deployments.autoscaling import by_engine_load
 from deployments.detokenizer import Detokenizer
 from deployments.embedder import Embedder
 from deployments.generator import Generator
 from deployments.ingress import Ingress
 from deployments.key_policy import needed_variables
-from deployments.pool import PoolLink
-from deployments.router import SeatRouter
+from deployments.replica_pool import PoolLink
+from deployments.request_router import SeatRouter
 from deployments.tokenizer import Tokenizer
 from octavo import fingerprint
-from octavo.api.guards import LARGEST_BODY
+from octavo.api.middleware.body_limit import LARGEST_BODY
+from octavo.config.embedding_model import resolve_embedding
+from octavo.config.served_model import ServedModel, resolve
+from octavo.config.settings import Settings, read_settings
+from octavo.config.types import Range
 from octavo.errors import StartupError
-from octavo.models.embedding_config import EmbeddingConfig
-from octavo.served import ServedModel, resolve
-from octavo.served_embedding import resolve_embedding
-from octavo.setting_types import Range
-from octavo.settings import Settings, read_settings
+from octavo.models.pooling.config import EmbeddingConfig
 
 # For the controller, from which the proxies and replicas inherit it. serve_config.yaml repeats it.
 CONTROLLER_ENV = {
@@ -44,7 +44,7 @@ _REPLICA_ENV = {
     "TOKENIZERS_PARALLELISM": "false",
 }
 # Well above what the generators' queues hold, so that overload meets their 429 and not a wait.
-_MOST_CALLS = 8192
+_MAX_CALLS = 8192
 # Custom resources. No public call of Ray's lists the node types that are at zero.
 GPU_WORKERS, FRONT = "octavo_gpu_workers", "octavo_front"
 
@@ -65,7 +65,7 @@ def stage(target: Any, drain_seconds: float, attempts: int, **options: Any) -> A
     actor = {"num_cpus": 0, "num_gpus": 0, "runtime_env": {"env_vars": _REPLICA_ENV}}
     return serve.deployment(
         target,
-        max_ongoing_requests=_MOST_CALLS,
+        max_ongoing_requests=_MAX_CALLS,
         max_constructor_retry_count=attempts,
         graceful_shutdown_timeout_s=drain_seconds,
         health_check_period_s=2,
@@ -93,7 +93,11 @@ def assemble(
     def tables(links: list[PoolLink]) -> dict[str, Any]:
         """The options of a deployment that routes to these pools."""
         pools = {link.name: link.plan.replicas.most for link in links if link.plan.shares_tables}
-        actor = {"name": directory.NAME, "actor_class": directory.Directory, "init_args": [pools]}
+        actor = {
+            "name": routing_table.NAME,
+            "actor_class": routing_table.Directory,
+            "init_args": [pools],
+        }
         return (
             {"deployment_actors": [actor | {"actor_options": {"num_cpus": 0} | front}]}
             if pools

@@ -5,7 +5,7 @@ from typing import Any
 
 from ray.serve.config import AutoscalingContext
 
-from octavo.engine.pressure import KINDS
+from octavo.replica.autoscaling_metrics import KINDS
 
 
 def by_engine_load(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:

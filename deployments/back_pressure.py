@@ -8,7 +8,7 @@ from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-_MOST_MESSAGES, _MOST_BYTES = 16, 1 << 20  # that wait for the proxy, of one response
+_MAX_MESSAGES, _MAX_BYTES = 16, 1 << 20  # that wait for the proxy, of one response
 
 
 class BackPressure:
@@ -39,15 +39,15 @@ class BackPressure:
 
 def _parts(message: Message) -> Iterator[Message]:
     body, start = message.get("body", b""), 0
-    while len(body) - start > _MOST_BYTES:
-        yield {**message, "body": body[start : start + _MOST_BYTES], "more_body": True}
-        start += _MOST_BYTES
+    while len(body) - start > _MAX_BYTES:
+        yield {**message, "body": body[start : start + _MAX_BYTES], "more_body": True}
+        start += _MAX_BYTES
     yield {**message, "body": body[start:]} if start else message
 
 
 def _is_full(unsent: Collection[Message]) -> bool:
     size = sum(len(message.get("body", b"")) for message in unsent)
-    return len(unsent) >= _MOST_MESSAGES or size >= _MOST_BYTES
+    return len(unsent) >= _MAX_MESSAGES or size >= _MAX_BYTES
 
 
 def _queue_behind(send: Any) -> Collection[Message]:

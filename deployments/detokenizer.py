@@ -1,11 +1,11 @@
 """Token ids to text, for many streams of one model in one call."""
 
-from deployments.loaded import Loaded
+from deployments.model_cache import Loaded
 from deployments.replica_setup import set_up_replica
-from octavo.models.source import ModelSource
-from octavo.models.tokenizer import load_tokenizer
-from octavo.text.decoder import Decoded, DecodeJob, Decoder
-from octavo.text.vocabulary import keep_torch_out
+from octavo.models.loader.source import ModelSource
+from octavo.models.loader.tokenizer import load_tokenizer
+from octavo.tokenizer.detokenizer import Decoded, DecodeJob, IncrementalDetokenizer
+from octavo.tokenizer.vocabulary import keep_torch_out
 
 
 class Detokenizer:
@@ -21,5 +21,7 @@ class Detokenizer:
         return list(map(await self._decoders.get(source, lambda: _load(source)), jobs))
 
 
-def _load(source: ModelSource) -> Decoder:
-    return Decoder(load_tokenizer(source.folder(), source.trust_remote_code).backend_tokenizer)
+def _load(source: ModelSource) -> IncrementalDetokenizer:
+    return IncrementalDetokenizer(
+        load_tokenizer(source.folder(), source.trust_remote_code).backend_tokenizer
+    )

@@ -7,10 +7,10 @@ from ray import serve
 
 from deployments.replica_setup import set_up_replica
 from octavo import machine
-from octavo.errors import RequestError
-from octavo.models.embedding_config import EmbeddingConfig
-from octavo.models.passages import EmbedJob, Passage, ReadJob
-from octavo.models.source import ModelSource
+from octavo.errors import RequestError, UnavailableError
+from octavo.models.loader.source import ModelSource
+from octavo.models.pooling.config import EmbeddingConfig
+from octavo.models.pooling.inputs import EmbedJob, Passage, ReadJob
 
 
 class Embedder:
@@ -20,8 +20,8 @@ class Embedder:
         # Here, because whatever builds the graph imports this module and has no use for torch.
         import torch
 
-        from octavo.engine.provision import require_gpu
-        from octavo.models.embedding import EmbeddingModel
+        from octavo.engine.startup.resolution import require_gpu
+        from octavo.models.pooling.model import EmbeddingModel
 
         set_up_replica()
         torch.set_num_threads(max(1, machine.usable_cores() // sharing))
@@ -53,4 +53,4 @@ class Embedder:
 
 def _of_another_model() -> RequestError:
     message = "The embedding model is being replaced. Try again."
-    return RequestError(message, code="replica_lost", status=503)
+    return UnavailableError(message, code="replica_lost")

@@ -17,19 +17,19 @@ from typing import Any, NoReturn, cast
 
 from ray import serve
 
-from deployments.pool import Pool, PoolLink, load_report
-from deployments.ranks import start_gang
+from deployments.actors.tensor_parallel_worker import start_workers
+from deployments.replica_pool import Pool, PoolLink, load_report
 from deployments.replica_setup import set_up_replica
 from octavo import machine
-from octavo.engine.backends import NO_HANDOVER
-from octavo.engine.carriers import Carriers
+from octavo.config.settings import Settings
 from octavo.engine.config import EngineConfig
-from octavo.engine.messages import Output, Receipt, Request, Runtime, Stats
-from octavo.engine.pressure import Pressure
-from octavo.errors import RequestError, StartupError
-from octavo.observe.journal import Ask, Report
-from octavo.settings import Settings
-from octavo.text.vocabulary import GrammarVocabulary
+from octavo.engine.startup.backend_selection import NO_KV_TRANSFER
+from octavo.engine.types import Ack, EngineStats, Output, Request, RuntimeInfo
+from octavo.errors import RequestError, StartupError, UnavailableError
+from octavo.observability.event_log import EventQuery, EventReport
+from octavo.replica.autoscaling_metrics import AutoscalingMetrics
+from octavo.replica.output_streams import OutputStreams
+from octavo.tokenizer.vocabulary import GrammarVocabulary
 
 logger = logging.getLogger("ray.serve")
 
@@ -47,19 +47,19 @@ class Generator:
         prefill: PoolLink | None,
     ) -> None:
         # Here, because whatever builds the graph imports this module and has no use for torch.
-        from octavo.engine.errands import Errands
-        from octavo.engine.grammar import Grammars
-        from octavo.engine.handover import Handovers
-        from octavo.engine.loader import fingerprint_of, load_engine, warm_up
-        from octavo.engine.loop import EngineLoop
+        from octavo.engine.sample.structured_output import Grammars
+        from octavo.engine.startup.build import fingerprint_of, load_engine, warm_up
+        from octavo.replica.engine_loop import EngineLoop
+        from octavo.replica.kv_transfer import KVTransfers
+        from octavo.replica.unary_requests import UnaryRequests
 
         set_up_replica()
         progress = functools.partial(_report, progress_file) if progress_file else None
         is_sharded = config.tensor_parallel_size > 1
-        ranks, self._other_ranks = start_gang(config, _exit) if is_sharded else (None, [])
+        ranks, self._other_ranks = start_workers(config, _exit) if is_sharded else (None, [])
         engine = load_engine(config, progress, ranks)
         if len(settings.pools) > 1 and engine.runtime.cache != "paged":
-            raise StartupError(NO_HANDOVER)
+            raise StartupError(NO_KV_TRANSFER)
         warm_up(engine, settings.warmup_batches)
         source = config.source
         tokens = functools.partial(GrammarVocabulary, source.folder(), source.trust_remote_code)
@@ -77,7 +77,9 @@ class Generator:
             "fingerprint": self._fingerprint,
             "blocks": f"{self._fingerprint}/{config.block_size}",
         }
-        self._pressure = Pressure(engine.runtime, fair_requests, engine.scheduler.limits.max_tokens)
+        self._pressure = AutoscalingMetrics(
+            engine.runtime, fair_requests, engine.scheduler.limits.max_tokens
+        )
         self._prefills: collections.Counter[str] = collections.Counter()  # by caller
         self._batch_wait = settings.batch_wait_ms / 1e3
         self._admit = cast(Any, self.admit)  # its type lacks the setters
@@ -91,13 +93,15 @@ class Generator:
             max_queued_tokens=settings.max_queued_tokens,
             replica=serve.get_replica_context().replica_id.unique_id,
         )
-        self._handovers = None
+        self._kv_transfers = None
         if prefill:
             fetch = functools.partial(Pool(prefill).prefill, {"blocks": self._marks["blocks"]})
-            self._handovers = Handovers(self._loop, engine.scheduler, fetch, self._deliver)
-        self._way_in = way_in = self._handovers or self._loop
-        self._carriers = Carriers(grammars.attach, self._enqueue, way_in.abort, self._fingerprint)
-        self._errands = Errands(self._loop)
+            self._kv_transfers = KVTransfers(self._loop, engine.scheduler, fetch, self._deliver)
+        self._way_in = way_in = self._kv_transfers or self._loop
+        self._output_streams = OutputStreams(
+            grammars.attach, self._enqueue, way_in.abort, self._fingerprint
+        )
+        self._unary_requests = UnaryRequests(self._loop)
 
     @serve.batch
     async def admit(self, calls: list[list[Request]]) -> list[RequestError | None]:
@@ -105,11 +109,13 @@ class Generator:
 
     async def generate(
         self, ingress: str, wanted: dict[str, str], requests: list[Request], seat: None = None
-    ) -> AsyncIterator[Receipt | list[Output]]:
+    ) -> AsyncIterator[Ack | list[Output]]:
         if not wanted.items() <= self._marks.items():
-            yield Receipt(requests[0].id, self._fingerprint, _of_another_model())
+            yield Ack(requests[0].id, self._fingerprint, _of_another_model())
             return
-        async with contextlib.aclosing(self._carriers.generate(ingress, requests)) as messages:
+        async with contextlib.aclosing(
+            self._output_streams.generate(ingress, requests)
+        ) as messages:
             async for message in messages:
                 yield message
 
@@ -120,7 +126,7 @@ class Generator:
             return _of_another_model()
         self._prefills.update([caller])
         try:
-            return await self._errands.run(request, self._enqueue)
+            return await self._unary_requests.run(request, self._enqueue)
         finally:
             self._prefills -= collections.Counter([caller])
 
@@ -128,24 +134,24 @@ class Generator:
         self._way_in.abort(ids)
 
     async def probe(self, seat: None = None) -> str | None:
-        return await self._errands.probe()
+        return await self._unary_requests.probe()
 
-    async def describe(self, seat: None = None) -> tuple[Runtime, Stats]:
+    async def describe(self, seat: None = None) -> tuple[RuntimeInfo, EngineStats]:
         return self._runtime, self._loop.stats()
 
-    async def observe(self, ask: Ask, seat: None = None) -> Report:
+    async def observe(self, ask: EventQuery, seat: None = None) -> EventReport:
         return self._loop.observer.report(ask)
 
     async def record_replica_metadata(self) -> dict[str, str]:
         return self._marks
 
     async def record_routing_stats(self) -> dict[str, Any]:
-        return load_report(self._prefills or self._carriers.loads())
+        return load_report(self._prefills or self._output_streams.loads())
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         stats = self._loop.stats()  # a probe is no reason to stay up
-        stats = dataclasses.replace(stats, admitted=stats.admitted - self._errands.probes)
-        return self._pressure(stats, self._handovers.away() if self._handovers else ())
+        stats = dataclasses.replace(stats, admitted=stats.admitted - self._unary_requests.probes)
+        return self._pressure(stats, self._kv_transfers.away() if self._kv_transfers else ())
 
     async def check_health(self) -> None:
         if fault := self._loop.fault():
@@ -158,12 +164,12 @@ class Generator:
         return refusal
 
     def _deliver(self, outputs: list[Output]) -> None:
-        self._carriers.deliver(self._errands.take_own(outputs))
+        self._output_streams.deliver(self._unary_requests.take_own(outputs))
 
 
 def _of_another_model() -> RequestError:
     message = "The model is being replaced, and no generator for this request is up."
-    return RequestError(message, code="replica_lost", status=503)
+    return UnavailableError(message, code="replica_lost")
 
 
 def _report(file: Path, done: int, total: int) -> None:

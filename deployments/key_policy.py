@@ -7,10 +7,10 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from deployments import ray_compat
+from octavo.config.api_keys import ADMIN_VARIABLE, VARIABLE, KeyStore, key_variables
+from octavo.config.exposure import check_exposure
+from octavo.config.settings import Settings
 from octavo.errors import StartupError
-from octavo.exposure import check_exposure
-from octavo.keys import ADMIN_VARIABLE, VARIABLE, KeyStore, key_variables
-from octavo.settings import Settings
 
 _ASK_SECONDS = 60
 

@@ -1,15 +1,15 @@
 """Prompts to token ids, for every model."""
 
-from deployments.loaded import Loaded
+from deployments.model_cache import Loaded
 from deployments.replica_setup import set_up_replica
 from octavo import machine
+from octavo.config.served_model import ServedModel
 from octavo.errors import RequestError
-from octavo.models.tokenizer import load_tokenizer
-from octavo.served import ServedModel
-from octavo.text.encoder import Encoder
-from octavo.text.lanes import Lanes
-from octavo.text.prompts import Encoded, EncodeJob
-from octavo.text.vocabulary import keep_torch_out
+from octavo.models.loader.tokenizer import load_tokenizer
+from octavo.tokenizer.tokenizer import PromptTokenizer
+from octavo.tokenizer.tokenizer_pool import TokenizerPool
+from octavo.tokenizer.types import Encoded, EncodeJob
+from octavo.tokenizer.vocabulary import keep_torch_out
 
 
 class Tokenizer:
@@ -30,12 +30,12 @@ class Tokenizer:
     async def detokenize(self, model: ServedModel, ids: list[int]) -> str | RequestError:
         return await (await self._of(model)).detokenize(ids)
 
-    async def _of(self, model: ServedModel) -> Lanes:
+    async def _of(self, model: ServedModel) -> TokenizerPool:
         return await self._lanes.get(model.fingerprint, lambda: _load(model))
 
 
-def _load(model: ServedModel) -> Lanes:
+def _load(model: ServedModel) -> TokenizerPool:
     tokenizer = load_tokenizer(model.source.folder(), model.source.trust_remote_code)
-    encoder = Encoder(tokenizer, model.context_length, model.chat_template)
+    encoder = PromptTokenizer(tokenizer, model.context_length, model.chat_template)
     encoder.warm_up()
-    return Lanes(encoder)
+    return TokenizerPool(encoder)

@@ -1,4 +1,4 @@
-"""The two kinds of mistake that are a user's to mend. Each message is one line."""
+"""The errors that octavo raises. Each message is one line. api/errors.py maps them to HTTP."""
 
 from dataclasses import dataclass
 
@@ -13,19 +13,50 @@ class NotNativeError(StartupError):
 
 @dataclass
 class RequestError(Exception):
-    """One request cannot be served. Between deployments it travels as a value."""
+    """One request cannot be served. The request is at fault, unless a subclass says otherwise.
+
+    Between deployments it is returned and not raised, since Ray would wrap and log it.
+    """
 
     message: str
-    param: str | None = None
+    param: str | None = None  # the field at fault
     code: str | None = None
-    status: int = 400
     overflow: tuple[int, int] | None = None  # a prompt's tokens, and the most that it may have
 
     def __post_init__(self) -> None:
-        super().__init__(self.message, self.param, self.code, self.status, self.overflow)
+        super().__init__(self.message, self.param, self.code, self.overflow)
 
     def __str__(self) -> str:
         return self.message
+
+
+class NotFoundError(RequestError):
+    """The request names a model that is not served."""
+
+
+class TooLargeError(RequestError):
+    """The input is past a size limit."""
+
+
+class OverloadedError(RequestError):
+    """A queue is full. The same request may succeed shortly."""
+
+
+class UnavailableError(RequestError):
+    """A replica that the request needs is lost, being replaced, or shutting down."""
+
+
+class DeadlineError(RequestError):
+    """The request ran out of time."""
+
+
+class InternalError(RequestError):
+    """The model or the server failed."""
+
+
+def invalid_field(field: str, reason: str) -> RequestError:
+    """The error for a field whose value cannot be served."""
+    return RequestError(f"{field}: {reason}", field)
 
 
 def context_exceeded(

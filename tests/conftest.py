@@ -13,8 +13,8 @@ if not torch.cuda.is_available():
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import LlamaTokenizer, TokenizersBackend
 
-from octavo.models.source import ModelSource
-from tests.support import MODEL, ROOT, save_tiny
+from octavo.models.loader.source import ModelSource
+from tests.support.engines import MODEL, ROOT, save_tiny
 
 if importlib.util.find_spec("hypothesis"):
     from hypothesis import settings
@@ -41,7 +41,8 @@ def pytest_unconfigure():
 def pytest_ignore_collect(collection_path, config):
     """`-m gpu` runs where the other tests' imports are not installed."""
     others = (
-        collection_path.name.startswith("test_") and collection_path.parent != ROOT / "tests/gpu"
+        collection_path.name.startswith("test_")
+        and collection_path.parent != ROOT / "tests/kernels/gpu"
     )
     return True if config.option.markexpr == "gpu" and others else None
 
@@ -51,8 +52,8 @@ def pytest_collection_modifyitems(items):
 
     Beside the cluster run those without Ray: a node that waits too long for a core fails to start.
     """
-    beside = ["gpu/test_compile", "engine/test_invariance", "gpu/test_engine"]
-    beside += ["models/test_pretrained", "models/test_llama", "api/test_fuzz"]
+    beside = ["kernels/gpu/test_compile", "engine/test_batch_invariance", "kernels/gpu/test_engine"]
+    beside += ["models/backends/test_transformers", "models/test_decoder", "api/test_fuzz"]
     live = ["deployments/test_octavo_serve", "deployments/test_serve_config", "test_install"]
     names = ["deployments/test_cluster", *beside, *live, "deployments/test_signals"]
     names += ["deployments/test_bad_starts"]
@@ -112,7 +113,7 @@ def sentencepiece(tmp_path_factory):
 @pytest.fixture(scope="session")
 def rig(wide):
     """The routes over `wide`, unquantised, with the official clients."""
-    from tests.api.rig import serving
+    from tests.support.server import serving
 
     with serving(wide, quantization="none", dtype="float32") as running:
         yield running

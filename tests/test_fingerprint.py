@@ -6,10 +6,10 @@ import shutil
 import pytest
 import safetensors.torch
 
-from octavo.engine.loader import fingerprint_of, load_engine
-from octavo.served import resolve
-from octavo.settings import Settings
-from tests.support import edit_config
+from octavo.config.served_model import resolve
+from octavo.config.settings import Settings
+from octavo.engine.startup.build import fingerprint_of, load_engine
+from tests.support.engines import edit_config
 
 
 def fingerprint(folder, **given):

@@ -7,18 +7,18 @@ import venv
 
 import pytest
 
-from benchmarks.waiting import free_port
-from tests.deployments.live import QUESTION, Process, client_of
-from tests.support import KERNELS, ROOT, save_tiny
+from tests.support.engines import KERNELS, ROOT, save_tiny
+from tests.support.live_server import QUESTION, Process, client_of
+from tests.support.waiting import free_port
 
 TOKENS = 12
 ANSWERING = f"""
 import sys
 from transformers import AutoTokenizer
 from octavo.engine.config import EngineConfig
-from octavo.engine.loader import load_engine
-from octavo.engine.messages import Request, SamplingParams
-from octavo.models.source import ModelSource
+from octavo.engine.startup.build import load_engine
+from octavo.engine.types import Request, SamplingParams
+from octavo.models.loader.source import ModelSource
 
 tokenizer, ids = AutoTokenizer.from_pretrained(sys.argv[1]), []
 prompt = tokenizer.apply_chat_template({QUESTION}, add_generation_prompt=True)["input_ids"]

@@ -1,5 +1,6 @@
 """The ops on native CPU kernels. The headers in kernels/csrc give each layout."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -87,6 +88,9 @@ class _Program:
 
 class CpuOps:
     device = torch.device("cpu")
+    optimized = batch_invariant = True
+    compiles_at_runtime = graphs = False
+    compute_dtype: torch.dtype | None = None
 
     def __init__(self, name: str, threads: int) -> None:
         self.name = name
@@ -94,6 +98,9 @@ class CpuOps:
         self._recording: _Program | None = None
         self._arena = Arena()
         self._staged = torch.empty(0, dtype=torch.uint8)
+
+    def checking(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
     def record(self, calls: Callable[[], None], most: int) -> Replay:
         self._recording = program = _Program(self._machine)

@@ -7,6 +7,7 @@ or on the thread count.
 
 import enum
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
@@ -149,8 +150,18 @@ class Recurrence:
 
 
 class Ops(Protocol[WeightT, CacheT]):
-    name: str
+    """The kernels of one device. Callers read these attributes, and never branch on `name`."""
+
+    name: str  # for reports
     device: torch.device
+    optimized: bool  # False for the torch reference
+    batch_invariant: bool  # whether a row's bits are the same in any batch
+    compute_dtype: torch.dtype | None  # the only one that they compute in, or None if any will do
+    compiles_at_runtime: bool  # if so, each kernel is compiled and checked at start
+    graphs: bool  # whether `record` captures CUDA graphs
+
+    def checking(self) -> AbstractContextManager[None]:
+        """Compares each kernel that is compiled within with the reference."""
 
     def record(self, calls: Callable[[], None], most: int) -> Replay:
         """Returns what has the effect of `calls`, which calls only ops, on up to `most` tokens.

@@ -3,6 +3,7 @@
 Sums are taken in float64 and rounded back, which hides the order that torch adds in.
 """
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -69,10 +70,15 @@ class Cache:
 
 class ReferenceOps:
     name = "reference"
+    optimized = batch_invariant = compiles_at_runtime = graphs = False
+    compute_dtype: torch.dtype | None = None
 
     def __init__(self, device: torch.device, layout: Layout | None = None) -> None:
         self.device, self.layout = device, layout or Layout()
         self._slice = _HOST_SLICE if device.type == "cpu" else _DEVICE_SLICE
+
+    def checking(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
     def record(self, calls: Callable[[], None], most: int) -> Replay:
         return lambda tokens: calls()

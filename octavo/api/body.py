@@ -8,13 +8,13 @@ from typing import Any, ClassVar, TypeVar
 import pydantic_core
 from pydantic import AliasChoices, BaseModel, ConfigDict, ValidationError, model_validator
 
-from octavo.errors import RequestError
+from octavo.errors import RequestError, invalid_field
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_MOST_LOGGED = 256
+_MAX_LOGGED = 256
 _logged: set[str] = set()
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _HIGH, _LOW = rb"ud[89ab][0-9a-f]{2}", rb"ud[c-f][0-9a-f]{2}"
@@ -108,10 +108,6 @@ def validate(schema: type[SchemaT], value: dict[str, Any]) -> SchemaT:
         raise RequestError(f"{name}: {message}", name) from None
 
 
-def refusal(field: str, reason: str) -> RequestError:
-    return RequestError(f"{field}: {reason}", field)
-
-
 def not_supported(field: str, neutral: tuple[object, ...] = ()) -> RequestError:
     allowed = " or ".join(pydantic_core.to_json(value).decode() for value in neutral)
     message = f"{field} is not supported here" + (f", except as {allowed}" if neutral else "")
@@ -123,7 +119,7 @@ def agreed(values: dict[str, T | None]) -> T | None:
     given = [(name, value) for name, value in values.items() if value is not None]
     for name, value in given[1:]:
         if value != given[0][1]:
-            raise refusal(name, f"it disagrees with {given[0][0]}")
+            raise invalid_field(name, f"it disagrees with {given[0][0]}")
     return given[0][1] if given else None
 
 
@@ -140,6 +136,6 @@ def _same(value: object, neutral: object) -> bool:
 
 
 def _log_once(key: str) -> None:
-    if key not in _logged and len(_logged) < _MOST_LOGGED:
+    if key not in _logged and len(_logged) < _MAX_LOGGED:
         _logged.add(key)
         logger.warning("ignoring the unknown request field %r", key)

@@ -1,11 +1,11 @@
-"""The engine's settings. octavo.settings documents them and checks their ranges."""
+"""The engine's settings. octavo.config.settings documents them and checks their ranges."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from octavo.errors import StartupError
-from octavo.models.source import ModelSource
+from octavo.models.loader.source import ModelSource
 
 KERNELS_NEED = {
     "cpu": "The native kernels need a C++ compiler when octavo is installed.",
@@ -51,9 +51,11 @@ class EngineConfig:
         }
         return replace(self, source=self.draft_model, **own)
 
-    def context_length(self, reach: int) -> int:
-        if self.max_model_len and self.max_model_len > reach:
+    def context_length(self, positions: int) -> int:
+        """The context length to serve, for a model that has so many positions."""
+        if self.max_model_len and self.max_model_len > positions:
             raise StartupError(
-                f"max_model_len is {self.max_model_len}, but the model's positions end at {reach}"
+                f"max_model_len is {self.max_model_len}, "
+                f"but the model's positions end at {positions}"
             )
-        return self.max_model_len or reach
+        return self.max_model_len or positions

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from octavo.engine.messages import Request
+from octavo.engine.types import Request
 
 _clock = itertools.count()
 _KEY = operator.attrgetter("key")
@@ -27,7 +27,7 @@ class Rank(NamedTuple):
 
     @classmethod
     def of(cls, request: Request) -> "Rank":
-        return cls(request.priority, not request.answered, next(_clock))
+        return cls(request.priority, not request.output_tokens, next(_clock))
 
 
 class Member(Protocol):

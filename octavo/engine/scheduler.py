@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from octavo.engine.block_pool import BlockPool
 from octavo.engine.fair_queue import FairQueue, by_rank, remove_by_rank
-from octavo.engine.first_token import shorten_for_first_token
-from octavo.engine.messages import Parcel
 from octavo.engine.preemption import choose_victim, choose_victims_for, in_order_of_giving_way
 from octavo.engine.sequence import Sequence
 from octavo.engine.step import Chunk, Limits, Step
+from octavo.engine.ttft import shorten_for_first_token
+from octavo.engine.types import KVPayload
 
 __all__ = ["MAX_OVERTAKES", "Chunk", "Limits", "Scheduler"]
 
@@ -26,7 +26,7 @@ class Arrival(NamedTuple):
     """Blocks that the last of a parcel's must be written to, before the step runs."""
 
     blocks: list[int]
-    parcel: Parcel
+    kv_payload: KVPayload
 
 
 class Scheduler:
@@ -242,7 +242,7 @@ class Scheduler:
         def is_missing(index: int) -> bool:
             return self.pool.find(self._hash(sequence, index)) is None
 
-        if sequence.parcel:
+        if sequence.kv_payload:
             return 1
         if not (reusable := self._reusable_blocks(sequence)) or is_missing(0):
             return len(sequence.tokens)
@@ -259,14 +259,20 @@ class Scheduler:
         sequence.blocks.extend([*hits, *(self.pool.allocate() for _ in range(new_blocks))])
         sequence.computed = len(hits) * size
         cached = sequence.computed
-        parcel, sequence.parcel = sequence.parcel, None
-        sequence.started = sequence.started or time.monotonic() - (parcel.seconds if parcel else 0)
+        kv_payload, sequence.kv_payload = sequence.kv_payload, None
+        sequence.started = sequence.started or time.monotonic() - (
+            kv_payload.seconds if kv_payload else 0
+        )
         # It leaves out what was cached here when it was ordered, which may be gone by now.
-        if parcel and parcel.first <= len(hits) and cached < (known := len(sequence.tokens) - 1):
+        if (
+            kv_payload
+            and kv_payload.first <= len(hits)
+            and cached < (known := len(sequence.tokens) - 1)
+        ):
             blocks = sequence.blocks[len(hits) : -(-known // size)]
-            self.arrivals.append(Arrival(blocks.tolist(), parcel))
+            self.arrivals.append(Arrival(blocks.tolist(), kv_payload))
             self.complete(Chunk(sequence, known - cached, False))
-            cached = max(cached, parcel.cached_tokens)
+            cached = max(cached, kv_payload.cached_tokens)
         if not sequence.generated:
             sequence.cached = cached
 

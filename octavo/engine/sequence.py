@@ -6,11 +6,12 @@ from array import array
 from typing import TYPE_CHECKING, Any
 
 from octavo.engine.fair_queue import Rank, group_of
-from octavo.engine.messages import Request, SamplingParams, Score
-from octavo.engine.penalties import Penalties
+from octavo.engine.sample.penalties import Penalties
+from octavo.engine.sampling_params import SamplingParams
+from octavo.engine.types import Logprobs, Request
 
 if TYPE_CHECKING:
-    from octavo.engine.grammar import Matcher
+    from octavo.engine.sample.structured_output import Matcher
 
 _digest = functools.partial(hashlib.blake2b, digest_size=16)
 
@@ -28,16 +29,16 @@ class Sequence:
         "export_from",
         "group",
         "id",
+        "kv_payload",
         "length_at_start",
         "matcher",
-        "most_tokens",
+        "max_tokens",
         "overtaken",
-        "parcel",
         "penalties",
         "preemptions",
         "prefill_seconds",
         "prompt_length",
-        "prompt_scores",
+        "prompt_logprobs",
         "rank",
         "sampling",
         "scored",
@@ -52,14 +53,14 @@ class Sequence:
         self.id, self.tenant, self.group = request.id, request.tenant, group_of(request)
         self.sampling, self.adapter = request.sampling, request.adapter
         self.cache_salt = request.cache_salt
-        self.tokens = array("i", [*request.prompt, *request.answered])
+        self.tokens = array("i", [*request.prompt, *request.output_tokens])
         self.prompt_length = len(request.prompt)
         self.computed = 0  # tokens whose keys and values are in `blocks`
         self.cached = 0  # prompt tokens that the prefix cache supplied
         self.blocks = array("i")
         self.slot = 0  # for recurrent state; no two running sequences have the same
         self.state: Any = None  # of a model with its own cache, or of speculation, while it runs
-        self.most_tokens = request.sampling.max_tokens  # the engine may have room for fewer
+        self.max_tokens = request.sampling.max_tokens  # the engine may have room for fewer
         self._hashes: list[bytes] = []
         self.rank = Rank.of(request)
         self.overtaken = 0  # by later ones, while it did not fit
@@ -67,12 +68,12 @@ class Sequence:
         self.matcher = request.matcher
         self.penalties = Penalties.of(request)
         # The positions whose logits have scored the prompt token after them.
-        self.scored = 0 if request.sampling.scores_prompt else self.prompt_length - 1
-        self.prompt_scores: list[Score] = []
+        self.scored = 0 if request.sampling.prompt_logprobs else self.prompt_length - 1
+        self.prompt_logprobs: list[Logprobs] = []
         self.preemptions = 0
         self.started = self.prefill_seconds = 0.0  # its first turn, and from then to a token
         self.export_from = request.export_from
-        self.parcel = request.parcel  # until it is unpacked, or the one that is to go out
+        self.kv_payload = request.kv_payload  # until it is unpacked, or the one that is to go out
 
     @property
     def generated(self) -> int:
@@ -115,7 +116,7 @@ class Sequence:
         return _digest(repr((self.adapter, self.cache_salt)).encode()).digest()
 
 
-class Guess:
+class DraftToken:
     """All that the draw needs of a sequence, as it would be after a token that is not yet drawn."""
 
     __slots__ = ("generated", "matcher", "penalties", "position", "sampling", "token")
@@ -129,4 +130,4 @@ class Guess:
         self.penalties: Penalties | None = before.penalties and before.penalties.after(token)
 
 
-Drawing = Sequence | Guess  # whose row of logits it is
+Drawing = Sequence | DraftToken  # whose row of logits it is

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from octavo.engine.sequence import Guess, Sequence
+from octavo.engine.sequence import DraftToken, Sequence
 
 
 class Chunk(NamedTuple):
@@ -14,7 +14,7 @@ class Chunk(NamedTuple):
     length: int
     samples: bool
     scores: range = range(0)  # the positions among them whose logits score the prompt
-    draft: tuple[Guess, ...] = ()  # these follow its last token, and each samples too
+    draft: tuple[DraftToken, ...] = ()  # these follow its last token, and each samples too
 
 
 @dataclass(frozen=True)

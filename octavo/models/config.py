@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from octavo.errors import NotNativeError, StartupError
-from octavo.models.families import FAMILIES, NEUTRAL_VALUES, Family
-from octavo.models.formats import MODELOPT_FILE, Fp8Format, read_format
-from octavo.models.overrides import read_config_json
-from octavo.models.rope import FULL, SLIDING, Rope, read_rope, rope_type
-from octavo.models.source import read_json
+from octavo.models.hf_config.overrides import read_config_json
+from octavo.models.layers.rope import FULL, SLIDING, Rope, read_rope, rope_type
+from octavo.models.loader.source import read_json
+from octavo.models.quantization.formats import MODELOPT_FILE, Fp8Format, read_format
+from octavo.models.registry import FAMILIES, NEUTRAL_VALUES, Family
 
 Size = Callable[..., int]
 
@@ -86,7 +86,7 @@ class ModelConfig:
     head_dim: int
     layers: tuple[LayerConfig, ...]
     eps: float
-    reach: int  # the longest context, on these frequencies
+    max_model_len: int  # the longest context, on these frequencies
     scales: Scales
     qkv_bias: bool
     output_bias: bool
@@ -213,7 +213,7 @@ def _parse(
         head_dim=head_dim,
         layers=layers,
         eps=float(config["rms_norm_eps"]),
-        reach=ropes[0].reach,
+        max_model_len=ropes[0].max_model_len,
         scales=_scales(config, family),
         qkv_bias=attention_bias or kind == "qwen2" or (kind == "qwen2_moe" and config["qkv_bias"]),
         output_bias=attention_bias,

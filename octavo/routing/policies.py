@@ -7,20 +7,20 @@ from typing import Literal, Protocol
 
 import xxhash
 
-from octavo.engine.messages import Route
-from octavo.routing.tables import Tables, marks_of
+from octavo.engine.types import RoutingHints
+from octavo.routing.routing_table import Tables, marks_of
 
 PolicyName = Literal["cache_aware", "round_robin", "manual", "consistent_hashing"]
 REMEMBERING = "cache_aware", "manual"
 KEY_HEADER, WORKER_HEADER = "x-smg-routing-key", "x-smg-target-worker"
 
 # A cached prefix is worth a load so far above the mean, and one more for so many units of it.
-_MOST_OVER_MEAN, _UNITS_PER_REQUEST, _MOST_SLACK = 1.25, 4, 16
+_MAX_OVER_MEAN, _UNITS_PER_REQUEST, _MAX_SLACK = 1.25, 4, 16
 
 
-def read_route(headers: Mapping[str, str]) -> Route:
+def read_route(headers: Mapping[str, str]) -> RoutingHints:
     key, worker = headers.get(KEY_HEADER, "").strip(), headers.get(WORKER_HEADER, "").strip()
-    return Route(
+    return RoutingHints(
         key=xxhash.xxh3_128_digest(key.encode()) if key else None,
         worker=int(worker) if worker.isdecimal() and len(worker) < 10 else None,
     )
@@ -58,7 +58,7 @@ class Policy:
         self,
         running: Sequence[str],
         usable: Sequence[str],
-        route: Route,
+        route: RoutingHints,
         prompt: Callable[[], bytes],
     ) -> str:
         """One of `usable`. A header's index counts through `running`."""
@@ -83,12 +83,12 @@ class Policy:
             return self._by_load(usable)
         longest = await self._memory.longest(list(marks)) if len(usable) > 1 else {}
         loads = {name: self._load(name) for name in usable}
-        bound = _MOST_OVER_MEAN * sum(loads.values()) / len(loads)
+        bound = _MAX_OVER_MEAN * sum(loads.values()) / len(loads)
         cached = {name: marks[mark] for name, mark in longest.items() if name in loads}
         worthwhile = {
             name: units
             for name, units in cached.items()
-            if loads[name] <= bound + min(units / _UNITS_PER_REQUEST, _MOST_SLACK)
+            if loads[name] <= bound + min(units / _UNITS_PER_REQUEST, _MAX_SLACK)
         }
         most = max(worthwhile.values(), default=0)
         chosen = self._by_load([name for name in worthwhile if worthwhile[name] == most] or usable)

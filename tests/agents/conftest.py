@@ -2,10 +2,10 @@ import shutil
 
 import pytest
 
-from tests.agents.support import KEY
-from tests.api.rig import serving
-from tests.api.templates import FAMILIES
-from tests.support import edit_config
+from tests.support.agents import KEY
+from tests.support.chat_templates import FAMILIES
+from tests.support.engines import edit_config
+from tests.support.server import serving
 
 
 @pytest.fixture(scope="module")

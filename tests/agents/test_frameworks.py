@@ -10,7 +10,7 @@ from langchain_core.messages import HumanMessage
 from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 
-from tests.agents.support import KEY, call, replying
+from tests.support.agents import KEY, call, replying
 
 
 class Answer(pydantic.BaseModel):

@@ -12,10 +12,10 @@ import openai
 import pytest
 import yaml
 
-from tests.agents.support import call, named_events, post
-from tests.api.rig import MINILM, serving
-from tests.api.templates import FAMILIES
-from tests.deployments.live import QUESTION, events_of, fetch
+from tests.support.agents import call, named_events, post
+from tests.support.chat_templates import FAMILIES
+from tests.support.live_server import QUESTION, events_of, fetch
+from tests.support.server import MINILM, serving
 
 RUN = {"name": "run", "parameters": {"type": "object"}}
 SAID = f"<think>Hm.</think>Well.\n{call('run')}"

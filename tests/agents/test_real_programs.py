@@ -11,7 +11,7 @@ import subprocess
 
 import pytest
 
-from tests.agents.support import KEY, call, replying
+from tests.support.agents import KEY, call, replying
 
 SECRET = "plum-4711"  # in a file, so that it reaches a prompt only through a tool
 PIXEL = bytes.fromhex(

@@ -3,13 +3,14 @@
 import openai
 import pytest
 
-from deployments.pool import cached_as
-from octavo.engine.messages import Request, SamplingParams
-from octavo.flags import join_adapters
-from octavo.routing.tables import marks_of
-from octavo.settings import read_settings
-from tests.api.rig import MINILM, save_adapter, serving
-from tests.deployments.live import fetch
+from deployments.replica_pool import cached_as
+from octavo.config.flags import join_adapters
+from octavo.config.settings import read_settings
+from octavo.engine.sampling_params import SamplingParams
+from octavo.engine.types import Request
+from octavo.routing.routing_table import marks_of
+from tests.support.live_server import fetch
+from tests.support.server import MINILM, save_adapter, serving
 
 TALK = {"messages": [{"role": "user", "content": "Hi"}]}
 BODIES = {

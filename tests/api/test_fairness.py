@@ -6,8 +6,8 @@ import urllib.request
 
 import pytest
 
-from tests.api.rig import serving
-from tests.support import eventually
+from tests.support.engines import eventually
+from tests.support.server import serving
 
 ENDLESS = {"max_tokens": 300, "ignore_eos": True, "stream": True}
 LARGE = {

@@ -3,8 +3,8 @@
 import re
 import subprocess
 
-from tests.api.rig import MINILM, serving
-from tests.deployments.live import BIN, fetch
+from tests.support.live_server import BIN, fetch
+from tests.support.server import MINILM, serving
 
 
 def test_no_request_draws_a_5xx_and_the_server_answers_afterwards(wide, tmp_path):

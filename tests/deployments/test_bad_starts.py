@@ -8,10 +8,10 @@ import sys
 import pytest
 import torch
 
-from benchmarks.waiting import free_port
-from octavo import cli
-from tests.deployments.live import BIN, PATIENCE, Process
-from tests.support import MODEL, ROOT, edit_config
+from octavo.cli.main import main
+from tests.support.engines import MODEL, ROOT, edit_config
+from tests.support.live_server import BIN, PATIENCE, Process
+from tests.support.waiting import free_port
 
 
 def last_line(status, output):
@@ -44,9 +44,9 @@ def last_words(*arguments):
 def test_a_mistake_ends_in_one_line_before_ray_starts(smol, monkeypatch, capfd, arguments, named):
     monkeypatch.setattr(sys, "argv", ["octavo", "serve", "--port", str(free_port()), *arguments])
     monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.setattr(cli.embedded, "_own_ray", lambda _: pytest.fail("it starts Ray"))
+    monkeypatch.setattr(main.embedded, "_own_ray", lambda _: pytest.fail("it starts Ray"))
     with pytest.raises(SystemExit) as ended:
-        cli.main()
+        main.main()
     assert named in last_line(ended.value.code, "".join(capfd.readouterr()))
 
 

@@ -11,16 +11,16 @@ from pathlib import Path
 import psutil
 import pytest
 
-from benchmarks.chaos import Chaos, body_of, differing
-from benchmarks.cluster import cluster
-from benchmarks.streams import Answer, Traffic
+from benchmarks.cluster.chaos import Chaos, body_of, differing
 from octavo.web.recording import read_events
-from tests.api.rig import save_adapter
-from tests.deployments.live import FRUGAL, PATIENCE, fetch, health
-from tests.observe.support import Metrics, Watcher, generators_after
-from tests.support import eventually, save_tiny
+from tests.support.cluster import cluster
+from tests.support.engines import eventually, save_tiny
+from tests.support.live_server import FRUGAL, PATIENCE, fetch, health
+from tests.support.observability import Metrics, Watcher, generators_after
+from tests.support.server import save_adapter
+from tests.support.streams import Answer, Traffic
 
-BRAKED = "tests.deployments.braked:build"
+BRAKED = "tests.support.slow_graph:build"
 SHARED = {"threads": 1, "num_blocks": 2048, "stream_interval_ms": 500, "warmup_batches": []}
 SHARED |= {"upscale_delay_s": 3, "downscale_delay_s": 4}
 SHORT = {"prompt": "the quick brown fox " * 9, "max_tokens": 2, "seed": 1}

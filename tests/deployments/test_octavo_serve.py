@@ -18,10 +18,9 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from benchmarks import browser as steps
-from benchmarks.waiting import free_port
-from tests.api.rig import MINILM, minilm
-from tests.deployments.live import (
+from tests.support import browser as steps
+from tests.support.engines import KERNELS, MODEL, eventually
+from tests.support.live_server import (
     BIN,
     QUESTION,
     Process,
@@ -32,8 +31,9 @@ from tests.deployments.live import (
     health,
     title,
 )
-from tests.observe.support import Metrics, needs, prometheus
-from tests.support import KERNELS, MODEL, eventually
+from tests.support.observability import Metrics, needs, prometheus
+from tests.support.server import MINILM, minilm
+from tests.support.waiting import free_port
 
 STORY = {"model": "any", "prompt": "Once upon a time", "extra_body": {"ignore_eos": True}}
 KEY, CANARY = (secrets.token_hex(12) for _ in range(2))

@@ -12,8 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import yaml
 
-from benchmarks.cluster import SHIPPED, Cluster
-from tests.deployments.live import (
+from tests.support.cluster import SHIPPED, Cluster
+from tests.support.engines import eventually
+from tests.support.live_server import (
     BIN,
     FRUGAL,
     PATIENCE,
@@ -22,8 +23,7 @@ from tests.deployments.live import (
     fetch,
     health,
 )
-from tests.observe.support import Watcher
-from tests.support import eventually
+from tests.support.observability import Watcher
 
 URL = "http://127.0.0.1:8000"
 

@@ -7,12 +7,12 @@ import threading
 import psutil
 import pytest
 
-from benchmarks.servers import replica
-from benchmarks.streams import Answer
-from benchmarks.waiting import free_port
+from benchmarks.common.servers import replica
 from octavo.machine import usable_threads
-from tests.deployments.live import BIN, Process, health
-from tests.support import eventually
+from tests.support.engines import eventually
+from tests.support.live_server import BIN, Process, health
+from tests.support.streams import Answer
+from tests.support.waiting import free_port
 
 BODIES = [{"prompt": "Once", "seed": n, "max_tokens": 48, "ignore_eos": True} for n in range(16)]
 

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from deployments.pool import cached_as
+from deployments.replica_pool import cached_as
 from octavo.engine.sequence import Sequence
-from octavo.routing.tables import marks_of
-from tests.support import load, random_ids, request, run
+from octavo.routing.routing_table import marks_of
+from tests.support.engines import load, random_ids, request, run
 
 PROMPT = random_ids(100)
 # Each pair is an adapter and a salt. Joined without care, some would be equal.

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support import KERNELS, load, random_ids, request, run
+from tests.support.engines import KERNELS, load, random_ids, request, run
 
 requests = st.tuples(st.integers(1, 50), st.integers(1, 40), st.integers(0, 2), st.booleans())
 

@@ -5,9 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from octavo.engine.block_pool import BlockPool
-from octavo.engine.scheduler import Limits, Scheduler
+from octavo.engine.scheduler import Scheduler
 from octavo.engine.sequence import Sequence
-from tests.support import request
+from octavo.engine.step import Limits
+from tests.support.engines import request
 
 SIZE = 4
 
@@ -21,7 +22,7 @@ class Bench:
         self.slots, self.computed, self.unscored = {}, 0, {}
 
     def add(self, prompt, max_tokens=1, priority=0, scored=False, group="", tenant="", salt=""):
-        asked = request(str(len(self.unscored)), prompt, max_tokens, scores_prompt=scored)
+        asked = request(str(len(self.unscored)), prompt, max_tokens, prompt_logprobs=scored)
         scope = {"group": group and tenant + group, "tenant": tenant, "cache_salt": salt}
         sequence = Sequence(dataclasses.replace(asked, priority=priority, **scope))
         self.unscored[sequence] = list(range(len(prompt) - 1)) * scored

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from octavo import machine
-from octavo.engine.backends import choose
 from octavo.engine.config import EngineConfig
+from octavo.engine.startup.backend_selection import choose_backend
 from octavo.errors import StartupError
-from octavo.models.source import ModelSource
-from tests.models.families import logits, save_family
-from tests.support import KERNELS, load, logits_of, random_ids, request, run
+from octavo.models.loader.source import ModelSource
+from tests.support.engines import KERNELS, load, logits_of, random_ids, request, run
+from tests.support.families import logits, save_family
 
 PROMPT = random_ids(70)
 TARGET = request("target", PROMPT, 20, temperature=0.8, seed=5)
@@ -36,7 +36,9 @@ def test_another_engine_goes_on_with_the_same_bits(folder, kernels, cache):
     settings = {"kernels": kernels, "kv_cache_dtype": cache, "threads": 1}
     expected, output = logits_of(load(folder, **settings), TARGET)
     other = load(folder, max_num_batched_tokens=32, **settings)
-    found, rest = logits_of(other, OTHERS[2], replace(TARGET, answered=tuple(output.tokens[:8])))
+    found, rest = logits_of(
+        other, OTHERS[2], replace(TARGET, output_tokens=tuple(output.tokens[:8]))
+    )
     assert torch.equal(found, expected[8:]) and rest.tokens == output.tokens[8:]
 
 
@@ -80,8 +82,8 @@ def test_a_neighbour_that_fails_after_the_forward_pass_changes_nothing(
 def test_a_prompt_is_scored_as_transformers_scores_it(tmp_path):
     model = save_family(tmp_path, "granite4-h")
     engine = load(tmp_path, quantization="none", dtype="float32", max_num_seqs=16)
-    scored = request("scored", PROMPT, 1, alternatives=0, scores_prompt=True)
-    found = [score.logprob for score in run(engine, *OTHERS, scored)["scored"].prompt_scores]
+    scored = request("scored", PROMPT, 1, top_logprobs=0, prompt_logprobs=True)
+    found = [score.logprob for score in run(engine, *OTHERS, scored)["scored"].prompt_logprobs]
     expected = logits(model, PROMPT).log_softmax(1)[range(69), PROMPT[1:]]
     torch.testing.assert_close(torch.tensor(found), expected, atol=1e-3, rtol=0)
 
@@ -95,6 +97,6 @@ def test_the_slots_are_cut_to_the_memory(folder, alone, monkeypatch):
 
 def test_it_is_neither_handed_over_nor_split_over_ranks(folder):
     config = EngineConfig(ModelSource(str(folder)))
-    assert not choose(config).may_hand_over
+    assert not choose_backend(config).supports_kv_transfer
     with pytest.raises(StartupError, match="tensor_parallel_size must be 1"):
-        choose(replace(config, tensor_parallel_size=2))
+        choose_backend(replace(config, tensor_parallel_size=2))

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import octavo_kernels
 from octavo_kernels.ops import FP8, Batch, CacheShape
-from tests.support import KERNELS
+from tests.support.engines import KERNELS
 
 
 def ints(values):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 import octavo_kernels
 from octavo_kernels.ops import FP8
 from tests.kernels.test_linear import BLOCKS, matrix_of, widened
-from tests.support import KERNELS
+from tests.support.engines import KERNELS
 
 
 def mixture(ops, x, logits, matrices, choices, normalize):

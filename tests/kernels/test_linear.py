@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import octavo_kernels
 from octavo_kernels.ops import FP8, Matrix
-from tests.support import KERNELS, NATIVE
+from tests.support.engines import KERNELS, NATIVE
 
 FORMATS = [FP8, torch.int8, torch.bfloat16, torch.float16, torch.float32]
 BLOCKS = "FP8 with a scale for each group"

@@ -6,8 +6,8 @@ import torch
 
 import octavo_kernels
 from octavo_kernels.ops import Batch, Recurrence
-from tests.kernels.support import blank, filled, ints, written
-from tests.support import NATIVE
+from tests.support.engines import NATIVE
+from tests.support.kernels import blank, filled, ints, written
 
 # Heads, head size, state size and taps.
 SIZES = [(1, 1, 1, 1), (3, 41, 9, 7), (2, 20, 130, 2), (9, 32, 128, 4), (2, 64, 128, 4)]

@@ -3,8 +3,8 @@ import torch
 
 import octavo_kernels
 from octavo_kernels.ops import Batch, CacheShape, Gate, Matrix
-from tests.kernels.support import blank, filled, ints, written
-from tests.support import NATIVE
+from tests.support.engines import NATIVE
+from tests.support.kernels import blank, filled, ints, written
 
 WIDTHS = 1, 7, 32, 150
 

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 import octavo_kernels
-from octavo.engine.sampler import draw_key
+from octavo.engine.sample.sampler import draw_key
 from octavo_kernels.ops import Sampling
-from tests.support import KERNELS, NATIVE
+from tests.support.engines import KERNELS, NATIVE
 
 
 def draw(name, logits, count, temperature=1.0, top_k=0, top_p=1.0):

@@ -8,13 +8,13 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.quality import logits_at_each_position
-from octavo.engine.backends import choose
+from benchmarks.cpu.quality import logits_at_each_position
 from octavo.engine.config import EngineConfig
+from octavo.engine.startup.backend_selection import choose_backend
 from octavo.errors import StartupError
-from octavo.models.source import ModelSource
-from tests.models.families import logits, save_family, save_with_vision
-from tests.support import edit_config, load, random_ids, save_tiny
+from octavo.models.loader.source import ModelSource
+from tests.support.engines import edit_config, load, random_ids, save_tiny
+from tests.support.families import logits, save_family, save_with_vision
 
 IDS = random_ids(40)
 ORIGINAL = "original_max_position_embeddings"
@@ -31,7 +31,7 @@ def assert_native_logits_match(folder):
 
 def plan_of(folder, config, **settings):
     (folder / "config.json").write_text(json.dumps(config))
-    return choose(EngineConfig(ModelSource(str(folder)), **settings))
+    return choose_backend(EngineConfig(ModelSource(str(folder)), **settings))
 
 
 @pytest.mark.parametrize(
@@ -148,8 +148,8 @@ def test_choosing_a_back_end_imports_no_torch(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     script = f"""
 import sys
-from octavo.engine.backends import EngineConfig, choose
-from octavo.models.source import ModelSource
+from octavo.engine.startup.backend_selection import EngineConfig, choose
+from octavo.models.loader.source import ModelSource
 plan = choose(EngineConfig(ModelSource({str(tmp_path)!r}), hf_overrides={{"clip_qkv": 8.0}}))
 print(plan.backend, "torch" in sys.modules)
 """

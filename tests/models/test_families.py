@@ -7,23 +7,23 @@ import pytest
 import torch
 import transformers
 
-from benchmarks.quality import logits_at_each_position
+from benchmarks.cpu.quality import logits_at_each_position
 from octavo.errors import StartupError
 from octavo.models.config import parse_config
-from tests.models.families import (
-    FAMILIES,
-    LONG_ROPE,
-    logits,
-    save_family,
-    save_with_vision,
-)
-from tests.support import (
+from tests.support.engines import (
     KERNELS,
     load,
     logits_of,
     random_ids,
     relative_error,
     request,
+)
+from tests.support.families import (
+    FAMILIES,
+    LONG_ROPE,
+    logits,
+    save_family,
+    save_with_vision,
 )
 
 IDS, FORCED = random_ids(90), 9

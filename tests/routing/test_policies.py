@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from octavo.engine.messages import Route
-from octavo.routing import tables
+from octavo.engine.types import RoutingHints
+from octavo.routing import routing_table
 from octavo.routing.policies import OwnMemory, Policy, read_route
-from octavo.routing.tables import UNIT, Tables, marks_of
+from octavo.routing.routing_table import UNIT, Tables, marks_of
 
 
 class Caller:
@@ -97,8 +97,8 @@ def test_a_shared_prefix_is_found_to_within_a_sixth(shared, rest):
 
 
 def test_the_tables_are_bounded_and_keep_what_is_in_use(monkeypatch):
-    monkeypatch.setattr(tables, "MOST_KEYS", 10)
-    monkeypatch.setattr(tables, "MARKS_PER_REPLICA", 10)
+    monkeypatch.setattr(routing_table, "MAX_KEYS", 10)
+    monkeypatch.setattr(routing_table, "MARKS_PER_REPLICA", 10)
     memory = Tables(1)
     for number in range(100):
         memory.claim(bytes([number]), "a", "ab")
@@ -107,5 +107,6 @@ def test_the_tables_are_bounded_and_keep_what_is_in_use(monkeypatch):
     assert [memory.claim(bytes([n]), "b", "ab") for n in (99, 90)] == ["a", "b"]
     assert [memory.longest([mark]) for mark in (-1, 99, 90)] == [{"a": -1}, {"a": 99}, {}]
     assert (
-        len(read_route({"x-smg-routing-key": "k" * 60000}).key) == 16 and read_route({}) == Route()
+        len(read_route({"x-smg-routing-key": "k" * 60000}).key) == 16
+        and read_route({}) == RoutingHints()
     )

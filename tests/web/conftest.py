@@ -1,7 +1,7 @@
 import pytest
 
-from benchmarks.browser import chromium, visit
-from tests.web.scripted import ScriptedServer
+from tests.support.browser import chromium, visit
+from tests.support.scripted_page import ScriptedServer
 
 
 @pytest.fixture(scope="module")

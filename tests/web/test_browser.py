@@ -9,14 +9,14 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from benchmarks import browser as steps
-from benchmarks.browser import MARKUP, ask, finished, visit
-from benchmarks.page import PHONE
+from benchmarks.server.page import PHONE
+from octavo.cli.replay import export
 from octavo.web.page import render
 from octavo.web.recording import pack
-from octavo.web.replay import export
-from tests.api.rig import serving
-from tests.observe.support import needs
+from tests.support import browser as steps
+from tests.support.browser import MARKUP, ask, finished, visit
+from tests.support.observability import needs
+from tests.support.server import serving
 
 pytestmark = needs("chromium")
 RECORDING = Path(__file__).with_name("recording-v1.jsonl")

@@ -5,8 +5,8 @@ import contextlib
 import pytest
 from playwright.sync_api import expect
 
-from benchmarks.browser import ask, finished, tune
-from tests.observe.support import needs
+from tests.support.browser import ask, finished, tune
+from tests.support.observability import needs
 
 pytestmark = needs("chromium")
 CHAT = "**/v1/chat/completions"

@@ -7,9 +7,9 @@ from importlib import resources
 import pytest
 from playwright.sync_api import expect
 
-from benchmarks.browser import ask, finished
-from tests.observe.support import needs
-from tests.web.scripted import ScriptedServer
+from tests.support.browser import ask, finished
+from tests.support.observability import needs
+from tests.support.scripted_page import ScriptedServer
 
 pytestmark = needs("chromium")
 

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.waiting import free_port
+from octavo.cli.replay import ReplayServer, export
 from octavo.errors import StartupError
 from octavo.web.page import render
 from octavo.web.recording import pack, read_events, schedule
-from octavo.web.replay import ReplayServer, export
-from tests.deployments.live import BIN, Process, fetch
-from tests.support import eventually
+from tests.support.engines import eventually
+from tests.support.live_server import BIN, Process, fetch
+from tests.support.waiting import free_port
 
 RECORDING = Path(__file__).with_name("recording-v1.jsonl")
 

@@ -34,6 +34,9 @@ _UNBOUNDED = 1 << 30
 
 
 class TritonOps(ReferenceOps):
+    optimized = batch_invariant = compiles_at_runtime = True
+    compute_dtype: torch.dtype | None = torch.bfloat16
+
     def __init__(
         self, name: str, device: torch.device, graphs: bool = True, card: Card | None = None
     ) -> None:
@@ -41,7 +44,7 @@ class TritonOps(ReferenceOps):
         super().__init__(device, Layout(GROUP, torch.bfloat16, torch.bfloat16, fp8))
         self.name, self.card = name, card or Card.of(device)
         self.reference = ReferenceOps(device, self.layout)
-        self.graphs = graphs and device.type == "cuda"  # whether `record` captures them
+        self.graphs = graphs and device.type == "cuda"
         self._scratch = torch.empty(0, dtype=torch.uint8, device=device)
         self._tokens = _UNBOUNDED
         self._recording: list[Call] | None = None

@@ -1,0 +1,62 @@
+"""Load takes generators and their nodes from 0 to 2 and back. The model comes from a gated hub.
+
+python -m benchmarks.cluster.autoscaling [--download-seconds 180]
+"""
+
+import argparse
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.cluster.chaos import body_of
+from octavo.config.settings import Settings
+from tests.support import mock_hub
+from tests.support.cluster import cluster
+from tests.support.streams import Answer, Traffic
+from tests.support.waiting import until
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=Settings().model)
+    parser.add_argument("--download-seconds", type=float, default=0)
+    options = parser.parse_args()
+    folder = Path(Settings(model=options.model).source.pinned().weight_files()[0]).parent
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        mock_hub.hub(folder, options.download_seconds) as source,
+        cluster(workers=2, idle_seconds=6, variables=source.variables(cache)) as nodes,
+    ):
+        scaling = {"max_replicas": 2, "upscale_delay_s": 3, "downscale_delay_s": 10}
+        scaling |= {"max_num_seqs": 16}  # or a node with a GPU in name would be given 128
+        nodes.deploy(model=mock_hub.NAME, threads=1, min_replicas=0, num_blocks=2048, **scaling)
+        until(nodes.settled)
+        start = time.monotonic()
+
+        def max_model_len(count: int, load: str) -> None:
+            until(
+                lambda: len(nodes.replicas("Generator")) == count == len(nodes.workers()),
+                300 + options.download_seconds,
+            )
+            seconds = time.monotonic() - start
+            print(f"{seconds:5.0f} s  {load:<12} {count} generator(s) and node(s)", flush=True)
+
+        max_model_len(0, "no stream")
+        with Traffic(nodes.url, 4, body_of) as light:
+            max_model_len(1, "4 streams")
+            with Traffic(nodes.url, 24, body_of) as heavy:
+                max_model_len(2, "28 streams")
+                until(lambda: all(stats.admitted >= 8 for stats in nodes.stats().values()))
+            max_model_len(1, "4 streams")
+        max_model_len(0, "no stream")
+        answers = [*light.answers, *heavy.answers, Answer(body_of(0)).read(nodes.url)]
+        max_model_len(1, "one request")
+    errors = [answer.error for answer in answers if answer.error]
+    weights = [name for name in source.downloads if name.endswith(".safetensors")]
+    print(f"{len(answers)} requests, {len(errors)} failed; weights downloaded: {weights}")
+    sys.exit("\n".join(errors) or None)
+
+
+if __name__ == "__main__":
+    main()

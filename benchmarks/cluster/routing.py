@@ -1,0 +1,64 @@
+"""How much of multi-turn chats comes from the prefix cache, over two generators and two ingresses.
+
+python -m benchmarks.cluster.routing
+"""
+
+import argparse
+import random
+import statistics
+import time
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from octavo.config.settings import Settings
+from tests.support.cluster import cluster
+from tests.support.streams import Answer
+from tests.support.waiting import until
+
+_CHATS, _AT_ONCE, _TURNS = 24, 8, 5
+_SYSTEM = "You are a careful assistant who explains each step in plain words. " * 6
+_WORDS = "river stone market engine garden letter window silver winter bridge forest signal".split()  # noqa: SIM905
+
+
+def chat(url: str, seed: int, turns: int, fields: Mapping[str, Any]) -> list[Answer]:
+    rng, answers = random.Random(seed), []
+    messages = [{"role": "system", "content": _SYSTEM}]
+    for _ in range(turns):
+        words = " ".join(rng.choices(_WORDS, k=rng.randint(20, 120)))
+        messages = [*messages, {"role": "user", "content": f"Write a story with: {words}"}]
+        body = {"messages": messages, "seed": seed, "max_tokens": rng.randint(24, 64), **fields}
+        answers.append(Answer(body).read(url))
+        if answers[-1].error:
+            raise RuntimeError(answers[-1].error)
+        messages = [*messages, {"role": "assistant", "content": answers[-1].text}]
+    return answers
+
+
+def reused(chats: list[list[Answer]]) -> float:
+    """A turn could reuse all tokens of the turn before, its answer's too."""
+    reusable = sum(answer.usage["total_tokens"] for each in chats for answer in each[:-1])
+    details = (answer.usage["prompt_tokens_details"] for each in chats for answer in each[1:])
+    return float(sum(detail["cached_tokens"] for detail in details) / reusable)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=Settings().model)
+    args = {"model": parser.parse_args().model, "threads": 1, "min_replicas": 2}
+    with cluster(workers=2) as nodes, ThreadPoolExecutor(_AT_ONCE) as pool:
+        for policy in ("cache_aware", "round_robin"):
+            nodes.deploy(**args, ingress_replicas=2, routing_policy=policy)
+            until(nodes.settled)
+            start = time.monotonic()
+            chats = list(pool.map(lambda seed: chat(nodes.url, seed, _TURNS, {}), range(_CHATS)))
+            seconds = time.monotonic() - start
+            first = statistics.mean(a.arrivals[0] - a.sent for each in chats for a in each[1:])
+            split = [stats.admitted for stats in nodes.stats().values()]
+            print(f"{policy}: {reused(chats):.1%} of the reusable tokens came from the cache")
+            print(f"  {seconds:.0f} s; later turns' first token {first:.2f} s; requests {split}")
+            nodes.shut_down()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+"""Saves a Llama with random weights and the default model's tokeniser, for any server to load.
+
+python -m benchmarks.common.random_model Llama-3.2-1B DIR
+"""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from octavo.models.loader.source import DEFAULT_MODEL
+
+_KEYS = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"
+_HEADS = "num_attention_heads", "num_key_value_heads"
+SHAPES = {
+    name: dict(zip(_KEYS + _HEADS, sizes, strict=True))
+    | {"model_type": "llama", "tie_word_embeddings": True, "max_position_embeddings": 4096}
+    for name, sizes in {
+        "SmolLM2-135M": (49152, 576, 1536, 30, 9, 3),
+        "Llama-3.2-1B": (128256, 2048, 8192, 16, 32, 8),
+    }.items()
+}
+
+
+def save(folder: str, shape: dict[str, Any]) -> None:
+    """Every id gets a word, since a server may send no chunk for a token that has no text."""
+    transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL).save_pretrained(folder)
+    described = json.loads((file := Path(folder, "tokenizer.json")).read_bytes())
+    words = described["model"]["vocab"]
+    words |= {f"Ġw{n}": n for n in range(len(words), shape["vocab_size"])}
+    file.write_text(json.dumps(described))
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(**shape)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("folder")
+    arguments = parser.parse_args()
+    save(arguments.folder, SHAPES[arguments.shape])

@@ -1,0 +1,139 @@
+"""Whole steps on random weights: octavo's engine, and transformers in bfloat16."""
+
+import inspect
+import random
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from octavo.engine.core import Engine
+from octavo.engine.sampling_params import SamplingParams
+from octavo.engine.types import Request
+from octavo.models.config import ModelConfig
+
+
+class RandomTensors:
+    """Whatever is asked for, made on the device."""
+
+    dtype = torch.bfloat16
+
+    def __init__(self, device: str) -> None:
+        self._device = device
+
+    def __contains__(self, name: str) -> bool:
+        return False
+
+    def read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+        assert shape
+        values = torch.empty(shape, dtype=self.dtype, device=self._device)
+        if len(shape) == 1:
+            return values.fill_(1)
+        # A large embedding keeps tokens apart, or all would take the same experts.
+        return values.normal_(0, 1 if "embed" in name else 0.3 * shape[1] ** -0.5)
+
+    def close(self) -> list[str]:
+        return []
+
+
+def decode_bytes(config: ModelConfig, batch: int, context: int) -> float:
+    """What a step must read in FP8, with each token's experts drawn evenly."""
+    weights = float(len(config.layers) * config.active_layer_parameters)
+    if experts := config.experts:
+        touched = experts.count * (1 - (1 - experts.choices / experts.count) ** batch)
+        each = 3 * experts.size * config.hidden_size
+        weights += sum(layer.sparse for layer in config.layers) * (touched - experts.choices) * each
+    cache = 4 * batch * context * len(config.layers) * config.kv_heads * config.head_dim
+    return weights + config.vocab_size * config.hidden_size + cache
+
+
+def prefill_flops(config: ModelConfig, tokens: int) -> float:
+    attention = tokens * config.heads * config.head_dim
+    return 2 * tokens * len(config.layers) * (config.active_layer_parameters + attention)
+
+
+class Octavo:
+    """Through the scheduler and the sampler, at temperature 0.7 and top_p 0.9."""
+
+    def __init__(self, engine: Engine, steps: int) -> None:
+        self._engine, self._steps, self._random = engine, steps, random.Random(0)
+
+    def decode(self, batch: int, context: int) -> float:
+        names = self._add(batch, context, 10**6)
+        waiting = set(names)
+        while waiting:
+            waiting -= set(self._step())
+        if len(self._engine.scheduler.running) < batch:
+            raise torch.OutOfMemoryError("the KV cache does not hold the batch")
+        seconds = median_seconds(self._step, self._steps)
+        for name in names:
+            self._engine.abort(name)
+        return seconds
+
+    def prefill(self, tokens: int) -> float:
+        def run() -> None:
+            self._add(1, tokens, 1)
+            while self._engine.busy:
+                self._step()
+
+        return median_seconds(run, min(self._steps, 3))
+
+    def _add(self, count: int, length: int, max_tokens: int) -> list[str]:
+        for seed in range(count):
+            prompt = self._random.choices(range(self._engine.runner.logits.width), k=length)
+            request = Request(str(seed), prompt, SamplingParams(max_tokens, 0.7, 0.9, seed=seed))
+            self._engine.check(request)
+            self._engine.add(request)
+        return list(map(str, range(count)))
+
+    def _step(self) -> list[str]:
+        outputs = self._engine.step()
+        if errors := [output.error for output in outputs if output.error]:
+            raise RuntimeError(errors[0])
+        return [output.id for output in outputs]
+
+
+class Transformers:
+    """The forward pass with its default attention and cache, and an argmax."""
+
+    def __init__(self, raw: dict[str, Any], device: str, steps: int) -> None:
+        config = transformers.AutoConfig.for_model(**raw)
+        with torch.device(device):
+            model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model.get_input_embeddings().weight.data.normal_()
+        self._model, self._device, self._steps = model.eval(), device, steps
+
+    @torch.inference_mode()
+    def decode(self, batch: int, context: int) -> float:
+        config = self._model.config
+        cache = transformers.DynamicCache(config=config)
+        shape = 2, batch, config.num_key_value_heads, context, config.head_dim
+        for layer in range(config.num_hidden_layers):
+            keys, values = torch.randn(shape, dtype=torch.bfloat16, device=self._device)
+            cache.update(keys, values, layer)
+        ids = torch.randint(config.vocab_size, (batch, 1), device=self._device)
+        renamed = "cache" in inspect.signature(self._model.forward).parameters  # in later releases
+        state = {"cache" if renamed else "past_key_values": cache}
+        return median_seconds(lambda: self._next(ids, **state), self._steps)
+
+    @torch.inference_mode()
+    def prefill(self, tokens: int) -> float:
+        ids = torch.randint(self._model.config.vocab_size, (1, tokens), device=self._device)
+        return median_seconds(lambda: self._next(ids), min(self._steps, 3))
+
+    def _next(self, ids: Tensor, **state: object) -> object:
+        return self._model(ids, logits_to_keep=1, **state).logits.argmax(-1).tolist()
+
+
+def median_seconds(call: Callable[[], object], count: int) -> float:
+    """Each call ends by reading tokens back, so the host's clock serves."""
+    times = []
+    for _ in range(count + 1):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])

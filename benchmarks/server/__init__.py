@@ -1,0 +1,1 @@
+"""One server under load, abuse and signals."""

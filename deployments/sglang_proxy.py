@@ -1,0 +1,29 @@
+"""The application behind `octavo route`."""
+
+from ray import serve
+from starlette.types import ASGIApp
+
+from deployments.app import stage
+from deployments.back_pressure import BackPressure
+from deployments.replica_setup import set_up_replica
+from octavo.api.sglang_proxy import Relay, Workers
+from octavo.config.api_keys import KeyStore
+from octavo.config.settings import Settings
+
+
+class Router:
+    async def __init__(self, workers: Workers, settings: Settings) -> None:  # type: ignore[misc]
+        set_up_replica()
+        self._relay = Relay(workers, settings, KeyStore(settings.api_key_file))
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return BackPressure(self._relay.app)
+
+    async def drain(self, grace_seconds: float) -> int:
+        return await self._relay.drain(grace_seconds)
+
+
+def assemble(workers: Workers, settings: Settings) -> serve.Application:
+    router = stage(serve.ingress()(Router), workers.timeout_seconds, attempts=1)
+    application: serve.Application = router.bind(workers, settings)
+    return application

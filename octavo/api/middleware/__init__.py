@@ -1,0 +1,1 @@
+"""What runs before any route: logging, the API key check, draining and body limits."""

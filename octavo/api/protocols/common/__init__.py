@@ -1,0 +1,1 @@
+"""The fields and events that several protocols share."""

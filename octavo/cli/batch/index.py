@@ -1,0 +1,150 @@
+"""Matches the rows of a batch's input with the lines of its output."""
+
+import contextlib
+import itertools
+import json
+import sqlite3
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from octavo.cli.batch.rows import Row
+from octavo.errors import StartupError
+
+_SCHEMA = """
+PRAGMA journal_mode = OFF;
+PRAGMA temp_store = FILE;
+CREATE TABLE occurrences (key PRIMARY KEY, count) WITHOUT ROWID;
+CREATE TABLE input (line INTEGER PRIMARY KEY, key UNIQUE, request_hash, row);
+-- The lines that stay in the output: at most one for each key.
+CREATE TABLE output (key PRIMARY KEY, request_hash, start, size, new_line) WITHOUT ROWID;
+CREATE TABLE outdated (start INTEGER PRIMARY KEY, size);
+"""
+
+
+class Span(NamedTuple):
+    """Where a line is in the output file, in bytes, without its line ending."""
+
+    start: int
+    size: int
+    new_line: int | None = None  # the value for its `line` field, if its row has moved
+
+
+class SavedAnswer(NamedTuple):
+    """An answer that an earlier run left in the output."""
+
+    key: str
+    request_hash: str | None
+    has_custom_id: bool
+    line: object  # its `line` field, as found
+    span: Span
+
+
+class Index:
+    """Holds the rows, and the places of their output lines, on disk so that memory stays flat."""
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+        database.executescript(_SCHEMA)
+
+    @classmethod
+    @contextlib.contextmanager
+    def temporary(cls) -> Iterator["Index"]:
+        """Opens an index in a file that disappears with the process."""
+        try:
+            with contextlib.closing(sqlite3.connect("")) as database:
+                yield cls(database)
+        except sqlite3.OperationalError as error:
+            raise StartupError(
+                f"cannot write a temporary file: {error}. Set TMPDIR to a folder with free space"
+            ) from None
+
+    def occurrence(self, key: str) -> int:
+        """Counts one more occurrence of the key, and returns its count."""
+        query = """INSERT INTO occurrences VALUES (?, 1)
+            ON CONFLICT (key) DO UPDATE SET count = count + 1"""
+        self._database.execute(query, [key])
+        return self._count("SELECT count FROM occurrences WHERE key = ?", key)
+
+    def add_row(self, row: Row) -> None:
+        values = row.line, row.key, row.request_hash, json.dumps(row)
+        self._database.execute("INSERT INTO input VALUES (?, ?, ?, ?)", values)
+
+    def add_saved(self, answer: SavedAnswer) -> None:
+        """Files an earlier answer as current or as outdated. All rows must have been added."""
+        query = "SELECT line, request_hash FROM input WHERE key = ?"
+        span = answer.span
+        if row := self._database.execute(query, [answer.key]).fetchone():
+            line, request = row
+            current = request is not None and answer.request_hash in (request, None)
+            if not answer.has_custom_id and answer.line != line:
+                span = span._replace(new_line=line)
+        else:
+            # Its custom_id still says what it answers, so several inputs can share one output.
+            current = answer.has_custom_id
+        if not current:
+            self._add_outdated(span)
+            return
+        query = "SELECT request_hash, start, size FROM output WHERE key = ?"
+        if earlier := self._database.execute(query, [answer.key]).fetchone():
+            # Of two answers the first stays, unless only the second is known to fit the request.
+            request, start, size = earlier
+            if request or not answer.request_hash:
+                self._add_outdated(span)
+                return
+            self._add_outdated(Span(start, size))
+        self.add_output(answer.key, answer.request_hash, span)
+
+    def add_output(self, key: str, request_hash: str | None, span: Span) -> None:
+        query = "INSERT OR REPLACE INTO output VALUES (?, ?, ?, ?, ?)"
+        self._database.execute(query, [key, request_hash, *span])
+
+    def forget_output(self) -> None:
+        self._database.execute("DELETE FROM output")
+        self._database.execute("DELETE FROM outdated")
+
+    def pending_rows(self) -> Iterator[Row]:
+        """Yields the rows that have no output line, in input order."""
+        query = """SELECT row FROM input
+            WHERE NOT EXISTS (SELECT 1 FROM output WHERE output.key = input.key) ORDER BY line"""
+        return (Row(*json.loads(row)) for (row,) in self._database.execute(query))
+
+    def current_spans(self) -> Iterator[Span]:
+        """Yields the lines that stay in the output: in input order, then those with no row."""
+        query = """SELECT start, size, new_line FROM output LEFT JOIN input USING (key)
+            ORDER BY line IS NULL, line, start"""
+        return (Span(*each) for each in self._database.execute(query))
+
+    def output_is_sorted(self) -> bool:
+        return all(a.start < b.start for a, b in itertools.pairwise(self.current_spans()))
+
+    def outdated_spans(self) -> Iterator[Span]:
+        query = "SELECT start, size FROM outdated ORDER BY start"
+        return (Span(*each) for each in self._database.execute(query))
+
+    def count_rows(self) -> int:
+        return self._count("SELECT count(*) FROM input")
+
+    def count_answered(self) -> int:
+        """Counts the rows that have an output line."""
+        return self._count("SELECT count(*) FROM output JOIN input USING (key)")
+
+    def count_unverified(self) -> int:
+        """Counts the rows whose answer has no request hash."""
+        return self._count(
+            "SELECT count(*) FROM output JOIN input USING (key) WHERE output.request_hash IS NULL"
+        )
+
+    def count_without_row(self) -> int:
+        return self._count("SELECT count(*) FROM output WHERE key NOT IN (SELECT key FROM input)")
+
+    def count_moved(self) -> int:
+        return self._count("SELECT count(new_line) FROM output")
+
+    def count_outdated(self) -> int:
+        return self._count("SELECT count(*) FROM outdated")
+
+    def _add_outdated(self, span: Span) -> None:
+        self._database.execute("INSERT INTO outdated VALUES (?, ?)", [span.start, span.size])
+
+    def _count(self, query: str, *values: str) -> int:
+        return int(self._database.execute(query, values).fetchone()[0])

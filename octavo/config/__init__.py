@@ -1,0 +1,1 @@
+"""Settings, flags, API keys, and the models that they resolve to."""

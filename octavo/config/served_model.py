@@ -1,0 +1,76 @@
+"""What every deployment needs to know of the model, read and checked once before any starts."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import octavo
+from octavo import fingerprint
+from octavo.config.generation_defaults import GenerationDefaults, merge_defaults
+from octavo.config.settings import Settings
+from octavo.engine.startup.backend_selection import NO_KV_TRANSFER, choose_backend
+from octavo.errors import StartupError
+from octavo.models.config import token_ids
+from octavo.models.loader.source import TOKENIZER_FILES, ModelSource, read_json
+from octavo.models.lora.config import pin_adapter
+from octavo.tokenizer.template_file import read_template
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    name: str
+    source: ModelSource
+    context_length: int
+    eos_token_ids: frozenset[int]
+    defaults: GenerationDefaults
+    chat_template: str | None  # None for the model's own
+    fingerprint: str  # of what decides an answer outside the generators
+    vocabulary: str  # a hash of the tokeniser's files, which give the ids their meaning
+    quantization: str  # as asked for, or as the checkpoint is stored
+    adapters: dict[str, ModelSource]
+    draft: ModelSource | None
+
+
+def resolve(settings: Settings) -> ServedModel:
+    template = read_template(settings.chat_template) if settings.chat_template else None
+    source = settings.source.pinned()
+    folder = source.folder()
+    draft = settings.source_of(settings.draft_model).pinned() if settings.draft_model else None
+    plan = choose_backend(settings.engine_config(source=source, draft_model=draft))
+    if draft:
+        _check_same_tokens(folder, draft)
+    if len(settings.pools) > 1 and not plan.supports_kv_transfer:
+        raise StartupError(NO_KV_TRANSFER)
+    path = Path(folder, "generation_config.json")
+    generation = read_json(path) if path.is_file() else {}
+    defaults = merge_defaults(path, generation, settings.override_generation_config)
+    context_length = plan.context_length
+    ends = frozenset(plan.eos_token_ids + token_ids(generation.get("eos_token_id")))
+    limit = min(settings.max_tokens_limit or context_length, context_length)
+    files = (file for pattern in TOKENIZER_FILES for file in folder.glob(pattern) if file.is_file())
+    vocabulary = fingerprint.of_files(files)
+    text_side = vocabulary, template, defaults.model_dump(), sorted(ends)
+    return ServedModel(
+        name=settings.name,
+        source=source,
+        context_length=context_length,
+        eos_token_ids=ends,
+        defaults=defaults,
+        chat_template=template,
+        fingerprint=fingerprint.digest(octavo.__version__, text_side, context_length, limit),
+        vocabulary=vocabulary,
+        quantization=plan.quantization,
+        adapters={
+            name: pin_adapter(name, settings.source_of(path))
+            for name, path in settings.lora_modules.items()
+        },
+        draft=draft,
+    )
+
+
+def _check_same_tokens(folder: Path, draft: ModelSource) -> None:
+    """Another tokeniser's guesses would do no harm, but would all be wrong."""
+    files = [place / "tokenizer.json" for place in (folder, draft.folder())]
+    if all(file.is_file() for file in files):
+        ours, its = (read_json(file).get("model", {}).get("vocab") for file in files)
+        if ours != its:
+            raise StartupError(f"the draft model {draft.model!r} has another tokeniser")

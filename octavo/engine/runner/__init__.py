@@ -1,0 +1,1 @@
+"""Model runners, which turn a scheduled step into a forward pass."""

@@ -1,0 +1,183 @@
+"""Which back end runs a model, decided from its config.json alone and without torch."""
+
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any
+
+from octavo.engine.config import EngineConfig
+from octavo.errors import NotNativeError, StartupError
+from octavo.models.config import ModelConfig, read_config, reading_config, token_ids
+from octavo.models.hf_config.known_keys import integer_defaults, transformers_has
+from octavo.models.hf_config.overrides import read_config_json
+from octavo.models.layers.rope import FULL, gather_rope, is_per_layer, max_context
+from octavo.models.loader.sharding import Shard
+from octavo.models.registry import FAMILIES
+
+BITSANDBYTES = "nf4", "fp4", "bnb-int8"
+NO_KV_TRANSFER = (
+    "prefill_replicas and decode_replicas need a model whose whole cache is KV blocks, "
+    "and this one keeps other state"
+)
+_CAUSAL = "CausalLM", "LMHeadModel", "ForConditionalGeneration", "Decoder"
+_OTHER_TASKS = "Model", "MaskedLM", "Classification", "QuestionAnswering", "PreTraining", "CTC"
+_LENGTH_KEYS = (
+    *("max_position_embeddings", "n_positions", "max_seq_len", "seq_length"),
+    *("max_sequence_length", "max_target_positions", "context_length", "n_ctx"),
+    "model_max_length",
+)
+# What is read of an ONNX export's config.json. The rest is built into its graph.
+_ONNX_KEYS = (
+    *("model_type", "architectures", "auto_map", "is_encoder_decoder", "eos_token_id"),
+    *("hidden_size", "n_embd", "num_attention_heads", "n_head", "num_key_value_heads", "head_dim"),
+    *("mamba_n_heads", "mamba_d_head", "mamba_d_state", "mamba_d_ssm", "mamba_d_conv"),
+    *("mamba_expand", "mamba_n_groups", "conv_L_cache", "text_config", *_LENGTH_KEYS),
+)
+_UNSTATED_LENGTH = 4096
+
+
+@dataclass(frozen=True)
+class BackendPlan:
+    backend: str
+    context_length: int
+    eos_token_ids: tuple[int, ...]
+    quantization: str
+    native: ModelConfig | None = None
+    remote_code: bool = False
+    reason: str | None = None  # that the native back end was passed over
+
+    @property
+    def supports_kv_transfer(self) -> bool:
+        """Of a transformers model, only a generator can tell."""
+        return self.backend != "onnx" and not (self.native and self.native.mamba)
+
+
+def choose_backend(config: EngineConfig) -> BackendPlan:
+    raw = read_config_json(config.source.folder(), config.hf_overrides)
+    with reading_config():
+        plan = _choose(config, raw)
+    if plan.native and plan.native.mamba and config.tensor_parallel_size > 1:
+        raise StartupError("tensor_parallel_size must be 1 for a model with Mamba layers")
+    if config.quantization == "int8" and (plan.backend == "onnx" or _is_stored(plan, raw)):
+        raise StartupError("the checkpoint is quantised already, or ONNX: leave quantization out")
+    if config.draft_model:
+        _check_draft_model(config, plan)
+    if plan.native:
+        Shard(0, config.tensor_parallel_size).narrow(plan.native)
+    elif config.tensor_parallel_size > 1 or config.lora_modules:
+        setting = "lora_modules" if config.lora_modules else "tensor_parallel_size above 1"
+        raise StartupError(f"{setting} needs the native back end, but {plan.reason}")
+    return plan
+
+
+def _is_stored(plan: BackendPlan, raw: dict[str, Any]) -> bool:
+    return bool(plan.native.stored if plan.native else raw.get("quantization_config"))
+
+
+def _check_draft_model(config: EngineConfig, plan: BackendPlan) -> None:
+    if config.tensor_parallel_size > 1:
+        raise StartupError("draft_model needs a tensor_parallel_size of 1")
+    for role, each in ("model", plan), ("draft model", choose_backend(config.of_draft_model())):
+        if not each.native or each.native.mamba:
+            reason = each.reason or "it has Mamba layers"
+            raise StartupError(f"draft_model cannot be used with this {role}, since {reason}")
+
+
+def _choose(config: EngineConfig, raw: dict[str, Any]) -> BackendPlan:
+    text = raw | (raw.get("text_config") or {})
+    ends = token_ids(raw.get("eos_token_id")) + token_ids(text.get("eos_token_id"))
+    _require_causal(config, raw)
+    if (file := config.source.onnx_file) or config.backend == "onnx":
+        if not file or config.backend not in ("auto", "onnx"):
+            raise StartupError("backend onnx and onnx_file go together, as in --onnx-file model_q4")
+        if config.quantization in BITSANDBYTES:
+            raise StartupError("an ONNX file has its own quantisation: leave quantization out")
+        _check_onnx_overrides(config)
+        stem = PurePosixPath(file.removesuffix(".onnx")).name
+        kind = "none" if stem == "model" else stem.removeprefix("model_")
+        return BackendPlan("onnx", _context(config, raw), ends, kind, reason="onnx_file is given")
+
+    remote = _runs_own_code(config, raw)
+    quantization = _stored_bitsandbytes(raw) or config.quantization
+    try:
+        if config.backend == "transformers":
+            raise NotNativeError("backend is transformers")
+        if remote:
+            raise NotNativeError("the model has code of its own")
+        if quantization in BITSANDBYTES:
+            raise NotNativeError(f"{quantization} runs on bitsandbytes")
+        native = read_config(config.source.folder(), config.hf_overrides, config.max_model_len)
+    except NotNativeError as error:
+        if config.backend == "native":
+            raise StartupError(f"backend is native, but {error}") from None
+        context = _context(config, raw)
+        return BackendPlan("transformers", context, ends, quantization, None, remote, str(error))
+    return BackendPlan(
+        "native", config.context_length(native.max_model_len), ends, quantization, native
+    )
+
+
+def _check_onnx_overrides(config: EngineConfig) -> None:
+    for key in *config.hf_overrides, *(config.hf_overrides.get("text_config") or ()):
+        if key not in _ONNX_KEYS:
+            raise StartupError(
+                f"hf_overrides cannot change {key} in an ONNX graph: export the model with it"
+            )
+
+
+def _require_causal(config: EngineConfig, raw: dict[str, Any]) -> None:
+    """transformers would give BERT a causal head, and it would answer with noise."""
+    if "AutoModelForCausalLM" in (raw.get("auto_map") or {}):
+        return
+    kind, names = raw["model_type"], raw.get("architectures") or []
+    other_task = names and all(n.endswith(_OTHER_TASKS) and not n.endswith(_CAUSAL) for n in names)
+    if raw.get("is_encoder_decoder"):
+        raise StartupError(
+            f"model {config.source.model!r} is an encoder-decoder ({kind}), "
+            "not a causal language model"
+        )
+    if other_task and not (kind in FAMILIES and names[0].endswith("Model")):
+        raise StartupError(
+            f"model {config.source.model!r} is an encoder or a classifier ({names[0]}), not a "
+            "causal language model; a sentence-transformers model goes under --embedding-model"
+        )
+
+
+def _runs_own_code(config: EngineConfig, raw: dict[str, Any]) -> bool:
+    """Some repositories only keep a copy of a class that transformers has since taken in."""
+    own = (raw.get("auto_map") or {}).get("AutoModelForCausalLM")
+    if not own:
+        return False
+    if config.source.trust_remote_code and config.backend != "native":
+        return True
+    name, kind = own.rpartition(".")[2].lower(), raw["model_type"].replace("_", "").replace("-", "")
+    if name == f"{kind}forcausallm" and transformers_has(raw["model_type"]):
+        return False
+    if config.source.trust_remote_code:
+        return True
+    raise StartupError(
+        f"model {config.source.model!r} runs code of its own ({own}): "
+        "read it, and if you trust it, give --trust-remote-code"
+    )
+
+
+def _stored_bitsandbytes(raw: dict[str, Any]) -> str | None:
+    given = raw.get("quantization_config") or {}
+    if given.get("load_in_8bit"):
+        return "bnb-int8"
+    return given.get("bnb_4bit_quant_type", "fp4") if given.get("load_in_4bit") else None
+
+
+def _context(config: EngineConfig, raw: dict[str, Any]) -> int:
+    """The context length of a model that transformers or ONNX Runtime runs."""
+    text = raw
+    if inner := raw.get("text_config"):
+        text = {"model_type": f"{raw['model_type']}_text"} | inner
+    defaults = integer_defaults(text["model_type"])
+    lengths = (place.get(key) or 0 for place in (text, defaults, raw) for key in _LENGTH_KEYS)
+    positions = next((int(length) for length in lengths if length > 0), None)
+    if positions is None:
+        return config.max_model_len or _UNSTATED_LENGTH
+    text = defaults | text | {"max_position_embeddings": positions}
+    per_layer = text["model_type"] == "gemma3_text" or is_per_layer(text.get("rope_parameters"))
+    rope = gather_rope(text, FULL if per_layer else None)
+    return config.context_length(max_context(rope, positions))

@@ -1,0 +1,122 @@
+"""What every back end gets: a device, threads, kernels, limits and a number of blocks."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+import octavo_kernels
+from octavo import machine
+from octavo.engine.config import KERNELS_NEED, EngineConfig
+from octavo.engine.startup import memory_budget
+from octavo.engine.step import Limits
+from octavo.errors import StartupError, one_line
+from octavo_kernels.ops import FP8, KernelCheckError, Ops, ceil_div
+
+logger = logging.getLogger(__name__)
+
+WEIGHT_BYTES = {"fp8": FP8, "int8": torch.int8}  # the quantisations of our own kernels
+_STEP_TOKENS = {"cpu": 384, "cuda": 2048}
+_REFERENCE_OPT_IN = f"set {octavo_kernels.VARIABLE}=reference to run on the slow reference ops"
+
+
+def on_device(config: EngineConfig) -> EngineConfig:
+    if config.device == "auto":
+        return replace(config, device="cuda" if torch.cuda.is_available() else "cpu")
+    return config
+
+
+def threads_of(config: EngineConfig) -> int:
+    return config.threads or max(1, machine.usable_cores() // config.replicas_per_machine)
+
+
+def require_gpu() -> None:
+    """Fails unless torch can run a kernel on the GPU. Listing a card does not prove that."""
+    try:
+        torch.ones(1, device="cuda").add_(1).item()
+    except (AssertionError, RuntimeError) as error:  # the first is from a build without CUDA
+        cause = one_line(str(error).strip().partition("\n")[0])
+        raise StartupError(
+            f"this replica is to run on a GPU, but torch {torch.__version__} cannot use one "
+            f"({cause}): install a build of torch that suits the GPU and its driver, "
+            "or give --device cpu"
+        ) from error
+
+
+def choose_ops(config: EngineConfig, graphs: bool) -> Ops[Any, Any]:
+    """The kernels asked for, else the fastest. A GPU runs the reference only when asked to."""
+    if config.device == "cuda":
+        require_gpu()
+        _check_gpu_settings(config)
+    try:
+        ops = octavo_kernels.create(config.device, threads_of(config), config.kernels, graphs)
+    except octavo_kernels.UnknownKernelsError as error:
+        raise StartupError(str(error)) from error
+    if not ops.optimized:
+        logger.warning("running on the slow reference ops. %s", KERNELS_NEED[config.device])
+    return ops
+
+
+def _check_gpu_settings(config: EngineConfig) -> None:
+    if config.quantization == "int8":
+        raise StartupError("quantization int8 is for CPUs: on a GPU take fp8, or give --device cpu")
+    if octavo_kernels.requested(config.kernels) == "reference":
+        return
+    if obstacle := octavo_kernels.triton_obstacle():
+        raise StartupError(
+            f"the Triton kernels cannot run, since {obstacle}: "
+            f"give --device cpu, or {_REFERENCE_OPT_IN}"
+        )
+    if config.dtype == "float32":
+        raise StartupError(
+            "dtype is float32, but the Triton kernels compute in bfloat16: "
+            f"leave dtype out, or {_REFERENCE_OPT_IN}"
+        )
+
+
+@contextlib.contextmanager
+def reporting_kernel_failures() -> Iterator[None]:
+    """Turns a kernel's failed check into an error that ends the start."""
+    try:
+        yield
+    except KernelCheckError as error:
+        raise StartupError(
+            f"{one_line(error)}: give --device cpu, or {_REFERENCE_OPT_IN}"
+        ) from error
+
+
+def choose_dtype(config: EngineConfig, ops: Ops[Any, Any], stored: torch.dtype) -> torch.dtype:
+    dtype = stored if config.dtype == "auto" else getattr(torch, config.dtype)
+    if ops.compute_dtype is None:
+        return dtype
+    if config.dtype not in ("auto", "bfloat16"):
+        logger.warning("dtype is %s, but the Triton kernels compute in bfloat16", config.dtype)
+    return ops.compute_dtype
+
+
+def choose_limits(config: EngineConfig, costly_context: int) -> Limits:
+    tokens = config.max_num_batched_tokens or max(_STEP_TOKENS[config.device], config.max_num_seqs)
+    return Limits(
+        block_size=config.block_size,
+        max_sequences=min(config.max_num_seqs, tokens),
+        max_tokens=tokens,
+        costly_context=max(1, costly_context),
+        prefix_caching=not config.disable_prefix_caching,
+    )
+
+
+def choose_blocks(
+    config: EngineConfig, limits: Limits, context_length: int, room: int, block_bytes: int
+) -> int:
+    most_useful = limits.max_sequences * ceil_div(context_length, config.block_size)
+    blocks = memory_budget.count_blocks(config, room, block_bytes, most_useful)
+    if blocks * config.block_size < context_length:
+        logger.warning(
+            "the KV cache holds %d tokens, fewer than the context length of %d",
+            blocks * config.block_size,
+            context_length,
+        )
+    return blocks

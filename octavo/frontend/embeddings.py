@@ -1,0 +1,122 @@
+"""Takes a request's inputs through the embedders, a small part at a time.
+
+All are tokenised first, so that a refusal wastes no forward pass. Only a few parts of a request are
+ever out, so another's waits behind those and not behind the whole.
+"""
+
+import asyncio
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+from octavo.config.settings import Settings
+from octavo.errors import OverloadedError, RequestError, invalid_field
+from octavo.frontend import stage_calls
+from octavo.models.pooling.config import EmbeddingConfig, Normalize
+from octavo.models.pooling.inputs import EmbedJob, Passage, ReadJob, by_length
+
+MAX_TOKENS = 1 << 21  # of one request
+_PART_CHARACTERS, _PART_TOKENS = 1 << 17, 2048
+_PARTS_PER_REPLICA = 2  # one travels while the other runs
+_MAX_HELD, _FEW = 1 << 15, 16  # inputs. A request with few counts as so many, in twice the room
+_SEND_TEXT = (
+    "it has token ids, which clients usually take from OpenAI's tokenizer and which mean other "
+    "words to this model. Send text: in LangChain, give OpenAIEmbeddings "
+    "check_embedding_ctx_length=False. If the ids are this model's own, start the server with "
+    "--allow-token-ids (allow_token_ids)."
+)
+
+
+class EmbeddingRequest(NamedTuple):
+    inputs: list[str | list[int]]
+    cut_to: int | None = None  # tokens, or -1 for the model's most
+    dimensions: int | None = None
+    normalize: bool | None = None  # what the client expects of the model, which must be so
+
+
+class Embedded(NamedTuple):
+    vectors: list[bytes]  # little-endian float32
+    tokens: int
+
+
+class Embedders(Protocol):
+    async def read(self, job: ReadJob) -> list[Passage] | RequestError: ...
+
+    async def embed(self, job: EmbedJob) -> list[bytes] | RequestError: ...
+
+    async def failed(self, stage: str) -> bool: ...
+
+
+class EmbeddingPipeline:
+    def __init__(self, embedders: Embedders, model: EmbeddingConfig, settings: Settings) -> None:
+        self._embedders, self._model = embedders, model
+        self._timeout, self._allow_token_ids = settings.request_timeout_s, settings.allow_token_ids
+        replicas = settings.embedding_replicas
+        self._lanes = _PARTS_PER_REPLICA * (replicas.most if replicas else 1)
+        self._held = self.served = 0
+
+    async def embed(self, request: EmbeddingRequest) -> Embedded:
+        self._check(request)
+        weight = max(len(request.inputs), _FEW)
+        if self._held + weight > _MAX_HELD * (1 if weight > _FEW else 2):
+            message = "Too many inputs are waiting for an embedder. Try again shortly."
+            raise OverloadedError(message, code="queue_full")
+        self._held += weight
+        most = self._model.context_length
+        try:
+            work = self._run(request._replace(cut_to=most) if request.cut_to == -1 else request)
+            embedded = await stage_calls.ask(
+                "embedder", work, self._embedders.failed, self._timeout
+            )
+        finally:
+            self._held -= weight
+        self.served += 1
+        return embedded
+
+    def _check(self, request: EmbeddingRequest) -> None:
+        if not self._allow_token_ids and any(isinstance(each, list) for each in request.inputs):
+            raise invalid_field("input", _SEND_TEXT)
+        if (request.dimensions or 0) > self._model.dimensions:
+            raise invalid_field("dimensions", f"this model has {self._model.dimensions}")
+        if (request.cut_to or 0) > (most := self._model.context_length):
+            raise invalid_field("truncate_prompt_tokens", f"this model reads {most} tokens at most")
+        normalizes = any(isinstance(step, Normalize) for step in self._model.head)
+        if request.normalize not in (None, normalizes):
+            reason = f"this model {'always' if normalizes else 'never'} normalises its vectors"
+            raise invalid_field(
+                "normalize", f"{reason}, whatever use_activation or embd_normalize say"
+            )
+
+    async def _run(self, request: EmbeddingRequest) -> Embedded | RequestError:
+        passages: list[Passage] = []
+        tokens = 0
+        for job in _read_jobs(request):
+            if isinstance(read := await self._embedders.read(job), RequestError):
+                return read
+            passages += read
+            if (tokens := tokens + sum(len(passage.ids) for passage in read)) > MAX_TOKENS:
+                return invalid_field("input", f"a request may have {MAX_TOKENS:,} tokens at most")
+        vectors, parts = [b""] * len(passages), by_length(passages, _PART_TOKENS)
+
+        async def lane() -> None:
+            for part in parts:
+                job = EmbedJob([passages[place] for place in part], request.dimensions)
+                if isinstance(answer := await self._embedders.embed(job), RequestError):
+                    raise answer
+                for place, vector in zip(part, answer, strict=True):
+                    vectors[place] = vector
+
+        lanes = [asyncio.create_task(lane()) for _ in range(min(self._lanes, len(passages)))]
+        try:
+            await asyncio.gather(*lanes)
+        finally:
+            for task in lanes:
+                task.cancel()
+        return Embedded(vectors, tokens)
+
+
+def _read_jobs(request: EmbeddingRequest) -> Iterator[ReadJob]:
+    first = size = 0
+    for end, given in enumerate(request.inputs, 1):
+        if (size := size + len(given)) >= _PART_CHARACTERS or end == len(request.inputs):
+            yield ReadJob(request.inputs[first:end], first, request.cut_to)
+            first, size = end, 0

@@ -1,0 +1,165 @@
+"""The one request that every dialect translates into, and the one stream that comes back."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from octavo.engine.sampling_params import SamplingParams
+from octavo.errors import RequestError
+from octavo.tokenizer.tool_parser import Kind, Piece
+from octavo.tokenizer.types import Prompt, StructuredOutput
+
+Finish = Literal["stop", "length", "abort", "tool_calls"]
+MAX_UNREAD = 2_000_000  # tokens and log-probabilities
+
+
+@dataclass(frozen=True)
+class GenerationRequest:
+    """One prompt, and how to answer it `n` times. None takes the server's default."""
+
+    prompt: Prompt
+    n: int = 1
+    max_tokens: int | None = None
+    default_max_tokens: int | None = None  # the dialect's, if the server has none
+    min_tokens: int | None = None
+    sampling: Mapping[str, float] = field(default_factory=dict)  # tunables of `SamplingParams`
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    stops: tuple[str, ...] = ()
+    stop_token_ids: frozenset[int] = frozenset()
+    ignore_eos: bool = False
+    keep_stop: bool = False  # whether the text ends with the stop string that ended it
+    skip_special_tokens: bool = True
+    add_special_tokens: bool | None = None
+    shape: StructuredOutput | None = None
+    parsed: bool = True  # whether a conversation's answer is split into its kinds of piece
+    top_logprobs: int | None = None  # beside each token's log-probability; None asks for neither
+    echo: bool = False
+    priority: int = 0  # lower runs first
+    thinking_budget: int | None = None  # tokens of reasoning, after which the thought is closed
+    bad_words: tuple[str, ...] = ()  # that the answer may not hold
+    cache_salt: str = ""  # only requests with the same salt share cached prompts
+    label: str | None = None  # the client's own name for it, which need not be unique
+
+
+class Usage(NamedTuple):
+    prompt_tokens: int
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
+
+
+class TokenLogprob(NamedTuple):
+    token: bytes
+    offset: int  # in the text, before any parsing
+    logprob: float | None  # None for a prompt's first token
+    top_logprobs: list[tuple[bytes, float]]
+    ends: bool = False  # whether it is an end-of-text token, which the text lacks
+
+
+@dataclass
+class Delta:
+    """What one choice has gained."""
+
+    index: int
+    usage: Usage  # its own, so far
+    pieces: list[Piece] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprob] = field(default_factory=list)
+    finish_reason: Finish | None = None
+    stop: str | int | None = None  # the string or token that ended it
+
+    def text(self, kind: Kind = "text") -> str:
+        return "".join(piece.text for piece in self.pieces if piece.kind == kind)
+
+    def extend(self, later: "Delta") -> None:
+        self.pieces += later.pieces
+        self.tokens += later.tokens
+        self.logprobs += later.logprobs
+        self.usage, self.finish_reason, self.stop = later.usage, later.finish_reason, later.stop
+
+
+class Generation:
+    """All the choices of one HTTP request. What its reader is too slow for gathers into deltas."""
+
+    sampling: SamplingParams  # of the first choice, with the server's defaults filled in
+
+    def __init__(self, requests: list[GenerationRequest], model: str, streamed: bool) -> None:
+        self.id, self.started = uuid.uuid4().hex, time.time()
+        self.requests, self.model, self.streamed = requests, model, streamed
+        self.fingerprint: str | None = None  # known before the first delta
+        self.prompt_ids: list[list[int]] = []  # of each request, known before the first delta
+        self.error: RequestError | None = None
+        self._firsts = [sibling == 0 for request in requests for sibling in range(request.n)]
+        self._unfinished = len(self._firsts)
+        self._usages = [Usage(0)] * len(self._firsts)
+        self._unread: dict[int, Delta] = {}
+        self._weight = 0
+        self._changed = asyncio.Event()
+
+    @property
+    def finished(self) -> bool:
+        return not self._unfinished
+
+    @property
+    def usage(self) -> Usage:
+        """So far. A prompt counts once, however many choices it has."""
+        prompts = [usage for usage, first in zip(self._usages, self._firsts, strict=True) if first]
+        return Usage(
+            sum(usage.prompt_tokens for usage in prompts),
+            sum(usage.completion_tokens for usage in self._usages),
+            sum(usage.cached_tokens for usage in prompts),
+            sum(usage.reasoning_tokens for usage in self._usages),
+        )
+
+    def start(self, usages: list[Usage]) -> None:
+        self._usages = usages
+
+    def hold(self, count: int) -> None:
+        """Counts tokens and log-probabilities that are kept until the reader takes them."""
+        self._weight += count
+        if self._weight > MAX_UNREAD:
+            advice = "Read it faster" if self.streamed else "Stream it"
+            raise RequestError(
+                f"The answer has over {MAX_UNREAD:,} unsent tokens and log-probabilities. "
+                f"{advice}, or ask for less.",
+                code="answer_too_large",
+            )
+
+    def write(self, delta: Delta) -> None:
+        if (unread := self._unread.setdefault(delta.index, delta)) is not delta:
+            unread.extend(delta)
+        self._usages[delta.index] = delta.usage
+        self._unfinished -= delta.finish_reason is not None
+        if self.streamed or self.finished:
+            self._changed.set()
+
+    def fail(self, error: RequestError) -> None:
+        self.error = self.error or error
+        self._changed.set()
+
+    async def __aiter__(self) -> AsyncIterator[list[Delta]]:
+        """Each item has all that is new, and is the last if `finished` holds as it comes."""
+        while True:
+            if self._unread:
+                deltas, self._unread, self._weight = list(self._unread.values()), {}, 0
+                yield deltas
+            elif self.finished:
+                return
+            elif self.error:
+                raise self.error
+            else:
+                self._changed.clear()
+                await self._changed.wait()
+
+    async def whole(self) -> list[Delta]:
+        """One delta for each choice, in order."""
+        while not self.finished:
+            if self.error:
+                raise self.error
+            self._changed.clear()
+            await self._changed.wait()
+        return [self._unread[index] for index in sorted(self._unread)]

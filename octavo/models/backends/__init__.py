@@ -1,0 +1,1 @@
+"""Models that transformers or ONNX Runtime runs, for want of a native family."""

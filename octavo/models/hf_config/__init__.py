@@ -1,0 +1,1 @@
+"""Reads config.json, with `hf_overrides` merged in."""

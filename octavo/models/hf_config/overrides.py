@@ -1,0 +1,78 @@
+"""Reads config.json with `hf_overrides` merged in. Every back end and the fingerprint use this."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from octavo.errors import StartupError
+from octavo.models.hf_config.override_check import check_overrides
+from octavo.models.hf_config.rope_overrides import ROPE_DICTS, ROPE_VALUES, merge_rope
+from octavo.models.layers.rope import FULL, SLIDING
+from octavo.models.loader.source import read_json
+
+_ROPE_KEYS = {*ROPE_DICTS, *ROPE_VALUES}
+_OUTER_KEYS = "model_type", "architectures", "auto_map", "quantization_config", "text_config"
+_SYNONYMS = (
+    ("dtype", "torch_dtype"),
+    ("num_experts", "num_local_experts"),
+    ("layer_types", "layers_block_type"),
+)
+# transformers saves the lists that it derives from these keys, and then prefers the lists.
+_WINDOW_KEYS = "use_sliding_window", "max_window_layers", "sliding_window_pattern"
+_NO_ROPE_KEYS = ("no_rope_layer_interval",)
+
+
+def read_config_json(folder: Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Refuses an override whose key the model does not have."""
+    config = read_json(folder / "config.json")
+    if not overrides:
+        return config
+    try:
+        check_overrides(config, overrides, folder)
+        return merge_overrides(config, overrides)
+    except (TypeError, AttributeError) as error:
+        raise StartupError(
+            f"hf_overrides or config.json holds a malformed value: {error}"
+        ) from error
+
+
+def merge_overrides(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Objects merge key by key, and any other value replaces. Neither argument is changed."""
+    if isinstance(text := config.get("text_config"), dict):
+        # Only the text model is served, so a key at the top level is meant for it.
+        inner = {
+            key: value
+            for key, value in overrides.items()
+            if key not in _OUTER_KEYS and (key in text or not isinstance(config.get(key), dict))
+        }
+        config = config | {"text_config": merge_overrides(text, inner)}
+        overrides = {k: v for k, v in overrides.items() if k in config or k not in _ROPE_KEYS}
+    merged = merge_rope(_without_stale_lists(config, overrides), overrides)
+    for key, value in overrides.items():
+        if key in _ROPE_KEYS:
+            continue
+        if isinstance(value, Mapping) and _merges_into(merged.get(key), value):
+            value = merge_overrides(merged[key], value)
+        synonyms = next((names for names in _SYNONYMS if key in names), ())
+        merged |= {name: value for name in synonyms if name in merged} | {key: value}
+    return merged
+
+
+def _merges_into(stated: Any, value: Mapping[str, Any]) -> bool:
+    """Another quantisation method has no use for the keys of the one that it replaces."""
+    if not isinstance(stated, dict):
+        return False
+    method = stated.get("quant_method")
+    return method is None or bool(value.get("quant_method", method) == method)
+
+
+def _without_stale_lists(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    def changes(keys: tuple[str, ...]) -> bool:
+        return any(key in overrides and overrides[key] != config.get(key) for key in keys)
+
+    stale = []
+    if changes(_WINDOW_KEYS) and set(config.get("layer_types") or ()) <= {FULL, SLIDING}:
+        stale.append("layer_types")
+    if changes(_NO_ROPE_KEYS):
+        stale.append("no_rope_layers")
+    return {key: value for key, value in config.items() if key not in stale}

@@ -1,0 +1,111 @@
+"""Which part of each layer a rank holds, when several run one model.
+
+A rank has some heads, some of each MLP's inner units and some of the vocabulary. The layers that
+read those give partial sums, which the ranks add up.
+"""
+
+import itertools
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from octavo.errors import StartupError
+from octavo.models.config import ModelConfig
+from octavo.models.quantization.formats import GROUP
+
+
+class Span(NamedTuple):
+    """A stretch of one of a weight's dimensions."""
+
+    start: int
+    stop: int
+    total: int
+
+    @classmethod
+    def whole(cls, total: int) -> "Span":
+        return cls(0, total, total)
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def partial(self) -> bool:
+        return self.size < self.total
+
+    def times(self, factor: int) -> "Span":
+        return Span(self.start * factor, self.stop * factor, self.total * factor)
+
+    def among(self, index: int, count: int) -> "Span":
+        """The same stretch of one of several matrices that lie in one tensor."""
+        return Span(
+            self.start + index * self.total, self.stop + index * self.total, count * self.total
+        )
+
+
+Part = tuple[str, Span]  # a layer's name, and those of its outputs to keep
+
+
+def fused(names: list[str], spans: list[Span]) -> list[Part]:
+    """Where all names are the same, that tensor holds the layers one after another."""
+    if len(set(names)) > 1:
+        return list(zip(names, spans, strict=True))
+    *offsets, total = itertools.accumulate((span.total for span in spans), initial=0)
+    return [
+        (names[0], Span(offset + span.start, offset + span.stop, total))
+        for offset, span in zip(offsets, spans, strict=True)
+    ]
+
+
+@dataclass(frozen=True)
+class Shard:
+    rank: int = 0
+    ranks: int = 1
+
+    def of(self, total: int, unit: int = 1) -> Span:
+        """As even a share as whole units allow."""
+        units = math.ceil(total / unit)
+        if units < self.ranks:
+            raise StartupError(f"a layer of {total} cannot be split over {self.ranks} ranks")
+        start, stop = (math.ceil(units * r / self.ranks) * unit for r in (self.rank, self.rank + 1))
+        return Span(start, min(stop, total), total)
+
+    def inner(self, total: int) -> Span:
+        """Cut between groups of inputs that share a scale, if there is one for each rank."""
+        return self.of(total, GROUP if total > GROUP * (self.ranks - 1) else 1)
+
+    def heads(self, config: ModelConfig) -> tuple[Span, Span]:
+        """The query heads, and the KV heads that they read. Ranks may repeat a KV head."""
+        group = config.heads // config.kv_heads
+        if self.ranks <= config.kv_heads:
+            keys = self.of(config.kv_heads)
+            return keys.times(group), keys
+        sharing, left_over = divmod(self.ranks, config.kv_heads)
+        if left_over or sharing > group:
+            raise StartupError(
+                f"tensor_parallel_size is {self.ranks}, but it must be at most the model's "
+                f"{config.kv_heads} KV heads, or a multiple of them up to its {config.heads} heads"
+            )
+        key, place = divmod(self.rank, sharing)
+        start, stop, _ = Shard(place, sharing).of(group)
+        first = key * group
+        return Span(first + start, first + stop, config.heads), Span(key, key + 1, config.kv_heads)
+
+    def narrow(self, config: ModelConfig) -> ModelConfig:
+        """The sizes of what this rank computes. Its vocabulary ends in a blank, for others' ids."""
+        if self.ranks == 1:
+            return config
+        queries, keys = self.heads(config)
+        experts = config.experts and replace(
+            config.experts,
+            size=self.inner(config.experts.size).size,
+            shared_size=config.experts.shared_size and self.inner(config.experts.shared_size).size,
+        )
+        return replace(
+            config,
+            vocab_size=self.of(config.vocab_size).size + 1,
+            intermediate_size=self.inner(config.intermediate_size).size,
+            heads=queries.size,
+            kv_heads=keys.size,
+            experts=experts,
+        )

@@ -1,0 +1,231 @@
+"""A sentence-transformers model's files, read without torch. What octavo lacks is refused by name.
+
+Both layouts are read: the library's since version 2, and the one that it writes since version 6.
+"""
+
+import glob
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from octavo.errors import StartupError, one_line
+from octavo.models.loader.source import SINGLE, TOKENIZER_FILES, ModelSource, read_json
+
+_MODULES, _OVERALL = "modules.json", "config_sentence_transformers.json"
+_OWN, _ADAPTER = "sentence_*_config.json", "adapter_config.json"
+_BACKBONE_FILES = ["config.json", _OWN, _ADAPTER, *TOKENIZER_FILES, "vocab.txt", "*.model"]
+# By each one's switch in the old layout, and in the order in which that joins them.
+_POOLINGS = {
+    "cls_token": "cls",
+    "max_tokens": "max",
+    "mean_tokens": "mean",
+    "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "weightedmean_tokens": "weightedmean",
+    "lasttoken": "lasttoken",
+}
+_ACTIVATIONS = "Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid", "LeakyReLU", "ELU", "Mish"
+_PLAIN_TEXT = {
+    "transformer_task": "feature-extraction",
+    "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
+    "module_output_name": "token_embeddings",
+}
+# The last three bear only on the library's speed, or on its encode_query and encode_document.
+_UNDERSTOOD = "max_seq_length", "do_lower_case", "unpad_inputs", "query_length", "document_length"
+_POSITIONS_FROM_TWO = "roberta", "camembert", "mpnet", "longformer", "data2vec-text"
+_UNSTATED_LENGTH = 4096
+WITH_ENCODER = "t5", "mt5", "umt5"  # the encoder-decoders whose first half loads alone
+
+
+@dataclass(frozen=True)
+class Dense:
+    path: str
+    inputs: int
+    outputs: int
+    bias: bool
+    activation: str  # a class of torch.nn
+    residual: bool
+
+
+@dataclass(frozen=True)
+class Normalize:
+    pass
+
+
+@dataclass(frozen=True)
+class EmbeddingConfig:
+    name: str
+    source: ModelSource
+    path: str  # of the transformer, within the model's folder
+    context_length: int
+    lower_case: bool
+    prompt: str  # goes before every text
+    pools_prompt: bool
+    poolings: tuple[str, ...]  # their vectors are joined
+    head: tuple[Dense | Normalize, ...]
+    dimensions: int
+
+    def folder(self) -> Path:
+        return _backbone(self.source, self.path)
+
+    def weight_files(self, progress: bool = False) -> dict[str, list[Path]]:
+        """By the path of each module that has weights."""
+        from safetensors import SafetensorError, safe_open
+
+        paths = [self.path, *(step.path for step in self.head if isinstance(step, Dense))]
+        found = {path: self._weights(path, progress) for path in paths}
+        for file in (f for files in found.values() for f in files if f.suffix == ".safetensors"):
+            try:
+                safe_open(file, "numpy")
+            except (SafetensorError, OSError) as error:
+                raise StartupError(f"cannot read {file}: {one_line(error)}") from error
+        return found
+
+    def _weights(self, path: str, progress: bool) -> list[Path]:
+        if not path:
+            return self.source.weight_files(progress)
+        for name in (SINGLE, "pytorch_model.bin"):
+            if (file := self.source.fetch(_within(path, name), progress) / path / name).is_file():
+                return [file]
+        raise StartupError(f"embedding model {self.name!r} lacks its weights file {path}/{SINGLE}")
+
+
+class _UnsupportedError(Exception):
+    """Names the part of a model that octavo lacks."""
+
+
+def read_embedding_config(name: str, source: ModelSource) -> EmbeddingConfig:
+    source = source.pinned(top := [_MODULES, _OVERALL, "config.json"])
+    if not ((folder := source.fetch(top)) / _MODULES).is_file():
+        raise StartupError(
+            f"embedding model {name!r} has no {_MODULES}, so it is no sentence-transformers "
+            "model; a chat model goes under --model"
+        )
+    try:
+        return _read(name, source, folder)
+    except _UnsupportedError as error:
+        raise StartupError(f"embedding model {name!r} has {error}, which is unsupported") from None
+    except (OSError, ValueError, TypeError, LookupError, AttributeError) as error:
+        reason = f"{type(error).__name__}: {one_line(error)}"
+        raise StartupError(f"embedding model {name!r} has a malformed config ({reason})") from error
+
+
+def _read(name: str, source: ModelSource, folder: Path) -> EmbeddingConfig:
+    overall = _optional(folder / _OVERALL)
+    _require(overall, model_type="SentenceTransformer")
+    modules = _modules(folder / _MODULES)
+    (_, path), (_, pooling_path), *rest = modules
+    source.fetch([file for _, place in modules[1:] for file in _within(place, "config.json")])
+    backbone = _backbone(source, path)
+    model, own = read_json(backbone / "config.json"), _transformer(backbone)
+    if model.get("is_encoder_decoder") and model["model_type"] not in WITH_ENCODER:
+        raise _UnsupportedError(f"an encoder-decoder of type {model['model_type']!r}")
+    if (code := (model.get("auto_map") or {}).get("AutoModel")) and not source.trust_remote_code:
+        raise StartupError(
+            f"embedding model {name!r} runs code of its own ({code}): "
+            "read it, and if you trust it, give --trust-remote-code"
+        )
+
+    pooling = read_json(folder / pooling_path / "config.json")
+    poolings = _poolings(pooling)
+    width = int(pooling.get("word_embedding_dimension") or pooling["embedding_dimension"])
+    head = tuple(_step(kind, folder, place) for kind, place in rest)
+    widths = [width * len(poolings), *(step.outputs for step in head if isinstance(step, Dense))]
+    default = overall.get("default_prompt_name")
+    config = EmbeddingConfig(
+        name=name,
+        source=source,
+        path=path,
+        context_length=_context_length(own, model, _optional(backbone / "tokenizer_config.json")),
+        lower_case=bool(own.get("do_lower_case")),
+        prompt=str(overall["prompts"][default] or "") if default else "",
+        pools_prompt=bool(pooling.get("include_prompt", True)),
+        poolings=poolings,
+        head=head,
+        dimensions=widths[-1],
+    )
+    kept = int(overall.get("truncate_dim") or config.dimensions)
+    return replace(config, dimensions=min(kept, config.dimensions))
+
+
+def _modules(file: Path) -> list[tuple[str, str]]:
+    """Each one's class and path."""
+    modules: list[tuple[str, str]] = []
+    for entry in json.loads(file.read_bytes()):
+        package, _, kind = entry["type"].rpartition(".")
+        place = PurePosixPath(entry["path"])
+        due = [["Transformer"], ["Pooling"], ["Dense", "Normalize", "Dropout"]]
+        if (
+            package.split(".")[0] != "sentence_transformers"
+            or kind not in due[min(len(modules), 2)]
+        ):
+            raise _UnsupportedError(f"{entry['type']} as module {len(modules)}")
+        if place.is_absolute() or ".." in place.parts:
+            raise _UnsupportedError(f"a module outside its folder, at {place}")
+        if kind != "Dropout":  # which acts only in training
+            modules.append((kind, "/".join(place.parts)))
+    if len(modules) < 2:
+        raise _UnsupportedError("no Pooling module")
+    return modules
+
+
+def _transformer(backbone: Path) -> dict[str, Any]:
+    if (backbone / _ADAPTER).is_file():
+        raise _UnsupportedError(f"an unmerged adapter ({_ADAPTER})")
+    files = [backbone / "sentence_bert_config.json", *sorted(backbone.glob(_OWN))]
+    own: dict[str, Any] = next(filter(None, map(_optional, files)), {})
+    for key, value in own.items():
+        asks = value.keys() - {"trust_remote_code"} if isinstance(value, dict) else value
+        if asks and key not in _UNDERSTOOD:
+            _require(own, **{key: _PLAIN_TEXT.get(key)})
+    return own
+
+
+def _poolings(raw: dict[str, Any]) -> tuple[str, ...]:
+    switched = [mode for key, mode in _POOLINGS.items() if raw.get(f"pooling_mode_{key}")]
+    given = raw.get("pooling_mode") or switched or "mean"
+    modes = (given,) if isinstance(given, str) else tuple(given)
+    if not set(modes) <= set(_POOLINGS.values()):
+        raise _UnsupportedError(f"pooling_mode = {given!r}")
+    return modes
+
+
+def _step(kind: str, folder: Path, path: str) -> Dense | Normalize:
+    raw = (read_json if kind == "Dense" else _optional)(folder / path / "config.json")
+    _require(raw, module_input_name="sentence_embedding", module_output_name="sentence_embedding")
+    if kind == "Normalize":
+        return Normalize()
+    function = raw.get("activation_function", "torch.nn.Tanh")
+    if not function.startswith("torch.nn.") or function.split(".")[-1] not in _ACTIVATIONS:
+        raise _UnsupportedError(f"activation_function = {function!r}")
+    sizes = int(raw["in_features"]), int(raw["out_features"])
+    bias, residual = bool(raw.get("bias", True)), bool(raw.get("use_residual"))
+    return Dense(path, *sizes, bias, function.split(".")[-1], residual)
+
+
+def _context_length(own: dict[str, Any], model: dict[str, Any], tokenizer: dict[str, Any]) -> int:
+    positions = model.get("max_position_embeddings") or 0
+    positions -= 2 * any(kind in model["model_type"] for kind in _POSITIONS_FROM_TWO)
+    stated = own.get("max_seq_length") or tokenizer.get("model_max_length") or 0
+    # transformers writes 1e30 for no limit.
+    return min((int(n) for n in (stated, positions) if 0 < n < 1e9), default=_UNSTATED_LENGTH)
+
+
+def _require(raw: dict[str, Any], **expected: object) -> None:
+    for key, value in expected.items():
+        if raw.get(key) not in (None, value):
+            raise _UnsupportedError(f"{key} = {raw[key]!r}")
+
+
+def _backbone(source: ModelSource, path: str) -> Path:
+    return (
+        source.fetch(_within(path, *_BACKBONE_FILES, *["*.py"] * source.trust_remote_code)) / path
+    )
+
+
+def _within(path: str, *patterns: str) -> list[str]:
+    return [f"{glob.escape(path)}/{pattern}" if path else pattern for pattern in patterns]
+
+
+def _optional(file: Path) -> dict[str, Any]:
+    return read_json(file) if file.is_file() else {}

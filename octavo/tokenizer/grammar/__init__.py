@@ -1,0 +1,1 @@
+"""Compiles JSON schemas and tool definitions into llguidance grammars."""

@@ -1,0 +1,96 @@
+"""Finds a tool's parameters for the XML format of calls, which has one flat list of them.
+
+Where a schema has branches, the list takes what any of them takes.
+"""
+
+import json
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from octavo.tokenizer.grammar import bare_values, schemas
+from octavo.tokenizer.types import Json
+
+
+class Parameters(NamedTuple):
+    listed: Json  # each one's schema
+    required: list[str]
+    others: Json | bool  # the schema of those that are not listed; True is any string
+
+
+_ANY, _NONE = Parameters({}, [], True), Parameters({}, [], False)
+
+
+def parameters_of(root: Json, is_usable: Callable[[Json], bool]) -> Parameters:
+    """`is_usable` checks the parts that llguidance passed over when it accepted the root."""
+    referenced: dict[str, Parameters] = {}
+
+    def find(node: Any) -> Parameters:
+        if not isinstance(node, dict):
+            return _NONE if node is False else _ANY
+        unevaluated = node.get("unevaluatedProperties")
+        if isinstance(unevaluated, dict) and is_usable(unevaluated):
+            node = {"additionalProperties": unevaluated} | node
+        parts = [_own(node, root), *map(find, node.get("allOf", []))]
+        if reference := node.get("$ref"):
+            if reference not in referenced:
+                referenced[reference] = _ANY  # in case it leads back here
+                referenced[reference] = find(schemas.resolved({"$ref": reference}, root))
+            parts.append(referenced[reference])
+        conditional = [each for each in _conditional(node) if is_usable(each)]
+        for branches in node.get("anyOf"), node.get("oneOf"), conditional and [{}, *conditional]:
+            parts += [_either([*map(find, branches)], root)] if branches else []
+        return _all(parts)
+
+    return find(schemas.closed_at_top(schemas.resolved(root, root)))
+
+
+def _conditional(node: Json) -> list[Json]:
+    """The schemas that apply only to some calls."""
+    found = [node[key] for key in ("then", "else") if key in node]
+    for key in "dependentSchemas", "dependencies":
+        found += node[key].values() if isinstance(node.get(key), dict) else ()
+    return [each for each in found if isinstance(each, dict)]
+
+
+def _own(node: Json, root: Json) -> Parameters:
+    others = node.get("additionalProperties")
+    unlisted = [*node.get("patternProperties", {}).values(), *([] if others is None else [others])]
+    return Parameters(
+        node.get("properties", {}),
+        node.get("required", []),
+        _union([True if each == {} else each for each in unlisted or [True]], root),
+    )
+
+
+def _all(parts: list[Parameters]) -> Parameters:
+    """Of the parts that describe a parameter, the first holds."""
+    listed: Json = {}
+    for part in parts:
+        listed |= {key: node for key, node in part.listed.items() if key not in listed}
+    required = [*dict.fromkeys(key for part in parts for key in part.required)]
+    others = next((part.others for part in parts if part.others is not True), True)
+    return Parameters(listed, required, others)
+
+
+def _either(branches: list[Parameters], root: Json) -> Parameters:
+    by_key: dict[str, list[Any]] = {}
+    for branch in branches:
+        for key, node in branch.listed.items():
+            by_key.setdefault(key, []).append(node)
+    return Parameters(
+        {key: _union(nodes, root) for key, nodes in by_key.items()},
+        [key for key in branches[0].required if all(key in each.required for each in branches)],
+        _union([branch.others for branch in branches], root),
+    )
+
+
+def _union(nodes: list[Any], root: Json) -> Json | bool:
+    """What fits any of the schemas. If only some are bare strings, it is any bare string."""
+    nodes = [*{json.dumps(node): node for node in nodes if node is not False}.values()]
+    if len(nodes) < 2:
+        return nodes[0] if nodes else False
+    if True in nodes:
+        return True
+    flat = [b for node in nodes for b in (node["anyOf"] if node.keys() == {"anyOf"} else [node])]
+    *each, whole = (bare_values.spelling_of(n, root)[0] for n in [*nodes, {"anyOf": flat}])
+    return True if whole == "json" and set(each) != {"json"} else {"anyOf": flat}

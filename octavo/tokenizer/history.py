@@ -1,0 +1,143 @@
+"""Rewrites of a conversation, for chat templates that would drop or refuse some of its messages.
+
+Each keeps every message's text, and leaves a conversation that does not need it as it is.
+"""
+
+import hashlib
+import itertools
+import json
+
+from octavo.tokenizer.types import Json
+
+_FILLER = "..."  # the text of a turn that a template insists on
+
+
+def fold_system_messages(messages: list[Json], keep_first: bool) -> list[Json]:
+    """Moves system messages into the nearest user turn or tool result, where they stand."""
+    folded: list[Json] = []
+    unplaced = ""
+    for message in messages:
+        role, before = message["role"], folded[-1]["role"] if folded else None
+        if role == "system" and before not in (None, "assistant"):
+            folded[-1] = _with_text(folded[-1], folded[-1]["content"], message["content"])
+        elif role == "system" and (folded or not keep_first):
+            unplaced = _join(unplaced, message["content"])
+        elif unplaced and role == "assistant":
+            folded += [{"role": "user", "content": unplaced}, message]
+            unplaced = ""
+        else:
+            folded.append(_with_text(message, unplaced, message["content"]))
+            unplaced = ""
+    return [*folded, {"role": "user", "content": unplaced}] if unplaced else folded
+
+
+def alternate_roles(messages: list[Json]) -> list[Json]:
+    """Makes the user and the assistant take turns, the user first. Tool use is no turn."""
+    turns: list[Json] = []
+    expected = "user"
+    for message in messages:
+        role = message["role"]
+        if _is_turn(message) and turns and _is_turn(turns[-1]) and turns[-1]["role"] == role:
+            turns[-1] = _with_text(turns[-1], turns[-1]["content"], message["content"])
+            continue
+        opens_with_tools = role != "system" and all(turn["role"] == "system" for turn in turns)
+        if role != expected and (_is_turn(message) or opens_with_tools):
+            turns.append({"role": expected, "content": _FILLER})
+            expected = _other(expected)
+        turns.append(message)
+        if _is_turn(message):
+            expected = _other(expected)
+    return turns
+
+
+def add_user_turn(messages: list[Json]) -> list[Json]:
+    """Gives a conversation without a user's turn one, after its system messages."""
+    if any(message["role"] == "user" for message in messages):
+        return messages
+    system = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
+    return [*system, {"role": "user", "content": _FILLER}, *messages[len(system) :]]
+
+
+def fill_empty_turns(messages: list[Json]) -> list[Json]:
+    return [
+        message | {"content": _FILLER} if _is_turn(message) and not message["content"] else message
+        for message in messages
+    ]
+
+
+def split_text_from_calls(messages: list[Json]) -> list[Json]:
+    """Makes the text that comes before tool calls a message of its own."""
+    split: list[Json] = []
+    for message in messages:
+        if message["content"] and "tool_calls" in message:
+            split.append({"role": message["role"], "content": message["content"]})
+            message = message | {"content": ""}
+        split.append(message)
+    return split
+
+
+def one_call_a_message(messages: list[Json]) -> list[Json]:
+    """Splits parallel calls, which Llama 3's templates refuse."""
+    split: list[Json] = []
+    for message in messages:
+        split += [message | {"tool_calls": [c]} for c in message.get("tool_calls", ())] or [message]
+    return split
+
+
+def shorten_call_ids(messages: list[Json]) -> list[Json]:
+    """Gives each call an id of nine letters and digits, as Mistral's templates demand."""
+
+    def short(call_id: str) -> str:
+        fits = len(call_id) == 9 and call_id.isalnum()
+        return call_id if fits else hashlib.sha256(call_id.encode()).hexdigest()[:9]
+
+    def shortened(message: Json) -> Json:
+        if calls := message.get("tool_calls"):
+            return message | {"tool_calls": [call | {"id": short(call["id"])} for call in calls]}
+        if message["role"] == "tool":
+            return message | {"tool_call_id": short(message.get("tool_call_id", ""))}
+        return message
+
+    return list(map(shortened, messages))
+
+
+def write_out_tool_use(messages: list[Json]) -> list[Json]:
+    """Turns calls into the assistant's text, and results into the user's, in Hermes's format."""
+    plain: list[Json] = []
+    for results, run in itertools.groupby(messages, lambda m: m["role"] == "tool"):
+        if results:
+            texts = (f"<tool_response>\n{m['content']}\n</tool_response>" for m in run)
+            plain.append({"role": "user", "content": "\n".join(texts)})
+        else:
+            plain += map(_with_written_calls, run)
+    return plain
+
+
+def as_parts(messages: list[Json]) -> list[Json]:
+    """Wraps each text in a list of parts, the only form that some vision templates read."""
+    return [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+
+
+def _with_written_calls(message: Json) -> Json:
+    calls = [
+        f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>"
+        for call in message.get("tool_calls", ())
+    ]
+    others = {key: value for key, value in message.items() if key != "tool_calls"}
+    return others | {"content": "\n".join(filter(None, [message["content"], *calls]))}
+
+
+def _is_turn(message: Json) -> bool:
+    return message["role"] in ("user", "assistant") and "tool_calls" not in message
+
+
+def _other(role: str) -> str:
+    return "assistant" if role == "user" else "user"
+
+
+def _with_text(message: Json, *texts: str) -> Json:
+    return message | {"content": _join(*texts)}
+
+
+def _join(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))

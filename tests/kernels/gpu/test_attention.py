@@ -1,0 +1,129 @@
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+
+from octavo_kernels.ops import FP8, Batch, CacheShape, Kind
+from tests.support.gpu import ON_GPU, assert_same_rows, blank, filled, ints, launch
+
+pytestmark = pytest.mark.gpu
+SCALES = [(0.03, 0.02)]
+
+
+def cache_of(ops, kv_heads, head_dim, block_size, dtype, blocks):
+    """Full of NaN."""
+    (cache,) = ops.cache(CacheShape(1, kv_heads, head_dim, block_size, dtype, SCALES), blocks)
+    cache.data.view(torch.uint8).fill_(0xFF)
+    return cache
+
+
+def batch_of(spans, tables, block_size, longest):
+    """Each sequence brings the positions of its span."""
+    slots = [
+        t[p // block_size] * block_size + p % block_size
+        for s, t in zip(spans, tables, strict=True)
+        for p in s
+    ]
+    return Batch(
+        ints([len(spans)]),
+        ints([0, *itertools.accumulate(map(len, spans))]),
+        ints([position for span in spans for position in span]),
+        ints(slots),
+        ints([0, *itertools.accumulate(map(len, tables))][:-1]),
+        ints([block for table in tables for block in table]),
+        longest,
+    )
+
+
+class Texts:
+    """Sequences whose keys and values the reference has cached, in scattered blocks."""
+
+    def __init__(self, ops, lengths, kv_heads, group, head_dim, block_size, dtype):
+        self.ops, self.block_size, self.longest = ops, block_size, max(lengths)
+        self.width, each = kv_heads * group * head_dim, self.longest // block_size + 1
+        self.tables = torch.randperm(len(lengths) * each).view(-1, each).tolist()
+        self.cache = cache_of(ops, kv_heads, head_dim, block_size, dtype, len(lengths) * each)
+        self.qkv = [torch.randn(n, kv_heads * (group + 2) * head_dim) for n in lengths]
+        rows, batch = self.step(list(map(range, lengths)))
+        ops.reference.rotary(rows, None, None, 0, self.cache, batch)
+
+    def step(self, spans):
+        values = torch.cat([qkv[s.start : s.stop] for qkv, s in zip(self.qkv, spans, strict=False)])
+        batch = batch_of(spans, self.tables[: len(spans)], self.block_size, self.longest)
+        return filled(self.ops, values, Kind.NARROW), batch
+
+    def attend(self, spans, window, *scores):
+        """The result, the reference's, and whether the spans were spread over programs."""
+        rows, batch = self.step(spans)
+        found, expected = (blank(self.ops, rows, self.width, Kind.OPERAND) for _ in "12")
+        launches = launch(
+            self.ops, len(rows.live), "attention", found, rows, self.cache, batch, window, *scores
+        )
+        self.ops.reference.attention(expected, rows, self.cache, batch, window, *scores)
+        return found, expected, launches[0].grid[2] > 1
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, FP8])
+@pytest.mark.parametrize(
+    ("head_dim", "normed", "rotated"),
+    [(2, 0, 2), (24, 1, 24), (128, 1, 0), (256, 0, 256), (128, 0, 96), (22, 1, 6)],
+)
+def test_rotary_matches_the_reference(ops, dtype, head_dim, normed, rotated):
+    values, batch = torch.randn(7, 10 * head_dim), batch_of([range(13, 20)], [[2, 0]], 16, 20)
+    values[0, -1] = 1e4  # beyond an FP8 cache
+    angles = filled(ops, torch.randn(7, rotated)) if rotated else None
+    norms = tuple(ops.vector(torch.randn(head_dim)) for _ in "qk") if normed else None
+    found, expected = (filled(ops, values, Kind.NARROW) for _ in "12")
+    ours, theirs = (cache_of(ops, 2, head_dim, 16, dtype, 3) for _ in "12")
+    launch(ops, 8, "rotary", found, angles, norms, 1e-6, ours, batch)
+    ops.reference.rotary(expected, angles, norms, 1e-6, theirs, batch)
+    assert_same_rows(found, expected)
+    step = torch.finfo(dtype).eps
+    torch.testing.assert_close(
+        ours.data.float(), theirs.data.float(), atol=0.01, rtol=step, equal_nan=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("kv_heads", "group", "head_dim", "block_size", "dtype", "window", "scores"),
+    [
+        (2, 3, 24, 16, torch.bfloat16, 0, ()),
+        (1, 1, 2, 48, torch.bfloat16, 1, ()),
+        (1, 7, 64, 16, FP8, 100, (0.3, 2)),
+        (1, 4, 128, 32, FP8, 0, (0.02,)),
+        (1, 2, 256, 16, torch.bfloat16, 270, (0.2, 5)),
+        (1, 40, 80, 16, torch.bfloat16, 7, ()),
+    ],
+)
+def test_mixed_prefill_and_decode_match_the_reference(
+    ops, kv_heads, group, head_dim, block_size, dtype, window, scores
+):
+    texts = Texts(ops, [300, 1, 23, 257], kv_heads, group, head_dim, block_size, dtype)
+    for spans in [[range(299, 300)], [range(250, 270), range(1), range(23), range(256, 257)]]:
+        found, expected, _ = texts.attend(spans, window, *scores)
+        assert_same_rows(found, expected, 0.02)
+
+
+@pytest.mark.parametrize(("dtype", "window", "cap"), [(torch.bfloat16, 0, 0), (FP8, 300, 3)])
+def test_decoded_equals_prefilled_whichever_kernel_folds_the_spans(ops, dtype, window, cap):
+    length, rows, kv_heads, head_dim = (5000, 1500, 8, 128) if ON_GPU else (800, 150, 1, 32)
+    texts = Texts(ops, [length], kv_heads, 4, head_dim, 16, dtype)
+    whole, expected, spread = texts.attend([range(length - rows, length)], window, None, cap)
+    assert_same_rows(whole, expected, 0.02)
+    assert not spread
+    for first, end in [(-1, 0), (-37, -29), (-rows, 1 - rows)]:
+        part, _, spread = texts.attend([range(length + first, length + end)], window, None, cap)
+        assert spread and torch.equal(part.live, whole.live[rows + first : rows + end])
+
+
+def test_more_sequences_than_one_scan_holds(ops):
+    """All but three bring no row, to spare the interpreter."""
+    texts = Texts(ops, [2, 3, 4], 1, 2, 16, 16, torch.bfloat16)
+    rows, batch = texts.step([range(1, 2), range(2, 3), range(3, 4)])
+    found, expected = (blank(ops, rows, texts.width, Kind.NARROW) for _ in "12")
+    ops.reference.attention(expected, rows, texts.cache, batch, 0)
+    row_starts, table_starts = ints([0] + [1] * 256 + [2, 3]), ints([0] * 256 + [1, 2])
+    sparse = replace(batch, sequences=ints([258]), row_starts=row_starts, table_starts=table_starts)
+    launch(ops, 3, "attention", found, rows, texts.cache, sparse, 0)
+    assert_same_rows(found, expected, 0.02)

@@ -1,0 +1,265 @@
+"""The real stages and the real routes, joined in one process without Ray."""
+
+import asyncio
+import contextlib
+import json
+import socket
+import threading
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import anthropic
+import torch
+import uvicorn
+from safetensors.torch import save_file
+
+from octavo.api.app import create_app
+from octavo.api.middleware.drain import Drain
+from octavo.api.routes.observability import Observability
+from octavo.config.api_keys import KeyStore
+from octavo.config.embedding_model import resolve_embedding
+from octavo.config.served_model import resolve
+from octavo.config.settings import Settings
+from octavo.engine.sample.structured_output import Grammars
+from octavo.engine.startup.build import load_engine
+from octavo.frontend.embeddings import EmbeddingPipeline
+from octavo.frontend.model_registry import (
+    ChatEntry,
+    EmbeddingEntry,
+    Health,
+    ModelRegistry,
+    ReplicaCheck,
+)
+from octavo.frontend.pipeline import Pipeline
+from octavo.models.loader.tokenizer import load_tokenizer
+from octavo.observability.metrics_aggregator import MetricsAggregator
+from octavo.replica.engine_loop import EngineLoop
+from octavo.replica.output_streams import OutputStreams
+from octavo.replica.unary_requests import UnaryRequests
+from octavo.tokenizer.detokenizer import IncrementalDetokenizer
+from octavo.tokenizer.tokenizer import PromptTokenizer
+from octavo.tokenizer.tokenizer_pool import TokenizerPool
+from octavo.tokenizer.vocabulary import GrammarVocabulary
+from tests.support.engines import eventually, load
+from tests.support.live_server import client_of
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def minilm():
+    """As the library itself loads it."""
+    from sentence_transformers import SentenceTransformer
+
+    config = resolve_embedding(Settings(embedding_model=MINILM))
+    return SentenceTransformer(str(config.weight_files()[""][0].parent), device="cpu")
+
+
+def save_adapter(folder, width):
+    """For a model from `save_tiny`. It changes the second layer's keys and values."""
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2}))
+    layer, seeded = "base_model.model.model.layers.0.mlp.up_proj", torch.Generator().manual_seed(0)
+    tensors = {
+        f"{layer}.lora_{half}.weight": 0.2 * torch.randn(shape, generator=seeded)
+        for half, shape in {"A": (2, width), "B": (150, 2)}.items()
+    }
+    save_file(tensors, folder / "adapter_model.safetensors")
+    return str(folder)
+
+
+class Stages:
+    def __init__(self, folder, tokenizer, context=2048, config=None, **engine):
+        self.tokenizer, self.context = tokenizer, context
+        self.use_template(None)
+        self.decoder = IncrementalDetokenizer(tokenizer.backend_tokenizer)
+        self.engine = (
+            load_engine(config) if config else load(folder, disable_speculation=False, **engine)
+        )
+        self.grammars = Grammars(lambda: GrammarVocabulary(folder), self.engine.runner.logits.width)
+        self.output_streams = OutputStreams(
+            self.grammars.attach, self.admit, lambda ids: self.way_in.abort(ids), "fingerprint"
+        )
+        call = asyncio.get_running_loop().call_soon_threadsafe
+        self.way_in = self.loop = EngineLoop(
+            self.engine, lambda o: call(self.deliver, o), print, 0, replica="only"
+        )
+        self.unary_requests = UnaryRequests(self.loop)
+        self.aborts_to_lose, self.broken, self.decodes, self.calls = 0, False, 0, 0
+        self.given_up, self.started, self.admitted = False, asyncio.Event(), []
+        self.started.set()
+
+    def deliver(self, outputs):
+        self.output_streams.deliver(self.unary_requests.take_own(outputs))
+
+    def use_template(self, template):
+        self.lanes = TokenizerPool(PromptTokenizer(self.tokenizer, self.context, template))
+
+    @contextlib.contextmanager
+    def saying(self, text):
+        """The model all but insists on this text and then its end. A grammar can still stop it."""
+        runner, ids = self.engine.runner, self.tokenizer.encode(text) + [2] * 99
+        forward = runner.forward
+
+        def biased(chunks):
+            forward(chunks)
+            rows = (each for c in chunks if c.samples for each in (c.sequence, *c.draft))
+            for row, sequence in enumerate(rows):
+                runner.logits.data[row, ids[min(sequence.generated, len(ids) - 1)]] += 1000
+
+        runner.forward = biased
+        try:
+            yield
+        finally:
+            runner.forward = forward
+
+    @property
+    def last_prompt(self):
+        return self.tokenizer.decode(self.admitted[-1].prompt)
+
+    async def admit(self, requests):
+        await self.started.wait()
+        await asyncio.sleep(0.01)
+        self.admitted = requests
+        return self.way_in.submit([requests])[0]
+
+    async def encode(self, jobs):
+        return await self.lanes.encode(jobs)
+
+    async def detokenize(self, ids):
+        return await self.lanes.detokenize(ids)
+
+    async def generate(self, requests):
+        self.calls += 1
+        messages = self.output_streams.generate("ingress", requests)
+        try:
+            async for message in messages:
+                if self.broken:
+                    raise ConnectionError
+                yield message
+        finally:
+            self.calls -= 1
+            await messages.aclose()
+
+    async def abort(self, ids):
+        self.aborts_to_lose -= 1
+        if self.aborts_to_lose < 0:
+            self.way_in.abort(ids)
+
+    async def decode(self, jobs):
+        self.decodes += 1
+        return list(map(self.decoder, jobs))
+
+    async def failed(self, stage):
+        return self.given_up
+
+
+class Probe:
+    def __init__(self, stages):
+        self.stages = stages
+
+    async def look(self):
+        runtime = self.stages.engine.runtime
+        return Health("ok", runtime, ((runtime, self.stages.loop.stats()),))
+
+    async def generate(self):
+        return [ReplicaCheck("generator", 0, "only", await self.stages.unary_requests.probe())]
+
+
+class Alone:
+    """The replicas, as a hub of events sees them."""
+
+    name = "ingress"
+
+    def __init__(self, stages, model="org/wide"):
+        self.observer, self.names = (
+            stages.loop.observer,
+            {"deployment": "Generator", "model": model},
+        )
+        self.ledger = MetricsAggregator()
+
+    async def deployments(self):
+        up = {"status": "HEALTHY", "replicas": {"RUNNING": 1}}
+        return [{"name": "Generator", "kind": "generator", "model": self.names["model"]} | up]
+
+    async def generators(self, ask):
+        report = self.observer.report(ask)
+        return {report.replica: report._replace(state=report.state and report.state | self.names)}
+
+    async def other_ingresses(self, ask):
+        return []
+
+    async def post(self, sheet):
+        return self.ledger.post(sheet)
+
+
+class Embedders:
+    """The embedder and its probe."""
+
+    def __init__(self, config):
+        from octavo.models.pooling.model import EmbeddingModel
+
+        self.model, self.jobs, self.status = EmbeddingModel(config), [], "ok"
+        self.runner = ThreadPoolExecutor(1)
+
+    async def read(self, job):
+        return self.model.read(job)
+
+    async def embed(self, job):
+        self.jobs.append(job)
+        return (await asyncio.wrap_future(self.runner.submit(self.model.embed, [job])))[0]
+
+    async def failed(self, stage):
+        return self.status == "failed"
+
+    async def look(self):
+        return Health(self.status)
+
+    async def generate(self):
+        return []
+
+
+@contextlib.contextmanager
+def serving(folder, keys=(), **given):
+    defaults = {"served_model_name": "org/wide", "device": "cpu", "num_blocks": 256}
+    settings = Settings(model=str(folder), **defaults | given)
+    listener = socket.create_server(("127.0.0.1", 0))
+    rig = types.SimpleNamespace(url=f"http://127.0.0.1:{listener.getsockname()[1]}", server=None)
+    rig.openai = client_of(rig.url)
+    rig.anthropic = anthropic.Anthropic(base_url=rig.url, api_key="-", max_retries=0, timeout=200)
+
+    async def main():
+        model = resolve(settings)
+        config = settings.engine_config(
+            source=model.source, lora_modules=model.adapters, draft_model=model.draft
+        )
+        rig.stages = stages = Stages(folder, load_tokenizer(folder), model.context_length, config)
+        offer = ChatEntry(model, settings, Pipeline(stages, model, settings), Probe(stages))
+        if embedding := resolve_embedding(settings):
+            rig.embedders = embedders = Embedders(embedding)
+            pipeline = EmbeddingPipeline(embedders, embedding, settings)
+            embedding = EmbeddingEntry(embedding, pipeline, embedders)
+        registry = ModelRegistry([offer], embedding)
+
+        async def cancel(name, tenant):
+            return registry.cancel(name, tenant)
+
+        alone = Alone(stages, model.name)
+        environ = {"OCTAVO_API_KEY": "\n".join(keys)} if keys else {}
+        store = KeyStore(settings.api_key_file, settings.admin_key_file, environ)
+        drain, loop = Drain(registry.fail_all), asyncio.get_running_loop()
+        rig.drain = lambda seconds: asyncio.run_coroutine_threadsafe(drain(seconds), loop)
+        observatory = Observability(alone, alone.post, settings)
+        app = create_app(registry, observatory, settings, cancel, store, drain)
+        rig.server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False))
+        await rig.server.serve([listener])
+        stages.loop.stop()
+
+    thread = threading.Thread(target=asyncio.run, args=[main()], daemon=True)
+    thread.start()
+    eventually(lambda: (rig.server and rig.server.started) or not thread.is_alive(), 120)
+    assert thread.is_alive(), "the server failed to start"
+    try:
+        yield rig
+        eventually(lambda: rig.stages.loop.idle and not rig.stages.loop.stats().used_blocks)
+    finally:
+        rig.server.should_exit = True
+        thread.join(30)

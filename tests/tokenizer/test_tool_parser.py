@@ -1,0 +1,70 @@
+import itertools
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from octavo.tokenizer import chat_formats as formats
+from octavo.tokenizer.tool_parser import OutputParser, Syntax
+
+FORMATS = formats.HERMES, formats.QWEN_XML, formats.LLAMA, *formats.MISTRAL
+
+
+def parsed(syntax, text, cuts=()):
+    parser, edges = OutputParser(syntax), [0, *sorted(cuts), len(text)]
+    pieces = [piece for a, b in itertools.pairwise(edges) for piece in parser.feed(text[a:b])]
+    runs = itertools.groupby(pieces + parser.feed("", final=True), lambda piece: piece.kind)
+    return [(kind, "".join(piece.text for piece in run)) for kind, run in runs], parser.called
+
+
+@pytest.mark.parametrize(
+    ("thought", "text", "expected"),
+    [
+        ("optional", "\n<think>\nhm\n</think>\n\nHi ", [("reasoning", "hm"), ("text", "Hi ")]),
+        ("optional", "<think>\n\n</think>\n\nHi", [("text", "Hi")]),
+        ("optional", "<think>cut off</th", [("reasoning", "cut off</th")]),
+        ("optional", " <thing>", [("text", " <thing>")]),
+        ("optional", "say <think>a</think>", [("text", "say <think>a</think>")]),
+        ("open", "hm</think>Hi</think>", [("reasoning", "hm"), ("text", "Hi</think>")]),
+        ("none", "<think>a</think>", [("text", "<think>a</think>")]),
+    ],
+)
+def test_only_a_leading_thought_is_reasoning(thought, text, expected):
+    assert parsed(Syntax(thought), text, range(len(text)))[0] == expected
+
+
+fragments = [*'{}"\\ \nxé', "null", "<think>", "</think>", "<parameter=k>\n", "\n</parameter>"]
+fragments += [
+    part for f in FORMATS for part in (*f.triggers, f.lead, f.after_name, f.after_arguments)
+]
+
+
+@settings(max_examples=500)
+@given(
+    st.sampled_from([None, *FORMATS]),
+    st.sampled_from(["none", "optional", "open"]),
+    st.lists(st.sampled_from(fragments), max_size=14).map("".join),
+    st.lists(st.integers(0, 120)),
+)
+def test_the_pieces_do_not_depend_on_where_the_text_is_cut(form, thought, text, cuts):
+    syntax = Syntax(thought, form)
+    assert parsed(syntax, text, [min(cut, len(text)) for cut in cuts]) == parsed(syntax, text)
+    assert parsed(syntax, text, range(len(text))) == parsed(syntax, text)
+
+
+texts = st.lists(st.sampled_from([*'{}"\\\né ', "</tool_call>", '{"name": "'])).map("".join)
+values = st.recursive(
+    texts | st.integers(), lambda v: st.lists(v) | st.dictionaries(texts, v), max_leaves=4
+)
+
+
+@given(
+    st.sampled_from([f for f in FORMATS if not f.xml]), st.dictionaries(texts, values, max_size=3)
+)
+def test_arguments_come_whole_whatever_their_strings_hold(form, arguments):
+    call = f"f{form.after_name}{json.dumps(arguments)}{form.after_arguments}"
+    opening = form.triggers[0] + form.lead
+    text = opening + call + (form.joint or opening) + call + form.end
+    expected = [("call", "f"), ("arguments", json.dumps(arguments))] * 2
+    assert parsed(Syntax("none", form), text, range(len(text))) == (expected, True)
