@@ -70,7 +70,7 @@ class Ingress:
         return self._registry.cancel(name, tenant)
 
     async def observe(self, ask: EventQuery) -> EventReport:
-        return self._observatory.stat_logger.journal.read(ask.cursors or {})
+        return self._observatory.stat_logger.event_log.read(ask.cursors or {})
 
     async def _cancel_anywhere(self, name: str, tenant: str | None) -> bool:
         here = self._registry.cancel(name, tenant)  # no broadcast reaches a draining replica

@@ -14,7 +14,6 @@ if TYPE_CHECKING:
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 MAX_WAITING = 2048  # requests in one queue, however short
-MAX_STRIKES = 4  # replicas that one request loses in a row, with no token between
 MASKED_LOGPROB = -9999.0  # the log-probability of a masked token, since JSON has no infinity
 HEARTBEAT_SECONDS = 2.0  # a carrier with nothing to say sends an empty list this often
 

@@ -1,1 +1,1 @@
-"""A request's life in the ingress, with no HTTP. Start at pipeline.py."""
+"""A request's life in the ingress, with no HTTP. Start at pipeline.py, which joins the parts."""

@@ -1,7 +1,11 @@
-"""One answer on its way from token ids to deltas, with all that the detokenizer does not keep."""
+"""Builds one answer's deltas from token ids: its text, logprobs, usage and finish reason.
+
+The detokenizer is stateless, so its state for the answer is kept here and sent with each job.
+"""
 
 import bisect
 import itertools
+import operator
 
 from octavo.engine.types import FinishReason, Logprobs, Output
 from octavo.frontend.types import Delta, Finish, GenerationRequest, TokenLogprob, Usage
@@ -10,9 +14,15 @@ from octavo.tokenizer.tool_parser import OutputParser, Piece
 from octavo.tokenizer.types import Encoded
 from octavo.tokenizer.vocabulary import Shown
 
+_OFFSET = operator.attrgetter("offset")
+
 
 class Choice:
-    """`take_job` and `write` take turns. Output may come at any time."""
+    """One of a request's answers.
+
+    `receive` takes engine output at any time. `take_job` turns all of it so far into a job for the
+    detokenizer, and `write` must get that job's result before the next job is taken.
+    """
 
     def __init__(
         self,
@@ -22,44 +32,46 @@ class Choice:
         default_stops: tuple[str, ...] = (),
     ) -> None:
         self.usage = Usage(len(encoded.ids))
-        self.finish_reason: FinishReason | None = None  # the engine's
+        self.finish_reason: FinishReason | None = None  # from the engine, or `abort` if cancelled
         self.output_tokens: list[int] = []  # every token that an engine has given
         self.stops = request.stops + default_stops + encoded.stops
         self._kept_stops = request.stops + default_stops if request.keep_stop else ()
-        self._index, self._request, self._prompt = index, request, encoded.ids
+        self.index, self.label = index, request.label
+        self._request, self._prompt = request, encoded.ids
         self._echo = encoded.echo  # until it is written
         self._parser = OutputParser(encoded.syntax) if encoded.syntax and request.parsed else None
         free: Shown = "thoughts" if self._parser else "none"
         self._shown: Shown = "markers" if encoded.grammar else free
         self._state, self._length = DecodeState(), 0  # of the text so far, without an echo
-        self._tokens: list[int] = []  # these two are not yet decoded
-        self._scores: list[Logprobs] = []
+        self._tokens: list[int] = []  # these and their logprobs are not yet in a job
+        self._logprobs: list[Logprobs] = []
         self._prompt_logprobs: tuple[Logprobs, ...] = ()
         self._taken: tuple[list[int], list[Logprobs], FinishReason | None] = [], [], None
         self._unreported: list[int] = []  # decoded tokens that have made no delta yet
-        self._held_scores: list[TokenLogprob] = []  # of tokens whose text may begin a stop string
+        self._held_logprobs: list[TokenLogprob] = []  # of tokens whose text may begin a stop string
         self._offsets: list[int] = []  # of the tokens, until it is known where the thought ends
         self._echo_length = len(encoded.echo.text) if encoded.echo else 0
 
     def receive(self, output: Output) -> int:
-        """Returns how many tokens and log-probabilities it adds to the answer."""
-        if not self.output_tokens:  # a later generator's cache is not the client's affair
+        """Stores engine output, and returns how many tokens and log-probabilities it holds."""
+        if not self.output_tokens:  # usage reports the first generator's cache hits only
             self.usage = self.usage._replace(cached_tokens=output.cached_tokens)
         self.output_tokens += output.tokens
         self._tokens += output.tokens
         self.finish_reason = output.finish_reason
-        self._scores += output.logprobs
+        self._logprobs += output.logprobs
         self._prompt_logprobs += output.prompt_logprobs
         logprobs = len(output.logprobs) + len(output.prompt_logprobs)
         return len(output.tokens) + logprobs * (1 + (self._request.top_logprobs or 0))
 
     def take_job(self) -> DecodeJob:
-        tokens, logprobs, reason = self._taken = self._tokens, self._scores, self.finish_reason
-        self._tokens, self._scores = [], []
+        """Returns the job that decodes the tokens received since the last one."""
+        tokens, logprobs, reason = self._taken = self._tokens, self._logprobs, self.finish_reason
+        self._tokens, self._logprobs = [], []
         spelled: set[int] | None = set() if self._thinking else None
         if self._request.top_logprobs is not None:
             every = itertools.chain(logprobs, self._prompt_logprobs)
-            spelled = {token for score in every for token, _ in score.top_logprobs}
+            spelled = {token for each in every for token, _ in each.top_logprobs}
             spelled.update(tokens, self._prompt if self._echo else ())
         # An end token is no part of the text, unless the client named it and asked to keep it.
         kept = self._request.stop_token_ids if self._request.keep_stop else ()
@@ -76,6 +88,7 @@ class Choice:
         )
 
     def write(self, decoded: Decoded) -> Delta | None:
+        """Takes the last job's result, and returns a delta unless there is nothing to show yet."""
         (tokens, logprobs, reason), text = self._taken, decoded.text
         stop: str | int | None = tokens[-1] if reason == "stop" else None
         if decoded.stop is not None:
@@ -84,13 +97,15 @@ class Choice:
             text += ending
         assert reason != "error"
         finish: Finish | None = reason
-        pieces, token_scores = self._echoed(decoded) if self._echo else ([], [])
+        pieces, token_logprobs = self._echoed(decoded) if self._echo else ([], [])
         offsets = [self._length + offset for offset in decoded.offsets or ()]
         self._state, self._length = decoded.state, self._length + len(text)
         if logprobs:
-            token_scores += self._release(tokens, logprobs, offsets, decoded, finish is not None)
+            token_logprobs += self._release_logprobs(
+                tokens, logprobs, offsets, decoded, finish is not None
+            )
         elif finish and decoded.stop is None:
-            token_scores += self._held_scores
+            token_logprobs += self._held_logprobs
         self._unreported += tokens
         self.usage = self.usage._replace(
             completion_tokens=self.usage.completion_tokens + len(tokens)
@@ -100,10 +115,10 @@ class Choice:
             finish = "tool_calls" if finish == "stop" and self._parser.called else finish
         elif text:
             pieces.append(Piece("text", text))
-        if not (pieces or token_scores or finish):
+        if not (pieces or token_logprobs or finish):
             return None
         tokens, self._unreported = self._unreported, []
-        return Delta(self._index, self.usage, pieces, tokens, token_scores, finish, stop)
+        return Delta(self.index, self.usage, pieces, tokens, token_logprobs, finish, stop)
 
     @property
     def _thinking(self) -> bool:
@@ -112,6 +127,7 @@ class Choice:
     def _parse(
         self, parser: OutputParser, text: str, offsets: list[int], final: bool
     ) -> list[Piece]:
+        """Splits text into reasoning, text and tool calls, and counts the reasoning tokens."""
         if not self._thinking:
             return parser.feed(text, final)
         self._offsets += offsets
@@ -122,20 +138,17 @@ class Choice:
         return pieces
 
     def _echoed(self, decoded: Decoded) -> tuple[list[Piece], list[TokenLogprob]]:
-        echo, logprobs, self._echo, self._prompt_logprobs = (
-            self._echo,
-            self._prompt_logprobs,
-            None,
-            (),
-        )
+        """Returns the prompt's text and logprobs, which open the answer when `echo` is set."""
+        echo, logprobs = self._echo, self._prompt_logprobs
+        self._echo, self._prompt_logprobs = None, ()
         assert echo
-        token_scores = []
+        token_logprobs = []
         if echo.offsets and decoded.spellings:
             rows = zip(self._prompt, echo.offsets, (None, *logprobs), strict=False)
-            token_scores = [_spell(*row, decoded.spellings) for row in rows]
-        return [Piece("text", echo.text)], token_scores
+            token_logprobs = [_token_logprob(*row, decoded.spellings) for row in rows]
+        return [Piece("text", echo.text)], token_logprobs
 
-    def _release(
+    def _release_logprobs(
         self,
         tokens: list[int],
         logprobs: list[Logprobs],
@@ -143,26 +156,25 @@ class Choice:
         decoded: Decoded,
         end: bool,
     ) -> list[TokenLogprob]:
-        """A token's score waits until its text has begun, or it would give a stop string away."""
-        for token, score, offset in itertools.zip_longest(tokens, logprobs[: len(tokens)], offsets):
+        """Returns the logprobs of the tokens whose text has been sent, and holds back the rest.
+
+        Sent earlier, they would show the client the start of a stop string.
+        """
+        for token, each, offset in itertools.zip_longest(tokens, logprobs[: len(tokens)], offsets):
             place = self._echo_length + (self._length if offset is None else offset)
-            spelt = _spell(token, place, score, decoded.spellings or {})
-            self._held_scores.append(spelt._replace(ends=offset is None))
-        held, count = self._held_scores, len(self._held_scores)
+            entry = _token_logprob(token, place, each, decoded.spellings or {})
+            self._held_logprobs.append(entry._replace(ends=offset is None))
+        held, count = self._held_logprobs, len(self._held_logprobs)
         if not end or decoded.stop is not None:
-            count = bisect.bisect_left(held, self._echo_length + self._length, key=_offset)
-        self._held_scores = held[count:]
+            count = bisect.bisect_left(held, self._echo_length + self._length, key=_OFFSET)
+        self._held_logprobs = held[count:]
         return held[:count]
 
 
-def _offset(score: TokenLogprob) -> int:
-    return score.offset
-
-
-def _spell(
-    token: int, offset: int, score: Logprobs | None, spellings: dict[int, bytes]
+def _token_logprob(
+    token: int, offset: int, found: Logprobs | None, spellings: dict[int, bytes]
 ) -> TokenLogprob:
-    if score is None:
+    if found is None:
         return TokenLogprob(spellings[token], offset, None, [])
-    top_logprobs = [(spellings[other], logprob) for other, logprob in score.top_logprobs]
-    return TokenLogprob(spellings[token], offset, score.logprob, top_logprobs)
+    top_logprobs = [(spellings[other], logprob) for other, logprob in found.top_logprobs]
+    return TokenLogprob(spellings[token], offset, found.logprob, top_logprobs)

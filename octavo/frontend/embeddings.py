@@ -1,7 +1,7 @@
 """Takes a request's inputs through the embedders, a small part at a time.
 
-All are tokenised first, so that a refusal wastes no forward pass. Only a few parts of a request are
-ever out, so another's waits behind those and not behind the whole.
+All inputs are tokenised first, so that a refusal wastes no forward pass. A request has only a few
+parts in flight at once, so a small request waits behind those and not behind all of a large one.
 """
 
 import asyncio
@@ -10,14 +10,17 @@ from typing import NamedTuple, Protocol
 
 from octavo.config.settings import Settings
 from octavo.errors import OverloadedError, RequestError, invalid_field
-from octavo.frontend import stage_calls
+from octavo.frontend.stages import call_stage
 from octavo.models.pooling.config import EmbeddingConfig, Normalize
 from octavo.models.pooling.inputs import EmbedJob, Passage, ReadJob, by_length
 
 MAX_TOKENS = 1 << 21  # of one request
 _PART_CHARACTERS, _PART_TOKENS = 1 << 17, 2048
 _PARTS_PER_REPLICA = 2  # one travels while the other runs
-_MAX_HELD, _FEW = 1 << 15, 16  # inputs. A request with few counts as so many, in twice the room
+_MAX_HELD = 1 << 15  # inputs of all open requests
+# A request with fewer inputs counts as this many. Such small requests may fill twice _MAX_HELD,
+# so that large ones cannot shut them out.
+_FEW = 16
 _SEND_TEXT = (
     "it has token ids, which clients usually take from OpenAI's tokenizer and which mean other "
     "words to this model. Send text: in LangChain, give OpenAIEmbeddings "
@@ -27,18 +30,24 @@ _SEND_TEXT = (
 
 
 class EmbeddingRequest(NamedTuple):
+    """The texts, or lists of token ids, to embed."""
+
     inputs: list[str | list[int]]
-    cut_to: int | None = None  # tokens, or -1 for the model's most
+    cut_to: int | None = None  # truncates each input to this many tokens; -1 is the model's limit
     dimensions: int | None = None
-    normalize: bool | None = None  # what the client expects of the model, which must be so
+    normalize: bool | None = None  # what the client expects; refused if the model differs
 
 
 class Embedded(NamedTuple):
+    """A vector for each input, and how many tokens were read."""
+
     vectors: list[bytes]  # little-endian float32
     tokens: int
 
 
 class Embedders(Protocol):
+    """The embedder replicas, which tokenise (`read`) and embed. In a server, Ray handles."""
+
     async def read(self, job: ReadJob) -> list[Passage] | RequestError: ...
 
     async def embed(self, job: EmbedJob) -> list[bytes] | RequestError: ...
@@ -47,11 +56,13 @@ class Embedders(Protocol):
 
 
 class EmbeddingPipeline:
+    """Serves the embedding model's requests."""
+
     def __init__(self, embedders: Embedders, model: EmbeddingConfig, settings: Settings) -> None:
         self._embedders, self._model = embedders, model
         self._timeout, self._allow_token_ids = settings.request_timeout_s, settings.allow_token_ids
         replicas = settings.embedding_replicas
-        self._lanes = _PARTS_PER_REPLICA * (replicas.most if replicas else 1)
+        self._max_in_flight = _PARTS_PER_REPLICA * (replicas.most if replicas else 1)
         self._held = self.served = 0
 
     async def embed(self, request: EmbeddingRequest) -> Embedded:
@@ -64,9 +75,7 @@ class EmbeddingPipeline:
         most = self._model.context_length
         try:
             work = self._run(request._replace(cut_to=most) if request.cut_to == -1 else request)
-            embedded = await stage_calls.ask(
-                "embedder", work, self._embedders.failed, self._timeout
-            )
+            embedded = await call_stage("embedder", work, self._embedders.failed, self._timeout)
         finally:
             self._held -= weight
         self.served += 1
@@ -97,24 +106,27 @@ class EmbeddingPipeline:
                 return invalid_field("input", f"a request may have {MAX_TOKENS:,} tokens at most")
         vectors, parts = [b""] * len(passages), by_length(passages, _PART_TOKENS)
 
-        async def lane() -> None:
+        async def worker() -> None:
             for part in parts:
-                job = EmbedJob([passages[place] for place in part], request.dimensions)
+                job = EmbedJob([passages[index] for index in part], request.dimensions)
                 if isinstance(answer := await self._embedders.embed(job), RequestError):
                     raise answer
-                for place, vector in zip(part, answer, strict=True):
-                    vectors[place] = vector
+                for index, vector in zip(part, answer, strict=True):
+                    vectors[index] = vector
 
-        lanes = [asyncio.create_task(lane()) for _ in range(min(self._lanes, len(passages)))]
+        workers = [
+            asyncio.create_task(worker()) for _ in range(min(self._max_in_flight, len(passages)))
+        ]
         try:
-            await asyncio.gather(*lanes)
+            await asyncio.gather(*workers)
         finally:
-            for task in lanes:
+            for task in workers:
                 task.cancel()
         return Embedded(vectors, tokens)
 
 
 def _read_jobs(request: EmbeddingRequest) -> Iterator[ReadJob]:
+    """Splits the inputs into parts to tokenise, of about `_PART_CHARACTERS` each."""
     first = size = 0
     for end, given in enumerate(request.inputs, 1):
         if (size := size + len(given)) >= _PART_CHARACTERS or end == len(request.inputs):

@@ -1,81 +1,71 @@
-"""Fills in what a request leaves to the server."""
+"""Turns what a client asks for into the requests that an engine takes."""
 
-import random
-from dataclasses import replace
-
-from octavo.config.sampling_fields import sampling_overrides
 from octavo.config.served_model import ServedModel
 from octavo.config.settings import Settings
-from octavo.engine.sampling_params import SamplingParams, ThinkingBudget
-from octavo.frontend.types import GenerationRequest
-from octavo.tokenizer.chat_formats import END_THINK, THINK
-from octavo.tokenizer.types import Encoded
+from octavo.engine.types import Request, RoutingHints
+from octavo.frontend.choice import Choice
+from octavo.frontend.request_state import RequestState
+from octavo.frontend.request_stats import RequestStats
+from octavo.frontend.sampling_defaults import SamplingDefaults
+from octavo.frontend.types import Generation, GenerationRequest
+from octavo.tokenizer.types import Encoded, EncodeJob
 
-_SEED_STRIDE = 0xD1B54A32D192ED03  # so that no choice repeats the answer to a nearby seed
 
+class InputProcessor:
+    """Says what to tokenise, and builds a request's state from the tokenizer's answer."""
 
-class SamplingRules:
     def __init__(self, model: ServedModel, settings: Settings) -> None:
-        self._model, defaults = model, model.defaults
-        self._limit = settings.max_tokens_limit or model.context_length
-        self._seeds = random.Random(settings.seed)
-        self._suppressed = frozenset(defaults.suppress_tokens or ())
-        self._suppressed_first = frozenset(defaults.begin_suppress_tokens or ())
-        ends = {(token,) for token in model.eos_token_ids}  # which transformers never bans
-        self._bad_sequences = frozenset(map(tuple, defaults.bad_words_ids or ())) - ends
-        self._stops = tuple(filter(None, defaults.stop_strings or ()))
+        self._model_name, self._shares_cache = model.name, settings.share_prefix_cache
+        self._defaults = SamplingDefaults(model, settings)
 
-    def __call__(self, request: GenerationRequest, encoded: Encoded) -> list[SamplingParams]:
-        """One for each choice. The first is the same for any `n`."""
-        defaults = self._model.defaults
-        greedy = {} if defaults.do_sample else {"temperature": 0.0}
-        values = {**sampling_overrides(defaults), **greedy, **request.sampling}
-        wishes = request.max_tokens, defaults.max_new_tokens, request.default_max_tokens
-        most = min(self._limit, next((w for w in wishes if w is not None), self._limit))
-        ends = self._model.eos_token_ids | encoded.eos_token_ids
-        least = self._min_tokens(request, encoded)
-        if request.ignore_eos:  # a grammar must still be able to end
-            ends, least = (ends, most) if encoded.grammar else (frozenset(), least)
-        scored = request.top_logprobs is not None
-        first = SamplingParams(
-            max_tokens=most,
-            min_tokens=least,
-            seed=self._seeds.getrandbits(64) if request.seed is None else request.seed,
-            stop_token_ids=ends | request.stop_token_ids,
-            logit_bias=request.logit_bias,
-            top_logprobs=request.top_logprobs,
-            prompt_logprobs=bool(scored and encoded.echo and encoded.echo.offsets),
-            suppress_tokens=self._suppressed,
-            begin_suppress_tokens=self._suppressed_first,
-            bad_sequences=self._bad_sequences,
-            bad_words=encoded.bad_words,
-            thinking_budget=_thinking_budget(request.thinking_budget, encoded, most),
-            **values,
-        )
+    def encode_jobs(self, requests: list[GenerationRequest]) -> list[EncodeJob]:
         return [
-            first,
-            *(replace(first, seed=first.seed + i * _SEED_STRIDE) for i in range(1, request.n)),
+            EncodeJob(r.prompt, r.shape, r.echo, r.add_special_tokens, bad_words=r.bad_words)
+            for r in requests
         ]
 
-    def default_stops(self, request: GenerationRequest) -> tuple[str, ...]:
-        """The model's own stop strings. Like its end tokens, they give way to `ignore_eos`."""
-        return () if request.ignore_eos else self._stops
+    def process(
+        self,
+        requests: list[GenerationRequest],
+        prompts: list[Encoded],
+        streamed: bool,
+        route: RoutingHints | None,
+        adapter: str | None,
+        stats: RequestStats,
+    ) -> RequestState:
+        """Returns the state of a new request, with `n` choices for each of its prompts."""
+        prompt_ids = [encoded.ids for encoded in prompts]
+        generation = Generation(requests, prompt_ids, adapter or self._model_name, streamed)
+        state = RequestState(generation, stats, adapter)
+        route, caller = route or RoutingHints(), stats.caller
+        # Only an admin may go ahead of the default priority, or one tenant could starve the rest.
+        if route.prefill_priority and not caller.is_admin:
+            route = route._replace(prefill_priority=max(route.prefill_priority, 0))
+        for request, encoded in zip(requests, prompts, strict=True):
+            if encoded.echo:
+                generation.count_unread(request.n * len(encoded.ids))
+            stops = self._defaults.default_stops(request)
+            for sampling in self._defaults.apply(request, encoded):
+                index = len(state.choices)
+                state.choices[index] = Choice(index, request, encoded, stops)
+                engine_request = Request(
+                    state.sequence_id(index),
+                    encoded.ids,
+                    sampling,
+                    request.priority if caller.is_admin else max(request.priority, 0),
+                    encoded.grammar,
+                    route=route,
+                    adapter=adapter,
+                    group=state.id,
+                    tenant=caller.tenant,
+                    cache_salt=self._cache_salt(request, caller.tenant),
+                )
+                state.engine_requests.append(engine_request)
+        generation.sampling = state.engine_requests[0].sampling
+        stats.on_tokenized(generation, len(state.choices))
+        return state
 
-    def _min_tokens(self, request: GenerationRequest, encoded: Encoded) -> int:
-        if request.min_tokens is not None:
-            return request.min_tokens
-        defaults = self._model.defaults
-        if defaults.min_new_tokens is not None:
-            return defaults.min_new_tokens
-        return max(0, (defaults.min_length or 0) - len(encoded.ids))
-
-
-def _thinking_budget(tokens: int | None, encoded: Encoded, most: int) -> ThinkingBudget | None:
-    """None where it could never take effect."""
-    if tokens is None or tokens >= most:
-        return None
-    unparsed = "open" if encoded.opens_thought else "optional"
-    thought = encoded.syntax.thought if encoded.syntax else unparsed
-    if thought == "none":
-        return None
-    return ThinkingBudget(tokens, THINK.encode(), END_THINK.encode(), is_open=thought == "open")
+    def _cache_salt(self, request: GenerationRequest, tenant: str) -> str:
+        """Keeps each tenant's prefix cache apart, unless the server is set to share it."""
+        owner = "" if self._shares_cache else tenant
+        return f"{owner}:{request.cache_salt}" if owner or request.cache_salt else ""

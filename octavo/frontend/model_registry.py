@@ -14,12 +14,16 @@ from octavo.models.pooling.config import EmbeddingConfig
 
 @dataclass(frozen=True)
 class Health:
+    """The state of one model's deployments, for `/health`."""
+
     status: Literal["ok", "loading", "failed"]
     runtime: RuntimeInfo | None = None  # None until a generator has run
     generators: tuple[tuple[RuntimeInfo, EngineStats], ...] = ()
 
 
 class ReplicaCheck(NamedTuple):
+    """The result of asking one generator for a token."""
+
     pool: str
     place: int
     replica: str
@@ -27,6 +31,8 @@ class ReplicaCheck(NamedTuple):
 
 
 class Probe(Protocol):
+    """Checks the health of one model's deployments."""
+
     async def look(self) -> Health: ...
 
     async def generate(self) -> list[ReplicaCheck]:
@@ -35,6 +41,8 @@ class Probe(Protocol):
 
 @dataclass(frozen=True)
 class ChatEntry:
+    """A served chat or completion model."""
+
     model: ServedModel
     settings: Settings
     pipeline: Pipeline
@@ -43,15 +51,18 @@ class ChatEntry:
 
 @dataclass(frozen=True)
 class EmbeddingEntry:
+    """The served embedding model."""
+
     model: EmbeddingConfig
     pipeline: EmbeddingPipeline
     probe: Probe
 
 
 class ModelRegistry:
-    """A lone chat model answers to any name, and so does the embedding model beside it.
+    """Finds the model that a request names.
 
-    Among several, or with adapters, a mistyped name must not pass for another.
+    A lone chat model answers to any name, and so does the embedding model beside it. With several
+    models or with adapters, the name must be exact, so that a typo cannot pick the wrong one.
     """
 
     def __init__(
@@ -59,9 +70,9 @@ class ModelRegistry:
     ) -> None:
         self.chat_models, self.embedding = chat_models, embedding
         self.named: dict[str, ChatEntry | EmbeddingEntry] = {
-            name: offer
-            for offer in chat_models
-            for name in (offer.model.name, *offer.model.adapters)
+            name: entry
+            for entry in chat_models
+            for name in (entry.model.name, *entry.model.adapters)
         }
         self._lenient = len(self.named) == 1
         if embedding:
@@ -72,7 +83,7 @@ class ModelRegistry:
         return [*self.chat_models, *filter(None, [self.embedding])]
 
     def find_any(self, name: object) -> ChatEntry | EmbeddingEntry:
-        """No name means the first chat model, and an adapter's means its base."""
+        """Returns the model of that name, an adapter's base model, or for no name the first."""
         if isinstance(name, str) and name in self.named:
             return self.named[name]
         if self._lenient or name in (None, ""):
@@ -81,24 +92,24 @@ class ModelRegistry:
         raise NotFoundError(message, "model", "model_not_found")
 
     def find(self, name: object) -> tuple[ChatEntry, str | None]:
-        """A chat model, and which of its adapters is meant."""
-        if isinstance(offer := self.find_any(name), EmbeddingEntry):
+        """Returns the chat model, and the name of the adapter if the request names one."""
+        if isinstance(entry := self.find_any(name), EmbeddingEntry):
             message = f"{name!r} is an embedding model, which answers only at /v1/embeddings."
             raise RequestError(message, "model", "model_not_supported")
-        return offer, name if isinstance(name, str) and name in offer.model.adapters else None
+        return entry, name if isinstance(name, str) and name in entry.model.adapters else None
 
     def find_embedding(self, name: object) -> EmbeddingEntry:
-        if not (offer := self.embedding):
+        if not (entry := self.embedding):
             message = "No embedding model is served. Start the server with --embedding-model."
             raise NotFoundError(message, "model", "model_not_found")
-        if self._lenient or name in (None, "") or self.find_any(name) is offer:
-            return offer
-        message = f"{name!r} is a chat model. The embedding model is {offer.model.name!r}."
+        if self._lenient or name in (None, "") or self.find_any(name) is entry:
+            return entry
+        message = f"{name!r} is a chat model. The embedding model is {entry.model.name!r}."
         raise RequestError(message, "model", "model_not_supported")
 
     def cancel(self, name: str, tenant: str | None) -> bool:
-        return any([offer.pipeline.cancel(name, tenant) for offer in self.chat_models])  # noqa: C419
+        return any([entry.pipeline.cancel(name, tenant) for entry in self.chat_models])  # noqa: C419
 
     def fail_all(self, error: RequestError) -> None:
-        for offer in self.chat_models:
-            offer.pipeline.fail_all(error)
+        for entry in self.chat_models:
+            entry.pipeline.fail_all(error)

@@ -1,86 +1,102 @@
-"""An HTTP request inside the pipeline, with all that another generator needs to go on with it."""
+"""The one record of a request's state, from tokenisation to its last delta.
+
+A request has one id. An engine sees each of its choices as a sequence, whose id is derived from
+it: `{request id}-{choice index}.{attempt}`. The attempt is there so that late output from a
+generator that was given up is not taken for the new one's.
+"""
 
 import asyncio
-from dataclasses import replace
+import enum
+from dataclasses import dataclass, field, replace
 
-from octavo.engine.types import MAX_STRIKES, Request
+from octavo.engine.types import Request
 from octavo.frontend.choice import Choice
 from octavo.frontend.request_stats import RequestStats
 from octavo.frontend.types import Generation
+from octavo.routing.retries import Retries
 
-_MAX_LOSSES = 32
+
+class RequestStatus(enum.Enum):
+    """Where a request is. Failover takes it from SUBMITTED or RUNNING back to WAITING."""
+
+    WAITING = enum.auto()  # with no generator: new, or between two attempts
+    SUBMITTED = enum.auto()  # sent to a generator, which has not yet acked it
+    RUNNING = enum.auto()  # acked: that generator's engine has it
+    FINISHED = enum.auto()  # every choice has ended, or the request failed or was abandoned
 
 
-class Flight:
-    """A choice's key never changes. To an engine it goes by a new id on each attempt."""
+@dataclass(eq=False)
+class RequestState:
+    """All that the ingress knows of a request, which is enough for any generator to resume it."""
 
-    def __init__(
-        self, generation: Generation, adapter: str | None, request_stats: RequestStats
-    ) -> None:
-        self.generation, self.adapter, self.request_stats = generation, adapter, request_stats
-        self.choices: dict[str, Choice] = {}  # those whose last text is not yet written
-        self.labels: dict[str, str] = {}  # the client's names for them
-        self.fingerprint: str | None = None  # of the generator that gave its first token
-        self.attempt = 0
-        self.call: str | None = None  # named after its first request; None between attempts
-        self.stream_id: str | None = None
-        self.dropped: list[str] = []  # ids that ended before the receipt, too early to abort
-        self.accepted = asyncio.Event()
-        self.heard = asyncio.Event()  # this attempt has brought output, or is over
-        self.unplaced_since: float | None = None  # while generators turn down its resumption
-        self._requests: dict[str, Request] = {}
-        self._strikes = self._losses = 0
+    generation: Generation  # what the caller reads
+    stats: RequestStats
+    adapter: str | None
+    status: RequestStatus = RequestStatus.WAITING
+    # By index, the choices whose last text is not yet written.
+    choices: dict[int, Choice] = field(default_factory=dict)
+    # By index, each choice as an engine first gets it.
+    engine_requests: list[Request] = field(default_factory=list)
+    fingerprint: str | None = None  # of the generator that gave its first token
+    attempt: int = 0
+    retries: Retries = field(default_factory=Retries)
+    refused_since: float | None = None  # set while generators keep refusing it
+    # The call that it depends on: its own until the ack, and then the output stream named there.
+    stream_id: str | None = None
+    # Sequences that ended before the ack, when there was not yet a replica to abort them on.
+    pending_aborts: list[str] = field(default_factory=list)
+    # Set once a response can begin: a generator has taken the request, or it has ended.
+    accepted: asyncio.Event = field(default_factory=asyncio.Event)
+    # Set once the current attempt has brought output, or is over.
+    attempt_settled: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def id(self) -> str:
+        return self.generation.id
 
     @property
     def generating(self) -> bool:
+        """Whether any choice still needs tokens from an engine."""
         return any(choice.finish_reason is None for choice in self.choices.values())
 
-    @property
-    def suspect(self) -> bool:
-        """A request that kills its generator looks just like those that shared its batch."""
-        return self._strikes > 1
-
-    def add(self, choice: Choice, request: Request, label: str | None) -> None:
-        self.choices[request.id], self._requests[request.id] = choice, request
-        if label:
-            self.labels[request.id] = label
-
-    def engine_id(self, key: str) -> str:
-        return f"{key}.{self.attempt}"
+    def sequence_id(self, index: int) -> str:
+        return f"{self.id}-{index}.{self.attempt}"
 
     def begin_attempt(self) -> list[Request]:
+        """Returns the sequences to submit: each unfinished choice, with its tokens so far."""
         requests = []
-        for key, choice in self.choices.items():
+        for index, choice in self.choices.items():
             if choice.finish_reason is None:
-                first = self._requests[key]
+                first = self.engine_requests[index]
                 prompt_logprobs = first.sampling.prompt_logprobs and not choice.output_tokens
                 requests.append(
                     replace(
                         first,
-                        id=self.engine_id(key),
+                        id=self.sequence_id(index),
                         sampling=replace(first.sampling, prompt_logprobs=prompt_logprobs),
                         output_tokens=tuple(choice.output_tokens),
                         fingerprint=self.fingerprint,
-                        adapter=self.adapter,
                     )
                 )
-        self.call, self.heard = requests[0].id, asyncio.Event()
+        self.status, self.stream_id = RequestStatus.SUBMITTED, requests[0].id
+        self.attempt_settled = asyncio.Event()
         return requests
 
     def end_attempt(self) -> None:
-        self.attempt, self.call, self.stream_id = self.attempt + 1, None, None
-        self.heard.set()
+        """Gives up on the present generator. Any further output from it is ignored."""
+        self.status, self.stream_id = RequestStatus.WAITING, None
+        self.attempt += 1
+        self.attempt_settled.set()
 
     def note_output(self) -> None:
-        self._strikes, self.unplaced_since = 0, None
-        self.accepted.set()  # tokens may overtake their receipt
-        self.heard.set()
-
-    def note_loss(self) -> bool:
-        """Returns whether it may be tried again."""
-        self._strikes, self._losses = self._strikes + 1, self._losses + 1
-        return self._strikes < MAX_STRIKES and self._losses < _MAX_LOSSES
+        """Records progress. Output shares a stream with other requests, so it may beat the ack."""
+        self.retries.note_progress()
+        self.refused_since = None
+        self.accepted.set()
+        self.attempt_settled.set()
 
 
-def key_of(engine_id: str) -> str:
-    return engine_id.rpartition(".")[0]
+def parse_sequence_id(sequence_id: str) -> tuple[str, int]:
+    """Returns the request's id and the choice's index."""
+    request_id, _, rest = sequence_id.partition("-")
+    return request_id, int(rest.partition(".")[0])

@@ -1,4 +1,4 @@
-"""What became of each request, for the request log, the metrics and the events."""
+"""Measures each request (TTFT, time between tokens, usage) for the metrics, log and events."""
 
 import asyncio
 import datetime
@@ -22,16 +22,16 @@ CLIENT_CLOSED = 499  # the status of a request whose client went away
 
 
 class StatLogger:
-    """An ingress's open requests."""
+    """Tracks an ingress's open requests, and holds what their stats are reported to."""
 
     def __init__(
         self,
-        journal: EventLog,
+        event_log: EventLog,
         post: Callable[[MetricsUpdate], Awaitable[Totals]],
         shows_text: bool,
     ) -> None:
-        self.journal, self.shows_text = journal, shows_text
-        self.books = MetricsReporter(post, self._settle)
+        self.event_log, self.shows_text = event_log, shows_text
+        self.reporter = MetricsReporter(post, self._count_open)
         self.open: set[RequestStats] = set()
 
     def log_to(self, path: str) -> None:
@@ -43,17 +43,21 @@ class StatLogger:
         request_log.handlers, request_log.propagate = [file], False
 
     def _count_lost(self, lines: int) -> None:
-        metrics.LOST_LOG_LINES.add(self.books.sheet.counts, "", lines)
-        self.books.wake()
+        metrics.LOST_LOG_LINES.add(self.reporter.sheet.counts, "", lines)
+        self.reporter.wake()
 
-    def _settle(self) -> int:
+    def _count_open(self) -> int:
+        """Brings the token metrics up to date, and returns how many requests are open."""
         for request_stats in self.open:
-            request_stats.settle()
+            request_stats.count_tokens()
         return len(self.open)
 
 
 class RequestStats:
-    """Times are by this ingress's clock. With no `stat_logger`, it is counted nowhere."""
+    """The timings and token counts of one request, by this ingress's clock.
+
+    The front end calls an `on_` method at each step. With no `stat_logger`, nothing is reported.
+    """
 
     def __init__(self, stat_logger: StatLogger | None = None) -> None:
         self.model, self.replica, self.caller = "", "", ANYONE
@@ -62,71 +66,73 @@ class RequestStats:
         self._generation: Generation | None = None
         self._usage = self._counted = Usage(0)
         self._tokenized: float | None = None
-        self._placed: float | None = None
-        self._first: float | None = None  # its first output, and its last
-        self._last = self._prefill = 0.0
+        self._acked: float | None = None
+        self._first_output: float | None = None
+        self._last_output = self._prefill_seconds = 0.0
         self._written: float | None = None
-        self._heard: dict[str, tuple[float, int]] = {}  # of each sequence: when, and preemptions
+        self._last_outputs: dict[
+            str, tuple[float, int]
+        ] = {}  # by sequence: last output, preemptions
         self._preemptions = self._failovers = 0
-        self._is_placed = False
+        self._is_acked = False
         self._reason: str | None = None
         if stat_logger:
             stat_logger.open.add(self)
-            stat_logger.books.wake()
+            stat_logger.reporter.wake()
 
-    def tokenized(self, generation: Generation, choices: int) -> None:
+    def on_tokenized(self, generation: Generation, choices: int) -> None:
         self._generation, self._tokenized = generation, time.monotonic()
-        if journal := self._watched():
+        if event_log := self._watched():
             sizes = {"prompt_tokens": generation.usage.prompt_tokens, "choices": choices}
-            journal.add("request", self._names | {"model": self.model} | sizes)
+            event_log.add("request", self._names | {"model": self.model} | sizes)
 
-    def placed(self, replica: str) -> None:
-        self.replica, self._placed = replica, self._placed or time.monotonic()
-        self._is_placed = True
+    def on_ack(self, replica: str) -> None:
+        self.replica, self._acked = replica, self._acked or time.monotonic()
+        self._is_acked = True
 
-    def heard(self, output: Output) -> None:
-        now = self._last = time.monotonic()
-        if self._first is None:
-            self._first, self._prefill = now, output.prefill_seconds
-        before, preemptions = self._heard.get(output.id, (None, 0))
-        self._heard[output.id] = now, output.preemptions
+    def on_output(self, output: Output) -> None:
+        now = self._last_output = time.monotonic()
+        if self._first_output is None:
+            self._first_output, self._prefill_seconds = now, output.prefill_seconds
+        before, preemptions = self._last_outputs.get(output.id, (None, 0))
+        self._last_outputs[output.id] = now, output.preemptions
         self._preemptions += (preempted := max(0, output.preemptions - preemptions))
         if self._stat_logger:
-            counts, tokens = self._stat_logger.books.sheet.counts, len(output.tokens)
+            counts, tokens = self._stat_logger.reporter.sheet.counts, len(output.tokens)
             metrics.PREEMPTIONS.add(counts, self.model, preempted)
             if before and tokens:
                 metrics.BETWEEN.add(counts, self.model, (now - before) / tokens, tokens)
-            elif self._first == now:
+            elif self._first_output == now:
                 metrics.FIRST_TOKEN.add(counts, self.model, now - self._arrived)
 
-    def wrote(self, delta: Delta) -> None:
+    def on_delta(self, delta: Delta) -> None:
         if delta.finish_reason:
             self._reason, self._written = delta.finish_reason, time.monotonic()
-        if self._stat_logger and self._stat_logger.shows_text and (journal := self._watched()):
+        if self._stat_logger and self._stat_logger.shows_text and (event_log := self._watched()):
             text = "".join(piece.text for piece in delta.pieces)
-            journal.add("text", self._names | {"index": delta.index, "text": text})
+            event_log.add("text", self._names | {"index": delta.index, "text": text})
 
-    def lost(self, generated: int) -> None:
-        """A request that no generator had taken yet has nothing to fail over from."""
-        if not (self._stat_logger and self._is_placed):
+    def on_failover(self, generated: int) -> None:
+        """Counts a failover, unless the request was lost before any generator had taken it."""
+        if not (self._stat_logger and self._is_acked):
             return
-        self._failovers, self._is_placed = self._failovers + 1, False
-        metrics.FAILOVERS.add(self._stat_logger.books.sheet.counts, self.model)
-        if journal := self._watched():
+        self._failovers, self._is_acked = self._failovers + 1, False
+        metrics.FAILOVERS.add(self._stat_logger.reporter.sheet.counts, self.model)
+        if event_log := self._watched():
             names = self._names | {"model": self.model, "replica": self.replica}
-            journal.add("failover", names | {"generated_tokens": generated})
+            event_log.add("failover", names | {"generated_tokens": generated})
 
     def embedded(self, tokens: int) -> None:
         self._usage, self._reason = Usage(tokens), "stop"
 
-    def settle(self) -> None:
-        """Counts the tokens since it last did. A prompt counts once its answer has begun."""
-        if self._generation and (self._first or self._written):
+    def count_tokens(self) -> None:
+        """Adds new tokens to the metrics. A prompt counts once its answer has begun."""
+        if self._generation and (self._first_output or self._written):
             self._usage = self._generation.usage
         if not self._stat_logger or self._usage == self._counted:
             return
         prompt, generated, cached, _ = map(int.__sub__, self._usage, self._counted)
-        counts, self._counted = self._stat_logger.books.sheet.counts, self._usage
+        counts, self._counted = self._stat_logger.reporter.sheet.counts, self._usage
         metrics.PROMPT.add(counts, self.model, prompt)
         metrics.GENERATED.add(counts, self.model, generated)
         metrics.QUERIES.add(counts, self.model, prompt if self._generation else 0)
@@ -137,8 +143,11 @@ class RequestStats:
         return self.error or (self._generation.error if self._generation else None)
 
     def close(self, status: int, about: Json) -> None:
-        """`about` is for the log alone, since it has the client's own words."""
-        self.settle()
+        """Logs and counts the finished request.
+
+        `about` goes to the log alone, since it holds the client's own text.
+        """
+        self.count_tokens()
         error = self.failure
         reason = "abort" if status == CLIENT_CLOSED else "error" if status >= 400 else self._reason
         seconds = self._seconds()
@@ -159,9 +168,9 @@ class RequestStats:
         request_log.info("%s", json.dumps({"time": now} | about | outcome | summary))
         if self._stat_logger:
             self._stat_logger.open.remove(self)
-            self._count(self._stat_logger.books, status, reason, seconds)
-            if self._generation and (journal := self._watched()):
-                journal.add("finish", self._names | summary)
+            self._count(self._stat_logger.reporter, status, reason, seconds)
+            if self._generation and (event_log := self._watched()):
+                event_log.add("finish", self._names | summary)
 
     @property
     def _id(self) -> str | None:
@@ -172,35 +181,41 @@ class RequestStats:
         return {"request": self._id, "tenant": self.caller.tenant}
 
     def _watched(self) -> EventLog | None:
-        return (
-            self._stat_logger.journal
-            if self._stat_logger and self._stat_logger.journal.watched
-            else None
-        )
+        """The event log, if anyone is watching it."""
+        event_log = self._stat_logger.event_log if self._stat_logger else None
+        return event_log if event_log and event_log.watched else None
 
     def _seconds(self) -> dict[str, float | None]:
+        """The time spent in each stage, or None for one that the request never reached."""
         now, arrived, tokenized = time.monotonic(), self._arrived, self._tokenized
         found: dict[str, float | None] = dict.fromkeys([*metrics.STAGES, "first_token"])
         if tokenized:
-            # Tokens may overtake their receipt.
-            begun = max(tokenized, self._first - self._prefill) if self._first else now
-            placed = min(self._placed or begun, begun)
-            found |= {"tokenize": tokenized - arrived, "route": placed - tokenized}
-            found["queue"] = begun - placed if self._placed or self._first else None
-            if self._first:
-                found |= {"prefill": self._first - begun, "first_token": self._first - arrived}
-                found["decode"] = self._last - self._first
-                found["detokenize"] = self._written and max(0, self._written - self._last)
+            # Output may arrive before the ack.
+            begun = (
+                max(tokenized, self._first_output - self._prefill_seconds)
+                if self._first_output
+                else now
+            )
+            acked = min(self._acked or begun, begun)
+            found |= {"tokenize": tokenized - arrived, "route": acked - tokenized}
+            found["queue"] = begun - acked if self._acked or self._first_output else None
+            if self._first_output:
+                found |= {
+                    "prefill": self._first_output - begun,
+                    "first_token": self._first_output - arrived,
+                }
+                found["decode"] = self._last_output - self._first_output
+                found["detokenize"] = self._written and max(0, self._written - self._last_output)
         return found | {"total": now - arrived}
 
     def _count(
         self,
-        books: MetricsReporter,
+        reporter: MetricsReporter,
         status: int,
         reason: str | None,
         seconds: dict[str, float | None],
     ) -> None:
-        sheet, model, total = books.sheet, self.model, seconds["total"] or 0
+        sheet, model, total = reporter.sheet, self.model, seconds["total"] or 0
         sheet.requests += 1
         metrics.REQUESTS.add(sheet.counts, model, value=str(status))
         if reason != "error" and model:
@@ -213,4 +228,4 @@ class RequestStats:
             metrics.QUEUE.add(sheet.counts, model, queued)
         for stage in metrics.STAGES:
             metrics.STAGE.add(sheet.counts, model, seconds[stage] or 0, stage)
-        books.wake()
+        reporter.wake()

@@ -1,4 +1,4 @@
-"""The one request that every dialect translates into, and the one stream that comes back."""
+"""The one request that every API protocol translates into, and the one stream that comes back."""
 
 import asyncio
 import time
@@ -23,7 +23,7 @@ class GenerationRequest:
     prompt: Prompt
     n: int = 1
     max_tokens: int | None = None
-    default_max_tokens: int | None = None  # the dialect's, if the server has none
+    default_max_tokens: int | None = None  # the protocol's own, used if the server has none
     min_tokens: int | None = None
     sampling: Mapping[str, float] = field(default_factory=dict)  # tunables of `SamplingParams`
     logit_bias: Mapping[int, float] = field(default_factory=dict)
@@ -35,17 +35,19 @@ class GenerationRequest:
     skip_special_tokens: bool = True
     add_special_tokens: bool | None = None
     shape: StructuredOutput | None = None
-    parsed: bool = True  # whether a conversation's answer is split into its kinds of piece
-    top_logprobs: int | None = None  # beside each token's log-probability; None asks for neither
+    parsed: bool = True  # whether a chat answer is split into text, reasoning and tool calls
+    top_logprobs: int | None = None  # alternatives for each token; None asks for no logprobs at all
     echo: bool = False
     priority: int = 0  # lower runs first
     thinking_budget: int | None = None  # tokens of reasoning, after which the thought is closed
-    bad_words: tuple[str, ...] = ()  # that the answer may not hold
+    bad_words: tuple[str, ...] = ()  # strings that the answer may not contain
     cache_salt: str = ""  # only requests with the same salt share cached prompts
     label: str | None = None  # the client's own name for it, which need not be unique
 
 
 class Usage(NamedTuple):
+    """Token counts. `cached_tokens` are the prompt's tokens that hit the prefix cache."""
+
     prompt_tokens: int
     completion_tokens: int = 0
     cached_tokens: int = 0
@@ -53,6 +55,8 @@ class Usage(NamedTuple):
 
 
 class TokenLogprob(NamedTuple):
+    """One token of an answer with its log-probability, and those of the likeliest others."""
+
     token: bytes
     offset: int  # in the text, before any parsing
     logprob: float | None  # None for a prompt's first token
@@ -62,10 +66,10 @@ class TokenLogprob(NamedTuple):
 
 @dataclass
 class Delta:
-    """What one choice has gained."""
+    """What is new in one choice since its last delta."""
 
     index: int
-    usage: Usage  # its own, so far
+    usage: Usage  # of this choice, so far
     pieces: list[Piece] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)
@@ -83,21 +87,34 @@ class Delta:
 
 
 class Generation:
-    """All the choices of one HTTP request. What its reader is too slow for gathers into deltas."""
+    """The answers to one request, as its caller reads them: iterate over it, or await `whole`.
+
+    Deltas that a slow reader has not yet taken are merged, into one for each choice.
+    """
 
     sampling: SamplingParams  # of the first choice, with the server's defaults filled in
 
-    def __init__(self, requests: list[GenerationRequest], model: str, streamed: bool) -> None:
+    def __init__(
+        self,
+        requests: list[GenerationRequest],
+        prompt_ids: list[list[int]],
+        model: str,
+        streamed: bool,
+    ) -> None:
         self.id, self.started = uuid.uuid4().hex, time.time()
         self.requests, self.model, self.streamed = requests, model, streamed
         self.fingerprint: str | None = None  # known before the first delta
-        self.prompt_ids: list[list[int]] = []  # of each request, known before the first delta
+        self.prompt_ids = prompt_ids  # one list for each of `requests`
         self.error: RequestError | None = None
         self._firsts = [sibling == 0 for request in requests for sibling in range(request.n)]
         self._unfinished = len(self._firsts)
-        self._usages = [Usage(0)] * len(self._firsts)
+        self._usages = [
+            Usage(len(ids))
+            for request, ids in zip(requests, prompt_ids, strict=True)
+            for _ in range(request.n)
+        ]
         self._unread: dict[int, Delta] = {}
-        self._weight = 0
+        self._unread_size = 0
         self._changed = asyncio.Event()
 
     @property
@@ -106,7 +123,7 @@ class Generation:
 
     @property
     def usage(self) -> Usage:
-        """So far. A prompt counts once, however many choices it has."""
+        """The token counts so far. A prompt counts once, however many choices it has."""
         prompts = [usage for usage, first in zip(self._usages, self._firsts, strict=True) if first]
         return Usage(
             sum(usage.prompt_tokens for usage in prompts),
@@ -115,13 +132,10 @@ class Generation:
             sum(usage.reasoning_tokens for usage in self._usages),
         )
 
-    def start(self, usages: list[Usage]) -> None:
-        self._usages = usages
-
-    def hold(self, count: int) -> None:
-        """Counts tokens and log-probabilities that are kept until the reader takes them."""
-        self._weight += count
-        if self._weight > MAX_UNREAD:
+    def count_unread(self, count: int) -> None:
+        """Counts tokens and logprobs that wait for the reader, and raises if they are too many."""
+        self._unread_size += count
+        if self._unread_size > MAX_UNREAD:
             advice = "Read it faster" if self.streamed else "Stream it"
             raise RequestError(
                 f"The answer has over {MAX_UNREAD:,} unsent tokens and log-probabilities. "
@@ -133,7 +147,8 @@ class Generation:
         if (unread := self._unread.setdefault(delta.index, delta)) is not delta:
             unread.extend(delta)
         self._usages[delta.index] = delta.usage
-        self._unfinished -= delta.finish_reason is not None
+        if delta.finish_reason:
+            self._unfinished -= 1
         if self.streamed or self.finished:
             self._changed.set()
 
@@ -142,10 +157,10 @@ class Generation:
         self._changed.set()
 
     async def __aiter__(self) -> AsyncIterator[list[Delta]]:
-        """Each item has all that is new, and is the last if `finished` holds as it comes."""
+        """Yields all the deltas that are new. If `finished` is then true, they are the last."""
         while True:
             if self._unread:
-                deltas, self._unread, self._weight = list(self._unread.values()), {}, 0
+                deltas, self._unread, self._unread_size = list(self._unread.values()), {}, 0
                 yield deltas
             elif self.finished:
                 return
@@ -156,7 +171,7 @@ class Generation:
                 await self._changed.wait()
 
     async def whole(self) -> list[Delta]:
-        """One delta for each choice, in order."""
+        """Waits for the end, and returns one delta for each choice, in order."""
         while not self.finished:
             if self.error:
                 raise self.error

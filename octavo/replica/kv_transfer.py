@@ -168,10 +168,10 @@ class KVTransfers:
         cached = self._scheduler.cached_blocks(Sequence(order))
         if len(leg.tokens) - cached * size < size:
             return None
-        retries, may_retry = Retries(self._quarantine), True
+        retries, may_retry = Retries(), True
         while may_retry:
             try:
-                async with retries.attempt():
+                async with retries.attempt(self._quarantine):
                     name = f"{asker.id}.{uuid.uuid4().hex}"  # events show whose it is
                     attempt = replace(order, id=name, export_from=cached)
                     answer = await self._prefill(attempt)

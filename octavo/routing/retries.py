@@ -17,7 +17,6 @@ RETRY_SECONDS = 0.5
 class Retries:
     """Counts the replicas that one request has lost."""
 
-    quarantine: asyncio.Lock  # shared by all of a caller's requests
     losses: int = 0
     losses_in_a_row: int = 0
 
@@ -34,6 +33,9 @@ class Retries:
     def note_progress(self) -> None:
         self.losses_in_a_row = 0
 
-    def attempt(self) -> contextlib.AbstractAsyncContextManager[None]:
-        """The context to hold until an attempt shows progress or is lost."""
-        return self.quarantine if self.may_be_poison else contextlib.nullcontext()
+    def attempt(self, quarantine: asyncio.Lock) -> contextlib.AbstractAsyncContextManager[None]:
+        """The context to hold until an attempt shows progress or is lost.
+
+        `quarantine` is one lock that all of the caller's requests share.
+        """
+        return quarantine if self.may_be_poison else contextlib.nullcontext()

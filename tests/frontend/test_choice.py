@@ -149,7 +149,7 @@ def test_the_end_token_alone_as_a_stop_string_changes_nothing(answer, tokenizer,
     assert named.finish_reason == ("tool_calls" if "tool_call" in said else "stop")
 
 
-def test_no_score_gives_a_stop_string_away(answer, tokenizer):
+def test_no_logprob_gives_a_stop_string_away(answer, tokenizer):
     ids = [[token] for token in tokenizer.encode("one two three four")]
     whole = answer(ids, stops=(" two thr",), top_logprobs=0)
     assert [(score.token, score.offset) for score in whole.logprobs] == [(b"one", 0)]

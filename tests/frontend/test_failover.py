@@ -105,8 +105,8 @@ def once_after_tokens(fate, count=3):
 
 @pytest.mark.parametrize("seed", range(4))
 async def test_every_kind_of_answer_goes_on_as_it_would_have(pair, answers, monkeypatch, seed):
-    # Crashes come so fast that a request may see several with no token between, as a killer does.
-    monkeypatch.setattr("octavo.frontend.request_state.MAX_STRIKES", 99)
+    # Crashes come so fast that a request may see several with no token between, as if poisonous.
+    monkeypatch.setattr("octavo.routing.retries.MAX_LOSSES_IN_A_ROW", 99)
     kinds = [
         {"n": 3, "sampling": {"repetition_penalty": 1.5, "frequency_penalty": -1.0, "top_k": 5}},
         {"shape": StructuredOutput("regex", "(日本|[a-f] ){40}", "regex"), "ignore_eos": False},
@@ -131,7 +131,7 @@ async def test_every_kind_of_answer_goes_on_as_it_would_have(pair, answers, monk
 @pytest.mark.parametrize("fate", ["crash", "silence"])
 async def test_an_unseeded_answer_outlives_a_crash_or_a_silence(pair, answers, monkeypatch, fate):
     expected = await answers(PLAIN)
-    monkeypatch.setattr("octavo.frontend.pipeline._LOST_SECONDS", 1)
+    monkeypatch.setattr("octavo.frontend.engine_client._LOST_AFTER_SECONDS", 1)
     pair.reset(once_after_tokens(fate))
     assert await answers(PLAIN) == expected and pair.losses == 1
     assert pair.both[1].admitted[0].output_tokens
@@ -147,7 +147,7 @@ async def test_an_answer_goes_on_under_its_adapter(pair, answers):
 
 async def test_it_waits_for_its_own_fingerprint_and_never_takes_another(pair, answers, monkeypatch):
     expected = await answers(PLAIN)
-    monkeypatch.setattr("octavo.frontend.pipeline._RETRY_SECONDS", 0.05)
+    monkeypatch.setattr("octavo.frontend.failover._REFUSED_RETRY_SECONDS", 0.05)
     monkeypatch.setattr(pair.both[1].output_streams, "_fingerprint", "other weights")
     crash = once_after_tokens("crash")
 
@@ -159,7 +159,7 @@ async def test_it_waits_for_its_own_fingerprint_and_never_takes_another(pair, an
     pair.reset(come_back_once_refused)
     assert await answers(PLAIN) == expected and pair.losses == 0
 
-    monkeypatch.setattr("octavo.frontend.pipeline._UNPLACED_SECONDS", 0.2)
+    monkeypatch.setattr("octavo.frontend.failover._MAX_REFUSED_SECONDS", 0.2)
     pair.reset(once_after_tokens("crash"))
     (error,) = await answers(PLAIN)
     assert (error.code, pair.losses) == ("replica_lost", 1) and "same answer" in error.message

@@ -58,7 +58,7 @@ async def answer(pipeline, stream=True, **changes):
         return Answer(whole.text(), whole.usage, whole.finish_reason)
 
 
-async def test_many_requests_share_a_carrier_and_get_their_own_answers(pipeline):
+async def test_many_requests_share_an_output_stream_and_get_their_own_answers(pipeline):
     shared = pipeline()
     together = await asyncio.gather(*(answer(shared, seed=i, max_tokens=5 + i) for i in range(20)))
     assert together == [await answer(shared, seed=i, max_tokens=5 + i) for i in range(20)]
@@ -94,7 +94,7 @@ async def test_leaving_stops_the_engine_even_when_aborts_are_lost(pipeline, stag
     assert len(steps) < 2000
 
 
-async def test_leaving_before_the_receipt_aborts_on_its_arrival(pipeline, stages):
+async def test_leaving_before_the_ack_aborts_on_its_arrival(pipeline, stages):
     task = asyncio.create_task(answer(pipeline()))
     stages.started.clear()
     while not stages.calls:
@@ -105,7 +105,7 @@ async def test_leaving_before_the_receipt_aborts_on_its_arrival(pipeline, stages
     assert stages.aborts_to_lose < 0
 
 
-async def test_a_refused_opener_still_carries_the_others(pipeline):
+async def test_the_stream_of_a_refused_request_still_serves_the_others(pipeline):
     shared = pipeline()
     refused, served = await asyncio.gather(
         answer(shared, prompt=[9999]), answer(shared, max_tokens=9), return_exceptions=True
@@ -113,7 +113,9 @@ async def test_a_refused_opener_still_carries_the_others(pipeline):
     assert (status_of(refused), refused.param, served.usage.completion_tokens) == (400, "prompt", 9)
 
 
-async def test_if_every_carrier_breaks_its_requests_fail_and_the_next_one_works(pipeline, stages):
+async def test_if_every_output_stream_breaks_its_requests_fail_and_the_next_one_works(
+    pipeline, stages
+):
     shared = pipeline()
     async with shared.open(ENDLESS, True) as first, shared.open(ENDLESS, True) as second:
         stages.broken = True
@@ -148,7 +150,7 @@ async def test_a_request_that_kills_the_detokenizer_fails_alone(pipeline, stages
     assert found == expected and error.code == "replica_lost"
 
 
-async def test_a_generator_that_no_abort_reaches_has_its_carrier_closed(pipeline, stages):
+async def test_a_generator_that_no_abort_reaches_has_its_output_stream_closed(pipeline, stages):
     stages.aborts_to_lose, step = 10**9, stages.engine.step
     stages.engine.step = lambda: time.sleep(0.02) or step()  # 40 s for the whole answer
     async with pipeline().open(ENDLESS, True) as generation:
@@ -159,7 +161,7 @@ async def test_a_generator_that_no_abort_reaches_has_its_carrier_closed(pipeline
 async def test_without_a_generator_requests_queue_up_to_a_bound_and_fail_with_it(
     pipeline, stages, monkeypatch
 ):
-    monkeypatch.setattr("octavo.frontend.pipeline.MAX_WAITING", 3)
+    monkeypatch.setattr("octavo.frontend.engine_client.MAX_WAITING", 3)
     stages.started.clear()
     shared = pipeline()
     waiting = [asyncio.create_task(answer(shared)) for _ in range(5)]
@@ -175,7 +177,7 @@ async def test_without_a_generator_requests_queue_up_to_a_bound_and_fail_with_it
 async def test_a_cancelled_stream_ends_with_abort_even_before_a_generator_has_it(
     pipeline, stages, monkeypatch, started
 ):
-    monkeypatch.setattr("octavo.frontend.pipeline._SILENCE_SECONDS", 0.2)
+    monkeypatch.setattr("octavo.frontend.pipeline._STREAM_START_SECONDS", 0.2)
     if not started:
         stages.started.clear()
     step, shared = stages.engine.step, pipeline()

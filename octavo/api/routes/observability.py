@@ -69,7 +69,9 @@ def add(app: FastAPI, registry: ModelRegistry, observatory: Observability, keys:
     @app.get("/metrics", response_class=Response)
     async def metrics(request: Request) -> Response:
         totals, found, deployments = await asyncio.gather(
-            stat_logger.books.totals(), status.look(registry.everything), hub.replicas.deployments()
+            stat_logger.reporter.totals(),
+            status.look(registry.everything),
+            hub.replicas.deployments(),
         )
         generators = {o.model.name: found[o.model.name].generators for o in registry.chat_models}
         reading = Reading(

@@ -117,7 +117,7 @@ def test_one_keys_uploads_refuse_no_other_keys(locked, monkeypatch):
 @pytest.mark.parametrize("stalled", ["in the queue", "in a step"])
 def test_a_silent_stream_gets_comments_that_the_clients_pass_over(rig, monkeypatch, stalled):
     monkeypatch.setattr("octavo.api.streaming._KEEP_ALIVE_SECONDS", 0.05)
-    monkeypatch.setattr("octavo.frontend.pipeline._SILENCE_SECONDS", 0.05)
+    monkeypatch.setattr("octavo.frontend.pipeline._STREAM_START_SECONDS", 0.05)
     owner, name = (
         (rig.stages.engine, "step") if stalled == "in a step" else (rig.stages.grammars, "matched")
     )

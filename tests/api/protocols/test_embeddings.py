@@ -184,7 +184,7 @@ def test_a_huge_request_lets_others_pass_and_stops_when_its_client_leaves(both, 
 
 @pytest.mark.parametrize("code", ["timeout", "start_failed", "replica_lost"])
 def test_a_request_that_no_embedder_answers_ends(both, monkeypatch, code):
-    monkeypatch.setattr("octavo.frontend.stage_calls._LOOK_SECONDS", 0.01)
+    monkeypatch.setattr("octavo.frontend.stages._HEALTH_POLL_SECONDS", 0.01)
 
     async def main():
         slow, pipeline = behind_slow(both, request_timeout_s=0.05 if code == "timeout" else 60)

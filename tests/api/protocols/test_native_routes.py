@@ -34,7 +34,7 @@ def test_chat_answers_whole_and_as_raw_text(rig):
 @given(st.lists(st.lists(st.sampled_from(["\r", "\n", " ", ":", "a", "[DO", "NE]"])).map("".join)))
 def test_a_streamed_chat_has_the_same_line_breaks_however_it_is_cut(chunks):
     body = StreamedChatBody(messages=QUESTION)
-    writer = PlainChatWriter(body, Generation(body.translate(), "any", streamed=True))
+    writer = PlainChatWriter(body, Generation(body.translate(), [[]], "any", streamed=True))
     deltas = (Delta(0, Usage(1), [Piece("text", chunk)]) for chunk in chunks)
     stream = "".join(map(writer.event, deltas)).encode()
     pieces = [event.data for event in SSEDecoder().iter_bytes(iter([stream]))]
