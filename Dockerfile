@@ -1,4 +1,4 @@
-# One image for every pod of cluster/rayservice.yaml. docs/cluster.md is the manual.
+# One image for every pod of cluster/rayservice.yaml. docs/guides/clusters.md is the manual.
 # torch's wheels bring CUDA's libraries and the node brings the driver, so the base needs neither.
 FROM debian:bookworm-slim
 

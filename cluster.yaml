@@ -1,4 +1,4 @@
-# ray up cluster.yaml, from this folder, once ImageId is filled in. docs/cluster.md is the manual.
+# ray up cluster.yaml, from this folder, once ImageId is filled in. docs/guides/clusters.md is the manual.
 cluster_name: octavo
 max_workers: 6
 idle_timeout_minutes: 5

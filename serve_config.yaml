@@ -1,8 +1,8 @@
-# serve deploy serve_config.yaml, or serve run serve_config.yaml. docs/settings.md lists the keys.
+# serve deploy serve_config.yaml, or serve run serve_config.yaml. docs/reference/settings.md lists the keys.
 proxy_location: HeadOnly
 
 http_options:
-  host: 127.0.0.1  # 0.0.0.0 serves the network, and needs a key: see docs/access.md
+  host: 127.0.0.1  # 0.0.0.0 serves the network, and needs a key: see docs/guides/access.md
   port: 8000
 
 logging_config:

@@ -1,4 +1,4 @@
-# Qwen3-32B in FP8, on up to four of cluster.yaml's GPU workers. docs/cluster.md is the manual.
+# Qwen3-32B in FP8, on up to four of cluster.yaml's GPU workers. docs/guides/clusters.md is the manual.
 proxy_location: HeadOnly
 
 http_options:

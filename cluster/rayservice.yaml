@@ -1,5 +1,5 @@
 # kubectl apply -f cluster/rayservice.yaml, with KubeRay 1.6 or later and your image's name.
-# docs/cluster.md is the manual.
+# docs/guides/clusters.md is the manual.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:

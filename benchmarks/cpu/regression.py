@@ -39,7 +39,7 @@ def run_serve(checkout: Path) -> Iterator[str]:
 
 @contextlib.contextmanager
 def serve_deploy(checkout: Path) -> Iterator[str]:
-    """Starts Ray as docs/deploy.md does, and deploys the checkout's config, on free ports."""
+    """Starts Ray as the manual does, and deploys the checkout's config, on free ports."""
     scripts, (port, ray_port, dashboard) = checkout / ".venv/bin", (free_port() for _ in range(3))
     own = {"RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     environment, url = os.environ | own, f"http://127.0.0.1:{port}"

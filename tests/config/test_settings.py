@@ -162,4 +162,4 @@ def test_overrides_win_over_the_models_generation_config(tiny, tmp_path):
 
 
 def test_the_docs_give_each_setting_as_it_is_declared():
-    assert settings_table() in (ROOT / "docs/settings.md").read_text()
+    assert settings_table() in (ROOT / "docs/reference/settings.md").read_text()

@@ -200,7 +200,7 @@ def test_every_pod_has_the_secrets_and_probes_that_need_no_token_or_proxy():
 
 
 on_clean_nodes = pytest.mark.skipif(
-    not os.environ.get("NODES"), reason="needs NODES, root and minutes: see docs/cluster.md"
+    not os.environ.get("NODES"), reason="needs NODES, root and minutes: see docs/guides/clusters.md"
 )
 
 

@@ -51,7 +51,7 @@ class Watcher:
 
 
 def generators_after(events):
-    """What a reader who follows docs/events.md knows of each generator."""
+    """What a reader who follows docs/reference/events.md knows of each generator."""
     known = {}
     for event in events:
         kind, payload = event["type"], event["payload"]

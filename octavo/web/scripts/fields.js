@@ -1,4 +1,4 @@
-// Reads the payloads of docs/events.md. Whatever comes in, what goes out has these types and bounds.
+// Reads the payloads of docs/reference/events.md. Whatever comes in, what goes out has these types and bounds.
 
 const LONGEST_TABLE = 1 << 17;
 
