@@ -1,4 +1,7 @@
-"""The KV cache's blocks: who holds each, and which still hold a prefix worth keeping."""
+"""The paged KV cache's block allocator: reference counts, cached blocks and LRU eviction.
+
+prefix_cache.py decides which blocks are cached, and looks prompts up in them.
+"""
 
 from array import array
 from collections import OrderedDict
@@ -8,14 +11,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 STATES = {"f": "free", "u": "used", "s": "shared", "c": "cached"}
-_LETTERS = np.frombuffer(b"fuscus", np.uint8)  # by holders up to two, and then again if published
+# A block's letter in STATES, at its reference count (0, 1, or 2 for more), plus 3 if it is cached.
+_STATE_LETTERS = np.frombuffer(b"fus" + b"cus", np.uint8)
 
 
 class BlockPool:
+    """Hands out the numbers of KV blocks. The model runner holds the memory itself.
+
+    A cached block that no sequence uses keeps its contents until the empty blocks run out.
+    """
+
     def __init__(self, size: int) -> None:
         self.size = size
-        self._holders = array("i", [0]) * size
-        self._published = bytearray(size)
+        self.ref_counts = array("i", [0]) * size  # how many sequences use each block
+        self._is_cached = bytearray(size)
         # A stack, so that a block never used is taken last and its memory stays untouched.
         self._empty = list(reversed(range(size)))
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -24,53 +33,54 @@ class BlockPool:
 
     @property
     def available(self) -> int:
+        """How many blocks `allocate` could return: the empty ones and the evictable ones."""
         return len(self._empty) + len(self._evictable)
 
     def states(self) -> NDArray[np.uint8]:
-        """A letter of STATES for each block. Any thread may ask."""
-        holders = np.minimum(np.frombuffer(self._holders, np.intc), 2)
-        letters: NDArray[np.uint8] = _LETTERS.take(
-            holders + 3 * np.frombuffer(self._published, np.uint8)
-        )
+        """Returns a letter of STATES for each block. Any thread may call this."""
+        ref_counts = np.minimum(np.frombuffer(self.ref_counts, np.intc), 2)
+        index = ref_counts + 3 * np.frombuffer(self._is_cached, np.uint8)
+        letters: NDArray[np.uint8] = _STATE_LETTERS.take(index)
         return letters
 
     def find(self, block_hash: bytes) -> int | None:
+        """Returns the cached block that has this hash, if there is one."""
         return self._block_of.get(block_hash)
 
-    def holders(self, block: int) -> int:
-        return self._holders[block]
+    def count_unused(self, blocks: Iterable[int]) -> int:
+        """Counts those that no sequence uses. Acquiring them lowers `available` by as many."""
+        return sum(not self.ref_counts[block] for block in blocks)
 
-    def count_idle(self, blocks: Iterable[int]) -> int:
-        """How many of these `available` counts."""
-        return sum(not self._holders[block] for block in blocks)
-
-    def share(self, blocks: Iterable[int]) -> None:
+    def acquire(self, blocks: Iterable[int]) -> None:
+        """Takes a reference to each of these cached blocks, which keeps it from being evicted."""
         for block in blocks:
             self._evictable.pop(block, None)
-            self._holders[block] += 1
+            self.ref_counts[block] += 1
 
     def allocate(self) -> int:
+        """Takes an empty block, or else evicts the least recently used cached one."""
         if self._empty:
             block = self._empty.pop()
         else:
             block, _ = self._evictable.popitem(last=False)
             del self._block_of[self._hash_of.pop(block)]
-            self._published[block] = False
-        self._holders[block] = 1
+            self._is_cached[block] = False
+        self.ref_counts[block] = 1
         return block
 
-    def publish(self, block: int, block_hash: bytes) -> None:
-        """Offers a block whose keys and values are written to later requests."""
+    def cache(self, block: int, block_hash: bytes) -> None:
+        """Lets later requests find a full block, unless another block already has its hash."""
         if block_hash not in self._block_of:
             self._block_of[block_hash] = block
             self._hash_of[block] = block_hash
-            self._published[block] = True
+            self._is_cached[block] = True
 
     def release(self, blocks: Sequence[int]) -> None:
-        # Tails go first: a block is of no use once the one before it is evicted.
+        """Drops a sequence's reference to each of its blocks."""
+        # The last blocks are to be evicted first: a block is of no use without the one before it.
         for block in reversed(blocks):
-            self._holders[block] -= 1
-            if self._holders[block]:
+            self.ref_counts[block] -= 1
+            if self.ref_counts[block]:
                 continue
             if block in self._hash_of:
                 self._evictable[block] = None

@@ -1,10 +1,12 @@
-"""One step at a time: schedule, forward, sample.
+"""The engine core, which runs one step at a time: schedule, forward, sample.
 
-A launched step's tokens stand in their sequences as -1 - row until they are collected. The ops can
-read such an id from the sampler's last output, so with `overlap` the next step is scheduled and
-launched while the device still works on this one. A sequence that stops has then wasted one row.
-Penalties and grammars need the last token, so they wait for it between `forward` and `sample`.
-A step with drafts overlaps with no other.
+A step is first launched and later collected. In between, each token that it samples stands in its
+sequence as the placeholder `-1 - row`. The ops resolve such an id from the sampler's last output.
+So with `overlap` (async scheduling), the next step is scheduled and launched while the device
+still works on this one. A sequence that turns out to have stopped has then wasted one row.
+
+There are two exceptions. Logits processors that need the last token, such as penalties and
+grammars, wait for it between `forward` and `sample`. A step with draft tokens overlaps no other.
 """
 
 import itertools
@@ -18,28 +20,33 @@ import torch
 
 from octavo.engine.runner.model_runner import ModelRunner
 from octavo.engine.runner.own_cache_runner import OwnCacheRunner
-from octavo.engine.sample.logits_processors import Shaper
-from octavo.engine.sample.logprobs import Scoring
+from octavo.engine.sample.logits_processors import apply_logits_processors, needs_last_token
+from octavo.engine.sample.logprobs import StepLogprobs
 from octavo.engine.scheduler import Scheduler
-from octavo.engine.sequence import Drawing, Sequence
-from octavo.engine.spec_decode.speculator import Speculation
+from octavo.engine.sequence import SampleRow, Sequence
+from octavo.engine.spec_decode.speculator import Speculator
 from octavo.engine.step import Chunk
 from octavo.engine.types import FinishReason, KVPayload, Logprobs, Output, Request, RuntimeInfo
 from octavo.errors import RequestError, UnavailableError, context_exceeded, one_line
 
 logger = logging.getLogger(__name__)
-# A parcel lies in shared memory, and is only read.
+# A KV payload lies in read-only shared memory, and the engine only reads it.
 warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
 
 
-class _Flight(NamedTuple):
+class _PendingStep(NamedTuple):
+    """A step that has been launched, and whose results the host has not yet read."""
+
     chunks: list[Chunk]
-    tokens: Callable[[], list[int]]  # waits for one for each chunk that samples, and each guess
-    scoring: Scoring
+    tokens: Callable[[], list[int]]  # waits for the device, then gives a token for each sample row
+    logprobs: StepLogprobs
 
 
 class Engine:
-    """Only `check` may be called from a second thread."""
+    """Generates tokens for many requests at once: `add` them, then call `step` while it is `busy`.
+
+    Not thread-safe. Only `check` may be called from a second thread.
+    """
 
     def __init__(
         self,
@@ -48,25 +55,26 @@ class Engine:
         runtime: RuntimeInfo,
         context_length: int,
         overlap: bool = False,
-        speculation: Speculation | None = None,
+        speculator: Speculator | None = None,
     ) -> None:
         self.runner, self.scheduler, self.runtime = runner, scheduler, runtime
         self.context_length = context_length
-        # The last token is sampled but never cached.
-        self._longest = min(context_length, runtime.num_blocks * runtime.block_size + 1)
-        self._sequences: dict[str, Sequence] = {}
-        self._overlap, self._speculation = overlap, speculation
-        self._shaper = Shaper(runner.logits)
-        self._flight: _Flight | None = None
-        self.prefilled_tokens = self.received_blocks = self.guesses = self.right_guesses = 0
+        # One more than the KV pool holds, since the last token is sampled but never cached.
+        self._max_length = min(context_length, runtime.num_blocks * runtime.block_size + 1)
+        self._sequences: dict[str, Sequence] = {}  # those whose last output is yet to come, by id
+        self._overlap, self._speculator = overlap, speculator
+        self._pending: _PendingStep | None = None
+        # Totals since the start.
+        self.prefilled_tokens = self.received_blocks = self.draft_tokens = self.accepted_tokens = 0
 
     @property
     def busy(self) -> bool:
+        """Whether any request is unfinished."""
         return bool(self._sequences)
 
     def check(self, request: Request) -> None:
-        """Refuses a request that could never run."""
-        prompt, vocabulary = request.prompt, self.runner.logits.width
+        """Raises a `RequestError` if this engine could never run the request."""
+        prompt, vocab_size = request.prompt, self.runner.logits.width
         if not prompt:
             raise RequestError("the prompt has no tokens", "prompt")
         if request.adapter is not None and request.adapter not in self.runtime.adapters:
@@ -77,144 +85,168 @@ class Engine:
             ("logit_bias", request.sampling.logit_bias),
             ("stop_token_ids", request.sampling.stop_token_ids),
         ]:
-            if ids and (min(ids) < 0 or max(ids) >= vocabulary):
-                raise RequestError(f"{field} has a token id outside 0 to {vocabulary - 1}", field)
-        if len(request.sampling.stop_token_ids) == vocabulary and request.sampling.min_tokens:
+            if ids and (min(ids) < 0 or max(ids) >= vocab_size):
+                raise RequestError(f"{field} has a token id outside 0 to {vocab_size - 1}", field)
+        if len(request.sampling.stop_token_ids) == vocab_size and request.sampling.min_tokens:
             raise RequestError("min_tokens cannot be met, since every token stops", "min_tokens")
-        if request.output_tokens and len(prompt) + len(request.output_tokens) >= self._longest:
+        if request.output_tokens and len(prompt) + len(request.output_tokens) >= self._max_length:
             message = "No generator with room to go on with this answer is left."
             raise UnavailableError(message, code="replica_lost")
-        if len(prompt) >= self._longest:
+        if len(prompt) >= self._max_length:
             cause = ", given the KV cache"
-            raise context_exceeded("prompt", len(prompt), self._longest, cause=cause)
+            raise context_exceeded("prompt", len(prompt), self._max_length, cause=cause)
 
     def add(self, request: Request) -> None:
-        """Takes a request that `check` has passed."""
+        """Queues a request that has passed `check`."""
         self._sequences[request.id] = sequence = Sequence(request)
-        sequence.max_tokens = min(sequence.max_tokens, self._longest - sequence.prompt_length)
+        sequence.max_tokens = min(sequence.max_tokens, self._max_length - sequence.prompt_length)
+        sequence.needs_last_token = needs_last_token(sequence)
         self.scheduler.add(sequence)
 
     def abort(self, request_id: str) -> list[Output]:
+        """Stops a request and returns its last output, or nothing if it has already finished."""
         sequence = self._sequences.get(request_id)
         return [] if sequence is None else [self._finish(sequence, [], "abort")]
 
     def step(self) -> list[Output]:
-        speculation = self._speculation
-        waits = self._flight and speculation and speculation.is_worth_waiting()
-        outputs = self._collect() if waits else []
+        """Runs one step and returns the new outputs. With overlap, they are the step before's."""
+        speculator, outputs = self._speculator, []
+        if self._pending and speculator and speculator.is_worth_waiting():
+            outputs = self._collect()
         chunks = self.scheduler.schedule()
-        while self.scheduler.arrivals:
-            blocks, kv_payload = self.scheduler.arrivals.pop()
+        while self.scheduler.received_kv:
+            blocks, kv_payload = self.scheduler.received_kv.pop()
             shards = [torch.from_numpy(shard)[:, -len(blocks) :] for shard in kv_payload.shards]
             self.runner.write_blocks(blocks, shards)
             self.received_blocks += len(blocks)
         if not chunks:
             return outputs + self._collect()
-        if speculation and not self._flight:
-            chunks = speculation.extend(chunks, self._overlap)
+        if speculator and not self._pending:
+            chunks = speculator.add_drafts(chunks, self._overlap)
         return outputs + self._run(chunks, self._overlap and not any(c.draft for c in chunks))
 
-    def _run(self, chunks: list[Chunk], overlap: bool, again: bool = False) -> list[Output]:
+    def _run(self, chunks: list[Chunk], overlap: bool, is_retry: bool = False) -> list[Output]:
+        """Launches a step and collects the one before. Without `overlap`, it collects both.
+
+        If the step raises, each chunk is retried alone, so that only the poison request fails.
+        """
         outputs: list[Output] = []
-        sampled: list[Drawing] = []
+        rows: list[SampleRow] = []
         for chunk in chunks:
-            sampled += (chunk.sequence, *chunk.draft) if chunk.samples else ()
+            if chunk.samples:
+                rows += (chunk.sequence, *chunk.draft)
         try:
-            if again and self.runtime.state_slots:
-                self._rewind(chunks[0].sequence)
+            if is_retry and self.runtime.state_slots:
+                self._rebuild_recurrent_state(chunks[0].sequence)
             self.runner.forward(chunks)
-            if any(sequence.matcher or sequence.penalties for sequence in sampled):
+            if any(chunk.samples and chunk.sequence.needs_last_token for chunk in chunks):
                 outputs += self._collect()
-            flight = self._draw(chunks, sampled)
+            launched = self._sample(chunks, rows)
         except Exception as error:
             self.runner.wait()
             outputs += self._collect()
-            for chunk in filter(self._wanted, chunks):
-                if len(chunks) > 1 or chunk.draft:  # running each alone finds the culprit
-                    outputs += self._run([chunk._replace(draft=())], overlap=False, again=True)
+            for chunk in filter(self._is_live, chunks):
+                if len(chunks) > 1 or chunk.draft:
+                    outputs += self._run([chunk._replace(draft=())], overlap=False, is_retry=True)
                     continue
                 logger.exception("request %s failed", chunk.sequence.id)
                 outputs.append(self._finish(chunk.sequence, [], "error", one_line(error)))
             return outputs
         outputs += self._collect()
-        self._take_off(flight)
+        self._mark_launched(launched)
         return outputs if overlap else outputs + self._collect()
 
-    def _rewind(self, sequence: Sequence) -> None:
-        """Redoing a chunk changes no KV block, but a recurrent state may have taken it in."""
-        end, step = sequence.computed, self.scheduler.limits.max_tokens
+    def _rebuild_recurrent_state(self, sequence: Sequence) -> None:
+        """Computes a sequence again from its start, up to the chunk that is being retried.
+
+        Running a chunk twice changes no KV block, but a recurrent state may have absorbed it.
+        """
+        end, chunk_size = sequence.computed, self.scheduler.limits.max_tokens
         try:
-            for start in range(0, end, step):
+            for start in range(0, end, chunk_size):
                 sequence.computed = start
-                self.runner.forward([Chunk(sequence, min(step, end - start), False)])
+                self.runner.forward([Chunk(sequence, min(chunk_size, end - start), False)])
         finally:
             sequence.computed = end
 
-    def _draw(self, chunks: list[Chunk], sampled: list[Drawing]) -> _Flight:
-        self._shaper.apply(sampled)
-        scoring = Scoring(self.runner.logits, chunks, sampled)
-        self._shaper.apply_min_p(sampled)
-        tokens = self.runner.sample(sampled)
-        scoring.pick(self.runner.drawn)
-        return _Flight(chunks, tokens, scoring)
+    def _sample(self, chunks: list[Chunk], rows: list[SampleRow]) -> _PendingStep:
+        """Queues the logits processors, the sampler and the logprobs on the device."""
+        logits = self.runner.logits
+        apply_logits_processors(logits, rows, after_logprobs=False)
+        logprobs = StepLogprobs(logits, chunks, rows)
+        apply_logits_processors(logits, rows, after_logprobs=True)
+        tokens = self.runner.sample(rows)
+        logprobs.gather(self.runner.sampled_ids)
+        return _PendingStep(chunks, tokens, logprobs)
 
-    def _take_off(self, flight: _Flight) -> None:
-        """The device runs steps in order, so later ones may already share or reuse the blocks."""
-        self._flight, row = flight, 0
-        for chunk in flight.chunks:
-            if self._wanted(chunk):
+    def _mark_launched(self, step: _PendingStep) -> None:
+        """Advances the step's sequences, though the device may still be working on it.
+
+        The device runs steps in order, so later steps may already share or reuse the blocks.
+        """
+        self._pending, row = step, 0
+        for chunk in step.chunks:
+            if self._is_live(chunk):
                 self._advance(chunk, row)
-            row += chunk.samples + len(chunk.draft)
+            if chunk.samples:
+                row += 1 + len(chunk.draft)
 
     def _advance(self, chunk: Chunk, row: int) -> None:
+        """Counts a chunk as computed, and appends a placeholder for the token that it samples."""
         self.scheduler.complete(chunk)
-        self.prefilled_tokens += chunk.length - chunk.samples
+        self.prefilled_tokens += chunk.length - 1 if chunk.samples else chunk.length
         if chunk.samples:
-            self._pack(chunk.sequence)
+            self._export_kv(chunk.sequence)
             chunk.sequence.tokens.append(-1 - row)
-            if self._full(chunk.sequence):
+            if chunk.sequence.reached_max_tokens:
                 self.scheduler.remove(chunk.sequence)
 
-    def _pack(self, sequence: Sequence) -> None:
+    def _export_kv(self, sequence: Sequence) -> None:
+        """Copies a prompt's blocks into a KV payload, if a decode replica has asked for them."""
         if (first := sequence.export_from) is not None:
             shards = self.runner.read_blocks(sequence.blocks[first:].tolist())
             arrays, seconds = [s.numpy() for s in shards], time.monotonic() - sequence.started
             sequence.kv_payload = KVPayload(first, arrays, sequence.cached, seconds)
 
     def _collect(self) -> list[Output]:
-        flight, self._flight = self._flight, None
-        if flight is None:
+        """Waits for the pending step, if there is one, and turns its tokens into outputs."""
+        step, self._pending = self._pending, None
+        if step is None:
             return []
-        tokens, scores, outputs = iter(flight.tokens()), flight.scoring.collect(), []
-        for chunk in (chunk for chunk in flight.chunks if chunk.samples):
-            token, *after_guesses = itertools.islice(tokens, 1 + len(chunk.draft))
-            if self._wanted(chunk):
-                outputs.append(self._settle(chunk.sequence, token, scores.get(chunk.sequence)))
+        tokens, logprobs, outputs = iter(step.tokens()), step.logprobs.collect(), []
+        for chunk in (chunk for chunk in step.chunks if chunk.samples):
+            token, *after_drafts = itertools.islice(tokens, 1 + len(chunk.draft))
+            if self._is_live(chunk):
+                outputs.append(self._emit(chunk.sequence, token, logprobs.get(chunk.sequence)))
             if chunk.draft:
-                outputs += self._verify(chunk, after_guesses, scores)
+                outputs += self._verify_drafts(chunk, after_drafts, logprobs)
         return outputs
 
-    def _verify(
-        self, chunk: Chunk, drawn: list[int], scores: dict[Drawing, Logprobs]
+    def _verify_drafts(
+        self, chunk: Chunk, sampled: list[int], logprobs: dict[SampleRow, Logprobs]
     ) -> list[Output]:
-        """Each right guess stands for a whole step of its own."""
+        """Accepts draft tokens for as long as each equals the token that was sampled in its place.
+
+        `sampled` has the token that follows each draft token. An accepted draft token advances the
+        sequence just as a whole decode step would.
+        """
         sequence, outputs = chunk.sequence, []
-        for guess, token in zip(chunk.draft, drawn, strict=True):
-            sound = self._wanted(chunk) and not (guess.matcher and guess.matcher.error)
-            if not sound or sequence.tokens[-1] != guess.token:
+        for draft, token in zip(chunk.draft, sampled, strict=True):
+            grammar_failed = draft.matcher and draft.matcher.error
+            if grammar_failed or not self._is_live(chunk) or sequence.tokens[-1] != draft.token:
                 break
             self._advance(chunk, 0)
-            outputs.append(self._settle(sequence, token, scores.get(guess)))
-        self.guesses += len(chunk.draft)
-        self.right_guesses += len(outputs)
+            outputs.append(self._emit(sequence, token, logprobs.get(draft)))
+        self.draft_tokens += len(chunk.draft)
+        self.accepted_tokens += len(outputs)
         return outputs
 
-    def _settle(self, sequence: Sequence, token: int, score: Logprobs | None) -> Output:
+    def _emit(self, sequence: Sequence, token: int, logprobs: Logprobs | None) -> Output:
+        """Puts a sampled token in place of its placeholder, and checks the stop conditions."""
         sampling, matcher = sequence.sampling, sequence.matcher
         if matcher and matcher.error:
-            return self._finish(sequence, [], "error", matcher.error)._replace(
-                error_type=RequestError
-            )
+            output = self._finish(sequence, [], "error", matcher.error)
+            return output._replace(error_type=RequestError)
         if token < 0:
             return self._finish(sequence, [], "error", "the model's logits are not finite")
         sequence.tokens[-1] = token
@@ -223,49 +255,28 @@ class Engine:
             output = self._finish(sequence, [], "length")._replace(kv_payload=sequence.kv_payload)
         elif token in sampling.stop_token_ids:
             output = self._finish(sequence, [token], "stop")
-        elif self._full(sequence):
+        elif sequence.reached_max_tokens:
             output = self._finish(sequence, [token], "length")
         else:
-            output = _output(sequence, [token])
+            output = sequence.output([token])
             if matcher:
                 matcher.advance(token)
             if sequence.penalties:
                 sequence.penalties.count(token)
-        if score is None:
+        if logprobs is None:
             return output
         prompt_logprobs, sequence.prompt_logprobs = tuple(sequence.prompt_logprobs), []
-        return output._replace(
-            logprobs=(score,) * len(output.tokens), prompt_logprobs=prompt_logprobs
-        )
+        token_logprobs = (logprobs,) if output.tokens else ()
+        return output._replace(logprobs=token_logprobs, prompt_logprobs=prompt_logprobs)
 
-    def _wanted(self, chunk: Chunk) -> bool:
+    def _is_live(self, chunk: Chunk) -> bool:
+        """Whether the chunk's request still wants output: it has not stopped or been aborted."""
         return self._sequences.get(chunk.sequence.id) is chunk.sequence
-
-    def _full(self, sequence: Sequence) -> bool:
-        """A full sequence left the scheduler when its last token was launched."""
-        return sequence.generated >= max(sequence.max_tokens, 1)
 
     def _finish(
         self, sequence: Sequence, tokens: list[int], reason: FinishReason, error: str | None = None
     ) -> Output:
-        if not self._full(sequence):
-            self.scheduler.remove(sequence)
+        """Frees a sequence and returns its last output."""
+        self.scheduler.remove(sequence)
         del self._sequences[sequence.id]
-        return _output(sequence, tokens, reason, error)
-
-
-def _output(
-    sequence: Sequence,
-    tokens: list[int],
-    reason: FinishReason | None = None,
-    error: str | None = None,
-) -> Output:
-    return Output(
-        sequence.id,
-        tokens,
-        sequence.cached,
-        reason,
-        error,
-        preemptions=sequence.preemptions,
-        prefill_seconds=sequence.prefill_seconds,
-    )
+        return sequence.output(tokens, reason, error)

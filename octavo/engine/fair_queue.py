@@ -1,6 +1,7 @@
 """A queue that is fair between tenants, and between the groups of each tenant.
 
-A tenant is an API key. A group is the prompts and choices of one HTTP request.
+A tenant is one API key. A group is all the prompts and choices that a client asked for in one call.
+So neither a busy tenant nor a call with a thousand prompts can starve the others.
 """
 
 import bisect
@@ -13,8 +14,8 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from octavo.engine.types import Request
 
-_clock = itertools.count()
-_KEY = operator.attrgetter("key")
+_clock = itertools.count()  # a logical clock, which orders arrivals and turns
+_by_key = operator.attrgetter("key")
 by_rank = operator.attrgetter("rank")
 
 
@@ -27,10 +28,13 @@ class Rank(NamedTuple):
 
     @classmethod
     def of(cls, request: Request) -> "Rank":
+        """Ranks a request that arrives now."""
         return cls(request.priority, not request.output_tokens, next(_clock))
 
 
 class Member(Protocol):
+    """What a `FairQueue` holds: a sequence, or a prompt that waits for a prefill replica."""
+
     tenant: str
     group: str
     rank: Rank
@@ -39,31 +43,43 @@ class Member(Protocol):
 M = TypeVar("M", bound=Member)
 
 
+class Imbalance(NamedTuple, Generic[M]):
+    """Two tenants, or two groups of one tenant, of which one runs clearly more than the other."""
+
+    own: Collection[M]  # what runs on the smaller side
+    larger: list[M]  # what runs on the larger side, at no more urgent a priority
+
+
 def group_of(request: Request) -> str:
+    """Returns the name of a request's group. A request without one is a group by itself."""
     return request.group or request.id
 
 
 def is_clearly_larger(size: int, other: int) -> bool:
-    """Whether one share should give way to another. The margin keeps them from trading places."""
+    """Whether one share should yield to another. The margin keeps them from trading places."""
     return size >= 2 * other
 
 
 @dataclass(eq=False, slots=True)
 class _Group(Generic[M]):
-    turn: tuple[bool, int]  # that of its first arrival, and then of its latest start
+    """The waiting members of one group."""
+
+    turn: tuple[bool, int]  # `is_new` and the clock: at its first arrival, then its latest start
     waiting: list[M] = field(default_factory=list)  # in order of rank
     key: tuple[int, int, tuple[bool, int]] | None = None  # its place in `_Tenant.order`
 
 
 @dataclass(eq=False, slots=True)
 class _Tenant(Generic[M]):
-    turn: int
+    """The groups of one tenant that have a waiting member."""
+
+    turn: int  # the clock at its first arrival, and then at its latest start
     groups: dict[str, _Group[M]] = field(default_factory=dict)
-    order: list[_Group[M]] = field(default_factory=list)
+    order: list[_Group[M]] = field(default_factory=list)  # by priority, running members and turn
 
 
 class FairQueue(Generic[M]):
-    """Knows which members wait and which run, and says whose turn it is. Not thread-safe.
+    """Tracks which members wait and which run, and says whose turn it is. Not thread-safe.
 
     Within a priority the turn goes to the tenant with the fewest running, and there to the group
     with the fewest running. Equals take turns.
@@ -80,6 +96,7 @@ class FairQueue(Generic[M]):
         return bool(self._waiting)
 
     def add(self, member: M) -> None:
+        """Adds a waiting member."""
         if (tenant := self._waiting.get(member.tenant)) is None:
             tenant = self._waiting[member.tenant] = _Tenant(next(_clock))
         turn = member.rank.is_new, member.rank.arrival
@@ -115,7 +132,7 @@ class FairQueue(Generic[M]):
         self._reorder(member)
 
     def heads(self) -> Iterator[M]:
-        """The first waiting member of each group, in turn. Any change ends its validity."""
+        """Yields each group's first waiting member, in turn. Stop iterating after any change."""
         return (entry[-1] for entry in heapq.merge(*map(self._heads_of, self._waiting)))
 
     def running_in_tenant(self, member: Member) -> Collection[M]:
@@ -125,26 +142,26 @@ class FairQueue(Generic[M]):
         groups = self._running_groups.get(member.tenant)
         return groups.get(member.group, ()) if groups else ()
 
-    def imbalance(self, member: M) -> tuple[Collection[M], list[M]] | None:
-        """Finds the tenant, or else the group of the member's tenant, that should give way to it.
+    def imbalance(self, member: M) -> Imbalance[M] | None:
+        """Finds the tenant, or else the group of the member's tenant, that should yield to it.
 
-        Returns what runs on the member's own side, and what runs on the other at no better
-        priority. None means that nobody has clearly more than the member's side would with it.
+        Returns None if nobody runs clearly more than the member's side would with the member.
         """
         in_tenant, groups = self.running_in_tenant(member), self._running_groups.get(member.tenant)
         levels = [(in_tenant, self._running.values())]
         if groups and len(groups) < len(in_tenant):  # or every group has just one
             levels.append((self.running_in_group(member), groups.values()))
         for own, shares in levels:
-            wanted = len(own) + (member not in own)
+            wanted = len(own) if member in own else len(own) + 1
             larger = [share for share in shares if is_clearly_larger(len(share), wanted)]
             for share in sorted(larger, key=len, reverse=True):
                 others = [other for other in share if other.rank.priority >= member.rank.priority]
                 if is_clearly_larger(len(others), wanted):
-                    return own, others
+                    return Imbalance(own, others)
         return None
 
     def _heads_of(self, name: str) -> Iterator[tuple[int, int, int, M]]:
+        """Yields the first member of each of a tenant's groups, after the keys that order it."""
         tenant = self._waiting[name]
         for share, group in enumerate(tenant.order, len(self._running.get(name, ()))):
             head = group.waiting[0]
@@ -156,11 +173,11 @@ class FairQueue(Generic[M]):
         if tenant is None or (group := tenant.groups.get(member.group)) is None:
             return
         if group.key:
-            del tenant.order[bisect.bisect_left(tenant.order, group.key, key=_KEY)]
+            del tenant.order[bisect.bisect_left(tenant.order, group.key, key=_by_key)]
         if group.waiting:
             running = len(self.running_in_group(member))
             group.key = group.waiting[0].rank.priority, running, group.turn
-            bisect.insort(tenant.order, group, key=_KEY)
+            bisect.insort(tenant.order, group, key=_by_key)
             return
         del tenant.groups[member.group]
         if not tenant.groups:

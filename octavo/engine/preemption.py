@@ -1,4 +1,4 @@
-"""Chooses which running sequences give way: the youngest of the largest tenant and group."""
+"""The preemption policy: the victim is the youngest sequence of the largest tenant and group."""
 
 import collections
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from octavo.engine.sequence import Sequence
 
 
 def choose_victim(running: list[Sequence], queue: FairQueue[Sequence]) -> Sequence:
-    """The sequence to preempt when the KV pool runs out. It is of the last priority."""
+    """Returns the sequence to preempt when the KV pool runs out, from the least urgent priority."""
     return max(
         running,
         key=lambda sequence: (
@@ -21,7 +21,7 @@ def choose_victim(running: list[Sequence], queue: FairQueue[Sequence]) -> Sequen
     )
 
 
-def in_order_of_giving_way(sequences: Iterable[Sequence]) -> list[Sequence]:
+def in_preemption_order(sequences: Iterable[Sequence]) -> list[Sequence]:
     """Sorts one tenant's sequences so that each is the youngest of the largest group left."""
     sizes: collections.Counter[str] = collections.Counter()
     keys = {}
@@ -32,38 +32,41 @@ def in_order_of_giving_way(sequences: Iterable[Sequence]) -> list[Sequence]:
 
 
 def choose_victims_for(
-    newcomer: Sequence,
+    waiting: Sequence,
     queue: FairQueue[Sequence],
     pool: BlockPool,
     hits: list[int],
     new_blocks: int,
     needs_slot: bool,
 ) -> list[Sequence] | None:
-    """The sequences to preempt so that a newcomer can start, or None if it has to wait.
+    """Returns the sequences to preempt so that a waiting one can start, or None if it must wait.
 
-    `hits` are its blocks in the prefix cache, and it needs `new_blocks` more. Victims come from a
-    tenant or group that has clearly more sequences and, if blocks are short, clearly more blocks.
-    Each has generated a token since it last started, so preemption cannot go in circles.
+    `hits` are its blocks in the prefix cache, and it needs `new_blocks` more. `needs_slot` says
+    that the batch is full. Victims come from a tenant or group that has clearly more sequences
+    and, if blocks are short, clearly more blocks. Each has generated a token since it last
+    started, so preemption cannot go in circles.
     """
-    if (imbalance := queue.imbalance(newcomer)) is None:
+    if (imbalance := queue.imbalance(waiting)) is None:
         return None
     own, larger = imbalance
-    taken = new_blocks + pool.count_idle(hits)
+    taken = new_blocks + pool.count_unused(hits)
     missing = taken - pool.available
-    if missing > 0 and not is_clearly_larger(_blocks_of(larger), _blocks_of(own) + taken):
+    if missing > 0 and not is_clearly_larger(_count_blocks(larger), _count_blocks(own) + taken):
         return None
     if missing <= 0 and not needs_slot:
         return []
-    candidates = [s for s in in_order_of_giving_way(larger) if s.is_decoding]
+    candidates = [s for s in in_preemption_order(larger) if s.is_decoding]
     victims, kept, released = [], set(hits), collections.Counter[int]()
-    for victim in candidates[: len(larger) - len(own) - 1]:  # it stays at least as large
+    # The larger side stays at least as large as the waiting sequence's side becomes.
+    for victim in candidates[: len(larger) - len(own) - 1]:
         victims.append(victim)
         released.update(victim.blocks)
-        missing -= sum(released[b] == pool.holders(b) for b in victim.blocks if b not in kept)
+        # A shared block comes free only once every sequence that uses it is a victim.
+        missing -= sum(released[b] == pool.ref_counts[b] for b in victim.blocks if b not in kept)
         if missing <= 0:
             return victims
     return None
 
 
-def _blocks_of(sequences: Iterable[Sequence]) -> int:
+def _count_blocks(sequences: Iterable[Sequence]) -> int:
     return sum(len(sequence.blocks) for sequence in sequences)

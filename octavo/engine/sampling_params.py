@@ -1,7 +1,8 @@
-"""How a request's tokens are sampled.
+"""The sampling parameters: how a request's tokens are sampled.
 
-A field declared with `_tunable` is, with no more code, a field of every generating route and a key
-of generation_config.json and `override_generation_config`.
+A field declared with `_tunable` becomes, with no more code, a field of every generating route and
+a key of generation_config.json and `override_generation_config`. A logits processor gives a new
+field its effect: see sample/logits_processors.py.
 """
 
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 TokenSequences = frozenset[tuple[int, ...]]
 
 MAX_TOP_LOGPROBS = 20
-GREEDY_BELOW = 1e-5  # a temperature
+GREEDY_BELOW = 1e-5  # a temperature below this means greedy decoding
 
 
 class ThinkingBudget(NamedTuple):

@@ -1,119 +1,118 @@
-"""Chooses each step's work, within a token budget and the KV pool: by priority, then fairly."""
+"""The scheduler: continuous batching with chunked prefill, preemption and fair shares.
+
+Each step it chooses which sequences run and how many tokens of each, within the token budget and
+the KV pool. A lower priority number goes first. Within a priority, tenants and groups get equal
+shares (see fair_queue.py). preemption.py chooses who is preempted, and ttft.py may shorten a step.
+"""
 
 import bisect
 import itertools
 import math
 import time
 from collections.abc import Callable
-from typing import NamedTuple
 
 from octavo.engine.block_pool import BlockPool
 from octavo.engine.fair_queue import FairQueue, by_rank, remove_by_rank
-from octavo.engine.preemption import choose_victim, choose_victims_for, in_order_of_giving_way
-from octavo.engine.sequence import Sequence
+from octavo.engine.preemption import choose_victim, choose_victims_for, in_preemption_order
+from octavo.engine.prefix_cache import PrefixCache
+from octavo.engine.sequence import Sequence, SequenceStatus
 from octavo.engine.step import Chunk, Limits, Step
 from octavo.engine.ttft import shorten_for_first_token
 from octavo.engine.types import KVPayload
 
-__all__ = ["MAX_OVERTAKES", "Chunk", "Limits", "Scheduler"]
-
-MAX_OVERTAKES = 64  # of a sequence that does not fit; then the pool drains until it does
-_LOOKAHEAD = 16  # waiting groups that are tried for each start
-_PROMPT_SHARE = 0.25  # of a step, which a large group's streams leave to a small one's prompt
-
-
-class Arrival(NamedTuple):
-    """Blocks that the last of a parcel's must be written to, before the step runs."""
-
-    blocks: list[int]
-    kv_payload: KVPayload
+# How often later sequences may start before one that does not fit. After that, nothing else starts
+# until the pool has drained enough for it.
+MAX_OVERTAKES = 64
+_LOOKAHEAD = 16  # how many waiting groups are tried for each sequence that starts
+_PREFILL_SHARE = 0.25  # of a step, which a large group's decodes leave to a small group's prefill
 
 
 class Scheduler:
-    """Continuous batching with chunked prefill, prefix caching and fair shares.
+    """Keeps the waiting and running sequences, and chooses each step's chunks from them.
 
-    A step has one token of each stream, and then chunks of prompts: those under way in order of
-    rank, and newcomers in the order of a `FairQueue`.
+    A step first takes one token of each decoding sequence. The rest of its budget goes to chunks
+    of prompts: running ones in order of rank, and waiting ones in the order of a `FairQueue`.
+
+    Preemption is by recomputation. The victim frees its blocks and waits again, and later finds
+    in the prefix cache whatever has not been evicted.
     """
 
     def __init__(self, limits: Limits, pool: BlockPool) -> None:
         self.limits, self.pool = limits, pool
-        self.waiting: list[Sequence] = []  # both in order of rank; any thread may copy them
+        self.prefix_cache = PrefixCache(pool, limits.block_size, limits.prefix_caching)
+        # Both are in order of rank. Any thread may copy them.
+        self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         self.waiting_tokens = 0
         self.preemptions = 0
         self.on_preempt: Callable[[Sequence], None] = lambda sequence: None
-        self.arrivals: list[Arrival] = []
+        # Before the step runs, the engine copies each payload's last blocks into the listed ones.
+        self.received_kv: list[tuple[list[int], KVPayload]] = []
         self._queue: FairQueue[Sequence] = FairQueue()
-        self._shortened = False  # the last step; never two in a row, so large requests go on
-        self._slots = list(reversed(range(limits.max_sequences)))  # a stack, like the blocks
+        self._was_shortened = False  # two steps in a row never are, so that large requests go on
+        self._free_slots = list(reversed(range(limits.max_sequences)))  # a stack, like the blocks
 
     def add(self, sequence: Sequence) -> None:
+        """Puts a new or preempted sequence in the waiting queue."""
+        sequence.status = SequenceStatus.WAITING
         bisect.insort(self.waiting, sequence, key=by_rank)
         self.waiting_tokens += len(sequence.tokens)
         self._queue.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        if sequence.blocks:
+        """Takes a sequence out, if it is still in, and frees its blocks and its slot."""
+        if sequence.status is SequenceStatus.RUNNING:
             remove_by_rank(self.running, sequence)
             self._queue.finish(sequence)
             self.pool.release(sequence.blocks)
             del sequence.blocks[:]
-            self._slots.append(sequence.slot)
-            sequence.state = None
-        else:
+            self._free_slots.append(sequence.slot)
+            sequence.runner_state = None
+        elif sequence.status is SequenceStatus.WAITING:
             self._leave_waiting(sequence)
             self._queue.withdraw(sequence)
+        sequence.status = SequenceStatus.FINISHED
 
     def schedule(self) -> list[Chunk]:
-        preempted = self._grow()
+        """Chooses the next step's chunks, starting and preempting sequences as needed."""
+        preempted = self._allocate_next_blocks()
         step = Step(self.limits, [s for s in self.running if s.computed + 1 == len(s.tokens)])
-        step.unfit.update(preempted)
-        prompts = [s for s in self.running if s.computed + 1 < len(s.tokens)]
-        if prompts or self.waiting:
-            self._pause_streams(step, prompts)
-        for sequence in prompts:
-            self._admit(step, sequence.rank.priority - 1)
-            if step.has_room and sequence not in step.prompts:
-                self._prefill_shorter(step, sequence, prompts)
+        step.blocked.update(preempted)
+        prefills = [s for s in self.running if s.computed + 1 < len(s.tokens)]
+        if prefills or self.waiting:
+            self._pause_decodes(step, prefills)
+        for sequence in prefills:
+            self._admit(step, max_priority=sequence.rank.priority - 1)
+            if step.has_room and sequence not in step.prefills:
+                self._prefill_shorter_first(step, sequence, prefills)
                 self._prefill(step, sequence)
-        self._admit(step, math.inf)
-        chunks = full = step.chunks()
-        if step.prompts and not self._shortened:
-            chunks = shorten_for_first_token(full, step, self._queue, self.limits)
-        self._shortened = len(chunks) < len(full)
+        self._admit(step, max_priority=math.inf)
+        chunks = all_chunks = step.chunks()
+        if step.prefills and not self._was_shortened:
+            chunks = shorten_for_first_token(all_chunks, step, self._queue, self.limits)
+        self._was_shortened = len(chunks) < len(all_chunks)
         return chunks
 
     def complete(self, chunk: Chunk) -> None:
-        """Notes that a chunk's keys and values are written."""
-        sequence = chunk.sequence
-        size = self.limits.block_size
+        """Notes that a chunk's keys and values are written, and caches the blocks that it fills."""
+        sequence, size = chunk.sequence, self.limits.block_size
         if sequence.computed % size + chunk.length >= size:  # most chunks fill no block
-            for index in self._filled(sequence, chunk.length):
-                self.pool.publish(sequence.blocks[index], self._hash(sequence, index))
+            self.prefix_cache.store(sequence, chunk.length)
         sequence.computed += chunk.length
-        sequence.scored += len(chunk.scores)
+        sequence.logprob_position += len(chunk.logprobs_at)
 
-    def stretch(self, sequence: Sequence, count: int) -> int:
-        """Finds room for up to so many tokens beyond its own, in blocks that nobody needs soon."""
+    def allocate_for_draft(self, sequence: Sequence, count: int) -> int:
+        """Gives a sequence spare blocks for up to `count` draft tokens. Returns how many fit."""
         size, length = self.limits.block_size, len(sequence.tokens)
-        while len(sequence.blocks) * size < length + count and self.pool.available > len(
-            self.running
-        ):
+        while len(sequence.blocks) * size < length + count and self._spare_blocks > 0:
             sequence.blocks.append(self.pool.allocate())
         return min(count, len(sequence.blocks) * size - length)
 
-    def cached_blocks(self, sequence: Sequence) -> int:
-        """How many of its first blocks are cached. Any thread may ask."""
-        count, full = 0, len(sequence.tokens) // self.limits.block_size
-        while count < full and self.pool.find(self._hash(sequence, count)) is not None:
-            count += 1
-        return count
-
-    def _grow(self) -> list[Sequence]:
+    def _allocate_next_blocks(self) -> list[Sequence]:
         """Gives each sequence a block for its newest token. Returns those preempted for that."""
         size, preempted = self.limits.block_size, []
         for sequence in [s for s in self.running if len(s.blocks) * size < len(s.tokens)]:
+            # A preempted sequence has no blocks, and the victim may be this very one.
             while sequence.blocks and len(sequence.blocks) * size < len(sequence.tokens):
                 if self.pool.available:
                     sequence.blocks.append(self.pool.allocate())
@@ -129,73 +128,88 @@ class Scheduler:
         victim.preemptions += 1
         self.on_preempt(victim)
 
-    def _pause_streams(self, step: Step, prompts: list[Sequence]) -> None:
-        """Keeps a large group's streams from leaving a small one's prompt only a token a step."""
-        tokens = math.ceil(_PROMPT_SHARE * self.limits.max_tokens) - step.budget
-        rows = math.ceil(_PROMPT_SHARE * self.limits.max_sequences) - step.rows
+    def _pause_decodes(self, step: Step, prefills: list[Sequence]) -> None:
+        """Pauses up to half of a large group's decodes, to make room for a small group's prefill.
+
+        Without this, a step that is full of decodes would leave that prompt one token at a time.
+        """
+        tokens = math.ceil(_PREFILL_SHARE * self.limits.max_tokens) - step.tokens_left
+        rows = math.ceil(_PREFILL_SHARE * self.limits.max_sequences) - step.rows_left
         if tokens <= 0 and rows <= 0:
             return
-        for sequence in [*prompts, *itertools.islice(self._queue.heads(), 1)]:
-            missing = max(tokens, rows) if sequence.is_scoring else tokens
+        for sequence in [*prefills, *itertools.islice(self._queue.heads(), 1)]:
+            missing = max(tokens, rows) if sequence.needs_prompt_logprobs else tokens
             if missing > 0 and (imbalance := self._queue.imbalance(sequence)):
-                larger = in_order_of_giving_way(imbalance[1])
-                streams = [s for s in larger if s.is_decoding]
-                for stream in streams[: min(missing, len(larger) // 2)]:
-                    step.pause(stream)
+                decodes = [s for s in in_preemption_order(imbalance.larger) if s.is_decoding]
+                for decode in decodes[: min(missing, len(imbalance.larger) // 2)]:
+                    step.pause(decode)
                 return
 
     def _prefill(self, step: Step, sequence: Sequence) -> None:
+        """Adds the next chunk of a running sequence's prompt, if the step has room."""
         if step.has_room:
-            filled = self._filled(sequence, step.add_prompt(sequence).length)
-            step.in_flight.update(self._hash(sequence, index) for index in filled)
+            chunk = step.add_prefill(sequence)
+            step.pending_hashes.update(self.prefix_cache.filled_by(sequence, chunk.length).values())
 
-    def _prefill_shorter(self, step: Step, long: Sequence, prompts: list[Sequence]) -> None:
+    def _prefill_shorter_first(self, step: Step, long: Sequence, prefills: list[Sequence]) -> None:
         """Offers half of the step to prompts with at most half as much work left as `long`."""
-        priority, most_work = long.rank.priority, self._work_left(long) / 2
-        if long.computed + self.limits.block_size <= long.reusable and self.limits.prefix_caching:
-            step.in_flight.add(self._hash(long, long.computed // self.limits.block_size))
-        shorter = [s for s in prompts if s.rank.priority == priority and s not in step.prompts]
-        kept_budget, kept_rows = step.budget // 2, step.rows // 2
-        step.budget, step.rows = step.budget - kept_budget, step.rows - kept_rows
-        for sequence in sorted(shorter, key=self._work_left):
-            if (work := self._work_left(sequence)) > most_work:
+        priority, max_work = long.rank.priority, self._work_left(long) / 2
+        size = self.limits.block_size
+        # A prompt that shares the block which `long` computes next should wait for it.
+        if long.computed + size <= long.reusable_tokens:
+            step.pending_hashes.update(self.prefix_cache.filled_by(long, size).values())
+        others = [s for s in prefills if s.rank.priority == priority and s not in step.prefills]
+        kept_tokens, kept_rows = step.tokens_left // 2, step.rows_left // 2
+        step.take(kept_tokens, kept_rows)
+        for sequence in sorted(others, key=self._work_left):
+            if (work := self._work_left(sequence)) > max_work:
                 break
             self._admit(step, priority, work / 2)
             self._prefill(step, sequence)
-        self._admit(step, priority, most_work)
-        step.budget, step.rows = step.budget + kept_budget, step.rows + kept_rows
+        self._admit(step, priority, max_work)
+        step.give_back(kept_tokens, kept_rows)
 
-    def _admit(self, step: Step, last_priority: float, most_work: float = math.inf) -> None:
-        """Starts waiting sequences for as long as the step has room."""
-        # In a full batch a newcomer gets the row of the stream that is preempted for it.
-        while self.waiting and step.budget > 0 and (step.rows > 0 or self._is_full):
-            if (newcomer := self._start_next(step, last_priority, most_work)) is None:
+    def _admit(self, step: Step, max_priority: float, max_work: float = math.inf) -> None:
+        """Starts waiting sequences and adds their first chunks, for as long as the step has room.
+
+        It takes none whose priority number is above `max_priority`, and none that has more than
+        `max_work` tokens to compute.
+        """
+        # In a full batch, a new sequence gets the row of the one that is preempted for it.
+        while self.waiting and step.tokens_left > 0 and (step.rows_left > 0 or self._is_full):
+            if (sequence := self._start_next(step, max_priority, max_work)) is None:
                 return
-            self._prefill(step, newcomer)
+            self._prefill(step, sequence)
 
-    def _start_next(self, step: Step, last_priority: float, most_work: float) -> Sequence | None:
-        """Starts the first in turn that can start. Only a group with nothing running overtakes."""
-        unfit: list[Sequence] = []
+    def _start_next(self, step: Step, max_priority: float, max_work: float) -> Sequence | None:
+        """Starts the first waiting sequence that can start, in the queue's order, and returns it.
+
+        One that does not fit is overtaken only within its priority, and only by a group that has
+        nothing running.
+        """
+        overtaken: list[Sequence] = []
         for sequence in itertools.islice(self._queue.heads(), _LOOKAHEAD):
-            if sequence.rank.priority > last_priority:
+            if sequence.rank.priority > max_priority:
                 break
-            if unfit and self._queue.running_in_group(sequence):
+            if overtaken and self._queue.running_in_group(sequence):
                 continue
-            if sequence not in step.unfit and self._may_fit(sequence):
-                if most_work < len(sequence.tokens) and most_work < self._uncached(sequence):
+            if sequence not in step.blocked and self._may_fit(sequence):
+                is_long = len(sequence.tokens) > max_work
+                if is_long and self.prefix_cache.estimate_uncached_tokens(sequence) > max_work:
                     continue
-                if (hits := self._find_hits(sequence, step.in_flight)) is None:
+                if (hits := self.prefix_cache.lookup(sequence, step.pending_hashes)) is None:
                     continue
-                if self._make_room(step, sequence, hits):
-                    for other in unfit:
+                new_blocks = math.ceil(len(sequence.tokens) / self.limits.block_size) - len(hits)
+                if self._make_room(step, sequence, hits, new_blocks):
+                    for other in overtaken:
                         other.overtaken += 1
-                    self._start(sequence, hits)
+                    self._start(sequence, hits, new_blocks)
                     return sequence
-                step.unfit.add(sequence)
+                step.blocked.add(sequence)
             if sequence.overtaken >= MAX_OVERTAKES:
                 break
-            unfit.append(sequence)
-            last_priority = sequence.rank.priority
+            overtaken.append(sequence)
+            max_priority = sequence.rank.priority
         return None
 
     @property
@@ -204,18 +218,17 @@ class Scheduler:
 
     @property
     def _spare_blocks(self) -> int:
-        """What the pool has, less a block for each running sequence, which may need it soon."""
+        """The available blocks, less one for each running sequence, which may need it soon."""
         return self.pool.available - len(self.running)
 
     def _may_fit(self, sequence: Sequence) -> bool:
-        """A quick test that spares a full batch the search of the prefix cache."""
+        """Rules a waiting sequence out cheaply, so that a full batch skips the cache lookup."""
         has_room = not self._is_full and self._spare_blocks > 0
         return has_room or self._queue.imbalance(sequence) is not None
 
-    def _make_room(self, step: Step, sequence: Sequence, hits: list[int]) -> bool:
-        """Whether a waiting sequence fits, after preempting for it where that is fair."""
-        new_blocks = self._blocks_for(sequence) - len(hits)
-        if not self._is_full and new_blocks + self.pool.count_idle(hits) <= self._spare_blocks:
+    def _make_room(self, step: Step, sequence: Sequence, hits: list[int], new_blocks: int) -> bool:
+        """Returns whether a waiting sequence fits, after preempting for it where that is fair."""
+        if not self._is_full and new_blocks + self.pool.count_unused(hits) <= self._spare_blocks:
             return True
         victims = choose_victims_for(
             sequence, self._queue, self.pool, hits, new_blocks, needs_slot=self._is_full
@@ -223,56 +236,30 @@ class Scheduler:
         for victim in victims or ():
             self._preempt(victim)
             step.drop(victim)
-            step.unfit.add(victim)  # its last token may not be known yet, nor so its hashes
+            step.blocked.add(victim)  # its last token, and so its hashes, may not be known yet
         return victims is not None
 
-    def _find_hits(self, sequence: Sequence, in_flight: set[bytes]) -> list[int] | None:
-        """Its first blocks in the prefix cache, or None if one step later there will be more."""
-        hits: list[int] = []
-        for index in range(self._reusable_blocks(sequence)):
-            block_hash = self._hash(sequence, index)
-            if (block := self.pool.find(block_hash)) is None:
-                return None if block_hash in in_flight else hits
-            hits.append(block)
-        return hits
-
-    def _uncached(self, sequence: Sequence) -> int:
-        """Estimates how many tokens a waiting sequence has to compute, in a few look-ups."""
-
-        def is_missing(index: int) -> bool:
-            return self.pool.find(self._hash(sequence, index)) is None
-
-        if sequence.kv_payload:
-            return 1
-        if not (reusable := self._reusable_blocks(sequence)) or is_missing(0):
-            return len(sequence.tokens)
-        cached = bisect.bisect_left(range(reusable), True, key=is_missing)
-        return len(sequence.tokens) - cached * self.limits.block_size
-
-    def _start(self, sequence: Sequence, hits: list[int]) -> None:
-        size, new_blocks = self.limits.block_size, self._blocks_for(sequence) - len(hits)
+    def _start(self, sequence: Sequence, hits: list[int], new_blocks: int) -> None:
+        """Moves a sequence from waiting to running, with its cached blocks and new ones."""
         self._leave_waiting(sequence)
         self._queue.start(sequence)
+        sequence.status = SequenceStatus.RUNNING
         bisect.insort(self.running, sequence, key=by_rank)
-        sequence.slot, sequence.length_at_start = self._slots.pop(), len(sequence.tokens)
-        self.pool.share(hits)
+        sequence.slot, sequence.length_at_start = self._free_slots.pop(), len(sequence.tokens)
+        self.pool.acquire(hits)
         sequence.blocks.extend([*hits, *(self.pool.allocate() for _ in range(new_blocks))])
-        sequence.computed = len(hits) * size
-        cached = sequence.computed
-        kv_payload, sequence.kv_payload = sequence.kv_payload, None
-        sequence.started = sequence.started or time.monotonic() - (
-            kv_payload.seconds if kv_payload else 0
-        )
-        # It leaves out what was cached here when it was ordered, which may be gone by now.
-        if (
-            kv_payload
-            and kv_payload.first <= len(hits)
-            and cached < (known := len(sequence.tokens) - 1)
-        ):
-            blocks = sequence.blocks[len(hits) : -(-known // size)]
-            self.arrivals.append(Arrival(blocks.tolist(), kv_payload))
-            self.complete(Chunk(sequence, known - cached, False))
-            cached = max(cached, kv_payload.cached_tokens)
+        cached = sequence.computed = len(hits) * self.limits.block_size
+        payload, sequence.kv_payload = sequence.kv_payload, None
+        if not sequence.started:  # the time on a prefill replica counts as prefill time here
+            sequence.started = time.monotonic() - (payload.seconds if payload else 0)
+        # A payload has all tokens but the last. It leaves out the blocks that were cached here when
+        # it was asked for, so it is of no use if some of those have been evicted since.
+        received = len(sequence.tokens) - 1
+        if payload and payload.first <= len(hits) and cached < received:
+            blocks = sequence.blocks[len(hits) : math.ceil(received / self.limits.block_size)]
+            self.received_kv.append((blocks.tolist(), payload))
+            self.complete(Chunk(sequence, received - cached, False))
+            cached = max(cached, payload.cached_tokens)
         if not sequence.generated:
             sequence.cached = cached
 
@@ -281,21 +268,6 @@ class Scheduler:
         self.waiting_tokens -= len(sequence.tokens)
 
     def _work_left(self, sequence: Sequence) -> float:
+        """Returns how much of the token budget the rest of a prompt would take."""
         left = len(sequence.tokens) - sequence.computed
         return left * self.limits.token_cost(sequence.computed)
-
-    def _blocks_for(self, sequence: Sequence) -> int:
-        return -(-len(sequence.tokens) // self.limits.block_size)
-
-    def _reusable_blocks(self, sequence: Sequence) -> int:
-        return sequence.reusable // self.limits.block_size if self.limits.prefix_caching else 0
-
-    def _filled(self, sequence: Sequence, count: int) -> range:
-        """The blocks that `count` more tokens complete, if they are to be cached."""
-        if not self.limits.prefix_caching:
-            return range(0)
-        size = self.limits.block_size
-        return range(sequence.computed // size, (sequence.computed + count) // size)
-
-    def _hash(self, sequence: Sequence, index: int) -> bytes:
-        return sequence.block_hash(index, self.limits.block_size)

@@ -1,6 +1,6 @@
-"""A request inside the engine."""
+"""A request's state inside the engine."""
 
-import functools
+import enum
 import hashlib
 from array import array
 from typing import TYPE_CHECKING, Any
@@ -8,81 +8,79 @@ from typing import TYPE_CHECKING, Any
 from octavo.engine.fair_queue import Rank, group_of
 from octavo.engine.sample.penalties import Penalties
 from octavo.engine.sampling_params import SamplingParams
-from octavo.engine.types import Logprobs, Request
+from octavo.engine.types import FinishReason, Logprobs, Output, Request
 
 if TYPE_CHECKING:
     from octavo.engine.sample.structured_output import Matcher
 
-_digest = functools.partial(hashlib.blake2b, digest_size=16)
+
+class SequenceStatus(enum.Enum):
+    """Where a sequence stands with the scheduler, which alone changes this."""
+
+    WAITING = enum.auto()  # new or preempted; it holds no blocks
+    RUNNING = enum.auto()  # in the batch, with its blocks and a slot
+    FINISHED = enum.auto()  # out of the scheduler, though its last token may still be on the device
 
 
 class Sequence:
-    """There is no prefill or decode phase: each step lets `computed` catch up with `tokens`."""
+    """One request's tokens, KV blocks and sampling state.
 
-    __slots__ = (
-        "_hashes",
-        "adapter",
-        "blocks",
-        "cache_salt",
-        "cached",
-        "computed",
-        "export_from",
-        "group",
-        "id",
-        "kv_payload",
-        "length_at_start",
-        "matcher",
-        "max_tokens",
-        "overtaken",
-        "penalties",
-        "preemptions",
-        "prefill_seconds",
-        "prompt_length",
-        "prompt_logprobs",
-        "rank",
-        "sampling",
-        "scored",
-        "slot",
-        "started",
-        "state",
-        "tenant",
-        "tokens",
-    )
+    There is no prefill or decode phase: each step lets `computed` catch up with `tokens`.
+    """
 
     def __init__(self, request: Request) -> None:
         self.id, self.tenant, self.group = request.id, request.tenant, group_of(request)
         self.sampling, self.adapter = request.sampling, request.adapter
         self.cache_salt = request.cache_salt
+        self.status = SequenceStatus.WAITING
+
+        # The prompt and the output. The last is a negative placeholder while its step is pending.
         self.tokens = array("i", [*request.prompt, *request.output_tokens])
         self.prompt_length = len(request.prompt)
+        self.max_tokens = request.sampling.max_tokens  # the engine lowers it to what fits
+
+        # The KV cache.
+        self.blocks = array("i")  # the block table
         self.computed = 0  # tokens whose keys and values are in `blocks`
         self.cached = 0  # prompt tokens that the prefix cache supplied
-        self.blocks = array("i")
-        self.slot = 0  # for recurrent state; no two running sequences have the same
-        self.state: Any = None  # of a model with its own cache, or of speculation, while it runs
-        self.max_tokens = request.sampling.max_tokens  # the engine may have room for fewer
-        self._hashes: list[bytes] = []
+        self._block_hashes: list[bytes] = []
+        self.slot = 0  # holds its recurrent state; no two running sequences have the same
+        # A model's own cache, or the speculator's proposers. It is dropped with the blocks.
+        self.runner_state: Any = None
+
+        # Scheduling.
         self.rank = Rank.of(request)
-        self.overtaken = 0  # by later ones, while it did not fit
+        self.overtaken = 0  # times that a later sequence started while this one did not fit
         self.length_at_start = len(self.tokens)  # when it last went from waiting to running
+        self.preemptions = 0
+        self.started = self.prefill_seconds = 0.0  # when it first ran; from then to its first token
+
+        # Sampling.
         self.matcher = request.matcher
         self.penalties = Penalties.of(request)
-        # The positions whose logits have scored the prompt token after them.
-        self.scored = 0 if request.sampling.prompt_logprobs else self.prompt_length - 1
+        self.needs_last_token = False  # whether a logits processor does; the engine sets it
+        # The next position whose logits are needed, for the logprob of the prompt token after it.
+        self.logprob_position = 0 if request.sampling.prompt_logprobs else self.prompt_length - 1
         self.prompt_logprobs: list[Logprobs] = []
-        self.preemptions = 0
-        self.started = self.prefill_seconds = 0.0  # its first turn, and from then to a token
+
+        # KV transfer. The payload is one that has come in and awaits its blocks, or one to send.
         self.export_from = request.export_from
-        self.kv_payload = request.kv_payload  # until it is unpacked, or the one that is to go out
+        self.kv_payload = request.kv_payload
 
     @property
     def generated(self) -> int:
+        """The number of output tokens."""
         return len(self.tokens) - self.prompt_length
 
     @property
     def position(self) -> int:
-        """Of the next token."""
+        """The position of the next token."""
         return len(self.tokens)
+
+    @property
+    def reached_max_tokens(self) -> bool:
+        """Whether it needs no further step. Even with `max_tokens` of 0, one token is sampled."""
+        return self.generated >= max(self.max_tokens, 1)
 
     @property
     def is_decoding(self) -> bool:
@@ -90,44 +88,67 @@ class Sequence:
         return len(self.tokens) > self.length_at_start
 
     @property
-    def is_scoring(self) -> bool:
-        """Whether some of its prompt's log-probabilities are yet to be computed."""
-        return self.scored < self.prompt_length - 1
+    def needs_prompt_logprobs(self) -> bool:
+        """Whether some of its prompt's logprobs are yet to be computed."""
+        return self.logprob_position < self.prompt_length - 1
 
     @property
-    def reusable(self) -> int:
-        """How many tokens may come from the prefix cache, since their logits are not wanted."""
-        return self.scored if self.is_scoring else len(self.tokens) - 1
+    def reusable_tokens(self) -> int:
+        """How many tokens may come from the prefix cache, since their logits are not needed."""
+        return self.logprob_position if self.needs_prompt_logprobs else len(self.tokens) - 1
 
     def block_hash(self, index: int, block_size: int) -> bytes:
-        """Names a full block by its adapter, its cache salt and all tokens up to its end.
+        """Returns a full block's key in the prefix cache.
 
-        The hash is cryptographic, since a collision would leak text.
+        It covers the adapter, the cache salt and all tokens up to the block's end. The hash is
+        cryptographic, since a collision would leak one request's text to another.
         """
-        hashes = self._hashes
+        hashes = self._block_hashes
         while len(hashes) <= index:
             start = len(hashes) * block_size
-            digest = _digest(hashes[-1] if hashes else self._root_hash())
-            digest.update(self.tokens[start : start + block_size])
-            hashes.append(digest.digest())
+            parent = hashes[-1] if hashes else _hash(repr((self.adapter, self.cache_salt)).encode())
+            hashes.append(_hash(parent + self.tokens[start : start + block_size].tobytes()))
         return hashes[index]
 
-    def _root_hash(self) -> bytes:
-        return _digest(repr((self.adapter, self.cache_salt)).encode()).digest()
+    def output(
+        self, tokens: list[int], reason: FinishReason | None = None, error: str | None = None
+    ) -> Output:
+        """Wraps new tokens in an `Output`, with the sequence's statistics so far."""
+        return Output(
+            self.id,
+            tokens,
+            self.cached,
+            reason,
+            error,
+            preemptions=self.preemptions,
+            prefill_seconds=self.prefill_seconds,
+        )
 
 
 class DraftToken:
-    """All that the draw needs of a sequence, as it would be after a token that is not yet drawn."""
+    """A token that speculative decoding proposes, and its sequence's sampling state after it.
 
-    __slots__ = ("generated", "matcher", "penalties", "position", "sampling", "token")
+    It has a row of logits of its own, so it offers what sampling reads from a `Sequence`.
+    """
 
-    def __init__(self, before: "Drawing", token: int) -> None:
-        self.token = token
-        self.sampling: SamplingParams = before.sampling
-        self.generated: int = before.generated + 1
-        self.position: int = before.position + 1
-        self.matcher: Matcher | None = before.matcher and before.matcher.after(token)
-        self.penalties: Penalties | None = before.penalties and before.penalties.after(token)
+    def __init__(self, previous: "SampleRow", token: int) -> None:
+        self._previous, self.token = previous, token
+        self.sampling: SamplingParams = previous.sampling
+        self.generated: int = previous.generated + 1
+        self.position: int = previous.position + 1
+        self.matcher: Matcher | None = previous.matcher and previous.matcher.after(token)
+        self.penalties: Penalties | None = previous.penalties and previous.penalties.after(token)
+
+    @property
+    def tokens(self) -> "array[int]":
+        """A copy of the prompt and the output, ending with this token."""
+        return self._previous.tokens + array("i", [self.token])
 
 
-Drawing = Sequence | DraftToken  # whose row of logits it is
+# What a row of logits is sampled for. Logits processors and the sampler may read its `sampling`,
+# `tokens`, `generated`, `position`, `matcher` and `penalties`.
+SampleRow = Sequence | DraftToken
+
+
+def _hash(data: bytes) -> bytes:
+    return hashlib.blake2b(data, digest_size=16).digest()

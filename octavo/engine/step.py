@@ -1,4 +1,4 @@
-"""The work of one step, and the limits that it has to keep."""
+"""The work of one step, and the limits that it has to keep. Chunked prefill is sized here."""
 
 import itertools
 from dataclasses import dataclass
@@ -8,72 +8,83 @@ from octavo.engine.sequence import DraftToken, Sequence
 
 
 class Chunk(NamedTuple):
-    """The next `length` tokens of a sequence. Only one that reaches its end samples."""
+    """One sequence's part of a step: its next `length` tokens. A decode is a chunk of one."""
 
     sequence: Sequence
     length: int
-    samples: bool
-    scores: range = range(0)  # the positions among them whose logits score the prompt
+    samples: bool  # whether it reaches the sequence's end, and so samples the next token
+    logprobs_at: range = range(0)  # the positions whose logits are needed for prompt logprobs
     draft: tuple[DraftToken, ...] = ()  # these follow its last token, and each samples too
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The sizes that the scheduler keeps to, and that the runner's buffers are made for."""
+
     block_size: int
-    max_sequences: int  # and so the rows of logits
-    max_tokens: int  # in one step
-    # The context at which a token's attention costs as much as the rest of it. Prompt chunks
-    # shrink beyond it, so that a long prompt does not stall the other streams.
+    max_sequences: int  # vLLM's max_num_seqs, and also the number of rows of logits
+    max_tokens: int  # the token budget of a step: vLLM's max_num_batched_tokens
+    # The context length at which a token's attention costs as much as the rest of its forward
+    # pass. Prefill chunks shrink beyond it, so that a long prompt does not stall the decodes.
     costly_context: int
     prefix_caching: bool = True
 
     def token_cost(self, context: int) -> float:
-        """How much of a step's budget one token takes, after so many others."""
+        """Returns how much of the token budget one token takes, after `context` earlier ones."""
         return max(1.0, context / self.costly_context)
 
 
 class Step:
-    """One step's chunks as they are chosen, and what is left of its tokens and rows of logits."""
+    """Collects one step's chunks, and counts what is left of its tokens and its rows of logits."""
 
-    def __init__(self, limits: Limits, streams: list[Sequence]) -> None:
+    def __init__(self, limits: Limits, decodes: list[Sequence]) -> None:
         self._limits = limits
-        self._streams = {sequence: Chunk(sequence, 1, True) for sequence in streams}
+        self._decodes = {sequence: Chunk(sequence, 1, True) for sequence in decodes}
         self._paused: dict[Sequence, Chunk] = {}
-        self.prompts: dict[Sequence, Chunk] = {}
-        self.budget = limits.max_tokens - len(streams)
-        self.rows = limits.max_sequences - len(streams)
-        self.in_flight: set[bytes] = set()  # the hashes of the blocks that are being computed
-        self.unfit: set[Sequence] = set()  # waiting sequences that this step has no room for
+        self.prefills: dict[Sequence, Chunk] = {}
+        self.tokens_left = limits.max_tokens - len(decodes)
+        self.rows_left = limits.max_sequences - len(decodes)
+        self.pending_hashes: set[bytes] = set()  # of the blocks that are being computed
+        self.blocked: set[Sequence] = set()  # waiting sequences that cannot start in this step
 
     @property
     def has_room(self) -> bool:
-        return self.budget > 0 and self.rows > 0
+        return self.tokens_left > 0 and self.rows_left > 0
 
-    def add_prompt(self, sequence: Sequence) -> Chunk:
-        """Adds as much of a prompt as there is room for."""
+    def take(self, tokens: int, rows: int) -> None:
+        self.tokens_left -= tokens
+        self.rows_left -= rows
+
+    def give_back(self, tokens: int, rows: int) -> None:
+        self.take(-tokens, -rows)
+
+    def add_prefill(self, sequence: Sequence) -> Chunk:
+        """Adds as much of a prompt as there is room for. This is chunked prefill."""
         cost = self._limits.token_cost(sequence.computed)
         left = len(sequence.tokens) - sequence.computed
-        count = min(left, max(1, int(self.budget / cost)))
-        scores = range(0)
-        if sequence.is_scoring:
-            count = min(count, sequence.scored - sequence.computed + self.rows)
+        count = min(left, max(1, int(self.tokens_left / cost)))
+        positions = range(0)
+        if sequence.needs_prompt_logprobs:  # each of those positions takes a row of logits
+            count = min(count, sequence.logprob_position - sequence.computed + self.rows_left)
             end = min(sequence.computed + count, sequence.prompt_length - 1)
-            scores = range(sequence.scored, end)
-        self.prompts[sequence] = chunk = Chunk(sequence, count, count == left, scores)
-        self.rows -= len(scores) + chunk.samples
-        self.budget -= round(count * cost)
+            positions = range(sequence.logprob_position, end)
+        self.prefills[sequence] = chunk = Chunk(sequence, count, count == left, positions)
+        self.take(round(count * cost), len(positions) + (1 if chunk.samples else 0))
         return chunk
 
-    def pause(self, stream: Sequence) -> None:
-        """Leaves a stream out, unless there is room for it in the end."""
-        if chunk := self._streams.pop(stream, None):
-            self._paused[stream] = chunk
-            self.budget, self.rows = self.budget + 1, self.rows + 1
+    def pause(self, sequence: Sequence) -> None:
+        """Leaves a decode out, unless the step has room for it in the end."""
+        if chunk := self._decodes.pop(sequence, None):
+            self._paused[sequence] = chunk
+            self.give_back(tokens=1, rows=1)
 
-    def drop(self, stream: Sequence) -> None:
-        self.pause(stream)
-        del self._paused[stream]
+    def drop(self, sequence: Sequence) -> None:
+        """Leaves out the decode of a sequence that has been preempted."""
+        self.pause(sequence)
+        del self._paused[sequence]
 
     def chunks(self) -> list[Chunk]:
-        resumed = itertools.islice(self._paused.values(), max(0, min(self.budget, self.rows)))
-        return [*self._streams.values(), *resumed, *self.prompts.values()]
+        """Returns the decodes, the paused ones for which there is still room, and the prefills."""
+        room = max(0, min(self.tokens_left, self.rows_left))
+        resumed = itertools.islice(self._paused.values(), room)
+        return [*self._decodes.values(), *resumed, *self.prefills.values()]

@@ -1,4 +1,4 @@
-"""What goes into the engine and what comes out."""
+"""The records that go into the engine and come out of it. Importing this needs no torch."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -13,55 +13,58 @@ if TYPE_CHECKING:
     from octavo.engine.sample.structured_output import Matcher
 
 FinishReason = Literal["stop", "length", "abort", "error"]
-MAX_WAITING = 2048  # requests in one queue, however short
-MAX_STRIKES = 4  # replicas that one request loses in a row, with no token between
+MAX_WAITING = 2048  # requests in one queue, however short they are
 MASKED_LOGPROB = -9999.0  # the log-probability of a masked token, since JSON has no infinity
-HEARTBEAT_SECONDS = 2.0  # a carrier with nothing to say sends an empty list this often
+HEARTBEAT_SECONDS = 2.0  # an idle output stream sends an empty list this often
 
 
 class RoutingHints(NamedTuple):
-    """What a client says of where a request runs."""
+    """A client's wishes about which replica runs its request."""
 
     key: bytes | None = None  # a hash of its routing key
-    worker: int | None = None  # a replica's place among those of its pool
-    prefill_priority: int | None = None  # if not the request's own
+    worker: int | None = None  # the index of a replica in its pool
+    prefill_priority: int | None = None  # on the prefill replica, if not the request's own
 
 
 class KVPayload(NamedTuple):
-    """KV blocks on their way from a prefill replica, up to the last of a sequence."""
+    """The KV blocks that a prefill replica sends to a decode replica: a prompt's last blocks."""
 
-    first: int  # the place of the first in that sequence
+    first: int  # the index of the first in the sequence's block table
     shards: "list[NDArray[np.uint8]]"  # for each rank, [layers, blocks, bytes]
-    cached_tokens: int
-    seconds: float = 0.0  # that computing them took
+    cached_tokens: int  # prompt tokens that the prefill replica's prefix cache supplied
+    seconds: float = 0.0  # how long the prefill took
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """One sequence to generate: a tokenised prompt and how to sample after it."""
+
     id: str
     prompt: list[int]
     sampling: SamplingParams
     priority: int = 0  # lower runs first
     grammar: str | None = None  # in llguidance's form
     matcher: "Matcher | None" = None  # the generator makes it from `grammar` and `sampling`
-    output_tokens: tuple[int, ...] = ()  # by a generator that was lost
-    fingerprint: str | None = None  # that generator's, without which the answer would differ
+    output_tokens: tuple[int, ...] = ()  # after a failover, what the lost generator produced
+    fingerprint: str | None = None  # that generator's; only an equal one gives the same answer
     route: RoutingHints = RoutingHints()  # noqa: RUF009
-    export_from: int | None = None  # the first of the prompt's blocks to put in a parcel
-    kv_payload: KVPayload | None = None  # for all tokens but the last
+    export_from: int | None = None  # asks for a KV payload of the prompt's blocks from this index
+    kv_payload: KVPayload | None = None  # from a prefill replica, for all tokens but the last
     adapter: str | None = None  # the name of a LoRA adapter
-    group: str = ""  # names the HTTP request that it is part of; groups share the batch fairly
+    group: str = ""  # names the client's call that it is part of; groups share the batch fairly
     tenant: str = ""  # names the API key that sent it
     cache_salt: str = ""  # only requests with the same salt share cached blocks
 
 
 class Logprobs(NamedTuple):
+    """The log-probability of one token, and of the likeliest tokens at its position."""
+
     logprob: float
     top_logprobs: list[tuple[int, float]]  # the likeliest ids, with their log-probabilities
 
 
 class Output(NamedTuple):
-    """A request's next tokens. The token that stops it is among them."""
+    """A request's next tokens. A stop token is included."""
 
     id: str
     tokens: list[int]
@@ -70,17 +73,15 @@ class Output(NamedTuple):
     error: str | None = None
     error_type: type[RequestError] = InternalError
     logprobs: tuple[Logprobs, ...] = ()  # one for each token
-    prompt_logprobs: tuple[
-        Logprobs, ...
-    ] = ()  # from the prompt's second token on, in the first output
+    prompt_logprobs: tuple[Logprobs, ...] = ()  # in the first output, from the second token on
     kv_payload: KVPayload | None = None
     preemptions: int = 0  # so far
-    prefill_seconds: float = 0.0  # from its first turn to its first token
+    prefill_seconds: float = 0.0  # from when it first ran to its first token
 
 
 @dataclass(frozen=True)
 class RuntimeInfo:
-    """What really runs."""
+    """Describes a loaded engine, with every `auto` setting resolved."""
 
     device: str
     backend: str
@@ -100,12 +101,14 @@ class RuntimeInfo:
     prefix_caching: bool = True
     state_slots: int = 0  # for recurrent layers, one for each running request
     adapters: tuple[str, ...] = ()
-    speculation: str | None = None  # "lookup", or "model" with a draft model beside that
+    speculation: str | None = None  # "lookup" for n-grams, or "model" for a draft model as well
     report: Any = None  # from a model that brings its own FP8 runtime, as JSON values
 
 
 @dataclass(frozen=True)
 class EngineStats:
+    """A snapshot of an engine's queues and counters, for metrics and autoscaling."""
+
     running: int
     waiting: int
     used_blocks: int
@@ -121,7 +124,7 @@ class EngineStats:
 
 @dataclass(frozen=True)
 class Ack:
-    """A generator's answer to a call's requests: which call carries their output, or why none."""
+    """A generator's reply to submitted requests: their output stream, or why it refused them."""
 
     stream_id: str
     fingerprint: str

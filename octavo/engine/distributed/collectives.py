@@ -1,4 +1,8 @@
-"""The processes that run one model between them, joined by torch.distributed."""
+"""The tensor-parallel group and its collectives, among them the batch invariant all-reduce.
+
+A group is the processes that run one model between them, joined by torch.distributed. Tensors on
+the device go over NCCL or gloo. Commands and tensors in host memory always go over gloo.
+"""
 
 import datetime
 import os
@@ -14,14 +18,17 @@ from octavo import machine
 from octavo.models.loader.sharding import Shard
 
 T = TypeVar("T")
-_FOR_EVER = datetime.timedelta(days=3650)  # a rank may wait for a download, or for a request
-_FEW_ROWS = 16
-_ORDER_LENGTH = 4
+_NO_TIMEOUT = datetime.timedelta(days=3650)  # a rank may wait for a download, or for a request
+_MAX_ONE_ROUND_ROWS = 16  # an all-reduce of more rows takes two rounds, and moves less data
+_COMMAND_LENGTH = 4  # integers
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # before torch 2.13
 
 
-def open_meeting(host: str) -> Any:
-    """For rank 0. It listens only on `host`, and the others need its `port`."""
+def open_rendezvous(host: str) -> Any:
+    """Starts the store through which the ranks find each other, on rank 0.
+
+    It listens only on `host`. The other ranks need its `port`.
+    """
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.create_server((host, 0), family=family)
     port = listener.getsockname()[1]
@@ -30,82 +37,95 @@ def open_meeting(host: str) -> Any:
     )
 
 
-def find_meeting(host: str, port: int) -> Any:
+def join_rendezvous(host: str, port: int) -> Any:
+    """Connects another rank to the store of rank 0."""
     return TCPStore(host, port)
 
 
 class TensorParallelGroup:
-    """A process has at most one. `host` is its own address."""
+    """This process's membership of a tensor-parallel group. A process has at most one.
 
-    def __init__(self, meeting: Any, host: str, shard: Shard, on_gpu: bool) -> None:
+    `store` is the rendezvous store, and `host` is this process's own address.
+    """
+
+    def __init__(self, store: Any, host: str, shard: Shard, on_gpu: bool) -> None:
         self.shard = shard
-        if interface := machine.interface_of(host):  # gloo would take the host name's, often lo
+        # Left alone, gloo would take the interface of the host name, which is often loopback.
+        if interface := machine.interface_of(host):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
-        backend = "nccl" if on_gpu else "gloo"
-        dist.init_process_group(backend, store=meeting, rank=shard.rank, world_size=shard.ranks)
-        self._hosts = dist.new_group(backend="gloo", timeout=_FOR_EVER)
-        # NCCL takes its memory at each kind's first use, which must be before the KV pool is sized.
-        rows = torch.zeros(_FEW_ROWS + 1, shard.ranks, device="cuda" if on_gpu else "cpu")
-        for collective in (self.share, self.gather, self.all_reduce):
+        backend, device = ("nccl", "cuda") if on_gpu else ("gloo", "cpu")
+        dist.init_process_group(backend, store=store, rank=shard.rank, world_size=shard.ranks)
+        self._host_group = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT)
+        # NCCL takes memory at each collective's first use, which must precede sizing the KV pool.
+        rows = torch.zeros(_MAX_ONE_ROUND_ROWS + 1, shard.ranks, device=device)
+        for collective in (self.broadcast, self.gather, self.all_reduce):
             collective(rows)
 
-    def leave(self) -> None:
-        dist.destroy_process_group()
+    def all_reduce(self, rows: Tensor) -> None:
+        """Sums a tensor over the ranks, in place, always adding in order of rank.
 
-    def exchange(self, value: T) -> list[T]:
-        values = [value] * self.shard.ranks
-        dist.all_gather_object(values, value, self._hosts)
-        return values
+        A library's all-reduce picks its order by the tensor's size, so a row's bits would depend
+        on the batch.
+        """
+        ranks, flat = self.shard.ranks, rows.view(-1)
+        if ranks == 2 and not flat.is_cpu:  # two terms have the same sum in either order
+            dist.all_reduce(flat)
+        elif ranks == 2 or len(rows) <= _MAX_ONE_ROUND_ROWS or len(flat) % ranks:
+            terms = flat.new_empty(ranks * len(flat))
+            self._all_gather(terms, flat)
+            flat.copy_(_sum_in_order(terms.view(ranks, -1)))
+        else:  # a reduce-scatter and an all-gather: each rank sums only its share of the elements
+            terms = torch.empty_like(flat)
+            dist.all_to_all_single(terms, flat)
+            self._all_gather(flat, _sum_in_order(terms.view(ranks, -1)).to(flat.dtype))
 
-    def order(self, *numbers: int) -> list[int]:
-        """Gives every rank the numbers of rank 0, and zeros after them."""
-        message = torch.tensor([*numbers, *[0] * (_ORDER_LENGTH - len(numbers))])
-        self.share_on_host(message)
-        return message.tolist()
-
-    def share_on_host(self, tensor: Tensor) -> None:
-        dist.broadcast(tensor, 0, self._hosts)
-
-    def send(self, tensor: Tensor, rank: int) -> None:
-        dist.send(tensor, rank, self._hosts)
-
-    def receive(self, tensor: Tensor, rank: int) -> Tensor:
-        dist.recv(tensor, rank, self._hosts)
-        return tensor
-
-    def share(self, tensor: Tensor) -> None:
+    def broadcast(self, tensor: Tensor) -> None:
+        """Copies rank 0's tensor on the device to every rank."""
         dist.broadcast(tensor, 0)
 
     def gather(self, tensor: Tensor) -> list[Tensor]:
-        """Every rank's on rank 0, and nothing on the others."""
+        """Returns every rank's tensor on rank 0, and an empty list on the others."""
         count = 0 if self.shard.rank else self.shard.ranks
         pieces = [torch.empty_like(tensor) for _ in range(count)]
         dist.gather(tensor, pieces or None, 0)
         return pieces
 
-    def all_reduce(self, rows: Tensor) -> None:
-        """In order of rank. A library's all-reduce picks an order by the tensor's size."""
-        ranks, flat = self.shard.ranks, rows.view(-1)
-        if ranks == 2 and flat.is_cuda:  # two terms have only one sum
-            dist.all_reduce(flat)
-        elif ranks == 2 or len(rows) <= _FEW_ROWS or len(flat) % ranks:
-            terms = flat.new_empty(ranks * len(flat))
-            self._join(terms, flat)
-            flat.copy_(_in_order(terms.view(ranks, -1)))
-        else:  # two rounds, but each rank gets only its share of the terms
-            terms = torch.empty_like(flat)
-            dist.all_to_all_single(terms, flat)
-            self._join(flat, _in_order(terms.view(ranks, -1)).to(flat.dtype))
+    def all_gather_object(self, value: T) -> list[T]:
+        """Returns every rank's value on every rank."""
+        values = [value] * self.shard.ranks
+        dist.all_gather_object(values, value, self._host_group)
+        return values
 
-    def _join(self, out: Tensor, own: Tensor) -> None:
-        if own.is_cuda:
-            _all_gather(out, own)
-        else:  # gloo's all-gather takes twice as long as this, and its all-reduce six times
+    def broadcast_command(self, *numbers: int) -> list[int]:
+        """Returns rank 0's numbers on every rank, padded with zeros. The others pass none."""
+        message = torch.tensor([*numbers, *[0] * (_COMMAND_LENGTH - len(numbers))])
+        self.broadcast_on_host(message)
+        return message.tolist()
+
+    def broadcast_on_host(self, tensor: Tensor) -> None:
+        """Copies rank 0's tensor in host memory to every rank."""
+        dist.broadcast(tensor, 0, self._host_group)
+
+    def send(self, tensor: Tensor, rank: int) -> None:
+        """Sends a tensor in host memory to one rank."""
+        dist.send(tensor, rank, self._host_group)
+
+    def receive(self, tensor: Tensor, rank: int) -> Tensor:
+        """Fills a tensor in host memory from one rank, and returns it."""
+        dist.recv(tensor, rank, self._host_group)
+        return tensor
+
+    def _all_gather(self, out: Tensor, own: Tensor) -> None:
+        if own.is_cpu:
+            # gloo's all-gather takes twice as long as this, and its all-reduce six times as long.
             dist.all_to_all_single(out, own.repeat(self.shard.ranks))
+        else:
+            _all_gather(out, own)
 
 
-def _in_order(terms: Tensor) -> Tensor:
+def _sum_in_order(terms: Tensor) -> Tensor:
+    """Adds the rows up in float32, from the first to the last."""
     total = terms[0].float()
     for term in terms[1:]:
         total += term

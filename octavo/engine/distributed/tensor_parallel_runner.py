@@ -1,4 +1,8 @@
-"""A runner on each rank. Rank 0 schedules and samples, and the others follow its orders."""
+"""The model runner under tensor parallelism.
+
+Every rank has one, over its shard of the weights and of the KV cache. Rank 0 is the driver: it
+schedules, samples and broadcasts commands. The other ranks are workers, and only carry them out.
+"""
 
 import contextlib
 import enum
@@ -17,92 +21,108 @@ from octavo_kernels.ops import Rows
 
 
 class RanksOutOfSync(BaseException):
-    """The ranks are out of step. It is no fault of a request's, so no handler for those gets it."""
+    """A command failed part of the way, so the ranks no longer agree on what comes next.
+
+    No request is at fault. It is not an `Exception`, so the engine's retry does not catch it.
+    """
 
 
-class _Order(enum.IntEnum):
-    STEP = 1
-    READ = 2
-    WRITE = 3
+class _Command(enum.IntEnum):
+    """What the driver tells the workers to do."""
+
+    FORWARD = 1
+    READ_BLOCKS = 2
+    WRITE_BLOCKS = 3
 
 
 class TensorParallelRunner(ModelRunner):
+    """A `ModelRunner` whose forward passes and block copies involve every rank of a group."""
+
     def __init__(
         self,
         model: DecoderModel,
         caches: list[Any],
         limits: Limits,
         context_length: int,
-        ranks: TensorParallelGroup,
+        group: TensorParallelGroup,
     ) -> None:
-        self._ranks, count = ranks, ranks.shard.ranks
-        self._vocabularies = [Shard(rank, count).of(model.vocabulary) for rank in range(count)]
-        super().__init__(model, caches, limits, context_length, ranks.all_reduce)
-        self._block_bytes = ranks.exchange(self._layers[0].shape[1])
+        self._group, self._rank, ranks = group, group.shard.rank, group.shard.ranks
+        # Each rank's part of the vocabulary, in both the embedding and the LM head.
+        self._vocab_spans = [Shard(rank, ranks).of(model.vocabulary) for rank in range(ranks)]
+        super().__init__(model, caches, limits, context_length, group.all_reduce)
+        self._block_bytes = group.all_gather_object(self._layers[0].shape[1])  # by rank
 
-    def follow(self) -> None:
-        """The whole life of a rank other than 0."""
+    def run_worker_loop(self) -> None:
+        """Carries out the driver's commands for ever. Every rank but 0 calls this."""
         while True:
-            order, *numbers = self._ranks.order()
-            if order == _Order.STEP:
-                self._step(*numbers)
+            command, *numbers = self._group.broadcast_command()
+            if command == _Command.FORWARD:
+                self._forward_shard(*numbers)
                 continue
             blocks = torch.empty(numbers[0], dtype=torch.int64)
-            self._ranks.share_on_host(blocks)
-            if order == _Order.READ:
-                self._ranks.send(super().read_blocks(blocks.tolist())[0], 0)
+            self._group.broadcast_on_host(blocks)
+            if command == _Command.READ_BLOCKS:
+                self._group.send(super().read_blocks(blocks.tolist())[0], 0)
             else:
-                data = self._ranks.receive(self._room(len(blocks), self._ranks.shard.rank), 0)
+                data = self._group.receive(self._empty_shard(len(blocks), self._rank), 0)
                 super().write_blocks(blocks.tolist(), [data])
 
     def read_blocks(self, blocks: Sequence[int]) -> list[Tensor]:
-        with _in_step():
-            self._name(_Order.READ, blocks)
-            others = range(1, self._ranks.shard.ranks)
-            own = super().read_blocks(blocks)
-            return own + [self._ranks.receive(self._room(len(blocks), r), r) for r in others]
+        with _fatal_on_error():
+            self._send_command(_Command.READ_BLOCKS, blocks)
+            shards = super().read_blocks(blocks)
+            for rank in range(1, self._group.shard.ranks):
+                shards.append(self._group.receive(self._empty_shard(len(blocks), rank), rank))
+            return shards
 
     def write_blocks(self, blocks: Sequence[int], shards: list[Tensor]) -> None:
-        with _in_step():
-            self._name(_Order.WRITE, blocks)
+        with _fatal_on_error():
+            self._send_command(_Command.WRITE_BLOCKS, blocks)
             for rank, data in enumerate(shards[1:], 1):
-                self._ranks.send(data.contiguous(), rank)
+                self._group.send(data.contiguous(), rank)
             super().write_blocks(blocks, shards[:1])
 
-    def _sampled_from(self, own: Rows) -> Rows:
+    def _logits_to_sample(self, own: Rows) -> Rows:
+        """On the driver, makes a buffer for the whole vocabulary, into which the shards go."""
         self._own_logits = own
-        if self._ranks.shard.rank:
+        if self._rank:
             return own
-        return self.ops.rows(len(own.data), self._vocabularies[0].total, own.count)
+        return self.ops.rows(len(own.data), self._vocab_spans[0].total, own.count)
 
-    def _launch(self, rows: int, sampled: int, size: int) -> None:
-        with _in_step():
-            self._ranks.order(_Order.STEP, rows, sampled, size)
-            ids = self._inputs["ids"][:rows]  # only this rank knows what the last step drew
-            ids.copy_(ids.where(ids >= 0, self.drawn[(-1 - ids).clamp(min=0)].clamp(min=0)))
-            self._step(rows, sampled, size)
+    def _launch(self, rows: int, logit_rows: int, input_bytes: int) -> None:
+        with _fatal_on_error():
+            self._group.broadcast_command(_Command.FORWARD, rows, logit_rows, input_bytes)
+            # Only the driver has the last step's tokens, so it resolves the placeholders.
+            ids = self._inputs["ids"][:rows]
+            ids.copy_(ids.where(ids >= 0, self.sampled_ids[(-1 - ids).clamp(min=0)].clamp(min=0)))
+            self._forward_shard(rows, logit_rows, input_bytes)
 
-    def _step(self, rows: int, sampled: int, size: int) -> None:
-        self._ranks.share(self._inputs.memory[:size])
-        own, ids = self._vocabularies[self._ranks.shard.rank], self._inputs["ids"][:rows]
+    def _forward_shard(self, rows: int, logit_rows: int, input_bytes: int) -> None:
+        """Runs this rank's part of a forward pass, and gathers the logits on the driver."""
+        self._group.broadcast(self._inputs.memory[:input_bytes])
+        # An id of another rank's becomes the blank row that follows this rank's embeddings.
+        own, ids = self._vocab_spans[self._rank], self._inputs["ids"][:rows]
         ids.copy_((ids - own.start).where((ids >= own.start) & (ids < own.stop), own.size))
         self._forward(rows)
-        if sampled:
-            widest = self._vocabularies[0].size  # the others' blank makes up what they lack
-            pieces = self._ranks.gather(self._own_logits.data[:sampled, :widest].contiguous())
-            for span, piece in zip(self._vocabularies, pieces, strict=False):
-                self.logits.data[:sampled, span.start : span.stop] = piece[:, : span.size]
+        if logit_rows:
+            widest = self._vocab_spans[0].size  # a narrower shard is padded by its blank row
+            pieces = self._group.gather(self._own_logits.data[:logit_rows, :widest].contiguous())
+            for span, piece in zip(self._vocab_spans, pieces, strict=False):
+                self.logits.data[:logit_rows, span.start : span.stop] = piece[:, : span.size]
 
-    def _name(self, order: _Order, blocks: Sequence[int]) -> None:
-        self._ranks.order(order, len(blocks))
-        self._ranks.share_on_host(torch.tensor(blocks, dtype=torch.int64))
+    def _send_command(self, command: _Command, blocks: Sequence[int]) -> None:
+        """Tells the workers to read or write these blocks."""
+        self._group.broadcast_command(command, len(blocks))
+        self._group.broadcast_on_host(torch.tensor(blocks, dtype=torch.int64))
 
-    def _room(self, blocks: int, rank: int) -> Tensor:
+    def _empty_shard(self, blocks: int, rank: int) -> Tensor:
+        """Allocates room for one rank's part of so many blocks: [layers, blocks, bytes]."""
         return torch.empty(len(self._layers), blocks, self._block_bytes[rank], dtype=torch.uint8)
 
 
 @contextlib.contextmanager
-def _in_step() -> Iterator[None]:
+def _fatal_on_error() -> Iterator[None]:
+    """Turns any error into `RanksOutOfSync`, which ends the engine."""
     try:
         yield
     except Exception as error:

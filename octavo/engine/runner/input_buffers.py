@@ -1,4 +1,4 @@
-"""Moves a step's inputs to the device and its tokens back, without making the host wait."""
+"""Copies a step's inputs to the device and its results back, without making the host wait."""
 
 import itertools
 from collections.abc import Callable
@@ -9,61 +9,71 @@ from torch import Tensor
 
 from octavo_kernels.ops import round_up
 
-Code = Literal["i", "f", "Q"]
+TypeCode = Literal["i", "f", "Q"]  # as `memoryview.cast` takes it
 _DTYPES = {"i": torch.int32, "f": torch.float32, "Q": torch.int64}
-_ALIGNMENT = 16  # Triton compiles other code for a pointer that lacks it
+_ALIGNMENT = 16  # bytes; Triton would compile another kernel for a pointer that is not aligned
 
 
 class InputBuffers:
-    """Arrays that the host fills and the ops read, end to end so that one copy moves them all.
+    """Named arrays that the host fills and the ops read, end to end so that one copy moves all.
 
-    A GPU may not have taken the last step's yet, so there the host's arrays come in a pair.
+    Each step, fill `host_views()` and then call `copy_to_device()`. If the ops read host memory,
+    the views are the arrays themselves and nothing is copied. Otherwise two pinned buffers take
+    turns, since the GPU may not have copied the last step's inputs yet.
     """
 
-    def __init__(self, device: torch.device, **fields: tuple[Code, int]) -> None:
-        self._places: dict[str, tuple[Code, slice]] = {}
+    def __init__(self, device: torch.device, **fields: tuple[TypeCode, int]) -> None:
+        self._layout: dict[str, tuple[TypeCode, slice]] = {}
         size = 0
         for name, (code, count) in fields.items():
             start = round_up(size, _ALIGNMENT)
             size = start + count * _DTYPES[code].itemsize
-            self._places[name] = code, slice(start, size)
+            self._layout[name] = code, slice(start, size)
         self.memory = torch.zeros(size, dtype=torch.uint8, device=device)
-        sides: list[tuple[Tensor, Any]] = [(self.memory, None)]
-        if device.type == "cuda":
+        # Each host buffer, with the event that says when the device has copied it.
+        hosts: list[tuple[Tensor, Any]] = [(self.memory, None)]
+        if not self.memory.is_cpu:
             pair = (torch.zeros(size, dtype=torch.uint8, pin_memory=True) for _ in range(2))
-            sides = [(host, torch.cuda.Event()) for host in pair]
-        self._turns = itertools.cycle([(host, sent, self._views(host)) for host, sent in sides])
+            hosts = [(host, torch.cuda.Event()) for host in pair]
+        self._turns = itertools.cycle([(host, event, self._views(host)) for host, event in hosts])
 
     def __getitem__(self, name: str) -> Tensor:
-        code, place = self._places[name]
-        return self.memory[place].view(_DTYPES[code])
+        """Returns an array on the device, as the ops read it."""
+        code, span = self._layout[name]
+        return self.memory[span].view(_DTYPES[code])
 
-    def open(self) -> dict[str, Any]:
-        """Writing one element through a memoryview takes a hundredth of the time of torch."""
-        self._host, self._sent, views = next(self._turns)
-        if self._sent is not None:
-            self._sent.synchronize()
+    def host_views(self) -> dict[str, Any]:
+        """Returns this step's arrays to fill, by name.
+
+        They are memoryviews, which write one element in a hundredth of the time that torch takes.
+        """
+        self._host, self._copied, views = next(self._turns)
+        if self._copied is not None:
+            self._copied.synchronize()
         return views
 
-    def send(self, size: int | None = None) -> None:
-        """Only so many bytes, if the last array's end may stay behind."""
-        if self._sent is not None:
+    def copy_to_device(self, size: int | None = None) -> None:
+        """Queues the copy. Give `size` in bytes if the end of the last array is unused."""
+        if self._copied is not None:
             self.memory[:size].copy_(self._host[:size], non_blocking=True)
-            self._sent.record()
+            self._copied.record()
 
     def _views(self, host: Tensor) -> dict[str, Any]:
         memory = host.numpy().data
-        return {name: memory[place].cast(code) for name, (code, place) in self._places.items()}
+        return {name: memory[span].cast(code) for name, (code, span) in self._layout.items()}
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """For what few steps need, and so has no place in a `InputBuffers`."""
+    """Queues a copy to the device, for data that too few steps need to be in `InputBuffers`."""
     return torch.as_tensor(values, dtype=dtype).to(device, non_blocking=True)
 
 
-def fetch(tensor: Tensor) -> Callable[[], list[Any]]:
-    """What the tensor holds once the work queued so far is done. Calling the result waits."""
-    if tensor.device.type != "cuda":
+def download(tensor: Tensor) -> Callable[[], list[Any]]:
+    """Queues a copy to the host, and returns a function that waits for it and gives its values.
+
+    They are what the tensor holds once the work queued so far is done.
+    """
+    if tensor.is_cpu:
         return tensor.tolist().copy
     host, copied = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
     copied.record()

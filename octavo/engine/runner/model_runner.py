@@ -1,4 +1,8 @@
-"""Lays a step's chunks out in the model's buffers and replays the forward pass."""
+"""The model runner for a paged KV cache: builds a step's inputs and runs the forward pass.
+
+The pass is recorded once over fixed buffers, and each step replays it: as a CUDA graph on a GPU,
+and as a list of native calls on a CPU.
+"""
 
 from array import array
 from collections.abc import Callable, Sequence
@@ -15,6 +19,8 @@ from octavo_kernels.ops import Batch, Ops, Rows, ceil_div
 
 
 class PagedModel(Protocol):
+    """A model that keeps its keys and values in the engine's blocks."""
+
     ops: Ops[Any, Any]
     logits_width: int
     adapters: tuple[str, ...]
@@ -25,11 +31,15 @@ class PagedModel(Protocol):
         caches: list[Any],
         logits: Rows,
         all_reduce: Callable[[Tensor], None] | None,
-    ) -> Callable[[int], None]: ...
+    ) -> Callable[[int], None]:
+        """Records the forward pass on these buffers. The result runs it on so many tokens."""
 
 
 class ModelRunner:
-    """On a GPU, `forward` and `sample` only queue their work."""
+    """Owns a model's input buffers, KV cache and logits. A step is `forward`, and then `sample`.
+
+    On a GPU, both only queue their work.
+    """
 
     def __init__(
         self,
@@ -44,50 +54,53 @@ class ModelRunner:
         self._layers = [c.data.view(torch.uint8).flatten(1) for c in caches]  # [blocks, bytes]
         self._adapters = {name: array("i", [i]) for i, name in enumerate([None, *model.adapters])}
         self._block_size = limits.block_size
-        self._inputs = staged = InputBuffers(
+        self._inputs = buffers = InputBuffers(
             ops.device,
-            rows=("i", 1),
-            sequences=("i", 1),
-            sampled=("i", 1),
+            rows=("i", 1),  # how many tokens the step has
+            sequences=("i", 1),  # how many chunks
+            sampled=("i", 1),  # how many rows of logits
             ids=("i", rows),
-            adapters=("i", rows),
+            adapters=("i", rows),  # each token's LoRA adapter, or 0 for none
             positions=("i", rows),
-            slots=("i", rows),
+            slots=("i", rows),  # the slot mapping: where each token's keys and values go
             row_starts=("i", sequences + 1),
             table_starts=("i", sequences),
             state_slots=("i", sequences),
-            sampled_rows=("i", sequences),
+            sampled_rows=("i", sequences),  # the tokens whose logits are computed
+            # The block tables, end to end. They come last, so that only the used part is copied.
             tables=("i", sequences * ceil_div(context_length, limits.block_size)),
         )
         names = "sequences", "row_starts", "positions", "slots", "table_starts", "tables"
-        lists = {name: staged[name] for name in (*names, "state_slots")}
-        batch = Batch(**lists, longest=context_length)
-        logits = ops.rows(sequences, model.logits_width, staged["sampled"])
-        self.logits = self._sampled_from(logits)
+        lists = {name: buffers[name] for name in (*names, "state_slots")}
+        logits = ops.rows(sequences, model.logits_width, buffers["sampled"])
+        self.logits = self._logits_to_sample(logits)
         self.sample = Sampler(ops, self.logits)
-        self.drawn = self.sample.drawn
+        self.sampled_ids = self.sample.sampled_ids
         inputs = Inputs(
-            rows=staged["rows"],
-            ids=staged["ids"],
-            adapters=staged["adapters"],
-            drawn=self.drawn,
-            batch=batch,
-            sampled=staged["sampled"],
-            sampled_rows=staged["sampled_rows"],
+            rows=buffers["rows"],
+            ids=buffers["ids"],
+            adapters=buffers["adapters"],
+            drawn=self.sampled_ids,
+            batch=Batch(**lists, longest=context_length),
+            sampled=buffers["sampled"],
+            sampled_rows=buffers["sampled_rows"],
         )
         self._forward = model.bind(inputs, caches, logits, all_reduce)
 
     def forward(self, chunks: list[Chunk]) -> None:
-        """Leaves a row of `logits` for each token to draw, then those that score prompts."""
-        host = self._inputs.open()
+        """Runs the model on a step's chunks.
+
+        `logits` gets a row for each token to sample, and after those the rows for prompt logprobs.
+        """
+        host = self._inputs.host_views()
         ids, positions, slots, tables = (host[n] for n in ("ids", "positions", "slots", "tables"))
-        size, row, table, sampled = self._block_size, 0, 0, 0
-        scoring: list[int] = []
-        for index, (sequence, count, samples, scores, draft) in enumerate(chunks):
+        size, row, table = self._block_size, 0, 0
+        sample_rows, logprob_rows = array("i"), array("i")
+        for index, (sequence, count, samples, logprobs_at, draft) in enumerate(chunks):
             blocks, first = sequence.blocks, sequence.computed
             tokens = sequence.tokens[first : first + count]
             if draft:
-                tokens.extend([guess.token for guess in draft])
+                tokens.extend([each.token for each in draft])
             count, end = len(tokens), row + len(tokens)
             ids[row:end] = tokens
             for at, position in enumerate(range(first, first + count), row):
@@ -98,22 +111,20 @@ class ModelRunner:
             host["table_starts"][index], host["state_slots"][index] = table, sequence.slot
             tables[table : table + len(blocks)] = blocks
             table += len(blocks)
-            if scores:
-                scoring += range(row + scores.start - first, row + scores.stop - first)
+            if samples:
+                sample_rows.extend(range(end - 1 - len(draft), end))
+            if logprobs_at:
+                logprob_rows.extend(row + position - first for position in logprobs_at)
             host["row_starts"][index + 1] = row = end
-            for at in range(end - samples - len(draft), end):
-                host["sampled_rows"][sampled] = at
-                sampled += 1
-        for at in scoring:
-            host["sampled_rows"][sampled] = at
-            sampled += 1
-        host["rows"][0], host["sequences"][0], host["sampled"][0] = row, len(chunks), sampled
-        used = len(self._inputs.memory) - tables[table:].nbytes
-        self._inputs.send(used)
-        self._launch(row, sampled, used)
+        logit_rows = len(sample_rows) + len(logprob_rows)
+        host["sampled_rows"][:logit_rows] = sample_rows + logprob_rows
+        host["rows"][0], host["sequences"][0], host["sampled"][0] = row, len(chunks), logit_rows
+        input_bytes = len(self._inputs.memory) - tables[table:].nbytes
+        self._inputs.copy_to_device(input_bytes)
+        self._launch(row, logit_rows, input_bytes)
 
     def read_blocks(self, blocks: Sequence[int]) -> list[Tensor]:
-        """A copy on the host for each rank: [layers, blocks, bytes]."""
+        """Copies KV blocks to the host, as one tensor for each rank: [layers, blocks, bytes]."""
         index, layers = upload(blocks, self.ops.device, torch.int64), self._layers
         widest = max(layer.shape[1] for layer in layers)
         data = torch.zeros(len(layers), len(index), widest, dtype=torch.uint8)
@@ -122,17 +133,19 @@ class ModelRunner:
         return [data]
 
     def write_blocks(self, blocks: Sequence[int], shards: list[Tensor]) -> None:
+        """Fills KV blocks with what `read_blocks` returned on another replica."""
         index = upload(blocks, self.ops.device, torch.int64)
         for copy, layer in zip(shards[0], self._layers, strict=True):
             layer.index_copy_(0, index, copy[:, : layer.shape[1]].to(self.ops.device))
 
     def wait(self) -> None:
-        """Raises if the device has had a fault, after which it can run nothing."""
-        if self.ops.device.type == "cuda":
-            torch.cuda.synchronize()
+        """Waits for the device. Raises if it has had a fault, after which it can run nothing."""
+        torch.get_device_module(self.ops.device).synchronize()
 
-    def _sampled_from(self, own: Rows) -> Rows:
+    def _logits_to_sample(self, own: Rows) -> Rows:
+        """Returns the buffer to sample from. Under tensor parallelism, `own` is only a shard."""
         return own
 
-    def _launch(self, rows: int, sampled: int, size: int) -> None:
+    def _launch(self, rows: int, logit_rows: int, input_bytes: int) -> None:
+        """Starts the forward pass. The last two arguments are for tensor parallelism."""
         self._forward(rows)

@@ -1,1 +1,1 @@
-"""From logits to tokens: logits processors, the sampler and logprobs."""
+"""From logits to tokens: the logits processors, structured output, the sampler and logprobs."""

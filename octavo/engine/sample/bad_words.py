@@ -1,4 +1,4 @@
-"""Bans sequences of tokens, by masking the token that would complete one."""
+"""Bad words: bans sequences of tokens, by masking the token that would complete one."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -6,37 +6,41 @@ from typing import NamedTuple
 
 from octavo.engine.sampling_params import TokenSequences
 
-_REMEMBERED = 32
+_CACHED_INDEXES = 32
 
 
 class _Index(NamedTuple):
+    """Banned sequences, arranged for lookup by all their tokens but the last."""
+
     endings: Mapping[tuple[int, ...], list[int]]  # the last tokens, by all that come before them
     lengths: list[int]  # of those keys, in ascending order
 
 
 class BadWords(NamedTuple):
-    """The banned sequences, and as many of an answer's last tokens as could begin one."""
+    """The banned sequences, and as many of the output's last tokens as could begin one."""
 
-    words: _Index
+    lookup: _Index
     recent: tuple[int, ...]
 
     @classmethod
     def of(cls, sequences: TokenSequences, before: Sequence[int]) -> "BadWords":
-        words = _index(sequences)
-        return cls(words, _last(before, words.lengths[-1]))
+        """Returns the state at the start of an output. A banned sequence may begin in `before`."""
+        lookup = _build_index(sequences)
+        return cls(lookup, _last(before, lookup.lengths[-1]))
 
     def after(self, token: int) -> "BadWords":
-        return BadWords(self.words, _last((*self.recent, token), self.words.lengths[-1]))
+        """Returns the state after one more token."""
+        return BadWords(self.lookup, _last((*self.recent, token), self.lookup.lengths[-1]))
 
     def banned(self) -> list[int]:
-        """The tokens that may not come next."""
-        endings, lengths = self.words
-        heads = (_last(self.recent, length) for length in lengths if length <= len(self.recent))
-        return [token for head in heads for token in endings.get(head, ())]
+        """Returns the tokens that may not come next."""
+        endings, lengths = self.lookup
+        prefixes = (_last(self.recent, size) for size in lengths if size <= len(self.recent))
+        return [token for prefix in prefixes for token in endings.get(prefix, ())]
 
 
-@functools.lru_cache(_REMEMBERED)
-def _index(sequences: TokenSequences) -> _Index:
+@functools.lru_cache(_CACHED_INDEXES)
+def _build_index(sequences: TokenSequences) -> _Index:
     endings: dict[tuple[int, ...], list[int]] = {}
     for sequence in sequences:
         endings.setdefault(sequence[:-1], []).append(sequence[-1])

@@ -1,1 +1,1 @@
-"""Speculative decoding."""
+"""Speculative decoding: the speculator, and its n-gram and draft model proposers."""

@@ -1,7 +1,8 @@
-"""A small model that guesses the large one's next tokens.
+"""The draft model proposer: a small model that proposes the target model's next tokens.
 
-Its cache has the same block numbers, so it needs no pool of its own. It draws with the request's
-seed, so where the two models agree on the odds they agree on the token, at any temperature.
+Its KV cache has the same block numbers as the target's, so it needs no pool of its own. It samples
+with the request's seed, so where the two models agree on the probabilities they agree on the token,
+at any temperature.
 """
 
 from array import array
@@ -10,78 +11,93 @@ from octavo.engine.runner.model_runner import ModelRunner
 from octavo.engine.sequence import Sequence
 from octavo.engine.step import Chunk, Limits
 from octavo.engine.types import Request
+from octavo_kernels.ops import ceil_div
 
-_PRIOR, _LEARNING, _FORGETTING = 0.7, 0.08, 0.01
+_PRIOR = 0.7  # the acceptance rate that a sequence starts with
+_LEARNING_RATE = 0.08  # how far each verified draft token moves the rate
+_RECOVERY_RATE = 0.01  # how far a low rate returns to the prior each time that it is read
 
 
-class Shadow(Sequence):
-    """A sequence as far as the draft model has read it, for as long as it holds its blocks."""
+class DraftSequence(Sequence):
+    """The draft model's state for one sequence: what it has read, and what it has proposed.
 
-    __slots__ = ("_agreement", "known")
+    It shares the target sequence's block table, and lives only as long as that holds its blocks.
+    """
 
-    def __init__(self, of: Sequence) -> None:
-        super().__init__(Request(of.id, [], of.sampling))
-        self.blocks, self._agreement = of.blocks, _PRIOR
-        self.known = 0  # how many of its tokens are the real ones; the rest are guesses
+    def __init__(self, target: Sequence) -> None:
+        super().__init__(Request(target.id, [], target.sampling))
+        self.blocks, self._acceptance_rate = target.blocks, _PRIOR
+        self.known = 0  # how many of its tokens are the target's; the rest are draft tokens
 
-    def chance(self) -> float:
-        """That a guess is right. A low one recovers, or it would never be tried again."""
-        self._agreement += _FORGETTING * max(_PRIOR - self._agreement, 0)
-        return self._agreement
+    def acceptance_rate(self) -> float:
+        """Returns the estimated rate. A low one recovers, or drafts would never be tried again."""
+        self._acceptance_rate += _RECOVERY_RATE * max(_PRIOR - self._acceptance_rate, 0)
+        return self._acceptance_rate
 
-    def follow(self, tokens: "array[int]", vocabulary: int) -> None:
-        for guess, token in zip(self.tokens[self.known :], tokens[self.known :], strict=False):
-            self._agreement += _LEARNING * ((guess == token) - self._agreement)
-            if guess != token:
+    def update(self, tokens: "array[int]", vocab_size: int) -> None:
+        """Catches up with the target's tokens, and learns from how its own drafts fared."""
+        for draft, token in zip(self.tokens[self.known :], tokens[self.known :], strict=False):
+            outcome = 1 if draft == token else 0
+            self._acceptance_rate += _LEARNING_RATE * (outcome - self._acceptance_rate)
+            if draft != token:
                 break
             self.known += 1
         self.computed = min(self.computed, self.known, len(tokens) - 1)
-        new = (token if token < vocabulary else 0 for token in tokens[self.known :])
+        # The draft model's vocabulary may be the smaller one.
+        new = (token if token < vocab_size else 0 for token in tokens[self.known :])
         self.tokens[self.known :], self.known = array("i", new), len(tokens)
 
 
 class DraftModel:
+    """Runs the draft model. `cost` is that of its step, as a share of the target model's."""
+
     def __init__(
         self, runner: ModelRunner, limits: Limits, context_length: int, cost: float
     ) -> None:
-        """`cost` is that of its step, as a share of the large model's."""
         self.cost, self.context_length = cost, context_length
         self._runner, self._limits = runner, limits
-        self._holds: dict[int, bytes | None] = {}  # the hash of what it last wrote to each block
+        # Its own prefix cache: the hash of what it last wrote to each block, if that was full.
+        self._block_hashes: dict[int, bytes | None] = {}
 
-    def guess(self, wanted: list[tuple[Sequence, Shadow, int]]) -> dict[Sequence, list[int]]:
-        """So many tokens for each, but none for one whose prompt it has yet to finish reading."""
+    def propose(self, jobs: list[tuple[Sequence, DraftSequence, int]]) -> dict[Sequence, list[int]]:
+        """Returns the given number of draft tokens for each target sequence.
+
+        A sequence gets none while the draft model is still reading its prompt, which it does in
+        chunks, the shortest first.
+        """
         chunks, budget = [], self._limits.max_tokens
-        for sequence, shadow, _ in wanted:
-            shadow.follow(sequence.tokens, self._runner.logits.width)
-            self._skip_cached(sequence, shadow)
-        for sequence, shadow, _ in sorted(wanted, key=lambda it: it[1].known - it[1].computed):
-            if count := min(left := shadow.known - shadow.computed, budget):
-                self._note_written(sequence, shadow.computed, shadow.computed + count)
-                chunks.append(Chunk(shadow, count, count == left))
+        for target, draft, _ in jobs:
+            draft.update(target.tokens, self._runner.logits.width)
+            self._skip_cached(target, draft)
+        for target, draft, _ in sorted(jobs, key=lambda job: job[1].known - job[1].computed):
+            left = draft.known - draft.computed
+            if count := min(left, budget):
+                self._note_written(target, draft.computed, draft.computed + count)
+                chunks.append(Chunk(draft, count, count == left))
                 budget -= count
-        ends = {id(shadow): shadow.known + count for _, shadow, count in wanted}
+        ends: dict[Sequence, int] = {draft: draft.known + count for _, draft, count in jobs}
         while chunks:
             self._runner.forward(chunks)
             sampled = [chunk.sequence for chunk in chunks if chunk.samples]
             for chunk in chunks:
                 chunk.sequence.computed += chunk.length
-            for drawing, token in zip(sampled, self._runner.sample(sampled)(), strict=True):
-                drawing.tokens.append(max(token, 0))
-            chunks = [Chunk(s, 1, True) for s in sampled if len(s.tokens) < ends[id(s)]]
-        return {sequence: list(shadow.tokens[shadow.known :]) for sequence, shadow, _ in wanted}
+            for sequence, token in zip(sampled, self._runner.sample(sampled)(), strict=True):
+                sequence.tokens.append(max(token, 0))
+            chunks = [Chunk(s, 1, True) for s in sampled if len(s.tokens) < ends[s]]
+        return {target: list(draft.tokens[draft.known :]) for target, draft, _ in jobs}
 
-    def _skip_cached(self, sequence: Sequence, shadow: Shadow) -> None:
+    def _skip_cached(self, target: Sequence, draft: DraftSequence) -> None:
+        """Skips the next blocks that already hold the draft model's keys and values."""
         size = self._limits.block_size
-        while not shadow.computed % size and shadow.computed + size < shadow.known:
-            index = shadow.computed // size
-            if self._holds.get(shadow.blocks[index]) != sequence.block_hash(index, size):
+        while not draft.computed % size and draft.computed + size < draft.known:
+            index = draft.computed // size
+            if self._block_hashes.get(draft.blocks[index]) != target.block_hash(index, size):
                 return
-            shadow.computed += size
+            draft.computed += size
 
-    def _note_written(self, sequence: Sequence, start: int, end: int) -> None:
-        """A mistake here could only make guesses worse."""
+    def _note_written(self, target: Sequence, start: int, end: int) -> None:
+        """Records the blocks that these positions write. A mistake could only make drafts worse."""
         size = self._limits.block_size
-        for index in range(start // size, -(-end // size)):
-            full = (index + 1) * size <= end
-            self._holds[sequence.blocks[index]] = sequence.block_hash(index, size) if full else None
+        for index in range(start // size, ceil_div(end, size)):
+            block, is_full = target.blocks[index], (index + 1) * size <= end
+            self._block_hashes[block] = target.block_hash(index, size) if is_full else None

@@ -1,10 +1,12 @@
-"""Adds guessed tokens to a step, where that is expected to give more tokens a second.
+"""Speculative decoding: adds draft tokens to a step, where that should give more tokens a second.
 
-A guess is computed like a prompt's token, and the token after it is drawn as usual. It counts only
-if the draw before it gave that very token, so no guess can change an answer.
+A draft token is computed like a prompt token, and the token after it is sampled as usual. It is
+accepted only if sampling gave that very token in its place, so no draft can change an answer.
+Drafts come from the tokens that a grammar forces, from n-gram lookup, or from a draft model.
 
-Costs are in rows: a step costs as much as `free_rows` for reading the weights, and a row more
-than one as its context grows. A guess pays if its chance over its cost beats the step's own ratio.
+Costs are counted in rows. Reading the weights costs a step as much as `free_rows` rows, and each
+row costs 1, or more as its context grows. A draft token pays off if its chance of acceptance for
+its cost beats the step's own ratio of tokens to cost.
 """
 
 import itertools
@@ -13,116 +15,138 @@ from typing import NamedTuple
 
 from octavo.engine.scheduler import Scheduler
 from octavo.engine.sequence import DraftToken, Sequence
-from octavo.engine.spec_decode.draft_model import DraftModel, Shadow
-from octavo.engine.spec_decode.ngram_proposer import Lookup
+from octavo.engine.spec_decode.draft_model import DraftModel, DraftSequence
+from octavo.engine.spec_decode.ngram_proposer import NgramProposer
 from octavo.engine.step import Chunk
 
-_LONGEST = 16  # draft
-_MARGIN = 1.1
-_FORCED_CHANCE = 0.99
-# With overlap, a step that has drafts must wait for the one before it, and the host is on its path.
-_WORTH_WAITING, _LOOK_EVERY = 1.25, 8
+_MAX_DRAFT_TOKENS = 16  # for one sequence in one step
+_MARGIN = 1.1  # by which a draft token has to pay off
+_FORCED_CHANCE = 0.99  # of acceptance, for a token that a grammar or a thinking budget forces
+_FROM_DRAFT_MODEL = -1  # stands for a token that the draft model has yet to propose
+# With overlap, a step that has drafts must wait for the one before it, and the device then waits
+# for the host. So drafts have to promise this speedup, which is estimated every so many steps.
+_MIN_SPEEDUP_WITH_OVERLAP, _ESTIMATE_EVERY = 1.25, 8
+
+_Drafts = dict[Sequence, list[int]]
 
 
-class _Guessers(NamedTuple):
-    lookup: Lookup
-    shadow: Shadow | None
+class _Proposers(NamedTuple):
+    """One sequence's proposers, kept in its `runner_state`."""
+
+    ngram: NgramProposer
+    draft: DraftSequence | None
 
 
-class _Offer(NamedTuple):
-    tokens: list[int]  # -1 where the draft model is yet to be asked
-    gain: float
+class _Proposal(NamedTuple):
+    """Draft tokens for one sequence, and what they would add to the step."""
+
+    tokens: list[int]
+    gain: float  # how many of them are expected to be accepted
     cost: float
 
 
-class Speculation:
+class Speculator:
+    """Decides in each step which sequences get draft tokens, how many, and from which proposer."""
+
     def __init__(
-        self, scheduler: Scheduler, free_rows: float, vocabulary: int, model: DraftModel | None
+        self, scheduler: Scheduler, free_rows: float, vocab_size: int, model: DraftModel | None
     ) -> None:
-        self._scheduler, self._free_rows, self._vocabulary = scheduler, free_rows, vocabulary
-        self._model, self._looks = model, itertools.count()
+        self._scheduler, self._free_rows, self._vocab_size = scheduler, free_rows, vocab_size
+        self._model, self._steps = model, itertools.count()
 
     def is_worth_waiting(self) -> bool:
-        """For the tokens of the step in flight. It goes by those before them."""
-        if next(self._looks) % _LOOK_EVERY:
-            return False
-        streams = [s for s in self._scheduler.running if s.generated > 1 and s.tokens[-1] < 0]
-        room = self._scheduler.limits.max_sequences - len(streams)
-        return bool(self._plan(streams, room, _WORTH_WAITING))
+        """Whether to give up overlap and wait for the pending step, so as to draft after it.
 
-    def extend(self, chunks: list[Chunk], overlap: bool) -> list[Chunk]:
-        """Drafts get only the rows and the blocks that nothing else needs."""
-        limits, streams = self._scheduler.limits, []
-        tokens, rows = limits.max_tokens, limits.max_sequences
-        for sequence, length, samples, scores, _ in chunks:
-            tokens, rows = tokens - length, rows - samples - len(scores)
+        That step's tokens are not known yet, so the estimate rests on those before them.
+        """
+        if next(self._steps) % _ESTIMATE_EVERY:
+            return False
+        decodes = [s for s in self._scheduler.running if s.generated > 1 and s.tokens[-1] < 0]
+        room = self._scheduler.limits.max_sequences - len(decodes)
+        return bool(self._plan(decodes, room, _MIN_SPEEDUP_WITH_OVERLAP))
+
+    def add_drafts(self, chunks: list[Chunk], overlap: bool) -> list[Chunk]:
+        """Returns the chunks with drafts, which get only the rows and blocks that are spare."""
+        limits, decodes = self._scheduler.limits, []
+        tokens_left, rows_left = limits.max_tokens, limits.max_sequences
+        for sequence, length, samples, logprobs_at, _ in chunks:
+            tokens_left -= length
+            rows_left -= len(logprobs_at) + (1 if samples else 0)
             if samples and length == 1 and sequence.generated:
-                streams.append(sequence)
-        drafts = self._plan(streams, min(tokens, rows), _WORTH_WAITING if overlap else 1)
+                decodes.append(sequence)
+        min_speedup = _MIN_SPEEDUP_WITH_OVERLAP if overlap else 1
+        drafts = self._plan(decodes, min(tokens_left, rows_left), min_speedup)
         if not drafts:
             return chunks
+        jobs = []  # for the draft model
         for sequence, draft in drafts.items():
-            del draft[self._scheduler.stretch(sequence, len(draft)) :]
-        asked = [(s, s.state.shadow, len(d)) for s, d in drafts.items() if d and d[0] < 0]
-        if self._model and asked:
-            drafts |= self._model.guess(asked)
-        return [
-            chunk._replace(draft=self._guesses(chunk.sequence, drafts[chunk.sequence]))
-            if chunk.sequence in drafts
-            else chunk
-            for chunk in chunks
-        ]
+            del draft[self._scheduler.allocate_for_draft(sequence, len(draft)) :]
+            if _FROM_DRAFT_MODEL in draft:
+                jobs.append((sequence, sequence.runner_state.draft, len(draft)))
+        if self._model and jobs:
+            drafts |= self._model.propose(jobs)
+        rows = {sequence: self._draft_rows(sequence, draft) for sequence, draft in drafts.items()}
+        return [c._replace(draft=rows[c.sequence]) if c.sequence in rows else c for c in chunks]
 
-    def _plan(self, streams: list[Sequence], room: int, least: float) -> dict[Sequence, list[int]]:
-        """Empty unless the step would give `least` times its tokens a second."""
-        costly = self._scheduler.limits.costly_context
-        weights = [1 + sequence.computed / costly for sequence in streams]
-        tokens, cost = float(len(streams)), self._free_rows + sum(weights)
-        plain, drafts = tokens / cost, {}
-        for sequence, weight in zip(streams, weights, strict=True):
-            most = min(room, _LONGEST, sequence.max_tokens - sequence.generated - 1)
-            if most <= 0 or _MARGIN * least * weight * tokens >= cost:
-                continue
-            if sequence.state is None:
-                sequence.state = _Guessers(Lookup(), Shadow(sequence) if self._model else None)
-            offer = _take(self._cheap_guesses(sequence), most, weight, tokens, cost)
-            if (model := self._model) and len(sequence.tokens) + most < model.context_length:
-                own = weight + model.cost * (weight + self._free_rows / len(streams))
-                guesses = itertools.repeat((-1, sequence.state.shadow.chance()))
-                chat_models = offer, _take(guesses, most, own, tokens, cost)
-                offer = max(chat_models, key=lambda it: (tokens + it.gain) / (cost + it.cost))
-            if offer.tokens:
-                drafts[sequence], room = offer.tokens, room - len(offer.tokens)
-                tokens, cost = tokens + offer.gain, cost + offer.cost
-        return drafts if tokens / cost >= least * plain else {}
+    def _plan(self, decodes: list[Sequence], room: int, speedup: float) -> _Drafts:
+        """Chooses up to `room` draft tokens in all, or none if they would not give this speedup."""
+        costly_context = self._scheduler.limits.costly_context
+        row_costs = [1 + sequence.computed / costly_context for sequence in decodes]
+        # What the step is expected to give and to cost, with the drafts that are chosen so far.
+        tokens, cost = float(len(decodes)), self._free_rows + sum(row_costs)
+        plain_rate, drafts = tokens / cost, {}
+        for sequence, row_cost in zip(decodes, row_costs, strict=True):
+            limit = min(room, _MAX_DRAFT_TOKENS, sequence.max_tokens - sequence.generated - 1)
+            if limit <= 0 or _MARGIN * speedup * row_cost * tokens >= cost:
+                continue  # not even a certain draft token would pay off
+            if sequence.runner_state is None:
+                draft = DraftSequence(sequence) if self._model else None
+                sequence.runner_state = _Proposers(NgramProposer(), draft)
+            best = _take_paying(self._free_candidates(sequence), limit, row_cost, tokens, cost)
+            if self._model and len(sequence.tokens) + limit < self._model.context_length:
+                # Each token also takes a step of the draft model, which all sequences share.
+                each = row_cost + self._model.cost * (row_cost + self._free_rows / len(decodes))
+                candidate = _FROM_DRAFT_MODEL, sequence.runner_state.draft.acceptance_rate()
+                by_model = _take_paying(itertools.repeat(candidate), limit, each, tokens, cost)
+                best = max(best, by_model, key=lambda it: (tokens + it.gain) / (cost + it.cost))
+            if best.tokens:
+                drafts[sequence], room = best.tokens, room - len(best.tokens)
+                tokens, cost = tokens + best.gain, cost + best.cost
+        return drafts if tokens / cost >= speedup * plain_rate else {}
 
-    def _cheap_guesses(self, sequence: Sequence) -> Iterable[tuple[int, float]]:
+    def _free_candidates(self, sequence: Sequence) -> Iterable[tuple[int, float]]:
+        """Returns draft tokens that need no model, with their chances: forced ones, or n-grams."""
         if sequence.matcher and (forced := sequence.matcher.forced()):
             return ((token, _FORCED_CHANCE) for token in forced)
-        lookup: Lookup = sequence.state.lookup
-        lookup.follow(sequence.tokens, len(sequence.tokens) - (sequence.tokens[-1] < 0))
-        return lookup.guesses(sequence.tokens)
+        ngram: NgramProposer = sequence.runner_state.ngram
+        tokens = sequence.tokens
+        ngram.update(tokens, len(tokens) - 1 if tokens[-1] < 0 else len(tokens))  # no placeholder
+        return ngram.propose(tokens)
 
-    def _guesses(self, sequence: Sequence, tokens: list[int]) -> tuple[DraftToken, ...]:
-        guesses: list[DraftToken] = []
-        for token in itertools.takewhile(self._vocabulary.__gt__, tokens):
-            guess = DraftToken(guesses[-1] if guesses else sequence, token)
-            if guess.matcher and guess.matcher.error:
+    def _draft_rows(self, sequence: Sequence, tokens: list[int]) -> tuple[DraftToken, ...]:
+        """Chains draft tokens, up to the first that the vocabulary or the grammar does not have."""
+        drafts: list[DraftToken] = []
+        for token in itertools.takewhile(lambda token: token < self._vocab_size, tokens):
+            draft = DraftToken(drafts[-1] if drafts else sequence, token)
+            if draft.matcher and draft.matcher.error:
                 break
-            guesses.append(guess)
-        return tuple(guesses)
+            drafts.append(draft)
+        return tuple(drafts)
 
 
-def _take(
-    guesses: Iterable[tuple[int, float]], most: int, each: float, tokens: float, cost: float
-) -> _Offer:
-    """Those that pay, in a step that so far gives `tokens` for `cost`."""
+def _take_paying(
+    candidates: Iterable[tuple[int, float]], limit: int, each: float, tokens: float, cost: float
+) -> _Proposal:
+    """Takes draft tokens that cost `each` for as long as they pay off, but at most `limit`.
+
+    Without them, the step is expected to give `tokens` for `cost`.
+    """
     taken: list[int] = []
     gain, chance = 0.0, 1.0
-    for token, own in itertools.islice(guesses, most):
-        chance *= own
+    for token, own_chance in itertools.islice(candidates, limit):
+        chance *= own_chance
         if chance * (cost + each * len(taken)) <= _MARGIN * each * (tokens + gain):
             break
         taken.append(token)
         gain += chance
-    return _Offer(taken, gain, each * len(taken))
+    return _Proposal(taken, gain, each * len(taken))
