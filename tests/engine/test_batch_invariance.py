@@ -1,4 +1,4 @@
-"""A request's logits depend on the request alone, bit for bit."""
+"""Batch invariance: a request's logits depend on the request alone, bit for bit."""
 
 import itertools
 from dataclasses import replace
@@ -66,50 +66,50 @@ def case(request, model):
     return Case()
 
 
-def test_in_a_batch(case):
+def test_logits_are_the_same_in_a_batch(case):
     case.check(case.engine(), *others(15)[:7], TARGET, *others(15)[7:])
 
 
 @pytest.mark.parametrize("tokens", [1, 37, 256])
-def test_chunked_and_token_by_token(case, tokens):
+def test_logits_are_the_same_with_any_chunked_prefill(case, tokens):
     case.check(case.engine(max_num_batched_tokens=tokens), TARGET)
 
 
 @pytest.mark.parametrize(("earlier", "cached"), [(500, 496), (1200, 1184)])
-def test_cached(case, earlier, cached):
+def test_logits_are_the_same_after_a_prefix_cache_hit(case, earlier, cached):
     engine = case.engine()
     run(engine, request("earlier", PROMPT[:earlier]))
     assert case.check(engine, TARGET).cached_tokens == cached
 
 
 @pytest.mark.parametrize("uncached", [False, True])
-def test_preempted(case, uncached):
+def test_logits_are_the_same_after_preemption(case, uncached):
     engine = case.engine(num_blocks=79, disable_prefix_caching=uncached)
     case.check(engine, request("elder", [5] * 16, 70), TARGET)
     assert engine.scheduler.preemptions
 
 
-def test_paused_and_preempted_for_a_smaller_request(case):
+def test_logits_are_the_same_when_paused_and_preempted_for_a_smaller_request(case):
     engine = case.engine(max_num_seqs=4, max_num_batched_tokens=200)
     scored = request("scored", random_ids(30), 3, prompt_logprobs=True, top_logprobs=0)
     step, late = engine.step, [scored]
 
-    def step_with_a_newcomer():
+    def step_with_a_late_request():
         outputs = step()
         if late and any(output.id == "target" for output in outputs):
             engine.add(late.pop())
         return outputs
 
-    engine.step = step_with_a_newcomer
+    engine.step = step_with_a_late_request
     group = [replace(each, group="large") for each in (*others(3), TARGET)]
     assert case.check(engine, *group).preemptions == 1
 
 
-def test_on_two_threads_and_other_blocks(case):
+def test_logits_are_the_same_with_other_threads_and_block_sizes(case):
     case.check(case.engine(threads=2, block_size=64), TARGET)
 
 
-def test_with_nan_in_the_unused_cache(case):
+def test_logits_are_the_same_with_nan_in_the_unused_cache(case):
     engine = case.engine()
     for cache in engine.runner.caches:
         cache.data.view(torch.uint8).fill_(0xFF)
@@ -117,7 +117,7 @@ def test_with_nan_in_the_unused_cache(case):
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
-def test_with_experts(tmp_path, kernels):
+def test_moe_logits_are_batch_invariant(tmp_path, kernels):
     experts = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
     save_tiny(tmp_path, "qwen2_moe", shared_expert_intermediate_size=50, **experts)
     alone, _ = logits_of(load(tmp_path, kernels=kernels, threads=1), TARGET)
@@ -127,7 +127,7 @@ def test_with_experts(tmp_path, kernels):
 
 
 @pytest.mark.skipif(not NATIVE, reason="about the native thread pool")
-def test_the_real_model_when_threads_lose_their_cores(smol):
+def test_a_real_model_is_batch_invariant_when_threads_lose_their_cores(smol):
     """With far more threads than cores, tasks are taken over all the time."""
     target = request("target", random_ids(600), 30, seed=1)
     alone, _ = logits_of(load(smol, threads=1), target)
@@ -136,7 +136,7 @@ def test_the_real_model_when_threads_lose_their_cores(smol):
 
 
 @pytest.mark.parametrize("kernels", NATIVE[:-1] or NATIVE)  # the portable ones are slow
-def test_over_a_long_context(tmp_path, kernels):
+def test_logits_are_the_same_over_a_long_context(tmp_path, kernels):
     save_tiny(tmp_path, max_position_embeddings=16384)
     target = request("target", random_ids(9000), 4)
     found = [

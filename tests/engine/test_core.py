@@ -1,3 +1,5 @@
+"""The engine's steps: sampling, stop conditions, refusals, failures and memory."""
+
 import subprocess
 import sys
 
@@ -27,7 +29,7 @@ def test_greedy_tokens_are_those_of_transformers(tmp_path):
     assert [output.tokens for output in outputs.values()] == [generated[0, 20:].tolist()] * 4
 
 
-def test_a_seed_decides_the_draws_and_any_seed_or_top_k_works(tiny):
+def test_a_seed_decides_the_tokens_and_any_seed_or_top_k_works(tiny):
     seeds = [0, 1, -1, 2**63, 2**64 + 5]
     requests = [request(str(seed), [4, 5], 20, seed=seed, top_k=10**30) for seed in seeds]
     first, second = run(load(tiny), *requests), run(load(tiny), *reversed(requests))
@@ -61,7 +63,7 @@ def test_ids_that_the_kernels_cannot_take_are_refused(tiny, prompt):
         load(tiny).check(request("a", prompt))
 
 
-def test_a_request_that_raises_fails_alone(tiny):
+def test_a_poison_request_fails_alone(tiny):
     good = [request(name, random_ids(20, seed), seed=seed) for seed, name in enumerate("ab")]
     engine = load(tiny)
     outputs = run(engine, good[0], request("bad", [3], temperature="hot"), good[1])

@@ -5,32 +5,32 @@ import random
 import pytest
 
 from octavo.engine.scheduler import MAX_OVERTAKES
-from tests.engine.test_scheduler import Bench
+from tests.support.scheduler import SchedulerRig
 
 
 def text(length, seed):
     return random.Random(seed).choices(range(1000), k=length)
 
 
-def steps_until(bench, condition, most=2000):
+def steps_until(rig, condition, most=2000):
     for steps in range(most):
         if condition():
             return steps
-        bench.step()
+        rig.step()
     raise AssertionError(f"still false after {most} steps")
 
 
-def steps_to_first_token(bench, sequence):
-    return steps_until(bench, lambda: sequence.generated)
+def steps_to_first_token(rig, sequence):
+    return steps_until(rig, lambda: sequence.generated)
 
 
-def add_large(bench, count, length, max_tokens, same=False, **options):
+def add_large(rig, count, length, max_tokens, same=False, **options):
     options = {"group": "large"} | options
-    return [bench.add(text(length, 0 if same else i), max_tokens, **options) for i in range(count)]
+    return [rig.add(text(length, 0 if same else i), max_tokens, **options) for i in range(count)]
 
 
-# The bench's settings, and the large request.
-CROWDS = {
+# The rig's settings, and the large request.
+LOADS = {
     "many prompts": ({"blocks": 500}, {"count": 1024, "length": 6, "max_tokens": 40}),
     "many prompts, no answers": ({"blocks": 500}, {"count": 1024, "length": 6, "max_tokens": 1}),
     "each prompt fills a step": ({"blocks": 500}, {"count": 200, "length": 64, "max_tokens": 1}),
@@ -40,13 +40,13 @@ CROWDS = {
         {"blocks": 60, "max_sequences": 48},
         {"count": 128, "length": 9, "max_tokens": 60, "same": True},
     ),
-    "streams take every token": (
+    "decodes take every token": (
         {"blocks": 900, "max_tokens": 24, "max_sequences": 24},
         {"count": 128, "length": 1, "max_tokens": 60},
     ),
-    "prompts are scored": (
+    "prompt logprobs": (
         {"blocks": 900, "max_sequences": 32},
-        {"count": 9, "length": 400, "max_tokens": 1, "scored": True},
+        {"count": 9, "length": 400, "max_tokens": 1, "logprobs": True},
     ),
     "a later priority": (
         {"blocks": 500},
@@ -64,91 +64,91 @@ CROWDS = {
 
 
 @pytest.mark.parametrize("caching", [True, False])
-@pytest.mark.parametrize("crowd", CROWDS)
-def test_a_small_request_starts_within_a_few_steps_and_then_never_stalls(crowd, caching):
-    settings, large = CROWDS[crowd]
+@pytest.mark.parametrize("load", LOADS)
+def test_a_small_request_starts_within_a_few_steps_and_then_never_stalls(load, caching):
+    settings, large = LOADS[load]
     for head_start in (0, 1, 7, 16):
-        bench = Bench(**settings, caching=caching)
-        add_large(bench, **large)
+        rig = SchedulerRig(**settings, caching=caching)
+        add_large(rig, **large)
         for _ in range(head_start):
-            bench.step()
-        small = bench.add(text(12, -1), 20)
-        assert steps_to_first_token(bench, small) <= 3
-        assert steps_until(bench, lambda small=small: small.generated == 20) == 19
+            rig.step()
+        small = rig.add(text(12, -1), 20)
+        assert steps_to_first_token(rig, small) <= 3
+        assert steps_until(rig, lambda small=small: small.generated == 20) == 19
 
 
-@pytest.mark.parametrize("crowd", ["long prompts", "one long prompt", "streams take every token"])
-def test_the_step_of_a_small_requests_first_token_is_short_but_never_the_next_one(crowd):
-    settings, large = CROWDS[crowd]
-    bench = Bench(**settings)
-    add_large(bench, **large)
-    bench.step()
+@pytest.mark.parametrize("load", ["long prompts", "one long prompt", "decodes take every token"])
+def test_the_step_of_a_small_requests_first_token_is_short_but_never_the_next_one(load):
+    settings, large = LOADS[load]
+    rig = SchedulerRig(**settings)
+    add_large(rig, **large)
+    rig.step()
     for seed in range(6):
-        small = bench.add(text(4, -1 - seed))
-        sequences = [chunk.sequence for chunk in bench.step()]
+        small = rig.add(text(4, -1 - seed))
+        sequences = [chunk.sequence for chunk in rig.step()]
         assert small.generated and (sequences == [small]) == (seed % 2 == 0)
 
 
-def test_a_prompt_is_scored_in_a_few_steps_though_streams_take_every_row():
-    bench = Bench(900, max_sequences=32)
-    add_large(bench, 64, 1, 100)
-    bench.step()
-    assert steps_to_first_token(bench, bench.add(text(24, -1), scored=True)) <= 4
+def test_prompt_logprobs_take_few_steps_though_decodes_take_every_row():
+    rig = SchedulerRig(900, max_sequences=32)
+    add_large(rig, 64, 1, 100)
+    rig.step()
+    assert steps_to_first_token(rig, rig.add(text(24, -1), logprobs=True)) <= 4
 
 
 def test_a_prompt_counts_as_short_when_most_of_it_is_cached():
-    bench, history = Bench(900), text(600, 0)
-    bench.add(history)
-    bench.finish()
-    bench.add(text(700, 1))
-    bench.step()
-    assert steps_to_first_token(bench, bench.add([*history, 1, 2, 3])) == 1
+    rig, history = SchedulerRig(900), text(600, 0)
+    rig.add(history)
+    rig.finish()
+    rig.add(text(700, 1))
+    rig.step()
+    assert steps_to_first_token(rig, rig.add([*history, 1, 2, 3])) == 1
 
 
 def test_a_long_prompt_keeps_half_of_each_step_however_many_short_ones_come():
-    bench = Bench(900, max_sequences=32)
-    long = bench.add(text(640, -1))
+    rig = SchedulerRig(900, max_sequences=32)
+    long = rig.add(text(640, -1))
     for step in range(20):
-        bench.step()
+        rig.step()
         for index in range(10):
-            bench.add(text(8, 10 * step + index))
+            rig.add(text(8, 10 * step + index))
     assert long.generated
 
 
 def test_prompts_of_like_length_are_read_one_after_the_other():
-    bench = Bench(900)
-    first, second = bench.add(text(320, 0)), bench.add(text(300, 1))
-    assert (steps_to_first_token(bench, first), second.computed) == (5, 0)
+    rig = SchedulerRig(900)
+    first, second = rig.add(text(320, 0)), rig.add(text(300, 1))
+    assert (steps_to_first_token(rig, first), second.computed) == (5, 0)
 
 
 def test_a_short_prompt_waits_for_the_prefix_that_a_long_one_is_computing():
-    bench, long = Bench(900), text(800, 0)
-    bench.add(long)
-    bench.step()
-    bench.add([*long[:200], 1])
-    bench.finish()
-    assert bench.computed == 801
+    rig, long = SchedulerRig(900), text(800, 0)
+    rig.add(long)
+    rig.step()
+    rig.add([*long[:200], 1])
+    rig.finish()
+    assert rig.computed == 801
 
 
 def test_tenants_get_equal_shares_and_so_do_the_requests_of_each():
-    bench = Bench(900, max_sequences=24)
+    rig = SchedulerRig(900, max_sequences=24)
     for tenant, group in ["a1", "a2", "a3", "b1"]:
-        add_large(bench, 300, 2, 10, group=group, tenant=tenant)
-        bench.step()
+        add_large(rig, 300, 2, 10, group=group, tenant=tenant)
+        rig.step()
     for _ in range(25):
-        bench.step()
-    groups = [chunk.sequence.group for chunk in bench.step()]
+        rig.step()
+    groups = [chunk.sequence.group for chunk in rig.step()]
     counts = [groups.count(name) for name in ("a1", "a2", "a3", "b1")]
-    assert counts == pytest.approx([4, 4, 4, 12], abs=1) and bench.scheduler.preemptions <= 24
+    assert counts == pytest.approx([4, 4, 4, 12], abs=1) and rig.scheduler.preemptions <= 24
 
 
-def test_when_the_pool_runs_out_the_largest_request_gives_way_and_not_the_youngest():
-    bench = Bench(30)
-    add_large(bench, 4, 4, 40)
-    bench.step()
-    small = bench.add(text(4, -1), 30)
-    bench.finish()
-    assert bench.scheduler.preemptions and not small.preemptions
+def test_when_the_pool_runs_out_the_largest_request_is_preempted_and_not_the_youngest():
+    rig = SchedulerRig(30)
+    add_large(rig, 4, 4, 40)
+    rig.step()
+    small = rig.add(text(4, -1), 30)
+    rig.finish()
+    assert rig.scheduler.preemptions and not small.preemptions
 
 
 def test_nothing_is_preempted_for_a_later_priority_an_equal_or_a_much_longer_prompt():
@@ -157,43 +157,43 @@ def test_nothing_is_preempted_for_a_later_priority_an_equal_or_a_much_longer_pro
         ({"group": ""}, {"prompt": [1], "priority": -1}),
         ({}, {"prompt": text(150, -1), "tenant": "other"}),
     ]:
-        bench = Bench(50)
-        add_large(bench, 8, 13, 10, **large)
-        steps_until(bench, lambda bench=bench: len(bench.scheduler.running) == 8)
-        bench.add(**newcomer)
-        bench.finish()
-        assert not bench.scheduler.preemptions
+        rig = SchedulerRig(50)
+        add_large(rig, 8, 13, 10, **large)
+        steps_until(rig, lambda rig=rig: len(rig.scheduler.running) == 8)
+        rig.add(**newcomer)
+        rig.finish()
+        assert not rig.scheduler.preemptions
 
 
 def test_small_requests_overtake_one_that_does_not_fit_but_only_so_often():
-    bench = Bench(40)
-    bench.add(text(40, -1), 20)
-    bench.step()
-    large, small = bench.add(text(150, -2)), []
+    rig = SchedulerRig(40)
+    rig.add(text(40, -1), 20)
+    rig.step()
+    large, small = rig.add(text(150, -2)), []
     while not large.generated:
-        small += [bench.add(text(4, len(small)), 4)]
-        bench.step()
+        small += [rig.add(text(4, len(small)), 4)]
+        rig.step()
         assert small[0].generated and len(small) < 2 * MAX_OVERTAKES
     assert sum(bool(each.generated) for each in small) <= MAX_OVERTAKES + 1
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_under_endless_small_requests_large_ones_end_and_little_is_computed_twice(seed):
-    chance = random.Random(seed)
-    sizes = chance.randint(30, 90), chance.choice([8, 32, 64]), chance.choice([4, 8, 16])
-    bench, large, small = Bench(*sizes, caching=seed % 2), [], []
+    rng = random.Random(seed)
+    sizes = rng.randint(30, 90), rng.choice([8, 32, 64]), rng.choice([4, 8, 16])
+    rig, large, small = SchedulerRig(*sizes, caching=seed % 2), [], []
     for group in "abc":
-        shape = chance.choice([1, 6, 20]), chance.randint(1, 70), chance.randint(1, 30)
-        tenant = chance.choice("tu")
-        large += add_large(bench, *shape, chance.random() < 0.5, group=group, tenant=tenant)
+        shape = rng.choice([1, 6, 20]), rng.randint(1, 70), rng.randint(1, 30)
+        tenant = rng.choice("tu")
+        large += add_large(rig, *shape, rng.random() < 0.5, group=group, tenant=tenant)
 
     def keep_three_open():
         if sum(each.generated < 6 for each in small[-20:]) < 3:
-            prompt = text(chance.randint(1, 9), -len(small))
-            small.append(bench.add(prompt, 6, tenant=chance.choice("tu")))
+            prompt = text(rng.randint(1, 9), -len(small))
+            small.append(rig.add(prompt, 6, tenant=rng.choice("tu")))
         return all(each.generated == each.sampling.max_tokens for each in large)
 
-    steps_until(bench, keep_three_open, most=3000)
-    bench.finish()
+    steps_until(rig, keep_three_open, most=3000)
+    rig.finish()
     assert all(each.preemptions <= each.generated for each in large)
-    assert bench.computed <= 2.5 * sum(len(each.tokens) for each in large + small)
+    assert rig.computed <= 2.5 * sum(len(each.tokens) for each in large + small)

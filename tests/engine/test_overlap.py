@@ -21,7 +21,9 @@ def plain(tiny):
     blocks=st.integers(5, 12),
     tokens=st.sampled_from([3, 16, 64]),
 )
-def test_under_stops_aborts_faults_and_preemption(tiny, plain, events, blocks, tokens):
+def test_overlap_changes_no_token_under_stops_aborts_faults_and_preemption(
+    tiny, plain, events, blocks, tokens
+):
     engine = load(
         tiny, overlap=True, max_model_len=70, num_blocks=blocks, max_num_batched_tokens=tokens
     )

@@ -1,4 +1,4 @@
-"""Mamba's state goes with its request through everything that the engine does."""
+"""A recurrent (Mamba) state stays right through batching, aborts, retries and failover."""
 
 from dataclasses import replace
 
@@ -32,7 +32,7 @@ def alone(folder):
 
 @pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize("cache", ["auto", "fp8"])
-def test_another_engine_goes_on_with_the_same_bits(folder, kernels, cache):
+def test_another_engine_resumes_with_the_same_logits(folder, kernels, cache):
     settings = {"kernels": kernels, "kv_cache_dtype": cache, "threads": 1}
     expected, output = logits_of(load(folder, **settings), TARGET)
     other = load(folder, max_num_batched_tokens=32, **settings)
@@ -79,7 +79,7 @@ def test_a_neighbour_that_fails_after_the_forward_pass_changes_nothing(
     assert torch.equal(logits_of(engine, request("bad", [5], 50), TARGET)[0], alone[0])
 
 
-def test_a_prompt_is_scored_as_transformers_scores_it(tmp_path):
+def test_prompt_logprobs_are_those_of_transformers(tmp_path):
     model = save_family(tmp_path, "granite4-h")
     engine = load(tmp_path, quantization="none", dtype="float32", max_num_seqs=16)
     scored = request("scored", PROMPT, 1, top_logprobs=0, prompt_logprobs=True)
@@ -95,7 +95,7 @@ def test_the_slots_are_cut_to_the_memory(folder, alone, monkeypatch):
     assert torch.equal(logits_of(engine, *OTHERS, TARGET)[0], alone[0])
 
 
-def test_it_is_neither_handed_over_nor_split_over_ranks(folder):
+def test_a_recurrent_model_has_neither_kv_transfer_nor_tensor_parallelism(folder):
     config = EngineConfig(ModelSource(str(folder)))
     assert not choose_backend(config).supports_kv_transfer
     with pytest.raises(StartupError, match="tensor_parallel_size must be 1"):

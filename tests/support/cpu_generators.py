@@ -11,6 +11,8 @@ from octavo.engine.config import EngineConfig
 
 
 class CpuGenerator(Generator):
+    """A generator that computes on the CPU, whatever its config says."""
+
     async def __init__(self, config: EngineConfig, *arguments: Any) -> None:  # type: ignore[misc]
         await super().__init__(dataclasses.replace(config, device="cpu"), *arguments)
 

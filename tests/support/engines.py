@@ -24,7 +24,10 @@ VOCABULARY = 301
 
 
 def save_tiny(folder, family="llama", dtype=torch.float32, shard="1GB", **changes):
-    """No size is a multiple of a vector, and no norm or bias has its neutral value."""
+    """Saves a small random model, and returns it as transformers loads it in float32.
+
+    No size is a multiple of a vector's width, and no norm or bias has its neutral value.
+    """
     sizes = {
         "vocab_size": VOCABULARY,
         "hidden_size": 72,
@@ -57,7 +60,7 @@ def edit_config(folder, remove=(), **changes):
 
 
 def load(folder, **settings):
-    """Without speculation, a step has one row of logits for each stream."""
+    """Loads an engine. Speculation is off, so that a step has one row of logits a sequence."""
     defaults = {"num_blocks": 256, "disable_speculation": True}
     return load_engine(EngineConfig(ModelSource(str(folder)), **defaults | settings))
 
@@ -71,7 +74,7 @@ def request(name, prompt, max_tokens=8, **sampling):
 
 
 def run(engine, *requests):
-    """Each request's outputs, joined into one, without their time."""
+    """Runs requests to their end. Returns each one's outputs joined into one, without timings."""
     for each in requests:
         engine.check(each)
         engine.add(each)
@@ -84,7 +87,7 @@ def run(engine, *requests):
 
 
 def logits_of(engine, *requests):
-    """The logits that the request named "target" is sampled from, and its output."""
+    """Returns the logits that the request named "target" is sampled from, and its output."""
     sample, rows = engine.runner.sample, []
 
     def watch(sequences):

@@ -5,11 +5,16 @@ import multiprocessing
 from collections.abc import Iterator
 from typing import cast
 
+import torch.distributed
 from torch import Tensor
 
 from octavo.engine.config import EngineConfig
 from octavo.engine.core import Engine
-from octavo.engine.distributed.collectives import TensorParallelGroup, find_meeting, open_meeting
+from octavo.engine.distributed.collectives import (
+    TensorParallelGroup,
+    join_rendezvous,
+    open_rendezvous,
+)
 from octavo.engine.distributed.tensor_parallel_runner import TensorParallelRunner
 from octavo.engine.startup.build import load_engine, load_shard
 from octavo.errors import StartupError
@@ -19,29 +24,29 @@ _HOST = "127.0.0.1"
 
 
 @contextlib.contextmanager
-def gang(config: EngineConfig) -> Iterator[Engine]:
-    """This process is rank 0, on the CPU."""
+def tensor_parallel_engine(config: EngineConfig) -> Iterator[Engine]:
+    """Starts a process for each other rank, and yields the engine of rank 0, on the CPU."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
-    meeting, size = open_meeting(_HOST), config.tensor_parallel_size
+    store, size = open_rendezvous(_HOST), config.tensor_parallel_size
     others = [
-        context.Process(target=_follow, args=(config, rank, meeting.port), daemon=True)
+        context.Process(target=_run_worker, args=(config, rank, store.port), daemon=True)
         for rank in range(1, size)
     ]
     for process in others:
         process.start()
-    ranks = TensorParallelGroup(meeting, _HOST, Shard(0, size), on_gpu=False)
+    ranks = TensorParallelGroup(store, _HOST, Shard(0, size), on_gpu=False)
     try:
         yield load_engine(config, ranks=ranks)
     finally:
         for process in others:
             process.kill()
             process.join()
-        ranks.leave()
+        torch.distributed.destroy_process_group()
 
 
 def weight_bytes(config: EngineConfig) -> list[int]:
-    """Of each rank."""
+    """Returns the size of each rank's weights."""
     shards = (
         Shard(rank, config.tensor_parallel_size) for rank in range(config.tensor_parallel_size)
     )
@@ -49,13 +54,13 @@ def weight_bytes(config: EngineConfig) -> list[int]:
 
 
 def divergence(logits: Tensor, expected: Tensor) -> float:
-    """The mean KL over the rows."""
+    """Returns the mean KL divergence over the rows."""
     p, q = expected.double().log_softmax(1), logits.double().log_softmax(1)
     return float((p.exp() * (p - q)).sum(1).mean())
 
 
-def _follow(config: EngineConfig, rank: int, port: int) -> None:
+def _run_worker(config: EngineConfig, rank: int, port: int) -> None:
     shard = Shard(rank, config.tensor_parallel_size)
-    ranks = TensorParallelGroup(find_meeting(_HOST, port), _HOST, shard, on_gpu=False)
+    ranks = TensorParallelGroup(join_rendezvous(_HOST, port), _HOST, shard, on_gpu=False)
     with contextlib.suppress(StartupError):  # rank 0 raises it too
-        cast(TensorParallelRunner, load_engine(config, ranks=ranks).runner).follow()
+        cast(TensorParallelRunner, load_engine(config, ranks=ranks).runner).run_worker_loop()

@@ -21,7 +21,7 @@ from octavo.models.loader.source import ModelSource
 from tests.models.quantization.test_formats import by_transformers, original
 from tests.support.engines import load, logits_of, random_ids, request, run, save_tiny
 from tests.support.families import save_family, save_plain_adapter
-from tests.support.tensor_parallel import divergence, gang, weight_bytes
+from tests.support.tensor_parallel import divergence, tensor_parallel_engine, weight_bytes
 
 IDS = random_ids(100)
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
@@ -38,8 +38,8 @@ def config_of(ranks, folder, **settings):
     return EngineConfig(ModelSource(str(folder)), **settings)
 
 
-def over(*arguments, **settings):
-    return gang(config_of(*arguments, **settings))
+def on_ranks(*arguments, **settings):
+    return tensor_parallel_engine(config_of(*arguments, **settings))
 
 
 def logits(engine):
@@ -47,7 +47,7 @@ def logits(engine):
 
 
 def check_agrees_with_one_rank(folder, ranks, **settings):
-    with over(ranks, folder, **settings) as engine:
+    with on_ranks(ranks, folder, **settings) as engine:
         assert divergence(logits(engine), logits(load(folder, threads=1, **settings))) < 1e-5
 
 
@@ -65,25 +65,25 @@ def test_two_ranks_agree_with_one_on_scales_fused_tensors_and_adapters(tmp_path,
     adapters = {"tuned": save_plain_adapter(tmp_path / "tuned", model.model, LINEAR)}
     settings = {"lora_modules": adapters, "quantization": "none", "dtype": "float32"}
     one = load(tmp_path, threads=1, **settings)
-    with over(2, tmp_path, **settings) as two:
+    with on_ranks(2, tmp_path, **settings) as two:
         for adapter in None, "tuned":
             target = dataclasses.replace(request("target", IDS, 3), adapter=adapter)
             found, expected = (logits_of(engine, target)[0] for engine in (two, one))
             torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
 
 
-def test_more_ranks_than_kv_heads_on_the_reference_ops(tiny):
+def test_more_ranks_than_kv_heads_agree_with_one_on_the_reference_ops(tiny):
     check_agrees_with_one_rank(tiny, 4, kernels="reference", quantization="none")
 
 
 def test_block_scales_are_cut_with_their_weights_or_the_start_fails(tmp_path):
     by_transformers(tmp_path, original(tmp_path))
     check_agrees_with_one_rank(tmp_path, 2)
-    with pytest.raises(StartupError, match="scale for each 128 inputs"), over(4, tmp_path):
+    with pytest.raises(StartupError, match="scale for each 128 inputs"), on_ranks(4, tmp_path):
         pass
 
 
-def test_dropping_any_one_all_reduce_fails_that_check(tiny, monkeypatch):
+def test_dropping_any_one_all_reduce_breaks_the_agreement(tiny, monkeypatch):
     expected, calls, all_reduce = logits(load(tiny)), [], TensorParallelGroup.all_reduce
 
     dropped = 0
@@ -93,27 +93,26 @@ def test_dropping_any_one_all_reduce_fails_that_check(tiny, monkeypatch):
         all_reduce(self, rows.clone() if len(calls) == dropped else rows)
 
     monkeypatch.setattr(TensorParallelGroup, "all_reduce", leaky)
-    with over(2, tiny) as engine:
+    with on_ranks(2, tiny) as engine:
         for dropped in range(6):  # none, and then each of the five
             calls.clear()
-            assert (divergence(logits(engine), expected) > 0.001) == bool(dropped) and len(
-                calls
-            ) == 5
+            assert (divergence(logits(engine), expected) > 0.001) == bool(dropped)
+            assert len(calls) == 5
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
-def test_an_answer_is_the_same_in_any_company_and_after_a_handover(tmp_path, ranks):
+def test_logits_are_the_same_in_any_batch_and_after_a_kv_transfer(tmp_path, ranks):
     heads = {"num_attention_heads": 8, "num_key_value_heads": 4, "hidden_size": 80}
     save_tiny(tmp_path, "qwen3_moe", **EXPERTS | heads)
     target = request("target", IDS, 6, seed=3)
     settings = {"disable_prefix_caching": True, "overlap": True, "max_num_batched_tokens": 64}
-    with over(ranks, tmp_path, **settings) as engine:
+    with on_ranks(ranks, tmp_path, **settings) as engine:
         alone, _ = logits_of(engine, target)
         others = [request(str(i), random_ids(3 + 4 * i, i), 9) for i in range(20)]
         assert torch.equal(logits_of(engine, *others[:9], target, *others[9:])[0], alone)
 
-        order = Request("order", IDS[:-1], SamplingParams(0), export_from=0)
-        kv_payload = run(engine, order)["order"].kv_payload
+        prefill = Request("prefill", IDS[:-1], SamplingParams(0), export_from=0)
+        kv_payload = run(engine, prefill)["prefill"].kv_payload
         run(engine, *others)  # overwrites the blocks
         before = engine.prefilled_tokens
         assert torch.equal(
@@ -123,7 +122,7 @@ def test_an_answer_is_the_same_in_any_company_and_after_a_handover(tmp_path, ran
 
 
 def test_a_dead_rank_ends_the_engine_and_blames_no_request(tiny):
-    with over(2, tiny) as engine:
+    with on_ranks(2, tiny) as engine:
         for process in multiprocessing.active_children():
             process.kill()
             process.join()

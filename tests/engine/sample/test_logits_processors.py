@@ -1,4 +1,4 @@
-"""Penalties, masks and scores, against transformers' own processors."""
+"""Logits processors and logprobs, against transformers' own, and the seam for a new processor."""
 
 import dataclasses
 
@@ -8,9 +8,14 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from octavo.engine.sample import logits_processors, token_masks
+from octavo.engine.sample.logits_processors import LOGITS_PROCESSORS, LogitsProcessor
+from octavo.engine.sampling_params import SamplingParams
+from octavo.engine.types import Request
 from octavo.errors import RequestError
 from tests.support.engines import (
     KERNELS,
+    NATIVE,
     VOCABULARY,
     load,
     logits_of,
@@ -25,7 +30,7 @@ EXACT = {"quantization": "none", "dtype": "float32"}
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("shaping")
+    folder = tmp_path_factory.mktemp("processors")
     reference = save_tiny(folder)
     return folder, lambda ids: reference(torch.tensor([ids])).logits[0].detach()
 
@@ -60,9 +65,10 @@ def test_penalties_biases_and_min_p_give_the_logits_of_transformers(model, overl
 
 
 @pytest.mark.parametrize("by_row", [True, False], ids=["as on a CPU", "as on a GPU"])
-def test_a_stop_token_waits_for_min_tokens(tiny, by_row):
+def test_a_stop_token_waits_for_min_tokens(tiny, by_row, monkeypatch):
     engine = load(tiny)
-    engine._shaper._by_row = by_row
+    if not by_row:
+        monkeypatch.setattr(token_masks, "_add_row_by_row", token_masks._add_all_at_once)
     ending = {"stop_token_ids": frozenset([9]), "logit_bias": {9: 100}}
     outputs = run(engine, *(request(str(n), [4], min_tokens=n, **ending) for n in (0, 5, 8)))
     endings = [(len(o.tokens), o.tokens.count(9), o.finish_reason) for o in outputs.values()]
@@ -79,7 +85,7 @@ def test_ids_outside_the_vocabulary_are_refused_by_name(tiny, sampling):
 
 @pytest.mark.parametrize("kernels", [KERNELS[0], "reference"])
 @pytest.mark.parametrize("most", [0, 5])
-def test_every_token_of_a_cached_prompt_is_scored_as_transformers_does(model, kernels, most):
+def test_a_cached_prompt_has_the_logprobs_of_transformers(model, kernels, most):
     (folder, forward), prompt = model, random_ids(64)
     engine = load(folder, kernels=kernels, max_num_seqs=7, **EXACT)
     run(engine, request("cached", prompt))
@@ -112,7 +118,7 @@ extras = st.fixed_dictionaries(
     st.sampled_from([3, 16, 64]),
     st.booleans(),
 )
-def test_no_token_or_score_depends_on_the_batch_or_on_preemption(tiny, asked, tokens, overlap):
+def test_no_token_or_logprob_depends_on_the_batch_or_on_preemption(tiny, asked, tokens, overlap):
     stops = frozenset(range(0, 301, 9))
     requests = [
         request(str(i), random_ids(length), most, seed=i, stop_token_ids=stops, **more)
@@ -125,3 +131,64 @@ def test_no_token_or_score_depends_on_the_batch_or_on_preemption(tiny, asked, to
     for each, found in zip(requests, outputs_of(crowded, *requests), strict=True):
         assert [o._replace(cached_tokens=0) for o in found] == outputs_of(alone, each)[0]
     assert crowded.scheduler.pool.available == 6
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class WithNewField(SamplingParams):
+    """Stands for `SamplingParams` after a contributor has added a field."""
+
+    no_repeat_ngram_size: int = 0
+
+
+def apply_no_repeat_ngram(logits, rows):
+    """The contributor's processor: bans each token that would repeat an n-gram."""
+    for index, row in enumerate(rows):
+        if size := row.sampling.no_repeat_ngram_size:
+            tokens = row.tokens
+            ending = tokens[len(tokens) - size + 1 :]
+            for start in range(len(tokens) - size + 1):
+                if tokens[start : start + size - 1] == ending:
+                    logits.data[index, tokens[start + size - 1]] = -torch.inf
+
+
+def register(monkeypatch, **options):
+    """Adds the contributor's line to the registry."""
+    processor = LogitsProcessor(
+        apply_no_repeat_ngram, lambda s: s.sampling.no_repeat_ngram_size > 0, **options
+    )
+    monkeypatch.setattr(logits_processors, "LOGITS_PROCESSORS", [*LOGITS_PROCESSORS, processor])
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_new_field_needs_only_a_registered_processor(tmp_path, monkeypatch, overlap):
+    """It gives transformers' tokens, also under overlap, speculation and preemption."""
+    register(monkeypatch)
+    model, bias = save_tiny(tmp_path), {5: 30.0, 6: 29.0}  # so that n-grams do come again
+    requests = [
+        Request(
+            str(size), [5, 6] * 9, WithNewField(60, 0, logit_bias=bias, no_repeat_ngram_size=size)
+        )
+        for size in (0, 6, 9)
+    ]
+    engine = load(tmp_path, overlap=overlap, disable_speculation=False, num_blocks=8, **EXACT)
+    outputs = run(engine, *requests)
+    for each in requests:
+        expected = model.generate(
+            torch.tensor([each.prompt]),
+            max_new_tokens=60,
+            eos_token_id=None,
+            sequence_bias=[[[token], value] for token, value in bias.items()],
+            no_repeat_ngram_size=each.sampling.no_repeat_ngram_size,
+        )
+        assert outputs[each.id].tokens == expected[0, 18:].tolist()
+    assert len({tuple(output.tokens) for output in outputs.values()}) == 3
+    assert engine.scheduler.preemptions and (engine.accepted_tokens or not NATIVE)
+
+
+@pytest.mark.parametrize("after_logprobs", [False, True])
+def test_a_processor_chooses_whether_logprobs_show_it(tiny, monkeypatch, after_logprobs):
+    register(monkeypatch, after_logprobs=after_logprobs)
+    sampling = WithNewField(1, logit_bias={6: 30.0}, top_logprobs=1, no_repeat_ngram_size=2)
+    output = run(load(tiny), Request("a", [5, 6, 5], sampling))["a"]
+    ((likeliest, _),) = output.logprobs[0].top_logprobs
+    assert output.tokens != [6] and (likeliest == 6) == after_logprobs

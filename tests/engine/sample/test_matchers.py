@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from octavo.engine.sample.bad_words import BadWords
-from octavo.engine.sample.structured_output import Grammars
-from octavo.engine.sample.thinking_budget import Thought
+from octavo.engine.sample.structured_output import StructuredOutputManager
+from octavo.engine.sample.thinking_budget import ThinkingState
 from octavo.engine.sampling_params import ThinkingBudget
 from tests.support.engines import NATIVE, VOCABULARY, load, request, run
 
@@ -18,7 +18,7 @@ few = st.integers(0, 2)
 
 
 class Letters:
-    """A vocabulary of single bytes, in which the tag that ends a thought takes several tokens."""
+    """A vocabulary of single bytes, in which the reasoning's end tag takes several tokens."""
 
     def __getitem__(self, token):
         return bytes([token]) if token < 128 else b"?"
@@ -55,17 +55,17 @@ def test_the_banned_tokens_are_those_of_transformers(sequences, prompt, answer):
     ],
 )
 def test_only_what_is_missing_of_the_end_tag_is_forced(text, forced):
-    thought = Thought(ThinkingBudget(4, b"<t>", b"</t>", False), tuple(b"</t>"), False)
+    thinking = ThinkingState(ThinkingBudget(4, b"<t>", b"</t>", False), tuple(b"</t>"), False)
     for byte in text:
-        thought = thought and thought.after(byte, bytes([byte]))
-    assert bytes(thought.forced() if thought else ()) == forced
+        thinking = thinking and thinking.after(byte, bytes([byte]))
+    assert bytes(thinking.forced() if thinking else ()) == forced
 
 
 @pytest.mark.skipif(not NATIVE, reason="only the native kernels speculate")
 @pytest.mark.parametrize("overlap", [False, True])
 def test_speculation_preemption_and_failover_change_no_token(tiny, overlap, monkeypatch):
     monkeypatch.setattr("octavo.engine.startup.build._FREE_ROWS", {"cpu": 200})
-    matched = Grammars(Letters, VOCABULARY).matched
+    with_matcher = StructuredOutputManager(Letters, VOCABULARY).with_matcher
     options = {
         "logit_bias": dict.fromkeys(b"abc", 30.0),
         "bad_words": frozenset([tuple(b"abc"), tuple(b"cc")]),
@@ -79,17 +79,17 @@ def test_speculation_preemption_and_failover_change_no_token(tiny, overlap, monk
     ]
     plain = load(tiny)
     busy = load(tiny, disable_speculation=False, num_blocks=12, overlap=overlap)
-    expected, found = (run(engine, *map(matched, requests)) for engine in (plain, busy))
-    assert busy.right_guesses and busy.scheduler.preemptions
+    expected, found = (run(engine, *map(with_matcher, requests)) for engine in (plain, busy))
+    assert busy.accepted_tokens and busy.scheduler.preemptions
     for each, budget in zip(requests, budgets, strict=True):
         text = bytes(tokens := expected[each.id].tokens)
         assert found[each.id].tokens == tokens and text.index(b"</t>") == budget.tokens
         assert text.startswith(b"b") and not any(word in text for word in (b"abc", b"cc", b"ba"))
         for cut in 1, budget.tokens, budget.tokens + 2, 60:
-            resumed = matched(replace(each, output_tokens=tuple(tokens[:cut])))
+            resumed = with_matcher(replace(each, output_tokens=tuple(tokens[:cut])))
             assert run(plain, resumed)[each.id].tokens == tokens[cut:]
 
 
 def test_a_request_that_uses_none_of_it_has_no_matcher_and_loads_no_vocabulary():
     asked = request("a", [1], suppress_tokens=frozenset([5]))
-    assert Grammars(pytest.fail, VOCABULARY).matched(asked) is asked
+    assert StructuredOutputManager(pytest.fail, VOCABULARY).with_matcher(asked) is asked

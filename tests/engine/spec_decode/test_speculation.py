@@ -1,4 +1,4 @@
-"""Guesses change no token, whoever makes them and whatever else goes on."""
+"""Speculative decoding changes no token, with any proposer and under any load."""
 
 import itertools
 import json
@@ -15,8 +15,8 @@ from llguidance import LLMatcher
 
 from octavo.config.served_model import resolve
 from octavo.config.settings import Settings
-from octavo.engine.sample.structured_output import Grammars
-from octavo.engine.spec_decode.ngram_proposer import Lookup
+from octavo.engine.sample.structured_output import StructuredOutputManager
+from octavo.engine.spec_decode.ngram_proposer import NgramProposer
 from octavo.errors import StartupError
 from octavo.models.loader.source import ModelSource
 from octavo.tokenizer.vocabulary import GrammarVocabulary
@@ -28,7 +28,7 @@ FEW = dict.fromkeys(range(5, 8), 30.0)  # so that a random model repeats itself,
 
 
 def mixed(seed):
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     options = [
         {"temperature": 0},
         {"temperature": 0, "top_logprobs": 2, "prompt_logprobs": True},
@@ -40,8 +40,8 @@ def mixed(seed):
     return [
         request(
             str(n),
-            random_ids(chance.randint(1, 40), chance.randrange(3)),
-            chance.randint(1, 150),
+            random_ids(rng.randint(1, 40), rng.randrange(3)),
+            rng.randint(1, 150),
             seed=n,
             **option,
         )
@@ -49,8 +49,8 @@ def mixed(seed):
     ]
 
 
-def said(engine, requests):
-    """All that a client would see. A request joins every few steps."""
+def client_view(engine, requests):
+    """Returns all that a client would see. A request joins every few steps."""
     waiting, seen, steps = list(requests), defaultdict(list), 0
     while waiting or engine.busy:
         if waiting and (not steps % 9 or not engine.busy):
@@ -64,58 +64,60 @@ def said(engine, requests):
 
 @pytest.fixture(scope="module")
 def other(tmp_path_factory):
-    """Its guesses are noise, and it has fewer tokens and positions than the model."""
+    """A draft model that proposes noise, and has fewer tokens and positions than the model."""
     folder = tmp_path_factory.mktemp("other")
     save_tiny(folder, vocab_size=250, num_hidden_layers=1, max_position_embeddings=100)
     return folder
 
 
-@pytest.mark.parametrize("guesser", ["lookup", "itself", "other"])
+@pytest.mark.parametrize("proposer", ["lookup", "itself", "other"])
 @pytest.mark.parametrize(
     "settings",
     [{}, {"overlap": True}, {"num_blocks": 16}, {"max_num_seqs": 5, "max_num_batched_tokens": 9}],
     ids=str,
 )
-def test_tokens_and_scores_are_those_of_no_speculation(tiny, other, guesser, settings, monkeypatch):
+def test_tokens_and_logprobs_are_those_of_no_speculation(
+    tiny, other, proposer, settings, monkeypatch
+):
     monkeypatch.setattr("octavo.engine.startup.build._FREE_ROWS", {"cpu": 200})
-    draft = {"itself": ModelSource(str(tiny)), "other": ModelSource(str(other))}.get(guesser)
+    draft = {"itself": ModelSource(str(tiny)), "other": ModelSource(str(other))}.get(proposer)
     engine, plain = load(tiny, draft_model=draft, **ON | settings), load(tiny)
     if draft:
-        engine._speculation._model.cost = 0.01
+        engine._speculator._model.cost = 0.01
     for seed in range(3):
-        assert said(engine, mixed(seed)) == said(plain, mixed(seed))
-    assert engine.guesses > engine.right_guesses > 20
+        assert client_view(engine, mixed(seed)) == client_view(plain, mixed(seed))
+    assert engine.draft_tokens > engine.accepted_tokens > 20
     assert bool(engine.scheduler.preemptions) == ("num_blocks" in settings)
 
 
 @pytest.mark.parametrize("kernels", NATIVE)
-def test_an_answer_that_ends_the_context_or_is_cached_after_guesses_is_the_same(tiny, kernels):
+def test_an_answer_that_ends_the_context_or_is_cached_after_drafts_is_the_same(tiny, kernels):
     sizes = {"kernels": kernels, "max_model_len": 90, "kv_cache_dtype": "fp8"}
     engine, plain = load(tiny, **ON | sizes), load(tiny, **sizes)
     first = request("a", [5, 6] * 9, 500, temperature=0, logit_bias=FEW)
     tokens = run(engine, first)["a"].tokens
-    assert tokens == run(plain, first)["a"].tokens and len(tokens) == 72 and engine.right_guesses
+    assert tokens == run(plain, first)["a"].tokens and len(tokens) == 72 and engine.accepted_tokens
     later = request("b", first.prompt + tokens[:65], top_logprobs=3, seed=1)
-    assert said(engine, [later]) == said(load(tiny, **sizes), [later])
+    assert client_view(engine, [later]) == client_view(load(tiny, **sizes), [later])
 
 
 def test_a_model_agrees_with_itself_when_it_samples_and_skips_what_it_has_read(tiny):
     engine = load(tiny, draft_model=ModelSource(str(tiny)), **ON)
-    model = engine._speculation._model
+    model = engine._speculator._model
     model.cost, forward, read = 0.01, model._runner.forward, []
     model._runner.forward = lambda chunks: read.append(chunks[0].length) or forward(chunks)
     for seed in range(2):
         read.clear()
         run(engine, request("a", random_ids(100), 100, temperature=1, seed=seed))
         assert read[0] == [101, 5][seed]
-    assert engine.right_guesses > 0.95 * engine.guesses > 150
+    assert engine.accepted_tokens > 0.95 * engine.draft_tokens > 150
 
 
-def test_a_repeated_text_takes_few_steps_and_noise_or_a_large_batch_gets_few_guesses(tiny):
+def test_a_repeated_text_takes_few_steps_and_noise_or_a_large_batch_gets_few_drafts(tiny):
     def counts(*requests):
         engine = load(tiny, **ON)
         run(engine, *requests)
-        return engine.guesses, engine.right_guesses
+        return engine.draft_tokens, engine.accepted_tokens
 
     assert counts(request("a", [5], 200, logit_bias={5: 100}))[1] > 170
     assert counts(request("a", random_ids(500), 300, temperature=50))[0] < 15
@@ -132,16 +134,18 @@ def test_a_grammars_forced_tokens_are_drafts_and_change_nothing(wide):
         overrides={"whitespace_flexible": False},
     )
     engine, plain = load(wide, **ON), load(wide)
-    grammars = Grammars(lambda: GrammarVocabulary(wide), engine.runner.logits.width)
+    grammars = StructuredOutputManager(lambda: GrammarVocabulary(wide), engine.runner.logits.width)
 
     def asked():
         ends = {"stop_token_ids": frozenset([2]), "top_logprobs": 2}
         each = (request(str(n), [n + 9], 300, seed=n, **ends) for n in range(3))
-        return [grammars.matched(replace(one, grammar=grammar)) for one in each]
+        return [grammars.with_matcher(replace(one, grammar=grammar)) for one in each]
 
-    found = said(engine, asked())
-    assert found == said(plain, asked()) and all(each[-1][3] == "stop" for each in found.values())
-    assert engine.right_guesses > 0.6 * sum(map(len, found.values()))
+    found = client_view(engine, asked())
+    assert found == client_view(plain, asked()) and all(
+        each[-1][3] == "stop" for each in found.values()
+    )
+    assert engine.accepted_tokens > 0.6 * sum(map(len, found.values()))
 
 
 def test_a_step_that_fails_with_a_draft_is_run_again_without(tiny):
@@ -155,18 +159,18 @@ def test_a_step_that_fails_with_a_draft_is_run_again_without(tiny):
             raise RuntimeError
 
     engine.runner.forward = failing
-    assert said(engine, [asked]) == said(load(tiny), [asked]) and failures
+    assert client_view(engine, [asked]) == client_view(load(tiny), [asked]) and failures
 
 
 @given(st.lists(st.sampled_from([0, 1, 256, 1 << 16, 257]), min_size=1, max_size=60))
-def test_lookup_goes_on_from_an_earlier_place_that_ends_alike(text):
-    lookup, tokens = Lookup(), array("i")
+def test_the_ngram_proposer_continues_an_earlier_occurrence_of_the_ending(text):
+    ngram, tokens = NgramProposer(), array("i")
     for token in text:
         tokens.append(token)
-        lookup.follow(tokens, len(tokens))
-        guess = next(lookup.guesses(tokens), (None,))[0]
+        ngram.update(tokens, len(tokens))
+        draft = next(ngram.propose(tokens), (None,))[0]
         followers = [b for a, b in itertools.pairwise(tokens) if a == token]
-        assert guess in (followers or [None])
+        assert draft in (followers or [None])
 
 
 def test_a_draft_model_that_cannot_help_is_refused(wide, sentencepiece, tiny, tmp_path):

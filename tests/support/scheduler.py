@@ -1,0 +1,69 @@
+"""Drives a scheduler without a model, and checks every step that it makes."""
+
+import dataclasses
+from array import array
+
+from octavo.engine.block_pool import BlockPool
+from octavo.engine.scheduler import Scheduler
+from octavo.engine.sequence import Sequence
+from octavo.engine.step import Limits
+from tests.support.engines import request
+
+BLOCK_SIZE = 4
+
+
+class SchedulerRig:
+    """A scheduler over a cache whose slots each hold the salt and prefix they were written for."""
+
+    def __init__(self, blocks, max_tokens=64, max_sequences=8, costly_context=10**6, caching=True):
+        limits = Limits(
+            BLOCK_SIZE, min(max_sequences, max_tokens), max_tokens, costly_context, caching
+        )
+        self.scheduler = Scheduler(limits, BlockPool(blocks))
+        self.slots, self.computed, self.owed_logprobs = {}, 0, {}
+
+    def add(self, prompt, max_tokens=1, priority=0, logprobs=False, group="", tenant="", salt=""):
+        asked = request(str(len(self.owed_logprobs)), prompt, max_tokens, prompt_logprobs=logprobs)
+        scope = {"group": group and tenant + group, "tenant": tenant, "cache_salt": salt}
+        sequence = Sequence(dataclasses.replace(asked, priority=priority, **scope))
+        self.owed_logprobs[sequence] = list(range(len(prompt) - 1)) * logprobs
+        self.scheduler.add(sequence)
+        return sequence
+
+    def step(self):
+        """Runs one step, checks its limits and the cache's contents, and returns its chunks."""
+        scheduler, chunks = self.scheduler, self.scheduler.schedule()
+        assert 0 < sum(chunk.length for chunk in chunks) <= scheduler.limits.max_tokens
+        assert len({chunk.sequence for chunk in chunks}) == len(chunks)
+        assert len(chunks) <= len(scheduler.running) <= scheduler.limits.max_sequences
+        assert sum(c.samples + len(c.logprobs_at) for c in chunks) <= scheduler.limits.max_sequences
+        for chunk in chunks:
+            sequence = chunk.sequence
+            for position in range(sequence.computed + chunk.length):
+                slot = sequence.blocks[position // BLOCK_SIZE], position % BLOCK_SIZE
+                content = sequence.cache_salt, sequence.tokens[: position + 1]
+                if position >= sequence.computed:
+                    self.slots[slot] = content
+                    self.computed += 1
+                assert self.slots[slot] == content
+            for position in chunk.logprobs_at:
+                assert position == self.owed_logprobs[sequence].pop(0)
+                assert 0 <= position - sequence.computed < chunk.length
+            scheduler.complete(chunk)
+            if chunk.samples:
+                assert not self.owed_logprobs[sequence]
+                sequence.tokens += array("i", [sum(sequence.tokens) % 2])
+                if sequence.generated == sequence.sampling.max_tokens:
+                    scheduler.remove(sequence)
+        held = {block for sequence in scheduler.running for block in sequence.blocks}
+        assert len(held) + scheduler.pool.available == scheduler.pool.size
+        assert scheduler.waiting_tokens == sum(len(s.tokens) for s in scheduler.waiting)
+        return chunks
+
+    def finish(self):
+        """Steps until every sequence has finished, and returns how many steps that took."""
+        steps = 0
+        while self.scheduler.running or self.scheduler.waiting:
+            self.step()
+            steps += 1
+        return steps
