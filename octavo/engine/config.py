@@ -7,7 +7,8 @@ from typing import Any
 from octavo.errors import StartupError
 from octavo.models.loader.source import ModelSource
 
-KERNELS_NEED = {
+# What to tell a user who is left with the reference ops, by device.
+KERNEL_REQUIREMENTS = {
     "cpu": "The native kernels need a C++ compiler when octavo is installed.",
     "cuda": "The Triton kernels need Triton, compute capability 8.0 and a 16-bit dtype.",
 }
@@ -15,7 +16,7 @@ KERNELS_NEED = {
 
 @dataclass(frozen=True)
 class EngineConfig:
-    """None leaves a value to the model and the machine."""
+    """What an engine is built from. A field that is None is resolved from the model and machine."""
 
     source: ModelSource
     hf_overrides: Mapping[str, Any] = field(default_factory=dict)
@@ -41,18 +42,14 @@ class EngineConfig:
     disable_speculation: bool = False
     draft_model: ModelSource | None = None
 
-    def of_draft_model(self) -> "EngineConfig":
+    def for_draft_model(self) -> "EngineConfig":
+        """Returns the config that loads the draft model, without what is only for the main one."""
         assert self.draft_model
-        own: Any = {
-            "hf_overrides": {},
-            "lora_modules": {},
-            "max_model_len": None,
-            "draft_model": None,
-        }
-        return replace(self, source=self.draft_model, **own)
+        config = replace(self, source=self.draft_model, draft_model=None)
+        return replace(config, hf_overrides={}, lora_modules={}, max_model_len=None)
 
     def context_length(self, positions: int) -> int:
-        """The context length to serve, for a model that has so many positions."""
+        """Returns the `max_model_len` to serve, for a model that has so many positions."""
         if self.max_model_len and self.max_model_len > positions:
             raise StartupError(
                 f"max_model_len is {self.max_model_len}, "

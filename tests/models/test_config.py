@@ -148,10 +148,28 @@ def test_choosing_a_back_end_imports_no_torch(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     script = f"""
 import sys
-from octavo.engine.startup.backend_selection import EngineConfig, choose
+from octavo.engine.startup.backend_selection import EngineConfig, choose_backend
 from octavo.models.loader.source import ModelSource
-plan = choose(EngineConfig(ModelSource({str(tmp_path)!r}), hf_overrides={{"clip_qkv": 8.0}}))
+config = EngineConfig(ModelSource({str(tmp_path)!r}), hf_overrides={{"clip_qkv": 8.0}})
+plan = choose_backend(config)
 print(plan.backend, "torch" in sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout == "transformers False\n", done.stderr
+
+
+def test_no_family_imports_torch_to_parse_its_config():
+    """import-linter cannot see this, since the registry imports a family by its name."""
+    script = """
+import sys
+from octavo.models.config import parse_config
+from octavo.models.registry import FAMILIES
+raw = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2}
+raw |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+raw |= {"layers_block_type": ["mamba", "attention"]}
+for model_type in FAMILIES:
+    parse_config(raw | {"model_type": model_type})
+print("torch" in sys.modules)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "False\n", done.stderr

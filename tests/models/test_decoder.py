@@ -1,3 +1,5 @@
+"""Llama, Mistral, Qwen and SmolLM3 against transformers, on each set of kernels."""
+
 import pytest
 import torch
 
@@ -87,7 +89,7 @@ def test_native_fp8_matches_the_reference_on_the_same_weights(saved, kernels):
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
-def test_an_fp8_cache_takes_half_the_room_and_stays_near(tmp_path, kernels):
+def test_an_fp8_cache_takes_half_the_memory_and_stays_near(tmp_path, kernels):
     save_tiny(tmp_path, head_dim=64)
     narrow, wide = (
         load(tmp_path, kernels=kernels, kv_cache_dtype=kind) for kind in ("fp8", "auto")

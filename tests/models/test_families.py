@@ -63,7 +63,7 @@ def test_narrow_weights_stay_near_transformers(saved, settings, most):
 
 
 @pytest.mark.parametrize("settings", [EXACT, {}], ids=["float32", "fp8"])
-def test_alone_batched_chunked_and_preempted_give_the_same_bits(saved, settings):
+def test_logits_are_batch_invariant_under_chunked_prefill_and_preemption(saved, settings):
     folder, model = saved
 
     def engine(**more):
@@ -75,9 +75,9 @@ def test_alone_batched_chunked_and_preempted_give_the_same_bits(saved, settings)
         assert_close(alone[:, FORCED + 1 :], expected[:, FORCED + 1 :])
     assert torch.equal(logits_of(engine(threads=2), *OTHERS[:3], TARGET, *OTHERS[3:])[0], alone)
     assert torch.equal(logits_of(engine(max_num_batched_tokens=7), *OTHERS[:2], TARGET)[0], alone)
-    cramped = engine(num_blocks=7)
-    assert torch.equal(logits_of(cramped, request("elder", [5] * 16, 40), TARGET)[0], alone)
-    assert cramped.scheduler.preemptions
+    small_cache = engine(num_blocks=7)
+    assert torch.equal(logits_of(small_cache, request("earlier", [5] * 16, 40), TARGET)[0], alone)
+    assert small_cache.scheduler.preemptions
 
 
 @pytest.mark.parametrize("original_names", [True, False])

@@ -50,6 +50,7 @@ FAMILIES = {
 
 
 def save_family(folder, name, **changes):
+    """Saves the model that `FAMILIES` has under this name, and returns transformers' own."""
     family, own = FAMILIES[name]
     model = save_tiny(folder, family, **copy.deepcopy(own | changes))
     for layer in model.model.layers:
@@ -61,6 +62,7 @@ def save_family(folder, name, **changes):
 
 
 def save_with_vision(folder, **saving):
+    """Saves a Gemma 3 with a vision tower, and returns transformers' model."""
     text = save_family(folder, "gemma3")
     config = transformers.Gemma3Config(
         text_config=text.config.to_dict(),
@@ -75,7 +77,7 @@ def save_with_vision(folder, **saving):
 
 
 def save_plain_adapter(folder, model, layers, rank=3):
-    """Without PEFT, which a GPU machine may lack."""
+    """Saves a random LoRA adapter for these layers without PEFT, which a GPU machine may lack."""
     tensors = {}
     for name, module in model.named_modules():
         if name.endswith(layers):
@@ -91,4 +93,5 @@ def save_plain_adapter(folder, model, layers, rank=3):
 
 @torch.no_grad()
 def logits(model, ids, **arguments):
+    """transformers' logits at each position of one prompt."""
     return model(torch.tensor([ids]), use_cache=False, **arguments).logits[0]

@@ -1,4 +1,8 @@
-"""Which back end runs a model, decided from its config.json alone and without torch."""
+"""Chooses the back end that runs a model: native, transformers or ONNX Runtime.
+
+It reads only config.json and imports no torch, so that a bad combination of model and settings is
+refused before any weights are downloaded.
+"""
 
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -9,7 +13,7 @@ from octavo.errors import NotNativeError, StartupError
 from octavo.models.config import ModelConfig, read_config, reading_config, token_ids
 from octavo.models.hf_config.known_keys import integer_defaults, transformers_has
 from octavo.models.hf_config.overrides import read_config_json
-from octavo.models.layers.rope import FULL, gather_rope, is_per_layer, max_context
+from octavo.models.layers import rope
 from octavo.models.loader.sharding import Shard
 from octavo.models.registry import FAMILIES
 
@@ -18,8 +22,10 @@ NO_KV_TRANSFER = (
     "prefill_replicas and decode_replicas need a model whose whole cache is KV blocks, "
     "and this one keeps other state"
 )
+# Endings of the class names in `architectures`.
 _CAUSAL = "CausalLM", "LMHeadModel", "ForConditionalGeneration", "Decoder"
 _OTHER_TASKS = "Model", "MaskedLM", "Classification", "QuestionAnswering", "PreTraining", "CTC"
+# The names that configs give to the context length. The first that is present wins.
 _LENGTH_KEYS = (
     *("max_position_embeddings", "n_positions", "max_seq_len", "seq_length"),
     *("max_sequence_length", "max_target_positions", "context_length", "n_ctx"),
@@ -32,61 +38,69 @@ _ONNX_KEYS = (
     *("mamba_n_heads", "mamba_d_head", "mamba_d_state", "mamba_d_ssm", "mamba_d_conv"),
     *("mamba_expand", "mamba_n_groups", "conv_L_cache", "text_config", *_LENGTH_KEYS),
 )
-_UNSTATED_LENGTH = 4096
+_DEFAULT_CONTEXT_LENGTH = 4096  # of a model that states none
 
 
 @dataclass(frozen=True)
 class BackendPlan:
+    """The chosen back end, and what is known of the model before it is loaded."""
+
     backend: str
     context_length: int
     eos_token_ids: tuple[int, ...]
     quantization: str
     native: ModelConfig | None = None
     remote_code: bool = False
-    reason: str | None = None  # that the native back end was passed over
+    reason: str | None = None  # why the native back end was not chosen
 
     @property
     def supports_kv_transfer(self) -> bool:
-        """Of a transformers model, only a generator can tell."""
-        return self.backend != "onnx" and not (self.native and self.native.mamba)
+        """Whether the model's whole cache may be KV blocks.
+
+        A transformers model counts as one, since only the generator that loads it can tell.
+        """
+        return self.backend != "onnx" and not (self.native and self.native.has_recurrent_state)
 
 
 def choose_backend(config: EngineConfig) -> BackendPlan:
+    """Chooses the back end, and refuses settings that it cannot serve this model with."""
     raw = read_config_json(config.source.folder(), config.hf_overrides)
     with reading_config():
         plan = _choose(config, raw)
-    if plan.native and plan.native.mamba and config.tensor_parallel_size > 1:
+    if plan.native and plan.native.has_recurrent_state and config.tensor_parallel_size > 1:
         raise StartupError("tensor_parallel_size must be 1 for a model with Mamba layers")
-    if config.quantization == "int8" and (plan.backend == "onnx" or _is_stored(plan, raw)):
+    if config.quantization == "int8" and (plan.backend == "onnx" or _is_prequantized(plan, raw)):
         raise StartupError("the checkpoint is quantised already, or ONNX: leave quantization out")
     if config.draft_model:
         _check_draft_model(config, plan)
     if plan.native:
-        Shard(0, config.tensor_parallel_size).narrow(plan.native)
+        Shard(0, config.tensor_parallel_size).narrow(plan.native)  # raises if it cannot be split
     elif config.tensor_parallel_size > 1 or config.lora_modules:
         setting = "lora_modules" if config.lora_modules else "tensor_parallel_size above 1"
         raise StartupError(f"{setting} needs the native back end, but {plan.reason}")
     return plan
 
 
-def _is_stored(plan: BackendPlan, raw: dict[str, Any]) -> bool:
+def _is_prequantized(plan: BackendPlan, raw: dict[str, Any]) -> bool:
     return bool(plan.native.stored if plan.native else raw.get("quantization_config"))
 
 
 def _check_draft_model(config: EngineConfig, plan: BackendPlan) -> None:
     if config.tensor_parallel_size > 1:
         raise StartupError("draft_model needs a tensor_parallel_size of 1")
-    for role, each in ("model", plan), ("draft model", choose_backend(config.of_draft_model())):
-        if not each.native or each.native.mamba:
+    for role, each in ("model", plan), ("draft model", choose_backend(config.for_draft_model())):
+        if not each.native or each.native.has_recurrent_state:
             reason = each.reason or "it has Mamba layers"
             raise StartupError(f"draft_model cannot be used with this {role}, since {reason}")
 
 
 def _choose(config: EngineConfig, raw: dict[str, Any]) -> BackendPlan:
+    """ONNX if a file is named, else native if the model and settings allow, else transformers."""
     text = raw | (raw.get("text_config") or {})
-    ends = token_ids(raw.get("eos_token_id")) + token_ids(text.get("eos_token_id"))
+    eos_ids = token_ids(raw.get("eos_token_id")) + token_ids(text.get("eos_token_id"))
     _require_causal(config, raw)
-    if (file := config.source.onnx_file) or config.backend == "onnx":
+    file = config.source.onnx_file
+    if file or config.backend == "onnx":
         if not file or config.backend not in ("auto", "onnx"):
             raise StartupError("backend onnx and onnx_file go together, as in --onnx-file model_q4")
         if config.quantization in BITSANDBYTES:
@@ -94,9 +108,11 @@ def _choose(config: EngineConfig, raw: dict[str, Any]) -> BackendPlan:
         _check_onnx_overrides(config)
         stem = PurePosixPath(file.removesuffix(".onnx")).name
         kind = "none" if stem == "model" else stem.removeprefix("model_")
-        return BackendPlan("onnx", _context(config, raw), ends, kind, reason="onnx_file is given")
+        return BackendPlan(
+            "onnx", _context_length(config, raw), eos_ids, kind, reason="onnx_file is given"
+        )
 
-    remote = _runs_own_code(config, raw)
+    remote = _runs_remote_code(config, raw)
     quantization = _stored_bitsandbytes(raw) or config.quantization
     try:
         if config.backend == "transformers":
@@ -109,10 +125,10 @@ def _choose(config: EngineConfig, raw: dict[str, Any]) -> BackendPlan:
     except NotNativeError as error:
         if config.backend == "native":
             raise StartupError(f"backend is native, but {error}") from None
-        context = _context(config, raw)
-        return BackendPlan("transformers", context, ends, quantization, None, remote, str(error))
+        context = _context_length(config, raw)
+        return BackendPlan("transformers", context, eos_ids, quantization, None, remote, str(error))
     return BackendPlan(
-        "native", config.context_length(native.max_model_len), ends, quantization, native
+        "native", config.context_length(native.max_model_len), eos_ids, quantization, native
     )
 
 
@@ -125,7 +141,10 @@ def _check_onnx_overrides(config: EngineConfig) -> None:
 
 
 def _require_causal(config: EngineConfig, raw: dict[str, Any]) -> None:
-    """transformers would give BERT a causal head, and it would answer with noise."""
+    """Refuses a model that is no causal language model.
+
+    transformers would give BERT a causal head, and it would answer with noise.
+    """
     if "AutoModelForCausalLM" in (raw.get("auto_map") or {}):
         return
     kind, names = raw["model_type"], raw.get("architectures") or []
@@ -142,8 +161,12 @@ def _require_causal(config: EngineConfig, raw: dict[str, Any]) -> None:
         )
 
 
-def _runs_own_code(config: EngineConfig, raw: dict[str, Any]) -> bool:
-    """Some repositories only keep a copy of a class that transformers has since taken in."""
+def _runs_remote_code(config: EngineConfig, raw: dict[str, Any]) -> bool:
+    """Whether the model runs remote code. It is refused if it must and is not trusted to.
+
+    Some repositories only keep a copy of a class that transformers has since taken in. They need no
+    trust.
+    """
     own = (raw.get("auto_map") or {}).get("AutoModelForCausalLM")
     if not own:
         return False
@@ -161,13 +184,14 @@ def _runs_own_code(config: EngineConfig, raw: dict[str, Any]) -> bool:
 
 
 def _stored_bitsandbytes(raw: dict[str, Any]) -> str | None:
+    """The bitsandbytes format that the checkpoint is stored in, if any."""
     given = raw.get("quantization_config") or {}
     if given.get("load_in_8bit"):
         return "bnb-int8"
     return given.get("bnb_4bit_quant_type", "fp4") if given.get("load_in_4bit") else None
 
 
-def _context(config: EngineConfig, raw: dict[str, Any]) -> int:
+def _context_length(config: EngineConfig, raw: dict[str, Any]) -> int:
     """The context length of a model that transformers or ONNX Runtime runs."""
     text = raw
     if inner := raw.get("text_config"):
@@ -176,8 +200,8 @@ def _context(config: EngineConfig, raw: dict[str, Any]) -> int:
     lengths = (place.get(key) or 0 for place in (text, defaults, raw) for key in _LENGTH_KEYS)
     positions = next((int(length) for length in lengths if length > 0), None)
     if positions is None:
-        return config.max_model_len or _UNSTATED_LENGTH
+        return config.max_model_len or _DEFAULT_CONTEXT_LENGTH
     text = defaults | text | {"max_position_embeddings": positions}
-    per_layer = text["model_type"] == "gemma3_text" or is_per_layer(text.get("rope_parameters"))
-    rope = gather_rope(text, FULL if per_layer else None)
-    return config.context_length(max_context(rope, positions))
+    per_layer = rope.has_rope_per_layer_type(text) or rope.is_per_layer(text.get("rope_parameters"))
+    parameters = rope.gather_rope(text, rope.FULL if per_layer else None)
+    return config.context_length(rope.max_context(parameters, positions))

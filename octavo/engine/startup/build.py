@@ -1,4 +1,7 @@
-"""Builds an engine: picks the kernels, loads the model, and sizes the KV pool to what is left."""
+"""Builds an engine: picks the kernels, loads the model, and sizes the KV cache to what is left.
+
+`load_engine` is the entry point. It hands models that have no native code to `fallback_backends`.
+"""
 
 import importlib.metadata
 import platform
@@ -25,37 +28,40 @@ from octavo.engine.spec_decode.draft_model import DraftModel
 from octavo.engine.spec_decode.speculator import Speculation
 from octavo.engine.startup import fallback_backends, memory_budget, resolution
 from octavo.engine.startup.backend_selection import BITSANDBYTES, choose_backend
-from octavo.engine.startup.profiling import room_after_profiling
+from octavo.engine.startup.profiling import profile_free_memory
 from octavo.engine.step import Limits
 from octavo.engine.types import Request, RuntimeInfo
 from octavo.errors import StartupError
 from octavo.models.config import ModelConfig, read_config
 from octavo.models.decoder import DecoderModel
 from octavo.models.hf_config.overrides import read_config_json
+from octavo.models.kv_cache_spec import KVCacheAllocator
 from octavo.models.loader.checkpoint import Checkpoint
 from octavo.models.loader.sharding import Shard
 from octavo.models.loader.tensors import Progress, Tensors, open_tensors
 from octavo.models.lora.adapters import Adapters
 from octavo.models.lora.config import adapter_weights, read_adapter_config, warn_of_other_base
-from octavo_kernels.ops import FP8, CacheShape, Ops
+from octavo_kernels.ops import FP8, Ops
 
-# How many rows of a step cost as much as reading the weights does. Under experts, each row brings
-# weights of its own to read.
+# How many tokens a step can compute in the time that it takes to read the weights. Speculative
+# decoding treats that many as free. In an MoE, each token brings weights of its own to read.
 _FREE_ROWS, _FREE_ROWS_WITH_EXPERTS = {"cpu": 5, "cuda": 64}, 1
 
 
-class _Weights(NamedTuple):
+class _LoadedModel(NamedTuple):
+    """A model whose weights are on the device, and whose KV cache is not yet allocated."""
+
     model: DecoderModel
-    shape: CacheShape
-    size: int  # bytes
+    kv_cache: KVCacheAllocator
+    weight_bytes: int
     dtype: torch.dtype
 
 
-class _Loaded(NamedTuple):
-    """A rank's weights, and the KV pool that it has room for."""
+class _LoadedRank(NamedTuple):
+    """One rank's models, with the limits and the number of KV blocks that its memory allows."""
 
-    weights: _Weights
-    draft: _Weights | None
+    target: _LoadedModel
+    draft: _LoadedModel | None
     limits: Limits
     runtime: RuntimeInfo
     context_length: int
@@ -64,9 +70,12 @@ class _Loaded(NamedTuple):
 def load_engine(
     config: EngineConfig, progress: Progress | None = None, ranks: TensorParallelGroup | None = None
 ) -> Engine:
-    """With `ranks`, all of them call this, and all get the error of any."""
+    """Loads a model on the back end that suits it, and returns an engine that is ready to step.
+
+    Under tensor parallelism every rank calls this, and if one fails to load, all raise its error.
+    """
     if not ranks and (plan := choose_backend(config)).backend != "native":
-        config = replace(resolution.on_device(config), backend=plan.backend)
+        config = replace(resolution.resolve_device(config), backend=plan.backend)
         if plan.backend == "onnx":
             return fallback_backends.load_onnx(config, plan)
         return fallback_backends.load_transformers(config, plan, progress)
@@ -77,84 +86,100 @@ def load_engine(
             ranks.exchange(error)
         raise
     if ranks:
-        loaded = loaded._replace(runtime=_in_common(ranks.exchange(loaded.runtime)))
+        loaded = loaded._replace(runtime=_merge_ranks(ranks.exchange(loaded.runtime)))
     return _assemble(config, loaded, ranks)
 
 
-def load_shard(config: EngineConfig, shard: Shard, progress: Progress | None = None) -> _Loaded:
+def load_shard(config: EngineConfig, shard: Shard, progress: Progress | None = None) -> _LoadedRank:
+    """Loads one rank's part of a native model from its checkpoint."""
     model_config = read_config(config.source.folder(), config.hf_overrides, config.max_model_len)
     config.context_length(model_config.max_model_len)  # before a download that it would waste
-    return load_weights(
-        config, model_config, open_tensors(config.source.weight_files(), progress), shard
-    )
+    tensors = open_tensors(config.source.weight_files(), progress)
+    return load_weights(config, model_config, tensors, shard)
 
 
 def build_engine(config: EngineConfig, model_config: ModelConfig, tensors: Tensors) -> Engine:
+    """Builds a native engine from tensors that need not come from files, as benchmarks' do not."""
     return _assemble(config, load_weights(config, model_config, tensors, Shard()), None)
 
 
 @resolution.reporting_kernel_failures()
 def load_weights(
     config: EngineConfig, model_config: ModelConfig, tensors: Tensors, shard: Shard
-) -> _Loaded:
+) -> _LoadedRank:
+    """Loads the weights and any draft model, and budgets the memory that is left."""
     context_length = config.context_length(model_config.max_model_len)
-    config = resolution.on_device(config)
+    config = resolution.resolve_device(config)
     ops = resolution.choose_ops(config, graphs=not config.enforce_eager)
-    model, shape, weight_bytes, dtype = weights = _read(config, model_config, tensors, ops, shard)
-    draft = None
+    target, draft = _load_model(config, model_config, tensors, ops, shard), None
     if source := config.draft_model:
         stored = read_config(source.folder(), {}, None), open_tensors(source.weight_files())
-        draft = _read(config.of_draft_model(), *stored, ops, Shard())
+        draft = _load_model(config.for_draft_model(), *stored, ops, Shard())
 
-    width = 2 * model_config.heads * model_config.head_dim
+    width = 2 * model_config.heads * model_config.head_dim  # attention's multiply-adds for each key
     limits = resolution.choose_limits(config, model_config.active_layer_parameters // width)
-    if slot_bytes := 4 * sum(layer.slot_floats for layer in model.recurrences):
-        # A cached block would need the state at its end too, which is far larger.
+    if slot_bytes := target.kv_cache.slot_bytes:
+        # No prefix caching: a cached block would need the state at its end, which is far larger.
         slots = memory_budget.count_slots(config, slot_bytes, limits.max_sequences)
         limits = replace(limits, max_sequences=slots, prefix_caching=False)
-    caches, free = partial(ops.cache, shape), partial(memory_budget.free_memory, config)
-    with memory_budget.allocating(config, "buffers"):
-        room = room_after_profiling(model, caches, limits, context_length, free)
-    if config.device == "cpu":  # where memory counts only once it is written
-        room -= slot_bytes * limits.max_sequences
-    if shard.ranks > 1:  # rank 0 gathers all logits in pieces, and then joins them
-        room = max(0, room - 2 * 4 * limits.max_sequences * model_config.vocab_size)
-    block_bytes = ops.block_bytes(shape)
-    if draft:  # its buffers take what they do from what is free
-        before, caches = free(), partial(ops.cache, draft.shape)
-        with memory_budget.allocating(config, "buffers"):
-            room -= before - room_after_profiling(draft.model, caches, limits, context_length, free)
-        block_bytes += ops.block_bytes(draft.shape)
-    blocks = resolution.choose_blocks(config, limits, context_length, max(room, 0), block_bytes)
-    # A recurrent state cannot forget a wrong guess, and the reference's sums follow the batch.
-    exact = ops.batch_invariant and not slot_bytes
-    guesser = "model" if draft else "lookup"
+    blocks = _count_blocks(config, target, draft, limits, context_length, shard)
+    # Speculative decoding must leave the answer as it is. A recurrent state cannot take back a
+    # rejected draft token, and the reference ops are not batch invariant.
+    speculates = ops.batch_invariant and not slot_bytes and not config.disable_speculation
+    proposer = "model" if draft else "lookup"
     runtime = RuntimeInfo(
         device=config.device,
         backend="native",
         kernels=ops.name,
         quantization=config.quantization,
-        weight_bytes=weight_bytes,
-        kv_cache_dtype=ops.cache_dtype(shape),
+        weight_bytes=target.weight_bytes,
+        kv_cache_dtype=target.kv_cache.dtype,
         threads=resolution.threads_of(config),
         block_size=config.block_size,
         num_blocks=blocks,
-        dtype=str(dtype).removeprefix("torch."),
+        dtype=str(target.dtype).removeprefix("torch."),
         checkpoint_format=model_config.stored.name if model_config.stored else None,
         cuda_graphs=ops.graphs,
         prefix_caching=limits.prefix_caching,
         state_slots=limits.max_sequences if slot_bytes else 0,
-        adapters=model.adapters,
-        speculation=guesser if exact and not config.disable_speculation else None,
+        adapters=target.model.adapters,
+        speculation=proposer if speculates else None,
     )
-    return _Loaded(weights, draft, limits, runtime, context_length)
+    return _LoadedRank(target, draft, limits, runtime, context_length)
 
 
-def _read(
+def _count_blocks(
+    config: EngineConfig,
+    target: _LoadedModel,
+    draft: _LoadedModel | None,
+    limits: Limits,
+    context_length: int,
+    shard: Shard,
+) -> int:
+    """Returns how many KV blocks fit beside the weights, the buffers and any recurrent states."""
+    free = partial(memory_budget.free_memory, config)
+
+    def profile(loaded: _LoadedModel) -> int:
+        with memory_budget.allocating(config, "buffers"):
+            allocate = loaded.kv_cache.allocate
+            return profile_free_memory(loaded.model, allocate, limits, context_length, free)
+
+    left, block_bytes = profile(target), target.kv_cache.block_bytes
+    if config.device == "cpu":  # where the states count as used only once they are written
+        left -= target.kv_cache.slot_bytes * limits.max_sequences
+    if shard.ranks > 1:  # rank 0 holds all float32 logits twice: in pieces, and joined
+        left -= 2 * torch.float32.itemsize * limits.max_sequences * target.model.vocab_size
+    if draft:
+        left -= free() - profile(draft)  # what the draft model's buffers take
+        block_bytes += draft.kv_cache.block_bytes
+    return resolution.choose_blocks(config, limits, context_length, max(left, 0), block_bytes)
+
+
+def _load_model(
     config: EngineConfig, described: ModelConfig, tensors: Tensors, ops: Ops[Any, Any], shard: Shard
-) -> _Weights:
+) -> _LoadedModel:
     dtype, own = resolution.choose_dtype(config, ops, tensors.dtype), shard.narrow(described)
-    quantize = resolution.WEIGHT_BYTES.get(config.quantization)
+    quantize = resolution.QUANTIZED_DTYPES.get(config.quantization)
     adapters = Adapters(config.lora_modules)
     for name, source in config.lora_modules.items():
         warn_of_other_base(name, source, config.source.model)
@@ -163,18 +188,13 @@ def _read(
     with memory_budget.allocating(config, "weights"):
         model = DecoderModel(described, checkpoint, ops, shard)
     machine.return_freed_memory()
-    shape = CacheShape(
-        len(model.cache_scales),
-        own.kv_heads,
-        described.head_dim,
-        config.block_size,
-        FP8 if config.kv_cache_dtype == "fp8" else dtype,
-        model.cache_scales,
-    )
-    return _Weights(model, shape, checkpoint.weight_bytes, dtype)
+    cache_dtype = FP8 if config.kv_cache_dtype == "fp8" else dtype
+    kv_cache = KVCacheAllocator(ops, model.cache_specs, config.block_size, cache_dtype)
+    return _LoadedModel(model, kv_cache, checkpoint.weight_bytes, dtype)
 
 
-def _in_common(reports: list[Any]) -> RuntimeInfo:
+def _merge_ranks(reports: list[Any]) -> RuntimeInfo:
+    """Joins what each rank reports, a `RuntimeInfo` or its error, into what all can do."""
     for rank, report in enumerate(reports):
         if isinstance(report, StartupError):
             raise StartupError(f"rank {rank}: {report}")
@@ -190,28 +210,30 @@ def _in_common(reports: list[Any]) -> RuntimeInfo:
     )
 
 
-def _assemble(config: EngineConfig, loaded: _Loaded, ranks: TensorParallelGroup | None) -> Engine:
-    (model, shape, size, _), draft, limits, runtime, context_length = loaded
+def _assemble(config: EngineConfig, rank: _LoadedRank, ranks: TensorParallelGroup | None) -> Engine:
+    """Allocates the KV cache, and wires the runner, the scheduler and speculative decoding."""
+    (model, kv_cache, weight_bytes, _), draft, limits, runtime, context_length = rank
     drafter = None
     with memory_budget.allocating(replace(config, device=runtime.device), "KV cache"):
-        parts = model, model.ops.cache(shape, runtime.num_blocks), limits, context_length
+        parts = model, kv_cache.allocate(runtime.num_blocks), limits, context_length
         runner = TensorParallelRunner(*parts, ranks) if ranks else ModelRunner(*parts)
         if draft:
-            caches = model.ops.cache(draft.shape, runtime.num_blocks)
+            caches = draft.kv_cache.allocate(runtime.num_blocks)
             small = ModelRunner(draft.model, caches, limits, context_length)
-            drafter = DraftModel(small, limits, draft.model.config.max_model_len, draft.size / size)
+            cost = draft.weight_bytes / weight_bytes  # of its step, against the main model's
+            drafter = DraftModel(small, limits, draft.model.config.max_model_len, cost)
     # On a CPU, preparing a step early would only take a core from the kernels.
     overlap = runtime.device == "cuda" if config.overlap is None else config.overlap
     scheduler = Scheduler(limits, BlockPool(runtime.num_blocks))
     speculation = None
     if runtime.speculation:
         free_rows = _FREE_ROWS_WITH_EXPERTS if model.config.experts else _FREE_ROWS[runtime.device]
-        speculation = Speculation(scheduler, free_rows, model.vocabulary, drafter)
+        speculation = Speculation(scheduler, free_rows, model.vocab_size, drafter)
     return Engine(runner, scheduler, runtime, context_length, overlap, speculation)
 
 
 def fingerprint_of(config: EngineConfig, runtime: RuntimeInfo) -> str:
-    """Of all that decides the logits."""
+    """Returns a hash of all that decides the logits: weights, config, kernels and versions."""
     from octavo import fingerprint  # the GPU tests run without xxhash
 
     def adapter(name: str) -> object:
@@ -222,21 +244,26 @@ def fingerprint_of(config: EngineConfig, runtime: RuntimeInfo) -> str:
     weights = fingerprint.of_files(config.source.weight_files())
     chosen = runtime.kernels, runtime.quantization, runtime.dtype, runtime.kv_cache_dtype
     card = torch.cuda.get_device_name() if runtime.device == "cuda" else platform.machine()
-    triton = importlib.metadata.version("triton") if chosen[0] in octavo_kernels.TRITON else None
+    triton = (
+        importlib.metadata.version("triton") if runtime.kernels in octavo_kernels.TRITON else None
+    )
     versions = octavo.__version__, torch.__version__, triton
-    model = choose_backend(config).native or _guest(config, runtime)
+    model = choose_backend(config).native or _describe_fallback(config, runtime)
     if config.lora_modules:
         weights = fingerprint.digest(weights, *map(adapter, config.lora_modules))
     return fingerprint.digest(weights, model, chosen, runtime.ranks, card, versions)
 
 
-def _guest(config: EngineConfig, runtime: RuntimeInfo) -> object:
+def _describe_fallback(config: EngineConfig, runtime: RuntimeInfo) -> object:
+    """What decides a transformers or ONNX model's logits, in the place of a `ModelConfig`."""
     folder = config.source.folder()
-    code = [file.read_bytes() for file in sorted(folder.glob("*.py"))]
-    libraries = [runtime.backend] + ["bitsandbytes"] * (runtime.quantization in BITSANDBYTES)
-    versions = [sys.modules[name.replace("onnx", "onnxruntime")].__version__ for name in libraries]
+    code = sorted(folder.glob("*.py")) if config.source.trust_remote_code else []
+    libraries = ["onnxruntime" if runtime.backend == "onnx" else runtime.backend]
+    if runtime.quantization in BITSANDBYTES:
+        libraries.append("bitsandbytes")
+    versions = [sys.modules[name].__version__ for name in libraries]
     raw = read_config_json(folder, config.hf_overrides)
-    return raw, code * config.source.trust_remote_code, versions, runtime.cache
+    return raw, [file.read_bytes() for file in code], versions, runtime.cache
 
 
 def warm_up(engine: Engine, batch_sizes: Iterable[int]) -> None:

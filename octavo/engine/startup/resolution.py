@@ -1,4 +1,7 @@
-"""What every back end gets: a device, threads, kernels, limits and a number of blocks."""
+"""Config resolution: turns settings that are left open into values for this machine.
+
+Every back end gets its device, threads, kernels, dtype, batch limits and KV blocks from here.
+"""
 
 import contextlib
 import logging
@@ -10,7 +13,7 @@ import torch
 
 import octavo_kernels
 from octavo import machine
-from octavo.engine.config import KERNELS_NEED, EngineConfig
+from octavo.engine.config import KERNEL_REQUIREMENTS, EngineConfig
 from octavo.engine.startup import memory_budget
 from octavo.engine.step import Limits
 from octavo.errors import StartupError, one_line
@@ -18,18 +21,20 @@ from octavo_kernels.ops import FP8, KernelCheckError, Ops, ceil_div
 
 logger = logging.getLogger(__name__)
 
-WEIGHT_BYTES = {"fp8": FP8, "int8": torch.int8}  # the quantisations of our own kernels
-_STEP_TOKENS = {"cpu": 384, "cuda": 2048}
+QUANTIZED_DTYPES = {"fp8": FP8, "int8": torch.int8}  # the quantisations of our own kernels
+_DEFAULT_BATCHED_TOKENS = {"cpu": 384, "cuda": 2048}
 _REFERENCE_OPT_IN = f"set {octavo_kernels.VARIABLE}=reference to run on the slow reference ops"
 
 
-def on_device(config: EngineConfig) -> EngineConfig:
+def resolve_device(config: EngineConfig) -> EngineConfig:
+    """Replaces a device of "auto" with a GPU if torch sees one, and else with the CPU."""
     if config.device == "auto":
         return replace(config, device="cuda" if torch.cuda.is_available() else "cpu")
     return config
 
 
 def threads_of(config: EngineConfig) -> int:
+    """The number of threads asked for, or else this replica's share of the cores."""
     return config.threads or max(1, machine.usable_cores() // config.replicas_per_machine)
 
 
@@ -47,7 +52,10 @@ def require_gpu() -> None:
 
 
 def choose_ops(config: EngineConfig, graphs: bool) -> Ops[Any, Any]:
-    """The kernels asked for, else the fastest. A GPU runs the reference only when asked to."""
+    """Creates the kernels asked for, or else the fastest that this machine can run.
+
+    A GPU never falls back to the reference ops: it runs them only when asked to.
+    """
     if config.device == "cuda":
         require_gpu()
         _check_gpu_settings(config)
@@ -56,7 +64,7 @@ def choose_ops(config: EngineConfig, graphs: bool) -> Ops[Any, Any]:
     except octavo_kernels.UnknownKernelsError as error:
         raise StartupError(str(error)) from error
     if not ops.optimized:
-        logger.warning("running on the slow reference ops. %s", KERNELS_NEED[config.device])
+        logger.warning("running on the slow reference ops. %s", KERNEL_REQUIREMENTS[config.device])
     return ops
 
 
@@ -89,6 +97,7 @@ def reporting_kernel_failures() -> Iterator[None]:
 
 
 def choose_dtype(config: EngineConfig, ops: Ops[Any, Any], stored: torch.dtype) -> torch.dtype:
+    """The dtype of unquantised weights: the kernels' only one, the setting, or `stored`."""
     dtype = stored if config.dtype == "auto" else getattr(torch, config.dtype)
     if ops.compute_dtype is None:
         return dtype
@@ -98,7 +107,12 @@ def choose_dtype(config: EngineConfig, ops: Ops[Any, Any], stored: torch.dtype) 
 
 
 def choose_limits(config: EngineConfig, costly_context: int) -> Limits:
-    tokens = config.max_num_batched_tokens or max(_STEP_TOKENS[config.device], config.max_num_seqs)
+    """Returns the scheduler's limits on one step.
+
+    `costly_context` is the context length at which a token's attention costs as much as the rest.
+    """
+    default = max(_DEFAULT_BATCHED_TOKENS[config.device], config.max_num_seqs)
+    tokens = config.max_num_batched_tokens or default
     return Limits(
         block_size=config.block_size,
         max_sequences=min(config.max_num_seqs, tokens),
@@ -109,10 +123,11 @@ def choose_limits(config: EngineConfig, costly_context: int) -> Limits:
 
 
 def choose_blocks(
-    config: EngineConfig, limits: Limits, context_length: int, room: int, block_bytes: int
+    config: EngineConfig, limits: Limits, context_length: int, free_bytes: int, block_bytes: int
 ) -> int:
-    most_useful = limits.max_sequences * ceil_div(context_length, config.block_size)
-    blocks = memory_budget.count_blocks(config, room, block_bytes, most_useful)
+    """Returns the number of KV cache blocks, and warns if they cannot hold one whole context."""
+    max_useful = limits.max_sequences * ceil_div(context_length, config.block_size)
+    blocks = memory_budget.count_blocks(config, free_bytes, block_bytes, max_useful)
     if blocks * config.block_size < context_length:
         logger.warning(
             "the KV cache holds %d tokens, fewer than the context length of %d",

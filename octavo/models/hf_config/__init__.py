@@ -1,1 +1,1 @@
-"""Reads config.json, with `hf_overrides` merged in."""
+"""Reads config.json: merges `hf_overrides` into it, and checks its keys and values."""

@@ -1,4 +1,4 @@
-"""Which keys a model's config.json may have, and their defaults, according to the model's code.
+"""Finds the keys that a model's config.json may have, and their defaults, in the model's code.
 
 That code is parsed and not imported: importing any of transformers' config classes imports torch,
 and remote code may run only in a generator.
@@ -26,6 +26,7 @@ class KnownKeys(NamedTuple):
 
 
 def transformers_has(model_type: str) -> bool:
+    """Whether the installed transformers implements this `model_type`."""
     return model_type in _config_files()
 
 
@@ -92,6 +93,7 @@ def _keys_in(code: str) -> frozenset[str]:
 
 
 def _is_config(node: ast.expr) -> bool:
+    """Whether an expression looks like a config, as `config` and `self.text_config` do."""
     match node:
         case ast.Name(name) | ast.Attribute(_, name):
             return name.endswith("config")
@@ -99,6 +101,7 @@ def _is_config(node: ast.expr) -> bool:
 
 
 def _declared(config_class: ast.ClassDef) -> Iterator[str]:
+    """The keys that a config class declares: as fields, arguments, attributes or aliases."""
     yield from (key for key, _ in _fields(config_class))
     for node in ast.walk(config_class):
         match node:
@@ -123,6 +126,7 @@ def _fields(node: ast.stmt) -> Iterator[tuple[str, ast.expr | None]]:
 
 
 def _integer(node: ast.expr | None) -> int | None:
+    """The value of an integer literal or of a product of two, such as `4096 * 32`."""
     match node:
         case ast.Constant(int(value)):
             return value

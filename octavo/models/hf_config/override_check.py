@@ -9,18 +9,11 @@ from typing import Any, NoReturn
 from octavo.errors import StartupError
 from octavo.models.hf_config.known_keys import KnownKeys, known_keys
 from octavo.models.hf_config.rope_overrides import ROPE_DICTS, SCALING_KEYS
-from octavo.models.layers.rope import (
-    COMMON_KEYS,
-    FULL,
-    KEYS_BY_TYPE,
-    ORIGINAL_LENGTH,
-    is_per_layer,
-    rope_type,
-)
-from octavo.models.registry import NEUTRAL_VALUES
+from octavo.models.hf_config.values import NEUTRAL_VALUES
+from octavo.models.layers import rope
 
 # Read by octavo or by transformers' loader, whatever the model.
-_OF_ANY_MODEL = {
+_UNIVERSAL_KEYS = {
     *("model_type", "architectures", "auto_map", "is_encoder_decoder", "transformers_version"),
     *("dtype", "torch_dtype", "quantization_config", "compression_config", "per_layer_config"),
     *("bos_token_id", "eos_token_id", "pad_token_id", "max_position_embeddings", "use_cache"),
@@ -28,14 +21,15 @@ _OF_ANY_MODEL = {
     *("output_attentions", "id2label", "label2id", "num_labels", "problem_type"),
     *("attn_implementation", "_attn_implementation", "experts_implementation"),
 }
-_OF_ROPE_MODELS = {*ROPE_DICTS, "rope_theta", "partial_rotary_factor", ORIGINAL_LENGTH}
+_ROPE_KEYS = {*ROPE_DICTS, "rope_theta", "partial_rotary_factor", rope.ORIGINAL_LENGTH}
 # Values that turn a feature off, and so suit a model that lacks it.
-_OFF = NEUTRAL_VALUES | dict.fromkeys([*ROPE_DICTS, "sliding_window"], ())
-_OFF |= {"use_sliding_window": (False,)}
-_MISSPELLING = 0.85  # the least similarity to a real key, where the real keys are not all known
+_DISABLING_VALUES = NEUTRAL_VALUES | dict.fromkeys([*ROPE_DICTS, "sliding_window"], ())
+_DISABLING_VALUES |= {"use_sliding_window": (False,)}
+_MIN_SIMILARITY = 0.85  # of a misspelling to a real key, where the real keys are not all known
 
 
 def check_overrides(config: dict[str, Any], overrides: Mapping[str, Any], folder: Path) -> None:
+    """Raises a `StartupError` if `overrides` has a key that the model in `folder` lacks."""
     parts = [config, overrides, *config.values(), *overrides.values()]
     types = [p["model_type"] for p in parts if isinstance(p, Mapping) and "model_type" in p]
     own_code = sorted(folder.glob("*.py")) if "auto_map" in {**config, **overrides} else []
@@ -50,14 +44,17 @@ def _check(
     path: str,
     complete: bool,
 ) -> None:
-    """Unless the known keys are `complete` for this object, only a near miss is refused."""
+    """Checks the overrides of one object in config.json, and of the objects within it.
+
+    Unless the known keys are `complete` for this object, only a likely misspelling is refused.
+    """
     stated = config | (config.get("text_config") or {})
-    real = {*stated, *known.config, *_OF_ANY_MODEL} if complete else set(stated)
+    real = {*stated, *known.config, *_UNIVERSAL_KEYS} if complete else set(stated)
     if complete and not real.isdisjoint([*ROPE_DICTS, "rope_theta"]):
-        real |= _OF_ROPE_MODELS
+        real |= _ROPE_KEYS
     for key, value in overrides.items():
-        turns_off = key in _OFF and value in (None, *_OFF[key])
-        if key not in real and not turns_off and (complete or _is_near_miss(key, real, known)):
+        turns_off = key in _DISABLING_VALUES and value in (None, *_DISABLING_VALUES[key])
+        if key not in real and not turns_off and (complete or _is_misspelt(key, real, known)):
             _refuse(path, key, real, "this model")
         if key in ROPE_DICTS and value is not None:
             _check_rope(stated, value, known, f"{path}{key}.")
@@ -67,24 +64,25 @@ def _check(
 
 
 def _check_rope(
-    config: dict[str, Any], changes: Any, known: KnownKeys, path: str, layer_type: str = FULL
+    config: dict[str, Any], changes: Any, known: KnownKeys, path: str, layer_type: str = rope.FULL
 ) -> None:
+    """Checks an override of `rope_parameters` or `rope_scaling` against its RoPE type."""
     if not isinstance(changes, Mapping):
         raise StartupError(f"hf_overrides has {path[:-1]} = {changes!r}, which is not an object")
-    if is_per_layer(changes):
+    if rope.is_per_layer(changes):
         for name, own in changes.items():
             _check_rope(config, own or {}, known, f"{path}{name}.", name)
         return
     stated = config.get("rope_parameters") or {}
-    stated = (stated.get(layer_type) or {}) if is_per_layer(stated) else stated
+    stated = (stated.get(layer_type) or {}) if rope.is_per_layer(stated) else stated
     stated = stated | (config.get("rope_scaling") or {})
     typed = changes if "rope_type" in changes or "type" in changes else stated
-    kind = rope_type(typed, config.get("model_type"))
-    general = {*COMMON_KEYS, *stated, "attn_factor"}
+    kind = rope.rope_type(typed, config.get("model_type"))
+    general = {*rope.COMMON_KEYS, *stated, "attn_factor"}
     for key in changes:
         if key not in general | SCALING_KEYS | known.rope:
             _refuse(path, key, general | SCALING_KEYS, "RoPE")
-    of_type = general | KEYS_BY_TYPE.get(kind, SCALING_KEYS) | known.rope
+    of_type = general | rope.KEYS_BY_TYPE.get(kind, SCALING_KEYS) | known.rope
     for key, value in changes.items():
         if key not in of_type and value is not None:
             raise StartupError(
@@ -93,9 +91,12 @@ def _check_rope(
             )
 
 
-def _is_near_miss(key: str, real: Collection[str], known: KnownKeys) -> bool:
-    """Keys that differ only in a number, as `load_in_4bit` and `load_in_8bit` do, are both real."""
-    close = difflib.get_close_matches(key, real, cutoff=_MISSPELLING)
+def _is_misspelt(key: str, real: Collection[str], known: KnownKeys) -> bool:
+    """Whether a key is likely a misspelling of a real one.
+
+    Keys that differ only in a number, as `load_in_4bit` and `load_in_8bit` do, are both real.
+    """
+    close = difflib.get_close_matches(key, real, cutoff=_MIN_SIMILARITY)
     words = {re.sub(r"\d+", "", each) for each in close}
     return bool(close) and key not in known.config and re.sub(r"\d+", "", key) not in words
 

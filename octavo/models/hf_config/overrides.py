@@ -23,7 +23,7 @@ _NO_ROPE_KEYS = ("no_rope_layer_interval",)
 
 
 def read_config_json(folder: Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Refuses an override whose key the model does not have."""
+    """Reads config.json and applies the overrides. One with a key the model lacks is refused."""
     config = read_json(folder / "config.json")
     if not overrides:
         return config
@@ -37,7 +37,10 @@ def read_config_json(folder: Path, overrides: Mapping[str, Any] | None = None) -
 
 
 def merge_overrides(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Objects merge key by key, and any other value replaces. Neither argument is changed."""
+    """Returns the config with the overrides applied. Neither argument is changed.
+
+    Objects merge key by key, and any other value replaces the one in the config.
+    """
     if isinstance(text := config.get("text_config"), dict):
         # Only the text model is served, so a key at the top level is meant for it.
         inner = {
@@ -59,7 +62,10 @@ def merge_overrides(config: dict[str, Any], overrides: Mapping[str, Any]) -> dic
 
 
 def _merges_into(stated: Any, value: Mapping[str, Any]) -> bool:
-    """Another quantisation method has no use for the keys of the one that it replaces."""
+    """Whether an override merges into the stated value, or else replaces it.
+
+    Another quantisation method has no use for the keys of the one that it replaces.
+    """
     if not isinstance(stated, dict):
         return False
     method = stated.get("quant_method")
@@ -67,6 +73,8 @@ def _merges_into(stated: Any, value: Mapping[str, Any]) -> bool:
 
 
 def _without_stale_lists(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Drops the per-layer lists that transformers derived from a key that is now overridden."""
+
     def changes(keys: tuple[str, ...]) -> bool:
         return any(key in overrides and overrides[key] != config.get(key) for key in keys)
 

@@ -47,7 +47,7 @@ def merge_rope(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str
         elif is_per_layer(changes):
             _split_by_layer(config)
             for layer_type, own in changes.items():
-                _update(config, _of_layer(config, layer_type), own, layer_type)
+                _update(config, _layer_parameters(config, layer_type), own, layer_type)
         else:
             _update(config, _main_parameters(config), changes, FULL)
     if given and config.get("rope_scaling") in ({}, {"rope_type": "default"}):
@@ -61,7 +61,7 @@ def _override_value(config: dict[str, Any], key: str, value: Any) -> None:
     _set_outer(config, key, value, always=True)
     if is_per_layer(parameters):
         _split_by_layer(config)
-        main = _of_layer(config, SLIDING if key == "rope_local_base_freq" else FULL)
+        main = _layer_parameters(config, SLIDING if key == "rope_local_base_freq" else FULL)
         # Layer types that agree got their value from one key. Gemma has a key for each.
         shared = name in main and not config.get("model_type", "").startswith("gemma")
         others = [rope for rope in parameters.values() if shared and isinstance(rope, dict)]
@@ -105,7 +105,7 @@ def _main_parameters(config: dict[str, Any]) -> dict[str, Any]:
     """The parameters of all layers, or of those with full attention."""
     if is_per_layer(config.get("rope_parameters")):
         _split_by_layer(config)
-        return _of_layer(config, FULL)
+        return _layer_parameters(config, FULL)
     key = "rope_scaling"
     if not config.get(key) and config.get("rope_parameters"):
         key = "rope_parameters"
@@ -120,10 +120,11 @@ def _split_by_layer(config: dict[str, Any]) -> None:
     if not is_per_layer(parameters):
         config["rope_parameters"] = {FULL: scaling or parameters or {}, SLIDING: {}}
     elif scaling:
-        _of_layer(config, FULL).update(scaling)
+        _layer_parameters(config, FULL).update(scaling)
 
 
-def _of_layer(config: dict[str, Any], layer_type: str) -> dict[str, Any]:
+def _layer_parameters(config: dict[str, Any], layer_type: str) -> dict[str, Any]:
+    """Returns the parameters of one type of layer, to be changed in place."""
     parameters = config["rope_parameters"]
     if layer_type not in (*parameters, *(config.get("layer_types") or ())):
         raise StartupError(
@@ -145,6 +146,7 @@ def _set_outer(config: dict[str, Any], key: str, value: Any, always: bool) -> No
 
 
 def _set(place: dict[str, Any], key: str, value: Any) -> None:
+    """Sets a key to a copy of the value, or removes the key if the value is None."""
     if value is None:
         place.pop(key, None)
     else:

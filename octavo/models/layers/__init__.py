@@ -1,1 +1,5 @@
-"""The layers that model families are built from."""
+"""The blocks that families build their decoder layers from: attention, Mamba-2, MLP and MoE.
+
+A block loads its weights through a `LayerLoader`, and runs on a `ForwardContext`. It calls only the
+kernels' ops and never branches on the batch, so one recording of it serves every step.
+"""

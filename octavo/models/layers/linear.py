@@ -1,51 +1,40 @@
-"""A linear layer, with the low-rank term of each row's adapter.
+"""A linear layer, with the LoRA term of each row's adapter.
 
-An adapter is an expert that its rows are routed to. So its sums have the matmul's fixed order.
+An adapter is run as an expert that its rows are routed to. Its sums therefore have the matmul's
+fixed order, and a batch that mixes adapters stays batch invariant.
 """
 
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
-from octavo_kernels.ops import Gate, Kind, Ops, Rows
-
-
-class Adapting:
-    """Which adapter each row has, and the buffers that all layers share."""
-
-    def __init__(self, ops: Ops[Any, Any], adapters: int, capacity: int, count: Tensor) -> None:
-        self._ops, self._capacity, self._count = ops, capacity, count
-        self._buffers: dict[tuple[str, int], Rows] = {}
-        self.choice = ops.rows(capacity, 1 + adapters, count)  # one-hot; the first is none
-        self.routing = ops.routing(capacity, 1 + adapters, 1)
-
-    def rows(self, use: str, width: int) -> Rows:
-        if (use, width) not in self._buffers:
-            made = self._ops.rows(self._capacity, width, self._count, Kind.NARROW)
-            self._buffers[use, width] = made
-        return self._buffers[use, width]
+from octavo.models.forward_context import ForwardContext
+from octavo_kernels.ops import Gate, Rows
 
 
 @dataclass(frozen=True)
 class LowRank:
+    """The LoRA matrices A (`down`) and B (`up`) of all adapters, stacked like experts."""
+
     down: Any
     up: Any
     rank: int
-    gate: Gate  # which must come after the sum, and so is not the weight's
+    gate: Gate  # it must come after the LoRA term is added, so the base weight cannot apply it
 
 
 @dataclass(frozen=True)
 class Linear:
+    """A weight in the kernels' own form, with its LoRA matrices if an adapter targets it."""
+
     weight: Any
     low_rank: LowRank | None = None
 
-    def __call__(self, ops: Ops[Any, Any], out: Rows, x: Rows, adapting: Adapting | None) -> None:
-        if not (adapting and (extra := self.low_rank)):
+    def __call__(self, ctx: ForwardContext, out: Rows, x: Rows) -> None:
+        ops, lora = ctx.ops, self.low_rank
+        if lora is None:
             return ops.linear(out, x, self.weight)
-        base = adapting.rows("base", 2 * out.width) if extra.gate else out
-        low, delta = adapting.rows("low", extra.rank), adapting.rows("delta", base.width)
+        base = ctx.buffer("lora_base", 2 * out.width) if lora.gate else out
+        low, delta = ctx.buffer("lora_low", lora.rank), ctx.buffer("lora_delta", base.width)
         ops.linear(base, x, self.weight)
-        ops.linear(low, x, extra.down, adapting.routing)
-        ops.linear(delta, low, extra.up, adapting.routing)
-        return ops.combine(out, base, delta, extra.gate)
+        ops.linear(low, x, lora.down, ctx.adapter_routing)
+        ops.linear(delta, low, lora.up, ctx.adapter_routing)
+        return ops.combine(out, base, delta, lora.gate)

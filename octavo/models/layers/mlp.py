@@ -1,103 +1,69 @@
-"""The block after attention: one gated MLP, or a mixture of them."""
+"""The block after attention: a gated MLP, or a mixture of experts (MoE)."""
 
-from typing import Any
-
-from torch import Tensor
-
-from octavo.models.config import ExpertsConfig, ModelConfig
-from octavo.models.layers.linear import Adapting
-from octavo.models.loader.checkpoint import Checkpoint
-from octavo.models.loader.sharding import Part, Shard, Span, fused
-from octavo.models.registry import ExpertNames, MlpNames
-from octavo_kernels.ops import Gate, Kind, Ops, Rows
-
-
-class MlpBuffers:
-    """Shared by all layers."""
-
-    def __init__(
-        self, config: ModelConfig, ops: Ops[Any, Any], operand: Kind, capacity: int, count: Tensor
-    ) -> None:
-        if not all(layer.sparse for layer in config.layers):
-            self.inner = ops.rows(capacity, config.intermediate_size, count, operand)
-        if not (experts := config.experts):
-            return
-        self.routing = ops.routing(capacity, experts.count, experts.choices)
-        gated = bool(experts.shared_size and config.family.experts.shared_gate)
-        self.logits = ops.rows(capacity, experts.count + gated, count)
-        self.routed_inner = ops.rows(capacity, experts.size, count, operand, experts.choices)
-        self.routed = ops.rows(capacity, config.hidden_size, count, Kind.NARROW, experts.choices)
-        if experts.shared_size:
-            self.shared_inner = ops.rows(capacity, experts.shared_size, count, operand)
-            self.shared = ops.rows(capacity, config.hidden_size, count, Kind.NARROW)
+from octavo.models.config import ExpertsConfig
+from octavo.models.forward_context import ForwardContext
+from octavo.models.layers.layer_loader import LayerLoader
+from octavo.models.layers.mlp_names import ExpertNames, MlpNames
+from octavo.models.loader.sharding import Span, fused
+from octavo_kernels.ops import Gate, Kind, Rows
 
 
 class Mlp:
+    """down(activation(gate(x)) * up(x)): SwiGLU, or GeGLU if the activation is "GELU"."""
+
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        layer: str,
-        names: MlpNames,
-        hidden: Span,
-        inner: Span,
-        bias: bool = False,
-        gate: Gate = Gate.SILU,
+        self, loader: LayerLoader, names: MlpNames, size: int, bias: bool, activation: str
     ) -> None:
-        name = f"{layer}.{names.module}"
-        self.gate_up = checkpoint.linear(_gate_up(name, names, inner), hidden, bias, gate)
-        self.down = checkpoint.linear([(f"{name}.{names.down}", hidden)], inner, bias)
+        hidden, self.inner = loader.hidden, loader.shard.inner(size)
+        gate, up, down = (f"{names.module}.{name}" for name in (names.gate, names.up, names.down))
+        self.gate_up = loader.linear([gate, up], [self.inner] * 2, hidden, bias, Gate[activation])
+        self.down = loader.linear([down], [hidden], self.inner, bias)
 
-    def __call__(
-        self, ops: Ops[Any, Any], out: Rows, x: Rows, adapting: Adapting | None, buffers: MlpBuffers
-    ) -> None:
-        self.through(ops, out, x, adapting, buffers.inner)
+    def __call__(self, ctx: ForwardContext, x: Rows) -> Rows:
+        return ctx.all_reduce(self.partial_sums(ctx, x, "output"))
 
-    def through(
-        self, ops: Ops[Any, Any], out: Rows, x: Rows, adapting: Adapting | None, inner: Rows
-    ) -> None:
-        self.gate_up(ops, inner, x, adapting)
-        self.down(ops, out, inner, adapting)
+    def partial_sums(self, ctx: ForwardContext, x: Rows, buffer: str) -> Rows:
+        """Returns this rank's share of the result, in the buffer of that name."""
+        inner, out = ctx.buffer("inner", self.inner.size, ctx.operand), ctx.buffer(buffer, x.width)
+        self.gate_up(ctx, inner, x)
+        self.down(ctx, out, inner)
+        return out
 
 
 class MoE:
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        layer: str,
-        names: ExpertNames,
-        hidden: Span,
-        config: ExpertsConfig,
-        shard: Shard,
-    ) -> None:
-        name = f"{layer}.{names.each.module}"
+    """The weighted sum of each token's top-k experts, plus a shared expert if there is one."""
+
+    def __init__(self, loader: LayerLoader, names: ExpertNames, config: ExpertsConfig) -> None:
+        checkpoint, hidden = loader.checkpoint, loader.hidden
+        name = f"{loader.prefix}.{names.each.module}"
         router, self.shared = [(f"{name}.{names.router}", Span.whole(config.count))], None
         if config.shared_size:
-            router += [(f"{name}.{names.shared_gate}", Span.whole(1))] * bool(names.shared_gate)
-            inner = shard.inner(config.shared_size)
-            self.shared = Mlp(checkpoint, layer, names.shared, hidden, inner)
-        self.router, self.normalize = checkpoint.router(router, hidden), config.normalize
-        inner, gate_ups, downs = shard.inner(config.size), [], []
+            self.shared = Mlp(loader, names.shared, config.shared_size, False, "SILU")
+            if names.shared_gate:  # its logit is one more output of the router
+                router.append((f"{name}.{names.shared_gate}", Span.whole(1)))
+        self.config, self.router = config, checkpoint.router(router, hidden)
+        self.router_width = sum(outputs.size for _, outputs in router)
+        self.inner, gate_ups, downs = loader.shard.inner(config.size), [], []
         for index in range(config.count):
-            own = name if names.stacked else f"{name}.experts.{index}"
+            expert = name if names.stacked else f"{name}.experts.{index}"
             place = (index, config.count) if names.stacked else (0, 1)
-            gate_ups.append([(n, s.among(*place)) for n, s in _gate_up(own, names.each, inner)])
-            downs.append([(f"{own}.{names.each.down}", hidden.among(*place))])
+            gate_up = [f"{expert}.{names.each.gate}", f"{expert}.{names.each.up}"]
+            gate_ups.append([(n, s.among(*place)) for n, s in fused(gate_up, [self.inner] * 2)])
+            downs.append([(f"{expert}.{names.each.down}", hidden.among(*place))])
         self.gate_up = checkpoint.experts(gate_ups, hidden, Gate.SILU)
-        self.down = checkpoint.experts(downs, inner)
+        self.down = checkpoint.experts(downs, self.inner)
 
-    def __call__(
-        self, ops: Ops[Any, Any], out: Rows, x: Rows, adapting: Adapting | None, buffers: MlpBuffers
-    ) -> None:
-        routing = buffers.routing
-        ops.linear(buffers.logits, x, self.router)
-        ops.route(routing, buffers.logits, self.normalize)
-        ops.linear(buffers.routed_inner, x, self.gate_up, routing)
-        ops.linear(buffers.routed, buffers.routed_inner, self.down, routing)
-        if self.shared:
-            self.shared.through(ops, buffers.shared, x, adapting, buffers.shared_inner)
-        shared = buffers.shared if self.shared else None
-        ops.mix(out, buffers.routed, routing, shared, buffers.logits)
-
-
-def _gate_up(module: str, names: MlpNames, inner: Span) -> list[Part]:
-    return fused([f"{module}.{names.gate}", f"{module}.{names.up}"], [inner, inner])
+    def __call__(self, ctx: ForwardContext, x: Rows) -> Rows:
+        ops, top_k = ctx.ops, self.config.choices
+        logits = ctx.buffer("router_logits", self.router_width, Kind.EXACT)
+        ops.linear(logits, x, self.router)
+        routing = ctx.routing("experts", self.config.count, top_k)
+        ops.route(routing, logits, self.config.normalize)
+        inner = ctx.buffer("routed_inner", self.inner.size, ctx.operand, top_k)
+        ops.linear(inner, x, self.gate_up, routing)  # [tokens * top_k, intermediate]
+        routed = ctx.buffer("routed", x.width, Kind.NARROW, top_k)
+        ops.linear(routed, inner, self.down, routing)  # [tokens * top_k, hidden]
+        shared = self.shared.partial_sums(ctx, x, "shared") if self.shared else None
+        out = ctx.buffer("output", x.width)
+        ops.mix(out, routed, routing, shared, logits)
+        return ctx.all_reduce(out)

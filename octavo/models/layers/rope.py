@@ -1,4 +1,8 @@
-"""Rotary frequencies, with the scalings that stretch a model's context."""
+"""Rotary position embeddings (RoPE): the frequencies that a config.json calls for.
+
+It covers the scalings that stretch a model's context: linear, dynamic, Llama 3, YaRN and LongRoPE.
+It imports no torch.
+"""
 
 import math
 from collections.abc import Mapping
@@ -8,9 +12,11 @@ from typing import Any
 import numpy as np
 
 from octavo.errors import NotNativeError, StartupError
+from octavo.models.registry import FAMILIES, load_family
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING = "full_attention", "sliding_attention"  # transformers' names for types of layer
 ORIGINAL_LENGTH = "original_max_position_embeddings"
+# The keys that a set of RoPE parameters may have: with any RoPE type, and with each.
 COMMON_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor", ORIGINAL_LENGTH}
 KEYS_BY_TYPE = {
     "default": set(),
@@ -26,9 +32,11 @@ KEYS_BY_TYPE = {
 
 @dataclass(frozen=True)
 class Rope:
+    """The rotation that a layer applies to its queries and keys."""
+
     frequencies: tuple[float, ...]  # radians a position, for each pair that rotates
-    amplitude: float
-    max_model_len: int  # the longest context
+    amplitude: float  # multiplies the cosines and sines; transformers' `attention_factor`
+    max_model_len: int  # the longest context that these frequencies serve
 
 
 def is_per_layer(parameters: Mapping[str, Any] | None) -> bool:
@@ -37,13 +45,21 @@ def is_per_layer(parameters: Mapping[str, Any] | None) -> bool:
 
 
 def rope_type(rope: Mapping[str, Any], model_type: str | None = None) -> str:
+    """Returns the type of a set of RoPE parameters, under the name that transformers now uses."""
     kind: str = rope.get("rope_type") or rope.get("type") or "default"
-    # Both are the first Phi-3 checkpoints' names for LongRoPE.
-    return "longrope" if kind == "su" or (kind, model_type) == ("yarn", "phi3") else kind
+    if model_type in FAMILIES:
+        kind = load_family(model_type).rope_aliases.get(kind, kind)
+    return "longrope" if kind == "su" else kind
+
+
+def has_rope_per_layer_type(config: Mapping[str, Any]) -> bool:
+    """Whether the model's family gives each type of layer RoPE parameters of its own."""
+    model_type = config["model_type"]
+    return model_type in FAMILIES and load_family(model_type).rope_per_layer_type
 
 
 def gather_rope(config: Mapping[str, Any], layer_type: str | None = None) -> dict[str, Any]:
-    """The RoPE parameters from all the places where they may stand, by transformers' precedence.
+    """Collects the RoPE parameters from wherever config.json has them, as transformers does.
 
     `layer_type` is for models whose types of layer have parameters of their own.
     """
@@ -79,16 +95,45 @@ def max_context(rope: Mapping[str, Any], max_positions: int) -> int:
     return max_positions
 
 
-def read_rope(
-    config: dict[str, Any], head_dim: int, context: int | None, layer_type: str | None = None
+def read_ropes(config: dict[str, Any], head_dim: int, context: int | None) -> tuple[Rope, Rope]:
+    """Returns the RoPE of layers with full attention, and that of layers with a sliding window.
+
+    A key that transformers would silently drop is refused, with the override that repairs it.
+    """
+    scaling, parameters = config.get("rope_scaling") or {}, config.get("rope_parameters") or {}
+    if not has_rope_per_layer_type(config):
+        theta = parameters.get("rope_theta")
+        if scaling and "rope_theta" not in scaling and theta not in (None, config["rope_theta"]):
+            raise StartupError(
+                f"config.json has rope_theta = {theta} in rope_parameters, which transformers "
+                f"""drops beside rope_scaling: give --hf-overrides '{{"rope_theta": {theta}}}'"""
+            )
+        rope = _read_rope(config, head_dim, context, None)
+        return rope, rope
+    if unknown := parameters.keys() - {FULL, SLIDING}:
+        raise ValueError(f"rope_parameters has {min(unknown)!r}, which is no type of layer")
+    kind, stated = scaling.get("type"), rope_type(parameters.get(FULL) or {})
+    if "type" in scaling and "rope_type" not in scaling and kind != stated:
+        raise StartupError(
+            f"config.json has type = {kind!r} in rope_scaling, which transformers drops for Gemma "
+            f"""3: give --hf-overrides '{{"rope_scaling": {{"rope_type": "{kind}"}}}}'"""
+        )
+    full = _read_rope(config, head_dim, context, FULL)
+    return full, _read_rope(config, head_dim, context, SLIDING)
+
+
+def _read_rope(
+    config: dict[str, Any], head_dim: int, context: int | None, layer_type: str | None
 ) -> Rope:
     rope = gather_rope(config, layer_type)
-    if (kind := rope["rope_type"]) not in KEYS_BY_TYPE:
+    kind, family = rope["rope_type"], load_family(config["model_type"])
+    if kind not in KEYS_BY_TYPE:
         raise NotNativeError(f"RoPE type {kind!r} has no native code")
     share = rope.get("partial_rotary_factor", 1)
-    if share != 1 and config["model_type"] != "phi3":
+    if share != 1 and "partial_rotary_factor" not in family.supported_keys:
         raise StartupError("partial_rotary_factor other than 1 is not supported")
-    if not 0 < share <= 1 or (head_dim := int(head_dim * share)) % 2 or not head_dim:
+    head_dim = int(head_dim * share) if 0 < share <= 1 else 0  # only this part of a head rotates
+    if head_dim % 2 or not head_dim:
         raise ValueError(f"partial_rotary_factor = {share} leaves no whole pairs")
     rope.pop("attn_factor", None)  # DeepSeek's Qwen3 has it, and transformers does not read it
     if unknown := sorted(rope.keys() - COMMON_KEYS - KEYS_BY_TYPE[kind]):
@@ -115,6 +160,7 @@ def read_rope(
 
 
 def _llama3_ramp(rope: dict[str, Any], frequencies: Any) -> Any:
+    """How far each pair is stretched: fully if it turns rarely in the trained context."""
     turns = rope[ORIGINAL_LENGTH] * frequencies / math.tau
     low = rope["low_freq_factor"]
     high = max(low, rope["high_freq_factor"])
@@ -122,6 +168,7 @@ def _llama3_ramp(rope: dict[str, Any], frequencies: Any) -> Any:
 
 
 def _yarn_ramp(rope: dict[str, Any], head_dim: int) -> Any:
+    """How far each pair is stretched: not at all up to `beta_fast`, fully from `beta_slow`."""
     theta = float(rope["rope_theta"])
     first, last = (
         head_dim / 2 * math.log(rope[ORIGINAL_LENGTH] / (turns * math.tau), theta)
@@ -134,6 +181,8 @@ def _yarn_ramp(rope: dict[str, Any], head_dim: int) -> Any:
 
 
 def _yarn_amplitude(rope: dict[str, Any]) -> float:
+    """YaRN's attention factor, which makes up for the flatter scores of a stretched context."""
+
     def gain(mscale: float) -> float:
         return 1 + 0.1 * mscale * math.log(max(float(rope["factor"]), 1))
 
@@ -145,9 +194,10 @@ def _yarn_amplitude(rope: dict[str, Any]) -> float:
 
 
 def _long_rope(rope: dict[str, Any], plain: Any, max_positions: int, context: int | None) -> Rope:
-    """Takes one set of factors for all requests, by the context that the server is to have.
+    """Returns LongRoPE with its short or its long factors, according to `max_model_len`.
 
-    transformers switches factors as a batch grows long, and so changes what it has cached.
+    One set serves all requests. transformers switches sets as a batch grows long, which makes an
+    answer depend on its batch and leaves keys of the other set in the cache.
     """
     trained = rope[ORIGINAL_LENGTH]
     long = (context or 0) > trained

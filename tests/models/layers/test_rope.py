@@ -33,19 +33,19 @@ CHOICES = {
 }
 
 
-def draw(rng, choices):
-    drawn = {key: rng.choice(values) for key, values in choices.items()}
-    return {key: value for key, value in drawn.items() if value is not OMITTED}
+def pick(rng, choices):
+    picked = {key: rng.choice(values) for key, values in choices.items()}
+    return {key: value for key, value in picked.items() if value is not OMITTED}
 
 
 def random_config(rng, family, kind):
     anywhere = {"rope_theta": [OMITTED, 500.0, 10000, 1e6], ORIGINAL: [OMITTED, 64, 512, 8192]}
-    config = SIZES | {"model_type": family} | draw(rng, anywhere)
-    config |= draw(rng, {"max_position_embeddings": [OMITTED, 4096, 100_000]})
-    rope = draw(rng, CHOICES[kind] | anywhere)
+    config = SIZES | {"model_type": family} | pick(rng, anywhere)
+    config |= pick(rng, {"max_position_embeddings": [OMITTED, 4096, 100_000]})
+    rope = pick(rng, CHOICES[kind] | anywhere)
     if family == "phi3":
         share = {"partial_rotary_factor": [OMITTED, 0.5, 1.0]}
-        config, rope = config | draw(rng, share), rope | draw(rng, share)
+        config, rope = config | pick(rng, share), rope | pick(rng, share)
     if kind == "longrope":
         pairs = int(16 * (config | rope).get("partial_rotary_factor", 1))
         for key in "short_factor", "long_factor":
@@ -54,7 +54,7 @@ def random_config(rng, family, kind):
         rope[rng.choice(["type", "rope_type"])] = kind
         return config | {rng.choice(["rope_scaling", "rope_parameters"]): rope}
     rope["rope_type"] = kind
-    config |= draw(rng, {"rope_local_base_freq": [OMITTED, 50.0]})
+    config |= pick(rng, {"rope_local_base_freq": [OMITTED, 50.0]})
     unscaled = {"rope_type": "default", "rope_theta": 777.0}
     spellings = [
         {"rope_scaling": rope},

@@ -1,0 +1,8 @@
+"""The native architectures. Each file holds a family's config, its layers and its tensor names.
+
+Start with `llama.py`: every other family subclasses it and states only what differs.
+
+These modules must import without torch, since processes that run no model parse configs. So they
+import `layers/`, `forward_context` and the kernels inside methods, or only for type checking. The
+exceptions are `layers.rope` and `layers.mlp_names`, which need no torch.
+"""

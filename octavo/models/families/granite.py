@@ -1,0 +1,87 @@
+"""Granite: dense, as a mixture of experts, and as Granite 4's hybrid of attention and Mamba-2."""
+
+import math
+from dataclasses import replace
+
+from octavo.errors import NotNativeError, StartupError
+from octavo.models.config import ExpertsConfig, MambaConfig, Scales
+from octavo.models.families.llama import Llama
+from octavo.models.hf_config.values import HfConfig
+from octavo.models.layers.mlp_names import ExpertNames, MlpNames
+
+_MULTIPLIERS = ["attention_multiplier", "embedding_multiplier", "residual_multiplier"]
+_MULTIPLIERS += ["logits_scaling"]
+_SHARED_MLP = MlpNames("shared_mlp", "input_linear", "input_linear", "output_linear")
+_EXPERT = _SHARED_MLP._replace(module="block_sparse_moe")
+
+
+class Granite(Llama):
+    """A Llama with multipliers on the embedding, attention scores, block outputs and logits."""
+
+    defaults = {"max_position_embeddings": 2048} | dict.fromkeys(_MULTIPLIERS, 1.0)
+    supported_keys = "attention_bias", "mlp_bias", *_MULTIPLIERS
+
+    def parse_scales(self, hf: HfConfig) -> Scales:
+        scores = float(hf["attention_multiplier"])
+        if not scores > 0:
+            raise ValueError(f"attention_multiplier = {scores} is not positive")
+        return Scales(
+            embedding=float(hf["embedding_multiplier"]),
+            residual=float(hf["residual_multiplier"]),
+            scores=scores,
+            logits=1 / float(hf["logits_scaling"]),
+        )
+
+
+class GraniteMoe(Granite):
+    """Granite with experts, which the checkpoint stacks in one tensor for each projection."""
+
+    defaults = Granite.defaults | {"num_experts": 8, "num_experts_per_tok": 2}
+    supported_keys = "attention_bias", *_MULTIPLIERS
+    expert_names = ExpertNames(_EXPERT, "router.layer", _SHARED_MLP, shared_gate=None, stacked=True)
+
+    def has_experts(self, hf: HfConfig, index: int) -> bool:
+        return bool(hf["num_experts"])
+
+
+class GraniteMoeHybrid(GraniteMoe):
+    """Granite 4. Each layer has attention or Mamba-2, then a shared MLP and perhaps experts."""
+
+    defaults = GraniteMoe.defaults | {"shared_intermediate_size": 1024}
+    defaults |= {"mamba_n_heads": 128, "mamba_n_groups": 1, "mamba_d_state": 256}
+    defaults |= {"mamba_d_conv": 4, "mamba_expand": 2, "mamba_conv_bias": True}
+    intermediate_size_key = "shared_intermediate_size"
+    mlp_names = _SHARED_MLP
+
+    def has_rope(self, hf: HfConfig, index: int) -> bool:
+        return hf.get("position_embedding_type") == "rope"
+
+    def parse_experts(self, hf: HfConfig) -> ExpertsConfig:
+        return replace(super().parse_experts(hf), shared_size=hf.size("shared_intermediate_size"))
+
+    def parse_mamba(self, hf: HfConfig, index: int) -> MambaConfig | None:
+        types = hf.get("layers_block_type") or hf.get("layer_types")
+        layer_type = types[index] if types else "mamba"
+        if layer_type in ("attention", "full_attention"):
+            return None
+        if layer_type not in ("mamba", "linear_attention"):
+            raise StartupError(f"layer_types has {layer_type!r}, which is not supported")
+        if hf.size("mamba_n_groups") != 1:
+            raise NotNativeError(f"mamba_n_groups = {hf['mamba_n_groups']} has no native code")
+        heads, inner = hf.size("mamba_n_heads"), int(hf["mamba_expand"] * hf["hidden_size"])
+        if inner % heads or hf.get("mamba_d_head", "auto") not in ("auto", inner // heads):
+            raise ValueError("mamba_n_heads * mamba_d_head is not mamba_expand * hidden_size")
+        # transformers writes infinity as {"__float__": "Infinity"}.
+        shortest_step, longest_step = (
+            float(limit["__float__"] if isinstance(limit, dict) else limit)
+            for limit in hf.get("time_step_limit") or (0, math.inf)
+        )
+        return MambaConfig(
+            heads=heads,
+            head_dim=inner // heads,
+            state_size=hf.size("mamba_d_state"),
+            taps=hf.size("mamba_d_conv"),
+            conv_bias=bool(hf["mamba_conv_bias"]),
+            projection_bias=bool(hf.get("mamba_proj_bias")),
+            step_limits=(shortest_step, longest_step),
+        )

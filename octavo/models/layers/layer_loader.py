@@ -1,0 +1,53 @@
+"""What a decoder layer and its blocks load their weights through."""
+
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from octavo.models.config import LayerConfig, ModelConfig
+from octavo.models.kv_cache_spec import KVCacheSpec
+from octavo.models.layers.linear import Linear
+from octavo.models.loader.checkpoint import Checkpoint
+from octavo.models.loader.sharding import Shard, Span, fused
+from octavo_kernels.ops import Gate
+
+
+@dataclass(frozen=True)
+class LayerLoader:
+    """Loads one rank's part of one decoder layer. Tensor names are relative to the layer."""
+
+    checkpoint: Checkpoint
+    shard: Shard
+    config: ModelConfig  # with the sizes of the whole model, not of this rank
+    layer: LayerConfig
+    prefix: str  # such as "model.layers.3"
+    zero_centered_norms: bool
+    cache_specs: list[KVCacheSpec]  # the model's; a block that keeps a cache appends its own
+
+    @property
+    def hidden(self) -> Span:
+        """The hidden size, which every rank has whole."""
+        return Span.whole(self.config.hidden_size)
+
+    def head_spans(self) -> tuple[Span, Span]:
+        """Returns this rank's outputs of the query projection, and of the key or value one."""
+        sizes = replace(self.config, heads=self.layer.heads, kv_heads=self.layer.kv_heads)
+        queries, keys = self.shard.heads(sizes)
+        return queries.times(self.layer.head_dim), keys.times(self.layer.head_dim)
+
+    def norm(self, name: str, size: int | None = None) -> Tensor:
+        """Loads the weight of an RMSNorm, by default of the hidden size."""
+        size = size or self.config.hidden_size
+        return self.checkpoint.norm(f"{self.prefix}.{name}", size, self.zero_centered_norms)
+
+    def linear(
+        self,
+        names: list[str],
+        outputs: list[Span],
+        inputs: Span,
+        bias: bool,
+        gate: Gate = Gate.NONE,
+    ) -> Linear:
+        """Loads linear layers that read the same input, fused into one matmul."""
+        parts = fused([f"{self.prefix}.{name}" for name in names], outputs)
+        return self.checkpoint.linear(parts, inputs, bias, gate)

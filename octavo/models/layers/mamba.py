@@ -1,0 +1,53 @@
+"""The Mamba-2 block, which a hybrid model has in place of attention in some layers."""
+
+from octavo.models.config import MambaConfig
+from octavo.models.forward_context import ForwardContext
+from octavo.models.kv_cache_spec import RecurrentStateSpec
+from octavo.models.layers.layer_loader import LayerLoader
+from octavo.models.loader.sharding import Span, fused
+from octavo_kernels.ops import Kind, Recurrence, Rows
+
+
+class Mamba:
+    """A causal convolution and a selective scan. It cannot be split by tensor parallelism."""
+
+    def __init__(self, loader: LayerLoader, config: MambaConfig) -> None:
+        checkpoint, name, bias = loader.checkpoint, f"{loader.prefix}.mamba", config.projection_bias
+        inner, channels, heads = config.inner, config.channels, config.heads
+        sizes = [Span.whole(size) for size in (inner, channels, heads)]
+        # The checkpoint has the gates first, and the kernels want the channels first.
+        gates, inputs, steps = fused([f"{name}.in_proj"] * 3, sizes)
+        self.config = config
+        self.input = checkpoint.linear([inputs, gates, steps], loader.hidden, bias)
+        self.output = loader.linear(["mamba.out_proj"], [loader.hidden], Span.whole(inner), bias)
+        self.norm = loader.norm("mamba.norm", inner)
+        read, vector = checkpoint.floats, checkpoint.vector
+        filters = read(f"{name}.conv1d.weight", channels, 1, config.taps)[:, 0].T
+        offsets = read(f"{name}.conv1d.bias", channels) if config.conv_bias else filters[0] * 0
+        self.recurrence = Recurrence(
+            heads,
+            config.head_dim,
+            config.state_size,
+            config.taps,
+            filters=vector(filters.flatten()),
+            bias=vector(offsets),
+            step_bias=vector(read(f"{name}.dt_bias", heads)),
+            rates=vector(-read(f"{name}.A_log", heads).exp()),
+            skips=vector(read(f"{name}.D", heads)),
+            step_limits=config.step_limits,
+        )
+        self.spec = RecurrentStateSpec(self.recurrence)
+        loader.cache_specs.append(self.spec)
+
+    def __call__(self, ctx: ForwardContext, x: Rows) -> Rows:
+        ops, states, config = ctx.ops, ctx.caches[self.spec], self.config
+        projected = ctx.buffer("projected", config.projected)
+        self.input(ctx, projected, x)
+        convolved = ctx.buffer("convolved", config.channels)
+        ops.convolve(convolved, projected, self.recurrence, states, ctx.inputs.batch)
+        scanned = ctx.buffer("scanned", config.inner, Kind.EXACT)
+        ops.scan(scanned, projected, convolved, self.recurrence, states, ctx.inputs.batch)
+        y = ctx.drop_unsampled(ctx.rms_norm("mixed", scanned, self.norm, ctx.operand), self.spec)
+        out = ctx.buffer("output", x.width)
+        self.output(ctx, out, y)
+        return out
