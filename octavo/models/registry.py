@@ -18,6 +18,7 @@ FAMILIES = {
     "llama": "octavo.models.families.llama:Llama",
     "mistral": "octavo.models.families.mistral:Mistral",
     "mixtral": "octavo.models.families.mistral:Mixtral",
+    "olmo2": "octavo.models.families.olmo2:Olmo2",
     "phi3": "octavo.models.families.phi3:Phi3",
     "qwen2": "octavo.models.families.qwen:Qwen2",
     "qwen2_moe": "octavo.models.families.qwen:Qwen2Moe",
