@@ -1,4 +1,4 @@
-"""Gemma, Phi and Granite against transformers."""
+"""Gemma, Phi, Granite and OLMo against transformers."""
 
 import copy
 import json
@@ -129,6 +129,7 @@ OLDER = {
     | HYBRID
     | {"model_type": "granitemoehybrid", "num_local_experts": 0, "num_experts_per_tok": 0},
     "granite4-h-moe": SIZES | HYBRID | {"model_type": "granitemoehybrid", "mamba_d_head": 64},
+    "olmo2": SIZES | {"model_type": "olmo2", "rope_theta": 500000, "rope_scaling": None},
 }
 
 

@@ -1,4 +1,4 @@
-"""Small random models of Gemma, Phi and Granite, with every one of their features switched on."""
+"""Small random models of Gemma, Phi, Granite and OLMo, with all of their features switched on."""
 
 import copy
 import json
@@ -46,6 +46,7 @@ FAMILIES = {
         | {"mamba_proj_bias": True, "mamba_conv_bias": False, "mamba_d_conv": 3}
         | {"time_step_limit": (0.02, 0.3), "position_embedding_type": "rope"},
     ),
+    "olmo2": ("olmo2", {"attention_bias": True}),
 }
 
 
