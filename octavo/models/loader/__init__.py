@@ -1,1 +1,1 @@
-"""Finds, downloads and reads a checkpoint."""
+"""The model loader: finds, downloads and reads a checkpoint's weights and its tokeniser."""

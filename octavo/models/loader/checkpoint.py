@@ -1,4 +1,8 @@
-"""Turns a checkpoint's tensors into the ops' own weights, a layer at a time."""
+"""The weight loader: turns a checkpoint's tensors into the kernels' weights, a layer at a time.
+
+It shards, fuses and quantises them. A quantised checkpoint's tensors are read by its weight format,
+in `octavo/models/quantization/`.
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,15 +14,17 @@ from torch import Tensor
 from octavo.errors import StartupError
 from octavo.models.layers.linear import Linear, LowRank
 from octavo.models.loader.sharding import Part, Span
-from octavo.models.loader.tensors import Tensors
+from octavo.models.loader.tensors import FLOAT_TYPES, Tensors
 from octavo.models.lora.adapters import Adapters
-from octavo.models.quantization.formats import Fp8Format
+from octavo.models.quantization.registry import DEFAULT_FORMAT
+from octavo.models.quantization.weight_format import WeightFormat
 from octavo_kernels.ops import FP8, GROUP, Gate, Matrix, Ops, ceil_div
 from octavo_kernels.rounding import dequantize
 
 Parts = Sequence[Part]  # layers that are fused into one
+_Target = torch.dtype | None  # what to quantise floats to; None leaves them as they are
 
-_FLOATS = torch.bfloat16, torch.float16, torch.float32
+# What libraries call an FP8 KV cache's scale, after the attention layer's name. {0} is k or v.
 _CACHE_SCALES = (
     "{0}_scale",
     "{0}_proj.{0}_scale",
@@ -26,33 +32,43 @@ _CACHE_SCALES = (
     "{0}_proj.output_scale",
     "kv_scale",
 )
-_SPARE = (
-    "rotary_emb.inv_freq",
-    # Activations get scales of their own for each token, and formats with zero points are refused.
-    *(".input_scale", ".input_scale_ub", ".activation_scale", ".output_scale", "_zero_point"),
+# Tensors that any checkpoint may have and nothing reads. A weight format adds its own.
+_UNUSED_SUFFIXES = (
+    *("rotary_emb.inv_freq", ".output_scale"),
     *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale"),
 )
-_NOT_FOR_TEXT = "vision_tower.", "multi_modal_projector."
+_VISION_PREFIXES = "vision_tower.", "multi_modal_projector."
 
 
 class Checkpoint:
-    """`quantize` keeps a stored format as it is, or is the format to make if there is none."""
+    """What a model's layers read their weights from, by name.
+
+    `stored` is the format of a checkpoint that is quantised already, and `dtype` is the type of the
+    weights that are not quantised. If `quantize` is a type (FP8 or int8), a quantised checkpoint is
+    kept as it is and any other is quantised to that type. If it is None, a quantised checkpoint is
+    dequantised. `weight_bytes` counts what has been loaded.
+    """
 
     def __init__(
         self,
         tensors: Tensors,
-        stored: Fp8Format | None,
+        stored: WeightFormat | None,
         ops: Ops[Any, Any],
         dtype: torch.dtype,
         quantize: torch.dtype | None,
         adapters: Adapters,
     ) -> None:
-        self._tensors, self._stored, self._ops, self._dtype = tensors, stored, ops, dtype
+        self._tensors, self._ops, self._dtype = tensors, ops, dtype
+        self._format = stored or DEFAULT_FORMAT
+        self._quantizes_at_load = quantize is not None and stored is None
         self.quantize, self.adapters = quantize, adapters
         self.weight_bytes = 0
 
     def text_names(self, multimodal: bool) -> tuple[str, str]:
-        """Of the decoder and of the output layer. transformers saves a larger model in two ways."""
+        """Returns the names of the decoder and of the output layer.
+
+        transformers has saved the text part of a multimodal model under two sets of names.
+        """
         if not multimodal:
             return "model", "lm_head"
         if "model.language_model.norm.weight" in self._tensors:
@@ -60,53 +76,64 @@ class Checkpoint:
         return "language_model.model", "language_model.lm_head"
 
     def floats(self, name: str, *shape: int) -> Tensor:
+        """Reads a whole tensor as float32, on the host."""
         return self._tensors.read(name, shape).float()
 
     def vector(self, values: Tensor) -> Tensor:
+        """Hands a float32 vector to the kernels, and counts its bytes."""
         self.weight_bytes += 4 * len(values)
         return self._ops.vector(values)
 
     def norm(self, name: str, size: int, stored_less_one: bool = False) -> Tensor:
-        return self.vector(self.floats(f"{name}.weight", size) + stored_less_one)
+        """Reads an RMSNorm's weight. Gemma stores the weight minus one."""
+        return self.vector(self.floats(f"{name}.weight", size) + (1 if stored_less_one else 0))
 
     def linear(
         self, parts: Parts, inputs: Span, bias: bool = False, gate: Gate = Gate.NONE
     ) -> Linear:
-        """Of the ranks whose partial sums are added up, only the first adds the bias."""
-        biases = [
-            self._tensors.read(f"{name}.bias", (total,))[start:stop] * (inputs.start == 0)
-            for name, (start, stop, total) in parts
-            if bias
-        ]
-        self.weight_bytes += 4 * sum(map(len, biases))
-        matrices = self._fuse([parts], inputs, self.quantize)
-        joined = torch.cat(biases) if biases else None
+        """Reads one linear layer that fuses all `parts`, with its LoRA factors if it has any.
+
+        `inputs` are this rank's share of the inputs. With `gate`, the first half of the outputs
+        gates the second half.
+        """
+        fused_bias = self._read_bias(parts, inputs) if bias else None
+        matrices = self._read_fused([parts], inputs, self.quantize)
         if not (factors := self.adapters.factors(parts, inputs)):
-            return Linear(self._ops.weight(matrices, joined, gate))
+            return Linear(self._ops.weight(matrices, fused_bias, gate))
         down, up = (
             self._ops.weight(self._join([[Matrix(each)] for each in factor.to(self._dtype)]))
             for factor in factors
         )
         low_rank = LowRank(down, up, factors[0].shape[1], gate)
-        return Linear(self._ops.weight(matrices, joined), low_rank)
+        return Linear(self._ops.weight(matrices, fused_bias), low_rank)
 
     def experts(self, each: Sequence[Parts], inputs: Span, gate: Gate = Gate.NONE) -> Any:
-        return self._ops.weight(self._fuse(each, inputs, self.quantize), None, gate)
+        """Reads an MoE layer's weight, given the parts of each expert."""
+        return self._ops.weight(self._read_fused(each, inputs, self.quantize), None, gate)
 
     def router(self, parts: Parts, inputs: Span) -> Any:
-        """Never quantised here: it is small, and a near tie decides which experts run."""
-        return self._ops.weight(self._fuse([parts], inputs, None))
+        """Reads an MoE router's weight.
+
+        It is never quantised at load: it is small, and a near tie decides which experts run.
+        """
+        return self._ops.weight(self._read_fused([parts], inputs, None))
 
     def table(self, name: str, tokens: Span, width: int) -> Any:
-        """An embedding or an output layer. FP8's three mantissa bits are too few for logits."""
-        parts = [self._matrix(name, tokens, Span.whole(width), torch.int8)]
-        if tokens.partial:
+        """Reads this rank's `tokens` of an embedding table or an output layer.
+
+        These are quantised to int8, since FP8's three mantissa bits are too few for logits.
+        """
+        parts = [self._read_shard(name, tokens, Span.whole(width), torch.int8)]
+        if tokens.partial:  # a last row of zeros stands for the tokens that other ranks hold
             values, scales = parts[0].values[:1], parts[0].scales
             parts.append(Matrix(torch.zeros_like(values), None if scales is None else scales[:1]))
         return self._ops.weight(self._join([parts]))
 
     def cache_scales(self, attention: str) -> tuple[float, float]:
-        """Of an FP8 cache's keys and values. Of scales for each head, the largest serves all."""
+        """Returns the scales of keys and of values in an FP8 KV cache, or 1 where none is stored.
+
+        If each head has a scale, the largest is used for all.
+        """
 
         def scale(kind: str) -> float:
             names = (f"{attention}.{pattern.format(kind)}" for pattern in _CACHE_SCALES)
@@ -117,7 +144,10 @@ class Checkpoint:
         return scale("k"), scale("v")
 
     def tie(self, first: str, second: str, *shape: int) -> tuple[str, str]:
-        """The tables to read for two tied ones. As in transformers, two that differ stay apart."""
+        """Returns the names to read for two tied tables: one name twice, if they can be shared.
+
+        As in transformers, two stored tables that differ stay apart.
+        """
         stored = [name for name in (first, second) if f"{name}.weight" in self._tensors] or [first]
         if len(stored) == 2:
             one, other = (self._tensors.read(f"{name}.weight", shape) for name in stored)
@@ -126,28 +156,41 @@ class Checkpoint:
         return stored[0], stored[0]
 
     def finish(self) -> None:
-        """A tensor that nothing read means a model other than the one that we built."""
-        self.adapters.finish()
-        unread = [name for name in self._tensors.close() if not name.endswith(_SPARE)]
-        if unread := [n for n in unread if not n.removeprefix("model.").startswith(_NOT_FOR_TEXT)]:
-            raise StartupError(f"the checkpoint has {unread[0]}, which config.json has no use for")
+        """Closes the checkpoint, and refuses it if it has a tensor that no layer read.
 
-    def _fuse(
-        self, each: Sequence[Parts], inputs: Span, narrow: torch.dtype | None
-    ) -> list[Matrix]:
-        read = [[self._matrix(name, n, inputs, narrow) for name, n in p] for p in each]
-        return self._join(read)
+        Such a tensor means that the checkpoint is for another model than the one that was built.
+        """
+        self.adapters.finish()
+        for name in self._tensors.close():
+            unused = name.endswith(_UNUSED_SUFFIXES + self._format.unused_suffixes)
+            if not (unused or name.removeprefix("model.").startswith(_VISION_PREFIXES)):
+                raise StartupError(f"the checkpoint has {name}, which config.json has no use for")
+
+    def _read_bias(self, parts: Parts, inputs: Span) -> Tensor:
+        """Reads a fused layer's bias. Of ranks whose outputs are all-reduced, only one adds it."""
+        read = self._tensors.read
+        bias = torch.cat([read(f"{name}.bias", (s.total,))[s.start : s.stop] for name, s in parts])
+        self.weight_bytes += 4 * len(bias)
+        return bias if inputs.start == 0 else torch.zeros_like(bias)
+
+    def _read_fused(self, each: Sequence[Parts], inputs: Span, target: _Target) -> list[Matrix]:
+        """Reads one fused matrix for each set of parts."""
+        return self._join([[self._read_shard(*part, inputs, target) for part in p] for p in each])
 
     def _join(self, read: list[list[Matrix]]) -> list[Matrix]:
-        """One matrix for each set of parts, all in one format. Every part keeps its own scales."""
+        """Concatenates each set of parts into one matrix, and counts the bytes. Empties `read`.
+
+        Every part keeps its own scales. The matrices must all have one type, so if any part is not
+        quantised, all are dequantised.
+        """
         scales = [matrix.scales for parts in read for matrix in parts]
         mixed = any(scale is None for scale in scales)
         groups = max((scale[0].numel() for scale in scales if scale is not None), default=1)
         fused = []
         while read:
-            parts = read.pop(0)
+            parts = read.pop(0)  # so that each expert's parts are freed once they are joined
             if mixed:
-                fused.append(Matrix(torch.cat([self._widened(part) for part in parts])))
+                fused.append(Matrix(torch.cat([self._dequantized(part) for part in parts])))
                 continue
             codes = torch.cat([part.values.view(torch.uint8) for part in parts])
             columns = [p.scales.view(len(p.values), -1) for p in parts if p.scales is not None]
@@ -157,9 +200,12 @@ class Checkpoint:
         self.weight_bytes += sum(matrix.values.nbytes for matrix in fused)
         return fused
 
-    def _matrix(self, name: str, outputs: Span, inputs: Span, narrow: torch.dtype | None) -> Matrix:
-        """A row is rounded before it is cut, so the weights are the same at any number of ranks."""
-        matrix = self._rows(name, outputs, inputs.total, narrow)
+    def _read_shard(self, name: str, outputs: Span, inputs: Span, target: _Target) -> Matrix:
+        """Reads some outputs and some inputs of a layer's weight.
+
+        A row is quantised before it is cut, so the weights are the same at any number of ranks.
+        """
+        matrix = self._read_rows(name, outputs, inputs.total, target)
         if not inputs.partial:
             return matrix
         scales, (start, stop, _) = matrix.scales, inputs
@@ -172,55 +218,36 @@ class Checkpoint:
             scales = scales[:, start // GROUP : ceil_div(stop, GROUP)].contiguous()
         return Matrix(matrix.values[:, start:stop].contiguous(), scales)
 
-    def _rows(self, name: str, outputs: Span, inputs: int, narrow: torch.dtype | None) -> Matrix:
+    def _read_rows(self, name: str, outputs: Span, inputs: int, target: _Target) -> Matrix:
+        """Reads whole rows through the weight format, then quantises or dequantises as asked."""
         shape, rows = (outputs.total, inputs), slice(outputs.start, outputs.stop)
-        values = self._tensors.read(f"{name}.weight", shape)[rows]
-        if values.dtype == FP8:
-            if values.view(torch.int8).max() == 0x7F or values.view(torch.uint8).max() == 0xFF:
+        values, scales = self._format.read(self._tensors, name, shape, rows)
+        if scales is not None:
+            if values.dtype == FP8 and _has_fp8_nan(values):
                 raise StartupError(f"the checkpoint's {name}.weight holds NaN")
-            matrix = Matrix(values, self._weight_scales(name, *shape)[rows])
-            return matrix if self.quantize else Matrix(self._widened(matrix))
-        if values.dtype not in _FLOATS:
+            matrix = Matrix(values, scales)
+            return matrix if self.quantize else Matrix(self._dequantized(matrix))
+        if values.dtype not in FLOAT_TYPES:
             kind = str(values.dtype).removeprefix("torch.")
             raise StartupError(f"the checkpoint's {name}.weight is {kind}, which is not supported")
-        if not self.quantize or self._stored or narrow is None:
-            return Matrix(values.to(self._dtype))
-        matrix = self._ops.quantize(values, narrow)
-        if matrix.scales is not None and matrix.scales.isnan().any():
-            raise StartupError(f"the checkpoint's {name}.weight holds NaN or infinity")
-        return matrix
+        if self._quantizes_at_load and target:
+            return quantize_weight(self._ops, f"{name}.weight", values, target)
+        return Matrix(values.to(self._dtype))
 
-    def _weight_scales(self, layer: str, outputs: int, inputs: int) -> Tensor:
-        """For each output, or each output and group. Despite one name, both kinds multiply."""
-        name = f"{layer}.weight_scale_inv"
-        name = name if name in self._tensors else f"{layer}.weight_scale"
-        scales = self._scales(name)
-        scales = scales.flatten(0, 1) if scales.ndim == 3 else scales  # of stacked experts
-        found = [size for size in scales.shape if size > 1]
-        for rows, columns in [
-            *(self._stored.blocks if self._stored else ()),
-            (outputs, inputs),
-            (1, inputs),
-        ]:
-            grid = ceil_div(outputs, rows), ceil_div(inputs, columns)
-            if found == [size for size in grid if size > 1]:
-                by_row = scales.view(grid).repeat_interleave(rows, 0)[:outputs]
-                if grid[1] == 1:
-                    return by_row[:, 0]
-                return by_row.repeat_interleave(columns // GROUP, 1)[:, : ceil_div(inputs, GROUP)]
-        raise StartupError(
-            f"the checkpoint's {name} is {list(scales.shape)}, which fits neither the weight's "
-            f"{[outputs, inputs]} nor the blocks in its quantization_config"
-        )
-
-    def _scales(self, name: str) -> Tensor:
-        stored = self._tensors.read(name)
-        scales = stored.float()
-        if not (stored.is_floating_point() and (scales.isfinite() & (scales >= 0)).all()):
-            raise StartupError(f"the checkpoint's {name} is not a finite, positive float")
-        return scales
-
-    def _widened(self, matrix: Matrix) -> Tensor:
+    def _dequantized(self, matrix: Matrix) -> Tensor:
         if matrix.scales is None:
             return matrix.values
         return dequantize(matrix.values, matrix.scales).to(self._dtype)
+
+
+def quantize_weight(ops: Ops[Any, Any], name: str, values: Tensor, dtype: torch.dtype) -> Matrix:
+    """Rounds a weight to FP8 or int8, with a scale for each row. Refuses NaN and infinity."""
+    matrix = ops.quantize(values, dtype)
+    if matrix.scales is not None and matrix.scales.isnan().any():
+        raise StartupError(f"the checkpoint's {name} holds NaN or infinity")
+    return matrix
+
+
+def _has_fp8_nan(values: Tensor) -> bool:
+    """Looks for E4M3's two NaNs, 0x7F and 0xFF, which are the largest int8 and uint8."""
+    return bool(values.view(torch.int8).max() == 0x7F or values.view(torch.uint8).max() == 0xFF)

@@ -1,7 +1,7 @@
-"""Which part of each layer a rank holds, when several run one model.
+"""Tensor parallelism's sharding: which part of each layer a rank holds.
 
-A rank has some heads, some of each MLP's inner units and some of the vocabulary. The layers that
-read those give partial sums, which the ranks add up.
+A rank has some attention heads, some of each MLP's intermediate units and some of the vocabulary.
+The layers that read those give partial sums, which the ranks all-reduce.
 """
 
 import itertools
@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from octavo.errors import StartupError
 from octavo.models.config import ModelConfig
-from octavo.models.quantization.formats import GROUP
+from octavo.models.quantization.weight_format import GROUP
 
 
 class Span(NamedTuple):
-    """A stretch of one of a weight's dimensions."""
+    """The range `start:stop` of a weight's dimension, whose full size is `total`."""
 
     start: int
     stop: int
@@ -31,23 +31,28 @@ class Span(NamedTuple):
 
     @property
     def partial(self) -> bool:
+        """Whether it leaves out some of the dimension."""
         return self.size < self.total
 
     def times(self, factor: int) -> "Span":
+        """Scales the range, for example from heads to their channels."""
         return Span(self.start * factor, self.stop * factor, self.total * factor)
 
     def among(self, index: int, count: int) -> "Span":
-        """The same stretch of one of several matrices that lie in one tensor."""
-        return Span(
-            self.start + index * self.total, self.stop + index * self.total, count * self.total
-        )
+        """Returns this range within matrix `index` of `count` that are stacked in one tensor."""
+        offset = index * self.total
+        return Span(offset + self.start, offset + self.stop, count * self.total)
 
 
-Part = tuple[str, Span]  # a layer's name, and those of its outputs to keep
+Part = tuple[str, Span]  # a layer's name, and the range of its outputs to keep
 
 
 def fused(names: list[str], spans: list[Span]) -> list[Part]:
-    """Where all names are the same, that tensor holds the layers one after another."""
+    """Pairs each layer of a fused linear layer with the range of its outputs to read.
+
+    If all names are the same, the checkpoint is fused already: that one tensor holds the layers one
+    after another, as Phi-3's `qkv_proj` does.
+    """
     if len(set(names)) > 1:
         return list(zip(names, spans, strict=True))
     *offsets, total = itertools.accumulate((span.total for span in spans), initial=0)
@@ -59,11 +64,13 @@ def fused(names: list[str], spans: list[Span]) -> list[Part]:
 
 @dataclass(frozen=True)
 class Shard:
+    """One rank's place in a tensor-parallel group of `ranks`."""
+
     rank: int = 0
     ranks: int = 1
 
     def of(self, total: int, unit: int = 1) -> Span:
-        """As even a share as whole units allow."""
+        """Returns this rank's share of a dimension, as even as multiples of `unit` allow."""
         units = math.ceil(total / unit)
         if units < self.ranks:
             raise StartupError(f"a layer of {total} cannot be split over {self.ranks} ranks")
@@ -71,11 +78,17 @@ class Shard:
         return Span(start, min(stop, total), total)
 
     def inner(self, total: int) -> Span:
-        """Cut between groups of inputs that share a scale, if there is one for each rank."""
+        """Returns this rank's share of an MLP's intermediate units.
+
+        It cuts between the groups of inputs that share a scale, if each rank can get a group.
+        """
         return self.of(total, GROUP if total > GROUP * (self.ranks - 1) else 1)
 
     def heads(self, config: ModelConfig) -> tuple[Span, Span]:
-        """The query heads, and the KV heads that they read. Ranks may repeat a KV head."""
+        """Returns this rank's query heads, and the KV heads that they read.
+
+        With more ranks than KV heads, several ranks hold a copy of the same KV head.
+        """
         group = config.heads // config.kv_heads
         if self.ranks <= config.kv_heads:
             keys = self.of(config.kv_heads)
@@ -92,7 +105,11 @@ class Shard:
         return Span(first + start, first + stop, config.heads), Span(key, key + 1, config.kv_heads)
 
     def narrow(self, config: ModelConfig) -> ModelConfig:
-        """The sizes of what this rank computes. Its vocabulary ends in a blank, for others' ids."""
+        """Returns the config with the sizes of what this rank computes.
+
+        Its vocabulary has one more entry, a row of zeros that stands for the other ranks' token
+        ids.
+        """
         if self.ranks == 1:
             return config
         queries, keys = self.heads(config)

@@ -1,4 +1,4 @@
-"""Where a model's files are: in a folder, or on the hub."""
+"""Finds a model's files, in a local folder or on the Hugging Face Hub. Imports no torch."""
 
 import glob
 import json
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from octavo.errors import StartupError, one_line
-from octavo.models.quantization.formats import MODELOPT_FILE
+from octavo.models.quantization.modelopt import MODELOPT_FILE
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 INDEX = "model.safetensors.index.json"
@@ -20,14 +20,20 @@ TOKENIZER_FILES = [
     "merges.txt",
     "chat_template.*",
 ]
+# What is read of a model before its weights.
 SMALL_FILES = ["config.json", "generation_config.json", MODELOPT_FILE, INDEX, *TOKENIZER_FILES]
 _PICKLED = "pytorch_model.bin"
-# What a package with code of its own has no use for.
+# With remote code the whole repository is downloaded, except for these.
 _OTHER_FORMATS = ["*.onnx*", "*.gguf", "*.h5", "*.msgpack", "*.ot", "*.tflite", "original/*"]
 
 
 @dataclass(frozen=True)
 class ModelSource:
+    """Says where a model is, and downloads its files when they are asked for.
+
+    `model` is a folder or a hub id. The other fields are the settings of the same names.
+    """
+
     model: str
     revision: str | None = None
     download_dir: str | None = None
@@ -35,15 +41,23 @@ class ModelSource:
     trust_remote_code: bool = False
     onnx_file: str | None = None
 
+    @property
+    def code_patterns(self) -> list[str]:
+        """The patterns of the model's own code, which is downloaded only if it is trusted."""
+        return ["*.py"] if self.trust_remote_code else []
+
     def folder(self, progress: bool = False) -> Path:
-        """A folder with the model's configuration and tokeniser."""
-        folder = self.fetch(SMALL_FILES + ["*.py"] * self.trust_remote_code, progress)
+        """Returns a folder with the model's configuration and tokeniser. Downloads no weights."""
+        folder = self.fetch(SMALL_FILES + self.code_patterns, progress)
         if not (folder / "config.json").is_file():
             raise StartupError(f"model {self.model!r} has no config.json")
         return folder
 
     def weight_files(self, progress: bool = False) -> list[Path]:
-        """Safetensors, else pickles. With `onnx_file`, that graph and then its external data."""
+        """Returns the safetensors files, or the pickles if there are none.
+
+        With `onnx_file`, it returns that graph and then its external data.
+        """
         if self.onnx_file:
             return self._onnx_files(self.onnx_file, progress)
         files = self._shards(SINGLE, progress) or self._shards(_PICKLED, progress)
@@ -53,14 +67,15 @@ class ModelSource:
                 "if it is an ONNX export, give --onnx-file"
             )
         if self.trust_remote_code:  # its code may read any file beside them
-            pickles = ["pytorch_model*.bin"] * (files[0].suffix != ".bin")
+            pickles = [] if files[0].suffix == ".bin" else ["pytorch_model*.bin"]
             self.fetch(["*"], progress, _OTHER_FORMATS + pickles)
         return files
 
     def pinned(self, files: list[str] | None = None) -> "ModelSource":
-        """The same files, named so that a replica finds them wherever and whenever it starts.
+        """Returns this source with an absolute path or a commit hash in place of what may change.
 
-        What is no language model names the small `files` that it has.
+        A replica then finds the same files wherever and whenever it starts. For what is not a
+        language model, such as a LoRA adapter, `files` names small files that it has.
         """
         folder = self.fetch(files) if files else self.folder()
         if self._local().is_dir():
@@ -69,13 +84,17 @@ class ModelSource:
         return replace(self, revision=folder.name, download_dir=download_dir)
 
     def fetch(
-        self, patterns: list[str], progress: bool = False, leaving: list[str] | None = None
+        self, patterns: list[str], progress: bool = False, ignore: list[str] | None = None
     ) -> Path:
-        """A folder with those of the model's files that match."""
+        """Returns a folder that has the model's files that match `patterns` but not `ignore`.
+
+        A local model's own folder is returned as it is.
+        """
         if self._local().is_dir():
             return self._local()
         if self.model.startswith(("/", ".", "~")) or self._local().is_file():
             raise StartupError(f"model {self.model!r} is not a folder")
+        # Imported here, so that a local model never needs the hub's client.
         from huggingface_hub.errors import GatedRepoError
         from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
@@ -83,14 +102,7 @@ class ModelSource:
 
         (enable_progress_bars if progress else disable_progress_bars)()
         try:
-            return download(
-                self.model,
-                patterns,
-                leaving,
-                self.revision,
-                self.download_dir,
-                self.local_files_only,
-            )
+            return download(self, patterns, ignore)
         except Exception as error:  # the hub's client raises those of its HTTP library too
             if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
                 raise StartupError(
@@ -106,17 +118,20 @@ class ModelSource:
         return Path(self.model).expanduser()
 
     def _shards(self, single: str, progress: bool) -> list[Path]:
-        """As in transformers, a single file wins over an index."""
+        """Returns the file `single`, or else the shards that its index lists, or else nothing.
+
+        As in transformers, a single file wins over an index.
+        """
         index = f"{single}.index.json"
         folder = self.fetch([single, index], progress)
         if (folder / single).is_file():
             return [folder / single]
         if not (folder / index).is_file():
             return []
-        places = read_json(folder / index).get("weight_map")
-        if not (places and isinstance(places, dict)):
+        weight_map = read_json(folder / index).get("weight_map")
+        if not (weight_map and isinstance(weight_map, dict)):
             raise StartupError(f"{folder / index} lists no weights")
-        names = sorted(set(map(str, places.values())))
+        names = sorted(set(map(str, weight_map.values())))
         self.fetch(names, progress)
         for name in names:
             if not (folder / name).is_file():
@@ -124,17 +139,24 @@ class ModelSource:
         return [folder / name for name in names]
 
     def _onnx_files(self, given: str, progress: bool) -> list[Path]:
+        """Returns a graph and its external data. A bare name is looked for under onnx/ first."""
         stem = given.removesuffix(".onnx")
-        for name in [stem] if "/" in stem else [f"onnx/{stem}", stem]:
+        first = stem if "/" in stem else f"onnx/{stem}"
+        for name in [stem] if stem == first else [first, stem]:
             patterns = [glob.escape(name) + end for end in (".onnx", ".onnx[_.]data*", ".data")]
             folder = self.fetch(patterns, progress)
             if (folder / f"{name}.onnx").is_file():
                 return [file for pattern in patterns for file in sorted(folder.glob(pattern))]
-        place = stem if "/" in stem else f"onnx/{stem}"
-        raise StartupError(f"onnx_file is {given!r}, but model {self.model!r} has no {place}.onnx")
+        raise StartupError(f"onnx_file is {given!r}, but model {self.model!r} has no {first}.onnx")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
+    """Reads a JSON object. Any failure is a `StartupError` that names the file.
+
+    An `optional` file that does not exist counts as an empty object.
+    """
+    if optional and not path.is_file():
+        return {}
     try:
         value = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors by name, read one at a time."""
+"""Reads a checkpoint's tensors by name, one at a time, from safetensors files or torch pickles."""
 
 import collections
 import math
@@ -14,116 +14,105 @@ from torch import Tensor
 
 from octavo.errors import StartupError, one_line
 
-Progress = Callable[[int, int], None]  # tensors read, and in all
+Progress = Callable[[int, int], None]  # is given the number of tensors read, and their total
 
-# A mapping keeps every page read through it resident, and opening one parses the whole header.
+# A memory map keeps every page that was read through it resident, so a file is mapped anew after
+# this many bytes. Mapping it for each tensor would parse its whole header each time.
 _MAPPED_BYTES = 32 << 20
-_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+FLOAT_TYPES = torch.float32, torch.float16, torch.bfloat16  # of weights that are not quantised
+_SAFETENSORS_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 class Tensors(Protocol):
-    dtype: torch.dtype  # the 16 bits that suit its unquantised weights
+    """A source of named tensors that keeps track of which ones were read."""
+
+    dtype: torch.dtype  # the 16-bit type that suits its unquantised weights
 
     def __contains__(self, name: str) -> bool: ...
 
     def read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
-        """Stacked matrices count as one, if `shape` asks for that."""
+        """Returns a tensor. Raises `StartupError` if it is missing or does not have `shape`.
+
+        A stack of matrices, [experts, outputs, inputs], is flattened if `shape` is [experts *
+        outputs, inputs].
+        """
 
     def close(self) -> list[str]:
-        """Gives the names that nothing read."""
+        """Releases open files, and returns the names of the tensors that were never read."""
 
 
-class Safetensors:
+class TensorFiles:
+    """The `Tensors` of a checkpoint's files. Opening it names any file that is damaged.
+
+    `names` lists all tensors. `numel_by_dtype` counts their elements for each of `FLOAT_TYPES`, and
+    those of other types under other keys.
+    """
+
     def __init__(self, files: list[Path], progress: Progress | None = None) -> None:
         self._progress = progress
-        self._files: dict[str, Path] = {}
+        self._sources: dict[str, Path | Tensor] = {}  # a safetensors file, or an unpickled tensor
+        self.numel_by_dtype: collections.Counter[torch.dtype | None] = collections.Counter()
         self.dtype = torch.bfloat16
         for path in files:
-            with _open(path) as file:
-                for name in file.keys():  # noqa: SIM118
-                    self._files[name] = path
-                    if name.endswith(".weight") and file.get_slice(name).get_dtype() == "F16":
-                        self.dtype = torch.float16
-        self._unread = set(self._files)
+            if path.suffix == ".safetensors":
+                self._index_safetensors(path)
+            else:
+                self._index_pickle(path)
+        self.names = sorted(self._sources)
+        self._unread = set(self._sources)
         self._mapped: tuple[Path, Any] | None = None
         self._mapped_bytes = 0
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
-
-    def __len__(self) -> int:
-        return len(self._files)
+        return name in self._sources
 
     def read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
-        if name not in self._files:
+        if name not in self._sources:
             raise StartupError(f"the checkpoint lacks {name}")
-        path = self._files[name]
-        if not self._mapped or self._mapped[0] != path or self._mapped_bytes > _MAPPED_BYTES:
-            self._mapped, self._mapped_bytes = (path, _open(path)), 0
-        tensor: Tensor = self._mapped[1].get_tensor(name)
-        self._mapped_bytes += tensor.nbytes
+        source = self._sources[name]
+        tensor = self._read_mapped(source, name) if isinstance(source, Path) else source.detach()
         self._unread.discard(name)
         if self._progress:
-            self._progress(len(self._files) - len(self._unread), len(self._files))
-        return _shaped(name, tensor, shape)
+            self._progress(len(self._sources) - len(self._unread), len(self._sources))
+        if shape is None or tensor.shape == shape:
+            return tensor
+        if tensor.ndim == 3 and (len(tensor) * tensor.shape[1], tensor.shape[2]) == shape:
+            return tensor.flatten(0, 1)
+        found, wanted = list(tensor.shape), list(shape)
+        raise StartupError(
+            f"the checkpoint's {name} is {found}, but config.json calls for {wanted}"
+        )
 
     def close(self) -> list[str]:
         self._mapped = None
         return sorted(self._unread)
 
-
-class Pickles:
-    def __init__(self, files: list[Path], progress: Progress | None = None) -> None:
-        self._progress = progress
-        self._tensors = {name: t for path in files for name, t in _unpickle(path).items()}
-        self._unread = set(self._tensors)
-        half = any(tensor.dtype == torch.float16 for tensor in self._tensors.values())
-        self.dtype = torch.float16 if half else torch.bfloat16
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._tensors
-
-    def read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
-        if name not in self._tensors:
-            raise StartupError(f"the checkpoint lacks {name}")
-        self._unread.discard(name)
-        if self._progress:
-            self._progress(len(self._tensors) - len(self._unread), len(self._tensors))
-        return _shaped(name, self._tensors[name].detach(), shape)
-
-    def close(self) -> list[str]:
-        return sorted(self._unread)
-
-
-def open_tensors(files: list[Path], progress: Progress | None = None) -> Tensors:
-    return (Safetensors if files[0].suffix == ".safetensors" else Pickles)(files, progress)
-
-
-def survey(files: list[Path]) -> tuple[int, torch.dtype]:
-    """How many numbers they hold, and the type of most floats. It names a file that is damaged."""
-    counts: collections.Counter[torch.dtype | None] = collections.Counter()
-    for path in files:
-        if path.suffix != ".safetensors":
-            for tensor in _unpickle(path).values():
-                counts[tensor.dtype] += tensor.numel()
-            continue
+    def _index_safetensors(self, path: Path) -> None:
         with _open(path) as file:
-            for part in map(file.get_slice, file.keys()):
-                counts[_FLOATS.get(part.get_dtype())] += math.prod(part.get_shape())
-    return counts.total(), max(_FLOATS.values(), key=counts.__getitem__)
+            for name in file.keys():  # noqa: SIM118
+                self._sources[name], header = path, file.get_slice(name)
+                dtype = _SAFETENSORS_FLOATS.get(header.get_dtype())
+                self.numel_by_dtype[dtype] += math.prod(header.get_shape())
+                if name.endswith(".weight") and dtype == torch.float16:
+                    self.dtype = torch.float16
 
+    def _index_pickle(self, path: Path) -> None:
+        for name, tensor in _unpickle(path).items():
+            self._sources[name] = tensor
+            self.numel_by_dtype[tensor.dtype] += tensor.numel()
+            if tensor.dtype == torch.float16:
+                self.dtype = torch.float16
 
-def _shaped(name: str, tensor: Tensor, shape: tuple[int, ...] | None) -> Tensor:
-    if shape is None or tensor.shape == shape:
+    def _read_mapped(self, path: Path, name: str) -> Tensor:
+        if not self._mapped or self._mapped[0] != path or self._mapped_bytes > _MAPPED_BYTES:
+            self._mapped, self._mapped_bytes = (path, _open(path)), 0
+        tensor: Tensor = self._mapped[1].get_tensor(name)
+        self._mapped_bytes += tensor.nbytes
         return tensor
-    if tensor.ndim == 3 and (len(tensor) * tensor.shape[1], tensor.shape[2]) == shape:
-        return tensor.flatten(0, 1)
-    raise StartupError(
-        f"the checkpoint's {name} is {list(tensor.shape)}, but config.json calls for {list(shape)}"
-    )
 
 
 def _unpickle(path: Path) -> dict[str, Tensor]:
+    """Loads a torch pickle with `weights_only`, so that it can run no code."""
     try:
         found = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError as error:

@@ -1,1 +1,1 @@
-"""LoRA adapters."""
+"""LoRA adapters: their PEFT configs and their weights. `layers/linear.py` applies them."""

@@ -1,4 +1,4 @@
-"""LoRA adapters' weights, stacked like experts so that one batch can mix them."""
+"""Loads LoRA adapters' weights, stacked like an MoE's experts so that a batch can mix them."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -9,29 +9,29 @@ from torch import Tensor
 from octavo.errors import StartupError
 from octavo.models.loader.sharding import Part, Span
 from octavo.models.loader.source import ModelSource
-from octavo.models.loader.tensors import open_tensors
+from octavo.models.loader.tensors import TensorFiles
 from octavo.models.lora.config import adapter_weights, read_adapter_config
 
-_IN_DECODER = re.compile(r"\blayers\.\d+\..*")  # what comes before depends on the class it wrapped
+_IN_DECODER = re.compile(r"\blayers\.\d+\..*")
 
 
 class _Adapter:
+    """One adapter's weights. Those for a vision tower are ignored."""
+
     def __init__(self, name: str, source: ModelSource) -> None:
         self._name, self._config = name, read_adapter_config(name, source)
-        self._tensors = open_tensors([adapter_weights(name, source)])
-        self._keys = {_place(key): key for key in self._tensors.close() if "vision" not in key}
-        self._unread = set(self._keys.values())
+        self._tensors = TensorFiles([adapter_weights(name, source)])
+        self._keys = {_layer_key(key): key for key in self._tensors.names if "vision" not in key}
         if not self._keys:
             raise StartupError(f"adapter {name!r} has no weights")
 
     def read(self, layer: str, outputs: int, inputs: int) -> tuple[Tensor, Tensor] | None:
-        """A, and B with the scale in it."""
-        keys = [self._keys.get(_place(f"{layer}.lora_{side}.weight"), "") for side in "AB"]
+        """Returns a layer's A and its scaled B, or None if the adapter leaves that layer alone."""
+        keys = [self._keys.get(_layer_key(f"{layer}.lora_{side}.weight"), "") for side in "AB"]
         if not any(keys):
             return None
         if not all(keys):
             raise StartupError(f"adapter {self._name!r} has only half of {layer}: {max(keys)}")
-        self._unread -= set(keys)
         a, b = (self._tensors.read(key).float() for key in keys)
         if a.shape[1:] != (inputs,) or not len(a) or b.shape != (outputs, len(a)):
             raise StartupError(
@@ -45,44 +45,53 @@ class _Adapter:
         return a, b
 
     def finish(self) -> None:
-        if self._unread:
+        """Refuses the adapter if it has a weight that no layer read."""
+        if unread := set(self._tensors.close()) & set(self._keys.values()):
             raise StartupError(
-                f"adapter {self._name!r} has {min(self._unread)}, but only this model's attention, "
+                f"adapter {self._name!r} has {min(unread)}, but only this model's attention, "
                 "Mamba and dense MLP layers take adapters"
             )
 
 
 class Adapters:
+    """All the LoRA adapters that one model serves, by name."""
+
     def __init__(self, sources: Mapping[str, ModelSource]) -> None:
         self.names = tuple(sources)
-        self._each = [_Adapter(name, source) for name, source in sources.items()]
+        self._adapters = [_Adapter(name, source) for name, source in sources.items()]
 
     def factors(self, parts: Sequence[Part], inputs: Span) -> tuple[Tensor, Tensor] | None:
-        """[1 + adapters, rank, inputs] and [1 + adapters, outputs, rank], for a fused layer.
+        """Returns a fused layer's stacked A and B matrices, or None if no adapter changes it.
 
-        The first is zero, for the base model. Each part has ranks of its own.
+        They are [1 + adapters, rank, inputs] and [1 + adapters, outputs, rank]. Index 0 is all
+        zeros, for the base model. Each part of the layer has its own range of the rank dimension.
         """
         downs, ups = [], []
         outputs = sum(span.size for _, span in parts)
         for layer, total in {name: span.total for name, span in parts}.items():
-            found = [adapter.read(layer, total, inputs.total) for adapter in self._each]
-            if not (rank := max((len(pair[0]) for pair in found if pair), default=0)):
+            found = [adapter.read(layer, total, inputs.total) for adapter in self._adapters]
+            rank = max((len(pair[0]) for pair in found if pair), default=0)
+            if not rank:
                 continue
-            downs.append(down := torch.zeros(1 + len(found), rank, inputs.size))
-            ups.append(up := torch.zeros(1 + len(found), outputs, rank))
+            down = torch.zeros(1 + len(found), rank, inputs.size)
+            up = torch.zeros(1 + len(found), outputs, rank)
+            own_outputs = torch.cat([torch.full((s.size,), name == layer) for name, s in parts])
             for index, pair in enumerate(found, 1):
                 if pair:
                     a, b = pair
                     rows = [b[span.start : span.stop] for name, span in parts if name == layer]
-                    mine = [torch.full((span.size,), name == layer) for name, span in parts]
                     down[index, : len(a)] = a[:, inputs.start : inputs.stop]
-                    up[index, torch.cat(mine), : len(a)] = torch.cat(rows)
+                    up[index, own_outputs, : len(a)] = torch.cat(rows)
+            downs.append(down)
+            ups.append(up)
         return (torch.cat(downs, 1), torch.cat(ups, 2)) if downs else None
 
     def finish(self) -> None:
-        for adapter in self._each:
+        """Refuses any adapter that has a weight that no layer read."""
+        for adapter in self._adapters:
             adapter.finish()
 
 
-def _place(key: str) -> str:
+def _layer_key(key: str) -> str:
+    """Drops what precedes "layers.N." in a name. That depends on the class that PEFT wrapped."""
     return found[0] if (found := _IN_DECODER.search(key)) else key

@@ -1,1 +1,5 @@
-"""Weight formats."""
+"""Weight formats: the kinds of quantised checkpoint that the native back end loads.
+
+Each format is one module, listed in `registry.py`. `weight_format.py` says what such a module
+provides, and `export.py` writes a checkpoint for `octavo quantize`.
+"""

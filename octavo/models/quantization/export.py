@@ -1,4 +1,4 @@
-"""Writes a model as a compressed-tensors FP8 checkpoint, a shard at a time."""
+"""`octavo quantize`: writes a model as a compressed-tensors FP8 checkpoint, a shard at a time."""
 
 import contextlib
 import json
@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
@@ -16,13 +15,15 @@ import octavo_kernels
 from octavo import machine
 from octavo.errors import StartupError, one_line
 from octavo.models.config import read_config
+from octavo.models.loader.checkpoint import quantize_weight
 from octavo.models.loader.source import INDEX, SINGLE, SMALL_FILES, ModelSource, read_json
-from octavo.models.loader.tensors import Progress, Tensors, open_tensors
-from octavo.models.quantization.formats import MODELOPT_FILE
+from octavo.models.loader.tensors import FLOAT_TYPES, Progress, TensorFiles
+from octavo.models.quantization.modelopt import MODELOPT_FILE
 from octavo_kernels.ops import FP8
 
 _SHARD_BYTES = 2 << 30
-_KEPT = "lm_head", "gate", "shared_expert_gate"  # the output layer and the routers
+# The linear layers that are not quantised: the output layer and the MoE routers.
+_IGNORED = "lm_head", "gate", "shared_expert_gate"
 _FP8 = {"type": "float", "num_bits": 8, "symmetric": True}
 
 
@@ -32,7 +33,10 @@ def export_fp8(
     progress: Progress | None = None,
     shard_bytes: int = _SHARD_BYTES,
 ) -> None:
-    """config.json comes last, and a failure leaves nothing behind."""
+    """Writes the FP8 checkpoint into `out`, which must be new or empty.
+
+    config.json is the last file to appear, and a failure leaves nothing behind.
+    """
     folder = source.folder()
     config = read_config(folder)
     if config.stored:
@@ -40,96 +44,103 @@ def export_fp8(
     if config.multimodal:
         raise StartupError(f"model {source.model!r} has a vision tower, which is not supported")
     try:
-        with _drafting(out) as draft:
-            tensors = open_tensors(source.weight_files(progress=True), progress)
+        with _staging_folder(out) as staging:
+            tensors = TensorFiles(source.weight_files(progress=True), progress)
             for pattern in [*SMALL_FILES, "LICENSE*"]:
                 for path in folder.glob(pattern):
                     if path.is_file() and path.name not in (INDEX, MODELOPT_FILE):
-                        shutil.copyfile(path, draft / path.name)
-            names = tensors.close()
-            _write_shards(draft, _quantized(tensors, names), shard_bytes)
-            _write_config(draft / "config.json", names)
+                        shutil.copyfile(path, staging / path.name)
+            _write_shards(staging, _quantize_layers(tensors), shard_bytes)
+            _write_config(staging / "config.json", tensors.names)
     except (OSError, SafetensorError) as error:
         raise StartupError(f"cannot write {out}: {one_line(error)}") from error
 
 
 @contextlib.contextmanager
-def _drafting(out: Path) -> Iterator[Path]:
-    """A folder inside `out`, which may be a mount point or the working directory."""
+def _staging_folder(out: Path) -> Iterator[Path]:
+    """Yields a folder to write into, and on success moves its files into `out`, config.json last.
+
+    The folder is inside `out`, because `out` may be a mount point or the working directory, which a
+    rename cannot replace.
+    """
     new = not out.exists()
     if not new and (not out.is_dir() or any(out.iterdir())):
         raise StartupError(f"{out} exists already; name a new or an empty folder")
     out.mkdir(parents=True, exist_ok=True)
     try:
-        with tempfile.TemporaryDirectory(prefix="unfinished-", dir=out) as draft:
-            yield Path(draft)
-            for path in sorted(Path(draft).iterdir(), key=lambda path: path.name == "config.json"):
+        with tempfile.TemporaryDirectory(prefix="unfinished-", dir=out) as staging:
+            yield Path(staging)
+            files = Path(staging).iterdir()
+            for path in sorted(files, key=lambda path: path.name == "config.json"):
                 path.rename(out / path.name)
     finally:
         if new and not any(out.iterdir()):
             out.rmdir()
 
 
-def _quantized(tensors: Tensors, names: list[str]) -> Iterator[dict[str, Tensor]]:
+def _quantize_layers(tensors: TensorFiles) -> Iterator[dict[str, Tensor]]:
+    """Yields what to store for each tensor: itself, or FP8 values and a scale for each row."""
     ops = octavo_kernels.create("cpu", machine.usable_cores())
-    for name in names:
+    for name in tensors.names:
         tensor, layer = tensors.read(name), name.removesuffix(".weight")
-        if tensor.ndim < 2 or layer.rpartition(".")[2] in (*_KEPT, "embed_tokens", "conv1d"):
+        if tensor.ndim < 2 or layer.rpartition(".")[2] in (*_IGNORED, "embed_tokens", "conv1d"):
             yield {name: tensor.clone()}
             continue
         if tensor.ndim > 2:
             raise StartupError(
                 f"the checkpoint's {name} stacks its experts, which is not supported"
             )
-        if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        if tensor.dtype not in FLOAT_TYPES:
             raise StartupError(f"the checkpoint's {name} is {tensor.dtype}, not a wide float")
-        matrix = ops.quantize(tensor, FP8)
-        if matrix.scales is None or matrix.scales.isnan().any():
-            raise StartupError(f"the checkpoint's {name} holds NaN or infinity")
+        matrix = quantize_weight(ops, name, tensor, FP8)
+        assert matrix.scales is not None
         yield {name: matrix.values, f"{layer}.weight_scale": matrix.scales[:, None]}
 
 
 def _write_shards(folder: Path, layers: Iterator[dict[str, Tensor]], shard_bytes: int) -> None:
+    """Writes safetensors files of about `shard_bytes`, and an index if there are several."""
     shards: list[list[str]] = []
-    held: dict[str, Tensor] = {}
+    pending: dict[str, Tensor] = {}
     size = total = 0
 
-    def flush() -> None:
-        save_file(held, folder / str(len(shards)), {"format": "pt"})
-        shards.append(list(held))
-        held.clear()
+    def flush() -> None:  # a shard gets its final name once their number is known
+        save_file(pending, folder / str(len(shards)), {"format": "pt"})
+        shards.append(list(pending))
+        pending.clear()
 
     for layer in layers:
         added = sum(tensor.nbytes for tensor in layer.values())
-        if held and size + added > shard_bytes:
+        if pending and size + added > shard_bytes:
             flush()
             size = 0
-        held |= layer
+        pending |= layer
         size, total = size + added, total + added
     flush()
-    places: dict[str, str] = {}
+    sharded = len(shards) > 1
+    weight_map: dict[str, str] = {}
     for index, names in enumerate(shards):
-        file = f"model-{index + 1:05}-of-{len(shards):05}.safetensors" if shards[1:] else SINGLE
+        file = f"model-{index + 1:05}-of-{len(shards):05}.safetensors" if sharded else SINGLE
         # safetensors makes its files private, and a server may run as another user.
         shutil.copymode(folder / "config.json", (folder / str(index)).rename(folder / file))
-        places |= dict.fromkeys(names, file)
-    if shards[1:]:
-        listing = {"metadata": {"total_size": total}, "weight_map": places}
-        (folder / INDEX).write_text(json.dumps(listing, indent=2))
+        weight_map |= dict.fromkeys(names, file)
+    if sharded:
+        index_file = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        (folder / INDEX).write_text(json.dumps(index_file, indent=2))
 
 
 def _write_config(path: Path, names: list[str]) -> None:
+    """Adds the `quantization_config` to config.json. `names` are the original tensors' names."""
     layers = [name.removesuffix(".weight") for name in names]
     scheme = {
         "targets": ["Linear"],
         "weights": _FP8 | {"strategy": "channel", "dynamic": False},
         "input_activations": _FP8 | {"strategy": "token", "dynamic": True},
     }
-    described = {
+    quant_config = {
         "quant_method": "compressed-tensors",
         "format": "float-quantized",
         "quantization_status": "compressed",
         "config_groups": {"group_0": scheme},
-        "ignore": sorted({"lm_head", *(n for n in layers if n.rpartition(".")[2] in _KEPT)}),
+        "ignore": sorted({"lm_head", *(n for n in layers if n.rpartition(".")[2] in _IGNORED)}),
     }
-    path.write_text(json.dumps(read_json(path) | {"quantization_config": described}, indent=2))
+    path.write_text(json.dumps(read_json(path) | {"quantization_config": quant_config}, indent=2))

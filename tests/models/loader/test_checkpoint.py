@@ -1,3 +1,5 @@
+"""The native loader reads a checkpoint as transformers does, and names what it cannot read."""
+
 import shutil
 
 import pytest

@@ -47,7 +47,7 @@ def by_peft(model, source):
     return logits(tuned, IDS + [FORCED] * (STEPS - 1))[-STEPS:, 1:]
 
 
-def asking(adapter, name="target"):
+def request_for(adapter, name="target"):
     return replace(request(name, IDS, STEPS, logit_bias={FORCED: 100}), adapter=adapter)
 
 
@@ -61,7 +61,7 @@ def in_one_batch(engine):
         return sample(sequences)
 
     engine.runner.sample = watch
-    run(engine, *(asking(name, str(name)) for name in names))
+    run(engine, *(request_for(name, str(name)) for name in names))
     engine.runner.sample = sample
     return dict(zip(names, torch.stack(steps, 1), strict=True))
 
@@ -112,7 +112,7 @@ def test_an_answer_has_the_same_bits_alone_mixed_and_chunked(tuned):
     mixed = in_one_batch(load(folder, lora_modules=adapters))
     engine = load(folder, lora_modules=adapters, max_num_batched_tokens=7, threads=1)
     for name, expected in mixed.items():
-        assert torch.equal(logits_of(engine, asking(name))[0][:, 1:], expected)
+        assert torch.equal(logits_of(engine, request_for(name))[0][:, 1:], expected)
 
 
 def test_cached_prefixes_are_shared_only_within_an_adapter(dense):
@@ -121,7 +121,7 @@ def test_cached_prefixes_are_shared_only_within_an_adapter(dense):
     engine = load(folder, lora_modules=adapters)
     for cached in 0, 32:
         for name in expected:
-            found, output = logits_of(engine, asking(name))
+            found, output = logits_of(engine, request_for(name))
             assert output.cached_tokens == cached and torch.equal(found[:, 1:], expected[name])
 
 
@@ -134,7 +134,7 @@ def test_an_adapter_of_gemma3_with_its_vision_tower_applies_to_the_text(tmp_path
 
 def test_a_request_for_an_adapter_that_is_not_loaded_is_refused(dense):
     with pytest.raises(RequestError, match="'other'"):
-        load(dense[0], lora_modules=dense[2]).check(asking("other"))
+        load(dense[0], lora_modules=dense[2]).check(request_for("other"))
 
 
 @pytest.fixture

@@ -1,3 +1,5 @@
+"""`octavo quantize` writes a checkpoint that octavo and transformers both read."""
+
 import shutil
 import subprocess
 from pathlib import Path

@@ -1,0 +1,76 @@
+"""The interface of a weight format.
+
+A format is a module of this package with two functions (`FormatModule`). `claims` says which
+checkpoints are its own, and `parse` turns their `quantization_config` into a `WeightFormat`, which
+reads their layers. `fp8.py` is a complete example.
+
+The front end parses config.json too, in processes that have no torch. So a format's module imports
+neither torch nor the kernels, and works through the methods of the tensors that it is given.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NoReturn, Protocol
+
+from octavo.errors import StartupError
+
+GROUP = 128  # inputs of a linear layer that share a scale, as in octavo_kernels.ops
+
+QuantConfig = Mapping[str, Any]  # the `quantization_config` of config.json
+# Importing these two would import torch.
+Tensor = Any  # torch.Tensor
+Tensors = Any  # octavo.models.loader.tensors.Tensors
+
+
+class WeightFormat(Protocol):
+    """Reads the layers of one checkpoint into one of the kernels' weight types.
+
+    Make it a frozen dataclass: it is a field of the model's config, whose `repr` goes into the
+    fingerprint.
+    """
+
+    @property
+    def name(self) -> str:
+        """What /health reports as `runtime.checkpoint_format`."""
+
+    @property
+    def unused_suffixes(self) -> tuple[str, ...]:
+        """The endings of the tensors that may stay unread. Any other unread one is an error."""
+
+    def read(
+        self, tensors: Tensors, layer: str, shape: tuple[int, int], rows: slice
+    ) -> tuple[Tensor, Tensor | None]:
+        """Returns the values and the scales of some `rows` of a layer's weight.
+
+        It is called for every linear layer and embedding table, quantised or not. `layer` is a name
+        such as "model.layers.0.mlp.up_proj", and `shape` is the whole weight's (outputs, inputs).
+        The values are [rows, inputs], in one of the kernels' weight types:
+
+        - bfloat16, float16 or float32, with no scales;
+        - FP8 (E4M3), with float32 scales of [rows], or of [rows, groups] for each `GROUP` inputs;
+        - int8, with float32 scales of [rows]. Only the CPU kernels have int8 linear layers.
+
+        A weight is its value times its scale. The loader does the rest: it shards the inputs, fuses
+        layers, and dequantises under `quantization: none`. Layers that it fuses, such as q_proj,
+        k_proj and v_proj, must not mix FP8 and int8.
+        """
+
+
+class FormatModule(Protocol):
+    """The functions of a format's module. `method` is the checkpoint's `quant_method`."""
+
+    def claims(self, method: str, config: QuantConfig) -> bool:
+        """Whether the checkpoint is in this format."""
+
+    def parse(self, method: str, config: QuantConfig) -> WeightFormat | None:
+        """Returns the checkpoint's reader, or None if its weights are not quantised after all.
+
+        Calls `refuse` for a variant that it cannot read. This runs before weights are downloaded.
+        """
+
+
+def refuse(what: str, error: type[StartupError] = StartupError) -> NoReturn:
+    """Rejects a checkpoint. With `NotNativeError`, the transformers back end may still load it."""
+    raise error(
+        f"the checkpoint is quantised as {what}, which has no native code: serve one in FP8 "
+        "(E4M3), or the unquantised one, which is quantised at load"
+    )
