@@ -1,4 +1,4 @@
-"""For the tests of models that transformers or ONNX Runtime runs."""
+"""Helpers that compare an engine's logits with those of a torch model."""
 
 import torch
 
@@ -22,11 +22,12 @@ def torch_logits(model, ids, keep):
 
 
 def neighbours(*lengths, tokens=9):
+    """Returns requests with prompts of these lengths, to share a batch with the one under test."""
     return [request(str(n), random_ids(n, n), tokens + n % 7) for n in lengths]
 
 
 def error_of(model, engine, *others):
-    """Of each of twelve tokens' logits, beside the model's own on the whole text."""
+    """Returns the relative error of each of twelve tokens' logits, against the torch model's."""
     logits, output = logits_of(engine, *others, request("target", PROMPT, 12))
     return relative_error(logits, torch_logits(model, PROMPT + output.tokens[:-1], 12), 1)
 

@@ -1,4 +1,4 @@
-"""transformers models as ONNX graphs, with the names and files that onnx-community's have."""
+"""Exports transformers models as ONNX graphs, with the names and files of onnx-community's."""
 
 import copy
 import io
@@ -93,7 +93,7 @@ def export(
 
 
 def quantize(source: Path, path: Path) -> None:
-    """To 4 bits in blocks of 32."""
+    """Quantises a graph's matmuls to 4 bits, in blocks of 32."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     with mock.patch.object(logging, "basicConfig"):  # or the import makes every logger talk
         from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer

@@ -86,7 +86,7 @@ class TinkerForCausalLM(PreTrainedModel, GenerationMixin):
 
 
 def save(folder, **sizes):
-    """Gives the model as its own runtime runs it."""
+    """Writes the package, and returns the model with its own runtime started."""
     torch.manual_seed(0)
     model = TinkerForCausalLM(TinkerConfig(**sizes)).eval().requires_grad_(False)
     for parameter in model.parameters():

@@ -1,4 +1,7 @@
-"""Runs steps on a model that keeps a cache of its own: prompts alone, and streams in batches."""
+"""The model runner for a model that keeps a cache of its own in place of the paged KV cache.
+
+Each prefill runs alone, and decodes run in padded batches.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,88 +10,106 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from octavo.engine.runner.cache_layout import CacheLayout, Held, Side
+from octavo.engine.runner.cache_layout import CacheLayout, CacheRow, PaddingSide
 from octavo.engine.sample.sampler import Sampler
 from octavo.engine.startup.backend_selection import NO_KV_TRANSFER
 from octavo.engine.step import Chunk, Limits
-from octavo.models.backends.stepper import Stepper
+from octavo.models.backends.own_cache_model import OwnCacheModel
 from octavo_kernels.ops import Ops
 
-_FREE_PADDING = 2048  # tokens; beyond them, a batch has no more padding than text
+# A decode batch may have as many tokens of padding as of text, and this many more.
+_FREE_PADDING = 2048
 
 
 @dataclass(frozen=True)
-class Driver:
-    """A model, and what it can do with its cache."""
+class OwnCacheExecutor:
+    """Runs prefills and decodes on a model, in the ways that the capability probe found to work."""
 
-    stepper: Stepper
+    model: OwnCacheModel
     layout: CacheLayout | None = None  # without one, every step reads the whole text again
-    continues: bool = False  # whether a cache takes several more tokens at once
-    padding: Side | None = None  # without it, streams take turns
+    chunked_prefill: bool = False  # whether a cache takes several more tokens at once
+    padding_side: PaddingSide | None = None  # without one, sequences decode one at a time
 
-    def extend(self, ids: Sequence[int], held: Held | None, keep: int) -> tuple[Tensor, Held]:
-        """Gives the logits of the last `keep` ids."""
-        start, device = held.length if held else 0, self.stepper.device
+    def prefill(
+        self, ids: Sequence[int], cached: CacheRow | None, keep: int
+    ) -> tuple[Tensor, CacheRow]:
+        """Runs one sequence's `ids` after what is `cached` of it, if anything.
+
+        Returns the logits of the last `keep` ids, and the sequence's new cache.
+        """
+        start, device = cached.length if cached else 0, self.model.device
         end = start + len(ids)
-        logits, cache = self.stepper(
+        logits, cache = self.model(
             torch.tensor([ids], device=device),
             torch.arange(start, end, device=device)[None],
             torch.ones(1, end, dtype=torch.int64, device=device),
-            held and self._cache_of([held]),
+            cached and self._cache_of([cached]),
             keep,
         )
-        return logits[0], Held(cache, end, 0, 1, end)
+        return logits[0], CacheRow(cache, end, 0, 1, end)
 
-    def decode(self, ids: Sequence[int], parts: Sequence[Held]) -> tuple[Tensor, list[Held]]:
-        """One more token for each."""
-        device, width = self.stepper.device, max(part.length for part in parts) + 1
+    def decode(
+        self, ids: Sequence[int], parts: Sequence[CacheRow]
+    ) -> tuple[Tensor, list[CacheRow]]:
+        """Runs one more token of each sequence. Returns their logits and their new cache rows."""
+        device, width = self.model.device, max(part.length for part in parts) + 1
         lengths = torch.tensor([[part.length] for part in parts], device=device)
         mask = torch.arange(width, device=device) <= lengths
-        if self.padding == "left":
+        if self.padding_side == "left":
             mask = mask.flip(1)
         if self.layout and not self.layout.grows:
             mask = torch.ones_like(mask)
         given = torch.tensor(ids, device=device)[:, None], lengths, mask.long()
-        logits, cache = self.stepper(*given, self._cache_of(parts), 1)
-        after = [Held(cache, p.length + 1, row, len(parts), width) for row, p in enumerate(parts)]
-        return logits[:, 0], after
+        logits, cache = self.model(*given, self._cache_of(parts), 1)
+        rows = [CacheRow(cache, p.length + 1, i, len(parts), width) for i, p in enumerate(parts)]
+        return logits[:, 0], rows
 
-    def _cache_of(self, parts: Sequence[Held]) -> Any:
-        """A batch that nobody has joined or left goes on with its cache."""
-        cache = parts[0].cache
-        if all(
-            p.cache is cache and (p.row, p.rows) == (i, len(parts)) for i, p in enumerate(parts)
-        ):
+    def _cache_of(self, parts: Sequence[CacheRow]) -> Any:
+        """Returns one cache with these rows. A batch that nobody joined or left needs no copy."""
+        cache, size = parts[0].cache, len(parts)
+        if all(p.cache is cache and (p.row, p.rows) == (i, size) for i, p in enumerate(parts)):
             return cache
-        assert self.layout and self.padding
-        return self.layout.join(parts, self.padding)
+        assert self.layout and self.padding_side
+        return self.layout.join(parts, self.padding_side)
 
 
 class OwnCacheRunner:
-    """A sequence's `state` is taken before a call that may spoil it, and can be made anew."""
+    """Runs the scheduler's steps through an `OwnCacheExecutor`, in place of a `ModelRunner`.
 
-    def __init__(self, driver: Driver, ops: Ops[Any, Any], limits: Limits, vocabulary: int) -> None:
-        self._driver, self._step, self.ops = driver, limits.max_tokens, ops
+    Each sequence's state is its `CacheRow`. It is taken away before each call, since a call that
+    fails may leave the cache half updated. A sequence without a state is prefilled again.
+    """
+
+    def __init__(
+        self, executor: OwnCacheExecutor, ops: Ops[Any, Any], limits: Limits, vocabulary: int
+    ) -> None:
+        self._executor, self._max_tokens, self.ops = executor, limits.max_tokens, ops
         count = torch.zeros(1, dtype=torch.int32, device=ops.device)
         self.logits = ops.rows(limits.max_sequences, vocabulary, count)
         self.sample = Sampler(ops, self.logits)
         self.drawn = self.sample.drawn
 
     def forward(self, chunks: list[Chunk]) -> None:
-        """Leaves a row of `logits` for each chunk that samples, then those that score prompts."""
-        found: dict[Chunk, Tensor] = {}  # the logits of its last tokens
-        streams = [c for c in chunks if c.length == 1 and self._driver.layout and _is_current(c)]
-        for batch in self._batches(streams):
+        """Runs one step.
+
+        It leaves a row of `logits` for each chunk that samples, and then the rows for prompt
+        logprobs.
+        """
+        executor = self._executor
+        results: dict[Chunk, Tensor] = {}  # the logits of each chunk's last tokens
+        decoding = [c for c in chunks if c.length == 1 and executor.layout and _is_current(c)]
+        for batch in self._decode_batches(decoding):
             ids = [chunk.sequence.tokens[chunk.sequence.computed] for chunk in batch]
-            logits, states = self._driver.decode(ids, [_take_state(chunk) for chunk in batch])
+            logits, states = executor.decode(ids, [_take_state(chunk) for chunk in batch])
             for chunk, row, state in zip(batch, logits.split(1), states, strict=True):
-                found[chunk], chunk.sequence.state = row, state
+                results[chunk], chunk.sequence.state = row, state
         for chunk in chunks:
-            if chunk not in found and (self._driver.continues or chunk.samples or chunk.scores):
-                found[chunk] = self._read(chunk)
-        rows = [found[chunk][-1:] for chunk in chunks if chunk.samples]
-        rows += [found[chunk][: len(chunk.scores)] for chunk in chunks if chunk.scores]
-        self.logits.count.fill_(count := sum(map(len, rows)))
+            if chunk not in results and (executor.chunked_prefill or chunk.samples or chunk.scores):
+                results[chunk] = self._prefill(chunk)
+        rows = [results[chunk][-1:] for chunk in chunks if chunk.samples]
+        rows += [results[chunk][: len(chunk.scores)] for chunk in chunks if chunk.scores]
+        count = sum(map(len, rows))
+        self.logits.count.fill_(count)
         if count:
             self.logits.data[:count, : self.logits.width] = torch.cat(rows)
 
@@ -99,29 +120,36 @@ class OwnCacheRunner:
         raise TypeError(NO_KV_TRANSFER)
 
     def wait(self) -> None:
+        """Waits until the device has finished the step."""
         if self.ops.device.type == "cuda":
             torch.cuda.synchronize()
 
-    def _read(self, chunk: Chunk) -> Tensor:
-        driver, sequence = self._driver, chunk.sequence
+    def _prefill(self, chunk: Chunk) -> Tensor:
+        """Runs one chunk alone. Without chunked prefill, it runs the text from its start."""
+        executor, sequence = self._executor, chunk.sequence
         tokens, first = sequence.tokens, sequence.computed
-        start, end, held = 0, first + chunk.length, _take_state(chunk)
-        if driver.continues:
-            for at in () if held else range(0, first, self._step):
-                _, held = driver.extend(tokens[at : min(at + self._step, first)].tolist(), held, 1)
-            start = first
+        end, cached = first + chunk.length, _take_state(chunk)
+        start = first if executor.chunked_prefill else 0
+        if not (start and cached):
+            # The cache was lost or cannot be continued, so the text before `start` runs again.
+            cached = None
+            for at in range(0, start, self._max_tokens):
+                earlier = tokens[at : min(at + self._max_tokens, start)]
+                _, cached = executor.prefill(earlier.tolist(), cached, 1)
         keep = end - chunk.scores.start if chunk.scores else 1
-        logits, held = driver.extend(tokens[start:end].tolist(), held if start else None, keep)
-        sequence.state = held if driver.layout else None
+        logits, cached = executor.prefill(tokens[start:end].tolist(), cached, keep)
+        sequence.state = cached if executor.layout else None
         return logits
 
-    def _batches(self, streams: list[Chunk]) -> Iterator[list[Chunk]]:
-        layout, batch, spare = self._driver.layout, list[Chunk](), _FREE_PADDING
-        for chunk in sorted(streams, key=lambda chunk: -chunk.sequence.computed):
+    def _decode_batches(self, decoding: list[Chunk]) -> Iterator[list[Chunk]]:
+        """Groups decodes into batches of similar lengths, so that padding stays bounded."""
+        layout, batch, spare = self._executor.layout, list[Chunk](), _FREE_PADDING
+        for chunk in sorted(decoding, key=lambda chunk: -chunk.sequence.computed):
             length = chunk.sequence.computed
             if batch and layout and layout.grows:
+                # Its text adds to the allowance, and its padding, longest - length, takes from it.
                 spare += 2 * length - batch[0].sequence.computed
-            if batch and (spare < 0 or not self._driver.padding):
+            if batch and (spare < 0 or not self._executor.padding_side):
                 yield batch
                 batch, spare = [], _FREE_PADDING
             batch.append(chunk)
@@ -130,11 +158,13 @@ class OwnCacheRunner:
 
 
 def _is_current(chunk: Chunk) -> bool:
+    """Whether the sequence has a cache of exactly the tokens before this chunk."""
     state = chunk.sequence.state
     return state is not None and bool(state.length == chunk.sequence.computed)
 
 
 def _take_state(chunk: Chunk) -> Any:
+    """Removes the sequence's cache, and returns it if it is current."""
     state = chunk.sequence.state if _is_current(chunk) else None
     chunk.sequence.state = None
     return state

@@ -1,10 +1,14 @@
-"""Builds an engine around a model that transformers or ONNX Runtime runs."""
+"""Builds an engine around a model that transformers or ONNX Runtime runs.
+
+A transformers model gets paged attention if the capability probe allows it. Any other, and every
+ONNX graph, keeps a cache of its own.
+"""
 
 import functools
 import gc
 import logging
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -12,7 +16,7 @@ from octavo import machine
 from octavo.engine.block_pool import BlockPool
 from octavo.engine.config import EngineConfig
 from octavo.engine.core import Engine
-from octavo.engine.runner.capability_probe import LENGTH, CapabilityProbe
+from octavo.engine.runner.capability_probe import PROBE_LENGTH, CapabilityProbe
 from octavo.engine.runner.model_runner import ModelRunner
 from octavo.engine.runner.own_cache_runner import OwnCacheRunner
 from octavo.engine.scheduler import Scheduler
@@ -22,138 +26,141 @@ from octavo.engine.startup.profiling import room_after_profiling
 from octavo.engine.step import Limits
 from octavo.engine.types import RuntimeInfo
 from octavo.errors import one_line
-from octavo.models.backends.onnx import OnnxStepper
+from octavo.models.backends.onnx import OnnxModel
 from octavo.models.hf_config.overrides import read_config_json
 from octavo.models.loader.tensors import Progress
-from octavo_kernels.ops import FP8, CacheShape, Ops, ceil_div
-
-if TYPE_CHECKING:
-    from octavo.models.backends.transformers.paged_attention import Paged
+from octavo_kernels.ops import FP8, Ops
 
 logger = logging.getLogger(__name__)
 
+# The scheduler's `costly_context` for a model whose attention sizes are not known.
 _COSTLY_CONTEXT = 4096
-_COPIES = 4  # of an own cache during a step: the old one, the new one, and as much padding
-_LEAST_TOKEN_BYTES = 4096  # so that a cache that does not grow gets no endless pool
+# A step holds the old and the new copy of a model's own cache, and each may be half padding.
+_CACHE_COPIES = 4
+_MIN_TOKEN_BYTES = 4096  # so that a cache that does not grow gets no endless pool
 
 
 def load_onnx(config: EngineConfig, plan: BackendPlan) -> Engine:
+    """Builds an engine on ONNX Runtime."""
     ops, files = resolution.choose_ops(config, graphs=False), config.source.weight_files()
     size = sum(file.stat().st_size for file in files)
     memory_budget.require_for_weights(config, size)
     raw = read_config_json(config.source.folder(), config.hf_overrides)
-    stepper = OnnxStepper(files, raw, config.device, resolution.threads_of(config))
+    model = OnnxModel(files, raw, config.device, resolution.threads_of(config))
     torch.set_num_threads(1)  # its threads would spin on the cores that ONNX Runtime needs
     with memory_budget.running(config):
-        trial = CapabilityProbe(stepper, stepper.dtype == "float32")
-    runtime = _runtime(config, plan, ops, stepper.weight_bytes, stepper.dtype)
-    runtime = replace(runtime, kernels=stepper.provider)
-    return _on_own_cache(config, plan, ops, runtime, trial)
+        probe = CapabilityProbe(model, model.dtype == "float32")
+    runtime = _runtime_info(config, plan, ops, model.weight_bytes, model.dtype)
+    runtime = replace(runtime, kernels=model.provider)
+    return _own_cache_engine(config, plan, ops, runtime, probe)
 
 
 @resolution.reporting_kernel_failures()
 def load_transformers(config: EngineConfig, plan: BackendPlan, progress: Progress | None) -> Engine:
-    # Here, because importing transformers' models takes seconds.
-    from octavo.engine.startup.transformers_loader import host
-    from octavo.models.backends.transformers.paged_attention import (
-        CachePositionsError,
-        NotPagedError,
-        Paged,
-    )
-    from octavo.models.backends.transformers.stepper import Pretrained
+    """Builds an engine on transformers, with paged attention if the model passes the probe."""
+    # Imported here, because importing transformers' models takes seconds.
+    from octavo.engine.startup.transformers_loader import load_transformers_model
+    from octavo.models.backends.transformers import paged_attention
+    from octavo.models.backends.transformers.linear_ops import LinearOps
+    from octavo.models.backends.transformers.model import TransformersModel
 
     logger.info("transformers runs this model, since %s", plan.reason)
     ops, limits = resolution.choose_ops(config, graphs=False), _limits(config)
-    with memory_budget.allocating(config, "weights"), ops.checking():  # it tries out the experts
-        hosted = host(config, plan, ops, limits, progress)
-    hosted.products.forget()
+    # The kernel check is on, since replacing a model's experts runs them.
+    with memory_budget.allocating(config, "weights"), ops.checking():
+        linear_ops = LinearOps(ops, limits.max_tokens, limits.max_sequences)
+        loaded = load_transformers_model(config, plan, linear_ops, progress)
+    linear_ops.clear_recordings()
     gc.collect()
     machine.return_freed_memory()
     machine.reuse_freed_memory()
     with ops.checking(), memory_budget.running(config):
-        pretrained = Pretrained(hosted.model, ops.device)
-        trial = CapabilityProbe(pretrained, hosted.dtype == torch.float32)
+        pretrained = TransformersModel(loaded.model, ops.device)
+        probe = CapabilityProbe(pretrained, loaded.dtype == torch.float32)
         try:
-            paged = Paged(pretrained, ops, trial.vocabulary, max(plan.context_length, LENGTH))
-            if not _agrees(paged, trial, limits, hosted.dtype):
-                raise NotPagedError("its logits were not its own when that was tried")
+            length = max(plan.context_length, PROBE_LENGTH)
+            paged = paged_attention.PagedAttentionModel(pretrained, ops, probe.vocabulary, length)
+            caches = functools.partial(paged.allocate, limits.block_size, loaded.dtype)
+            if not probe.paged_attention_works(paged, caches, limits):
+                raise paged_attention.NotPagedError(
+                    "its logits were not its own when that was tried"
+                )
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # its code meets a mask and a cache that it may not expect
             logger.warning("the model gets no paged attention: %s", one_line(error))
-            paged, trial.may_pad = None, not isinstance(error, CachePositionsError)
-    hosted.products.forget()
+            paged, probe.may_pad = None, not isinstance(error, paged_attention.CachePositionsError)
+    linear_ops.clear_recordings()
+    dtype = str(loaded.dtype).removeprefix("torch.")
     runtime = replace(
-        _runtime(config, plan, ops, hosted.weight_bytes, str(hosted.dtype).removeprefix("torch.")),
-        quantization=hosted.quantization,
-        checkpoint_format=hosted.stored,
-        report=hosted.report,
+        _runtime_info(config, plan, ops, loaded.weight_bytes, dtype),
+        quantization=loaded.quantization,
+        checkpoint_format=loaded.stored,
+        report=loaded.report,
     )
     if paged is None:
-        return _on_own_cache(config, plan, ops, runtime, trial)
+        return _own_cache_engine(config, plan, ops, runtime, probe)
 
-    shapes = paged.shapes(config.block_size, FP8 if config.kv_cache_dtype == "fp8" else hosted.kv)
-    caches = functools.partial(_caches, ops, shapes)
+    kv_dtype = FP8 if config.kv_cache_dtype == "fp8" else loaded.kv_dtype
+    shapes = paged.shapes(config.block_size, kv_dtype)
+    caches = functools.partial(paged.allocate, config.block_size, kv_dtype)
+    # The costly context is the length at which a token's attention costs as much as its weights.
     width = sum(2 * call.heads * call.head_dim for call in paged.calls)
-    limits = resolution.choose_limits(config, hosted.layer_parameters // width)
+    limits = resolution.choose_limits(config, loaded.layer_parameters // width)
     free = functools.partial(memory_budget.free_memory, config)
     with memory_budget.allocating(config, "buffers"):
         room = room_after_profiling(paged, caches, limits, plan.context_length, free)
-    hosted.products.forget()
+    linear_ops.clear_recordings()
     block_bytes = sum(map(ops.block_bytes, shapes))
     blocks = resolution.choose_blocks(config, limits, plan.context_length, room, block_bytes)
     with memory_budget.allocating(config, "KV cache"):
         runner = ModelRunner(paged, caches(blocks), limits, plan.context_length)
-    runtime = replace(runtime, kv_cache_dtype=ops.cache_dtype(shapes[0]))
-    return _engine(runner, limits, blocks, runtime, plan)
+    runtime = replace(runtime, kv_cache_dtype=ops.cache_dtype(shapes[0]), num_blocks=blocks)
+    return _engine(runner, limits, runtime, plan)
 
 
-def _agrees(paged: "Paged", trial: CapabilityProbe, limits: Limits, dtype: torch.dtype) -> bool:
-    blocks = 2 * ceil_div(LENGTH, limits.block_size)
-    caches = _caches(paged.ops, paged.shapes(limits.block_size, dtype), blocks)
-    return trial.agrees(ModelRunner(paged, caches, limits, LENGTH), limits)
-
-
-def _caches(ops: Ops[Any, Any], shapes: list[CacheShape], blocks: int) -> list[Any]:
-    return [cache for shape in shapes for cache in ops.cache(shape, blocks)]
-
-
-def _on_own_cache(
+def _own_cache_engine(
     config: EngineConfig,
     plan: BackendPlan,
     ops: Ops[Any, Any],
     runtime: RuntimeInfo,
-    trial: CapabilityProbe,
+    probe: CapabilityProbe,
 ) -> Engine:
+    """Builds an engine for a model that keeps its own cache.
+
+    Its block pool holds no data. It only lets the scheduler account for the cache's memory.
+    """
     with memory_budget.running(config):
-        driver = trial.own_cache()
-    layout, limits = driver.layout, replace(_limits(config), prefix_caching=False)
+        executor = probe.choose_executor()
+    layout, limits = executor.layout, replace(_limits(config), prefix_caching=False)
     if config.kv_cache_dtype == "fp8":
         logger.warning("kv_cache_dtype is fp8, but the model keeps a cache of its own")
     if layout is None:
-        logger.warning("the model's cache failed its trial, so each token reads the whole text")
-    elif driver.padding is None:
+        logger.warning("the model's cache failed its probe, so each token reads the whole text")
+    elif executor.padding_side is None:
         logger.warning("the model cannot decode texts of different lengths together")
-    if state_bytes := _COPIES * layout.state_bytes if layout else 0:
+    state_bytes = _CACHE_COPIES * layout.state_bytes if layout else 0
+    if state_bytes:
         slots = memory_budget.count_slots(config, state_bytes, limits.max_sequences)
         limits = replace(limits, max_sequences=slots)
     room = memory_budget.free_memory(config) - state_bytes * limits.max_sequences
-    token_bytes = max(_COPIES * layout.token_bytes if layout else 0, _LEAST_TOKEN_BYTES)
+    token_bytes = max(_CACHE_COPIES * layout.token_bytes if layout else 0, _MIN_TOKEN_BYTES)
     block_bytes = token_bytes * config.block_size
     blocks = resolution.choose_blocks(config, limits, plan.context_length, room, block_bytes)
-    runtime = replace(runtime, cache="own" if layout else "none", batched=bool(driver.padding))
-    return _engine(
-        OwnCacheRunner(driver, ops, limits, trial.vocabulary), limits, blocks, runtime, plan
-    )
+    cache, batched = "own" if layout else "none", bool(executor.padding_side)
+    runtime = replace(runtime, cache=cache, batched=batched, num_blocks=blocks)
+    runner = OwnCacheRunner(executor, ops, limits, probe.vocabulary)
+    return _engine(runner, limits, runtime, plan)
 
 
 def _limits(config: EngineConfig) -> Limits:
     return resolution.choose_limits(config, _COSTLY_CONTEXT)
 
 
-def _runtime(
+def _runtime_info(
     config: EngineConfig, plan: BackendPlan, ops: Ops[Any, Any], weight_bytes: int, dtype: str
 ) -> RuntimeInfo:
+    """Returns what both back ends report in /health. The number of blocks is filled in later."""
     return RuntimeInfo(
         device=config.device,
         backend=plan.backend,
@@ -169,11 +176,8 @@ def _runtime(
 
 
 def _engine(
-    runner: ModelRunner | OwnCacheRunner,
-    limits: Limits,
-    blocks: int,
-    runtime: RuntimeInfo,
-    plan: BackendPlan,
+    runner: ModelRunner | OwnCacheRunner, limits: Limits, runtime: RuntimeInfo, plan: BackendPlan
 ) -> Engine:
-    runtime = replace(runtime, num_blocks=blocks, prefix_caching=limits.prefix_caching)
-    return Engine(runner, Scheduler(limits, BlockPool(blocks)), runtime, plan.context_length)
+    scheduler = Scheduler(limits, BlockPool(runtime.num_blocks))
+    runtime = replace(runtime, prefix_caching=limits.prefix_caching)
+    return Engine(runner, scheduler, runtime, plan.context_length)

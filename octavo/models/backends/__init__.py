@@ -1,1 +1,1 @@
-"""Models that transformers or ONNX Runtime runs, for want of a native family."""
+"""The fallback back ends: transformers and ONNX Runtime run models that have no native family."""

@@ -1,4 +1,4 @@
-"""An exported decoder on ONNX Runtime. The graph's own inputs say what its cache is."""
+"""The ONNX Runtime back end: runs an exported decoder. The graph's inputs say what its cache is."""
 
 import mmap
 import os
@@ -13,7 +13,7 @@ from torch.utils.dlpack import from_dlpack
 from octavo.errors import StartupError, one_line
 
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
-# With each type's number in ONNX.
+# ONNX Runtime's name of each type, with the torch type and its number in ONNX.
 _TYPES = {
     "tensor(float)": (torch.float32, 1),
     "tensor(int32)": (torch.int32, 6),
@@ -22,7 +22,7 @@ _TYPES = {
     "tensor(float16)": (torch.float16, 10),
     "tensor(bfloat16)": (torch.bfloat16, 16),
 }
-# With the ranks that each may have.
+# The inputs that can be fed besides the cache, with the numbers of dimensions that each may have.
 _INPUTS = {
     "input_ids": (2,),
     "attention_mask": (2,),
@@ -33,12 +33,16 @@ _INPUTS = {
 _KV = "past_key_values"
 
 
-class OnnxStepper:
-    """`files` are the graph and then its external data. The cache maps input names to tensors."""
+class OnnxModel:
+    """An `OwnCacheModel` on an ONNX Runtime session.
+
+    `files` are the graph and then its external data, and `config` is config.json. The cache is a
+    dict from the names of the graph's past_* inputs to tensors.
+    """
 
     def __init__(self, files: list[Path], config: dict[str, Any], device: str, threads: int):
         graph = files[0]
-        self._session, self._lent = _open(files, device, threads)
+        self._session, self._mapped = _open_session(files, device, threads)
         self.provider: str = self._session.get_providers()[0]
         self.device = torch.empty(0, device=device).device  # with its index
         self.weight_bytes = sum(file.stat().st_size for file in files)
@@ -47,15 +51,16 @@ class OnnxStepper:
         try:
             _check_inputs(list(self._inputs.values()))
             outputs = {output.name for output in self._session.get_outputs()}
-            self._presents = _presents([past.name for past in pasts], outputs)
+            self._presents = _present_names([past.name for past in pasts], outputs)
             text = config | (config.get("text_config") or {})
-            self._shapes = {past.name: _first_shape(past, text) for past in pasts}
+            self._shapes = {past.name: _empty_cache_shape(past, text) for past in pasts}
         except ValueError as error:
             raise StartupError(f"{graph} {error}") from None
         kind = next((past for past in pasts if past.name.startswith(_KV)), pasts[0]).type
         self.dtype = str(_TYPES[kind][0]).removeprefix("torch.")
         # ONNX Runtime refuses the null address that torch gives an empty tensor.
-        self._somewhere = torch.zeros(1, device=self.device)
+        self._placeholder = torch.zeros(1, device=self.device)
+        # Run one token now, so that a graph that cannot run fails at start.
         one = torch.ones(1, 1, dtype=torch.int64, device=self.device)
         try:
             self(one - 1, one - 1, one, None, 1)
@@ -79,12 +84,16 @@ class OnnxStepper:
         return logits, dict(zip(self._shapes, presents, strict=True))
 
     def _run(self, values: dict[str, Tensor]) -> list[Tensor]:
-        """Tensors cross by address, so a cache stays on its device."""
-        binding, held = self._session.io_binding(), []
+        """Runs the graph, and returns the logits and then the new cache's tensors.
+
+        Tensors are bound by address, so a cache stays on its device.
+        """
+        binding, alive = self._session.io_binding(), []  # the tensors must outlive the run
         for name, given in self._inputs.items():
             dtype, number = _TYPES[given.type]
-            held.append(value := values[name].to(dtype).contiguous())
-            place, address = value.device, value.data_ptr() or self._somewhere.data_ptr()
+            value = values[name].to(dtype).contiguous()
+            alive.append(value)
+            place, address = value.device, value.data_ptr() or self._placeholder.data_ptr()
             binding.bind_input(name, place.type, place.index or 0, number, value.shape, address)
         for name in "logits", *self._presents:
             binding.bind_output(name, self.device.type, self.device.index or 0)
@@ -96,7 +105,8 @@ class OnnxStepper:
         return [from_dlpack(outputs.dlpack_at(index)) for index in range(len(outputs))]
 
 
-def _open(files: list[Path], device: str, threads: int) -> tuple[Any, list[mmap.mmap]]:
+def _open_session(files: list[Path], device: str, threads: int) -> tuple[Any, list[mmap.mmap]]:
+    """Returns an inference session, and the memory maps that must outlive it."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or its import starts an uploader
     try:
         import onnxruntime
@@ -120,12 +130,13 @@ def _open(files: list[Path], device: str, threads: int) -> tuple[Any, list[mmap.
     start = partial(onnxruntime.InferenceSession, graph, options, providers, enable_fallback=0)
     try:
         try:
-            session, lent = start(), []
+            session, mapped = start(), []
         except Exception as error:
-            # It follows no link out of the graph's folder, and the hub's cache is made of such.
+            # ONNX Runtime follows no symlink out of the graph's folder, and the hub's cache
+            # consists of such links.
             if "escapes" not in str(error) or not any(file.is_symlink() for file in data):
                 raise
-            lent = _lend(options, data)
+            mapped = _map_external_data(options, data)
             session = start()
     except Exception as error:  # ONNX Runtime's errors share no other base
         raise StartupError(f"cannot load {graph}: {one_line(error)}") from error
@@ -134,11 +145,11 @@ def _open(files: list[Path], device: str, threads: int) -> tuple[Any, list[mmap.
             f"onnxruntime could not start its {provider}: "
             "install the CUDA and cuDNN that it was built for, or give --device cpu"
         )
-    return session, lent
+    return session, mapped
 
 
-def _lend(options: Any, data: list[Path]) -> list[mmap.mmap]:
-    """Gives the files as memory, which must outlive the session."""
+def _map_external_data(options: Any, data: list[Path]) -> list[mmap.mmap]:
+    """Gives ONNX Runtime the external data files as memory maps, and returns those maps."""
     maps = []
     for file in data:
         with file.open("rb") as opened:
@@ -150,6 +161,7 @@ def _lend(options: Any, data: list[Path]) -> list[mmap.mmap]:
 
 
 def _check_inputs(inputs: list[Any]) -> None:
+    """Raises `ValueError` unless the graph takes input_ids, and only inputs that can be fed."""
     for given in inputs:
         name, rank = given.name, len(given.shape)
         if name not in _INPUTS and not name.startswith("past_"):
@@ -160,7 +172,8 @@ def _check_inputs(inputs: list[Any]) -> None:
         raise ValueError("takes no input_ids")
 
 
-def _presents(pasts: list[str], outputs: set[str]) -> list[str]:
+def _present_names(pasts: list[str], outputs: set[str]) -> list[str]:
+    """Returns the name of the output that holds the next value of each past_* input."""
     if "logits" not in outputs:
         raise ValueError("gives no logits")
     if not pasts:
@@ -175,13 +188,17 @@ def _presents(pasts: list[str], outputs: set[str]) -> list[str]:
     return presents
 
 
-def _first_shape(past: Any, config: dict[str, Any]) -> list[int]:
-    """Of one row before any token: no keys or values, and states of their full size."""
+def _empty_cache_shape(past: Any, config: dict[str, Any]) -> list[int]:
+    """Returns a past_* input's shape for one row before any token, without the batch dimension.
+
+    Keys and values have a length of 0, and recurrent states have their full size.
+    """
     kind, sizes = past.name.partition(".")[0], past.shape[1:]
     unknown = [axis for axis, size in enumerate(sizes) if not isinstance(size, int)]
     if kind == _KV and not unknown:
         raise ValueError(f"fixes the length of {past.name}: choose an export whose cache grows")
-    stated = [0] * len(sizes) if kind == _KV and len(unknown) == 1 else _stated(kind, config)
+    # Where keys or values have only one open size, it is their length.
+    stated = [0] * len(sizes) if kind == _KV and len(unknown) == 1 else _config_shape(kind, config)
     shape = []
     for axis, size in enumerate(sizes):
         found = stated[axis] if axis in unknown and len(stated) == len(sizes) else size
@@ -194,8 +211,8 @@ def _first_shape(past: Any, config: dict[str, Any]) -> list[int]:
     return shape
 
 
-def _stated(kind: str, config: dict[str, Any]) -> list[int | None]:
-    """What config.json says of that shape."""
+def _config_shape(kind: str, config: dict[str, Any]) -> list[int | None]:
+    """Returns the sizes that config.json gives for a kind of cache, with None for any it lacks."""
 
     def size(*keys: str) -> int | None:
         return next((int(config[key]) for key in keys if config.get(key)), None)
@@ -211,4 +228,6 @@ def _stated(kind: str, config: dict[str, Any]) -> list[int | None]:
     if kind == "past_conv":
         channels = inner and state and inner + 2 * (size("mamba_n_groups") or 1) * state
         return [channels, size("mamba_d_conv")]
-    return [heads, width or (inner and heads and inner // heads), state] * (kind == "past_ssm")
+    if kind == "past_ssm":
+        return [heads, width or (inner and heads and inner // heads), state]
+    return []

@@ -14,7 +14,7 @@ from openai._streaming import SSEDecoder
 from torch.nn.functional import pad
 
 from octavo.errors import StartupError
-from octavo.models.backends.onnx import OnnxStepper
+from octavo.models.backends.onnx import OnnxModel
 from octavo.models.loader.source import ModelSource
 from tests.support import mock_hub
 from tests.support.backends import PROMPT, assert_matches, engine_of, neighbours, torch_logits
@@ -58,19 +58,19 @@ def graph(exports, tmp_path):
     return shutil.copytree(exports["hybrid"][0], tmp_path / "copy") / "onnx/hybrid.onnx"
 
 
-def stepper_of(graph, device="cpu"):
+def onnx_model_of(graph, device="cpu"):
     folder = graph.parent.parent
     files = ModelSource(str(folder), onnx_file=graph.stem).weight_files()
-    return OnnxStepper(files, json.loads((folder / "config.json").read_text()), device, 1)
+    return OnnxModel(files, json.loads((folder / "config.json").read_text()), device, 1)
 
 
-def prompt_step(stepper, prompt):
+def prompt_step(onnx_model, prompt):
     ids = torch.tensor([prompt])
-    return stepper(ids, torch.arange(len(prompt))[None], torch.ones_like(ids), None, 3)
+    return onnx_model(ids, torch.arange(len(prompt))[None], torch.ones_like(ids), None, 3)
 
 
-def prompt_logits(stepper):
-    return prompt_step(stepper, PROMPT)[0][0]
+def prompt_logits(onnx_model):
+    return prompt_step(onnx_model, PROMPT)[0][0]
 
 
 def edited(change):
@@ -89,9 +89,9 @@ def named(values, name):
 @pytest.fixture
 def shapes(monkeypatch):
     """Of the ids in each call of a graph."""
-    seen, call = [], OnnxStepper.__call__
+    seen, call = [], OnnxModel.__call__
     monkeypatch.setattr(
-        OnnxStepper, "__call__", lambda s, ids, *rest: seen.append(ids.shape) or call(s, ids, *rest)
+        OnnxModel, "__call__", lambda s, ids, *rest: seen.append(ids.shape) or call(s, ids, *rest)
     )
     return seen
 
@@ -131,8 +131,8 @@ def test_a_preempted_request_goes_on_with_the_same_logits(exports, name):
 @pytest.mark.parametrize("name", ["llama", "hybrid", "llama_fused", "hybrid_fused"])
 def test_plain_attention_takes_padding_on_the_left_and_fused_on_the_right(exports, name):
     folder, model = exports[name]
-    stepper, lengths = stepper_of(folder / f"onnx/{name}.onnx"), torch.tensor([[4], [9]])
-    caches = [prompt_step(stepper, PROMPT[:length])[1] for length in (4, 9)]
+    onnx_model, lengths = onnx_model_of(folder / f"onnx/{name}.onnx"), torch.tensor([[4], [9]])
+    caches = [prompt_step(onnx_model, PROMPT[:length])[1] for length in (4, 9)]
     mask, sides = (torch.arange(10) <= lengths).long(), (0, 0, 0, 5)
     if "fused" not in name:
         mask, sides = mask.flip(1), (0, 0, 5, 0)
@@ -140,18 +140,18 @@ def test_plain_attention_takes_padding_on_the_left_and_fused_on_the_right(export
         key: torch.cat([pad(short, sides) if "key_values" in key else short, caches[1][key]])
         for key, short in caches[0].items()
     }
-    logits, _ = stepper(torch.tensor(PROMPT)[lengths], lengths, mask, cache, 1)
+    logits, _ = onnx_model(torch.tensor(PROMPT)[lengths], lengths, mask, cache, 1)
     expected = torch_logits(model, PROMPT[:10], 10)[lengths]
     assert relative_error(logits, expected, 2).max() < 1e-4
 
 
 def test_four_bits_are_smaller_and_close(exports):
     folder, model = exports["llama"]
-    full, small = (stepper_of(folder / f"onnx/{name}.onnx") for name in ("llama", "llama_q4"))
+    full, small = (onnx_model_of(folder / f"onnx/{name}.onnx") for name in ("llama", "llama_q4"))
     assert 0.01 < relative_error(prompt_logits(small), torch_logits(model, PROMPT, 3)) < 0.4
     assert small.weight_bytes < full.weight_bytes * 0.6
     assert (small.provider, small.dtype) == ("CPUExecutionProvider", "float32")
-    assert stepper_of(folder / "onnx/llama_half.onnx").dtype == "float16"
+    assert onnx_model_of(folder / "onnx/llama_half.onnx").dtype == "float16"
 
 
 @pytest.mark.parametrize("kind", ["plain", "q4", "hybrid"])
@@ -185,10 +185,10 @@ def open_dimensions(graph):
 def test_config_json_gives_the_dimensions_that_a_graph_leaves_open(exports, graph):
     edited(open_dimensions)(graph)
     expected = torch_logits(exports["hybrid"][1], PROMPT, 3)
-    assert relative_error(prompt_logits(stepper_of(graph)), expected) < 1e-4
+    assert relative_error(prompt_logits(onnx_model_of(graph)), expected) < 1e-4
     (graph.parent.parent / "config.json").write_text("{}")
     with pytest.raises(StartupError, match=r"leaves dimension 1 of past_conv\.0 open"):
-        stepper_of(graph)
+        onnx_model_of(graph)
 
 
 def test_a_merged_graph_is_told_whether_there_is_a_cache(graph):
@@ -202,9 +202,9 @@ def test_a_merged_graph_is_told_whether_there_is_a_cache(graph):
         graph.node.append(helper.make_node("Where", ["use_cache_branch", "raw", "nan"], ["logits"]))
 
     edited(add_branch)(graph)
-    stepper, one = stepper_of(graph), torch.ones(1, 1, dtype=torch.int64)
-    first, cache = stepper(one, one - 1, one, None, 1)
-    second, _ = stepper(one, one, one.expand(1, 2), cache, 1)
+    onnx_model, one = onnx_model_of(graph), torch.ones(1, 1, dtype=torch.int64)
+    first, cache = onnx_model(one, one - 1, one, None, 1)
+    second, _ = onnx_model(one, one, one.expand(1, 2), cache, 1)
     assert first.isnan().all() and second.isfinite().all()
 
 
@@ -243,26 +243,26 @@ SPOILED = {
 def test_a_bad_file_is_refused_in_one_line_that_names_the_cause(graph, capfd, message):
     SPOILED[message](graph)
     with pytest.raises(StartupError, match=message) as caught:
-        stepper_of(graph)
+        onnx_model_of(graph)
     assert "\n" not in str(caught.value) and not capfd.readouterr().err
 
 
 def test_a_missing_runtime_or_provider_is_named(graph, monkeypatch):
     monkeypatch.setattr("onnxruntime.get_available_providers", lambda: ["CPUExecutionProvider"])
     with pytest.raises(StartupError, match="no CUDAExecutionProvider: install onnxruntime-gpu"):
-        stepper_of(graph, "cuda")
+        onnx_model_of(graph, "cuda")
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(StartupError, match=r"pip install 'octavo\[onnx\]'"):
-        stepper_of(graph)
+        onnx_model_of(graph)
 
 
 @pytest.mark.parametrize("homes", [("blobs", "blobs"), ("blobs/3f", "blobs/a0")])
 def test_files_may_be_links_to_blobs_in_one_folder_or_several(graph, tmp_path, homes):
-    expected = prompt_logits(stepper_of(graph))
+    expected = prompt_logits(onnx_model_of(graph))
     for index, (file, home) in enumerate(zip([graph, data_of(graph)], homes, strict=True)):
         (tmp_path / home).mkdir(parents=True, exist_ok=True)
         file.symlink_to(file.rename(tmp_path / home / str(index)))
-    assert relative_error(prompt_logits(stepper_of(graph)), expected) < 1e-6
+    assert relative_error(prompt_logits(onnx_model_of(graph)), expected) < 1e-6
 
 
 def test_only_the_chosen_graph_and_its_data_are_downloaded(exports, tmp_path):
@@ -283,4 +283,4 @@ def test_only_the_chosen_graph_and_its_data_are_downloaded(exports, tmp_path):
     assert fetched == [file.name for file in files] == ["llama.onnx", "llama.onnx_data"]
     assert all(file.is_symlink() for file in files)
     expected = torch_logits(exports["llama"][1], PROMPT, 3)
-    assert relative_error(prompt_logits(OnnxStepper(files, {}, "cpu", 1)), expected) < 1e-4
+    assert relative_error(prompt_logits(OnnxModel(files, {}, "cpu", 1)), expected) < 1e-4

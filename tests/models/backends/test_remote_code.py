@@ -69,7 +69,7 @@ def test_a_model_with_its_own_runtime_keeps_its_weights_and_runs_batched(tmp_pat
         engine_of(tmp_path, trust=True, quantization="nf4")
 
 
-def test_its_report_is_in_health_and_it_answers_as_it_does_alone(tmp_path, tokenizer):
+def test_an_own_runtimes_report_is_in_health_and_the_answer_is_the_models_own(tmp_path, tokenizer):
     model = remote_moe.save(tmp_path, vocab_size=len(tokenizer))
     tokenizer.save_pretrained(tmp_path)
     with serving(tmp_path, trust_remote_code=True) as rig:

@@ -10,9 +10,9 @@ import transformers
 from safetensors.torch import load_file
 
 from octavo.engine.runner.capability_probe import CapabilityProbe
-from octavo.engine.runner.own_cache_runner import Driver
+from octavo.engine.runner.own_cache_runner import OwnCacheExecutor
 from octavo.engine.sampling_params import SamplingParams
-from octavo.models.backends.transformers.stepper import Pretrained
+from octavo.models.backends.transformers.model import TransformersModel
 from tests.support.backends import (
     PROMPT,
     assert_matches,
@@ -111,7 +111,7 @@ def test_blocks_of_layers_with_different_heads_move_between_engines(saved):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "bloom", "mamba"])
-def test_each_request_has_its_own_sampling_and_its_prompt_scored(saved, family):
+def test_each_request_has_its_own_sampling_and_its_prompt_logprobs(saved, family):
     folder, model = saved(family)
     engine = engine_of(folder, **SMALL_STEPS)
     drawn = [request(str(seed), PROMPT[:9], 12, temperature=2, seed=seed) for seed in range(2)]
@@ -127,8 +127,10 @@ def test_each_request_has_its_own_sampling_and_its_prompt_scored(saved, family):
 @pytest.mark.parametrize("family", ["gpt_oss", "lfm2"])
 def test_streams_that_come_and_go_share_passes_and_stay_right(saved, family, monkeypatch):
     folder, model = saved(family)
-    engine, rng, sizes, decode = engine_of(folder), random.Random(0), [], Driver.decode
-    monkeypatch.setattr(Driver, "decode", lambda d, i, p: sizes.append(len(i)) or decode(d, i, p))
+    engine, rng, sizes, decode = engine_of(folder), random.Random(0), [], OwnCacheExecutor.decode
+    monkeypatch.setattr(
+        OwnCacheExecutor, "decode", lambda d, i, p: sizes.append(len(i)) or decode(d, i, p)
+    )
     prompts, tokens = {}, {}
     while len(prompts) < 10 or engine.busy:
         if len(prompts) < 10 and rng.random() < 0.4:
@@ -145,13 +147,13 @@ def test_streams_that_come_and_go_share_passes_and_stay_right(saved, family, mon
 def test_a_step_that_fails_halfway_spoils_no_cache(saved):
     folder, model = saved("lfm2")
     engine, calls = engine_of(folder), iter(range(1000))
-    last = engine.runner._driver.stepper.model.model.layers[-1]
+    last = engine.runner._executor.model.model.model.layers[-1]
     last.register_forward_hook(lambda *_: None if next(calls) != 6 else 1 / 0)
     assert_matches(model, engine, *neighbours(5))
     assert next(calls) > 7
 
 
-def spoil_continuing(call, ids, positions, mask, cache, keep):
+def spoil_chunked_prefill(call, ids, positions, mask, cache, keep):
     if ids.shape[1] > 1:
         cache, mask = None, torch.ones_like(ids)
     return call(ids, positions, mask, cache, keep)
@@ -169,24 +171,24 @@ def spoil_cache(call, ids, positions, mask, cache, keep):
     ("spoil", "kept"),
     [
         (lambda call, *given: call(*given), (True, True, "left")),
-        (spoil_continuing, (True, False, "left")),
+        (spoil_chunked_prefill, (True, False, "left")),
         (spoil_padding, (True, True, None)),
         (spoil_cache, (False, False, None)),
     ],
 )
-def test_the_trial_drops_just_the_shortcut_that_a_model_gets_wrong(saved, spoil, kept):
+def test_the_probe_drops_just_the_optimisation_that_a_model_gets_wrong(saved, spoil, kept):
     model = transformers.AutoModelForCausalLM.from_pretrained(saved("gpt2")[0])
-    pretrained = Pretrained(model, torch.device("cpu"))
+    pretrained = TransformersModel(model, torch.device("cpu"))
 
-    def stepper(*given):
+    def spoiled(*given):
         return spoil(pretrained, *given)
 
-    stepper.device = pretrained.device
-    driver = CapabilityProbe(stepper, exact=True).own_cache()
-    assert (driver.layout is not None, driver.continues, driver.padding) == kept
+    spoiled.device = pretrained.device
+    executor = CapabilityProbe(spoiled, exact=True).choose_executor()
+    assert (executor.layout is not None, executor.chunked_prefill, executor.padding_side) == kept
 
 
-def test_a_mask_of_chunks_is_found_beyond_the_trials_length(tmp_path):
+def test_a_mask_of_chunks_is_found_beyond_the_probes_length(tmp_path):
     model = save_tiny(tmp_path, "llama4_text", attn_temperature_tuning=False, **CHUNKS)
     engine = engine_of(tmp_path)
     assert (engine.runtime.cache, engine.runtime.batched) == ("own", True)

@@ -1,1 +1,1 @@
-"""Any causal model that transformers can load, with as much of it as possible on our kernels."""
+"""The transformers back end: any causal model that it loads, on our kernels where possible."""

@@ -1,4 +1,4 @@
-"""Loads a model through transformers, and refuses one that it would fill in with noise."""
+"""Loads a model through transformers, and refuses one that it would fill with random weights."""
 
 import contextlib
 import copy
@@ -21,13 +21,14 @@ logger = logging.getLogger(__name__)
 
 
 def read_pretrained_config(folder: Path, overrides: Mapping[str, Any], remote_code: bool) -> Any:
+    """Returns transformers' config for a model, with `hf_overrides` applied."""
     raw = read_config_json(folder, overrides)
     if not remote_code and raw["model_type"] not in transformers.CONFIG_MAPPING:
         raise StartupError(
             f"neither octavo nor transformers {transformers.__version__} knows the model_type "
             f"{raw['model_type']!r}: a newer transformers may"
         )
-    with _one_line("config.json"):
+    with _as_startup_error("config.json"):
         if overrides and not remote_code:
             config = _config_from(raw)
         else:
@@ -35,12 +36,11 @@ def read_pretrained_config(folder: Path, overrides: Mapping[str, Any], remote_co
         if overrides and remote_code:  # its class is found only beside the stored config.json
             stated, _ = transformers.PreTrainedConfig.get_config_dict(folder)
             config = type(config).from_dict(merge_overrides(stated, overrides))
-    # A text model's layers lack the names that they had beside a vision tower.
-    given = getattr(config, "quantization_config", None)
-    if isinstance(given, dict) and (skipped := given.get("llm_int8_skip_modules")):
-        given["llm_int8_skip_modules"] = skipped + [
-            n.replace("language_model.", "") for n in skipped
-        ]
+    # Loaded without its vision tower, a model's layers lose the prefix "language_model.".
+    stored = getattr(config, "quantization_config", None)
+    if isinstance(stored, dict) and (skipped := stored.get("llm_int8_skip_modules")):
+        renamed = [name.replace("language_model.", "") for name in skipped]
+        stored["llm_int8_skip_modules"] = skipped + renamed
     if not remote_code and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise StartupError(f"transformers has no causal language model for {config.model_type!r}")
     return config
@@ -54,7 +54,12 @@ def load_pretrained(
     device: str,
     bitsandbytes: str | None,
 ) -> Any:
-    """A model that is to be quantised here stays on the host. `bitsandbytes` is a form to make."""
+    """Loads the model, and checks that the checkpoint's tensors are the ones that it needs.
+
+    `bitsandbytes` is a quantisation for transformers to apply: nf4, fp4 or bnb-int8. With that, or
+    with a checkpoint that is quantised already, the model goes straight to `device`. Any other
+    stays on the host, where octavo may quantise it.
+    """
     options: dict[str, Any] = {}
     if bitsandbytes:
         options["quantization_config"] = transformers.BitsAndBytesConfig(
@@ -68,7 +73,7 @@ def load_pretrained(
         raise StartupError(f"neither octavo nor transformers knows the quantisation {method!r}")
     if bitsandbytes or method:
         options["device_map"] = {"": device}
-    with _one_line("the model"):
+    with _as_startup_error("the model"):
         loaded = transformers.AutoModelForCausalLM.from_pretrained(
             folder,
             config=config,
@@ -79,16 +84,17 @@ def load_pretrained(
             output_loading_info=True,
             **options,
         )
-    model, found = loaded if isinstance(loaded, tuple) else (loaded, {})  # own code may not report
-    if missing := found.get("missing_keys"):
+    # Remote code may return the model without the report.
+    model, report = loaded if isinstance(loaded, tuple) else (loaded, {})
+    if missing := report.get("missing_keys"):
         raise StartupError(f"the checkpoint lacks {min(missing)}")
-    if mismatched := found.get("mismatched_keys"):
+    if mismatched := report.get("mismatched_keys"):
         name, stored, wanted = min(mismatched)
         raise StartupError(
             f"the checkpoint's {name} is {list(stored)}, but config.json calls for {list(wanted)}"
         )
-    if unused := found.get("unexpected_keys"):
-        if name := _extra_layer(unused, model):
+    if unused := report.get("unexpected_keys"):
+        if name := _significant_unused(unused, model):
             raise StartupError(f"the checkpoint has {name}, which config.json has no use for")
         logger.warning("the model has no use for %d tensors, such as %s", len(unused), min(unused))
     if remote_code:
@@ -97,95 +103,108 @@ def load_pretrained(
 
 
 def stored_method(config: Any) -> str | None:
-    """Of a checkpoint that is quantised already."""
-    given = getattr(config, "quantization_config", None)
-    given = given if given is None or isinstance(given, dict) else given.to_dict()
-    method = given and given.get("quant_method", "bitsandbytes")
+    """Returns the `quant_method` of a checkpoint that is quantised already, or else None."""
+    stored = getattr(config, "quantization_config", None)
+    if stored is not None and not isinstance(stored, dict):
+        stored = stored.to_dict()
+    method = stored and stored.get("quant_method", "bitsandbytes")
     return str(getattr(method, "value", method)) if method else None
 
 
 def has_own_runtime(model: Any) -> bool:
+    """Whether the model's remote code brings an FP8 runtime of its own, as RivetCoder's does."""
     return all(hasattr(model, name) for name in ("set_coding_enabled", "enable_fast_fp8_serving"))
 
 
 def start_own_runtime(model: Any) -> Any:
-    """Its report, as JSON values."""
+    """Starts the model's own FP8 runtime, and returns its report as JSON values."""
     try:
         model.set_coding_enabled(True)
         report = model.enable_fast_fp8_serving()
     except Exception as error:  # it is the model's code
         raise StartupError(f"the model's own FP8 runtime failed: {one_line(error)}") from error
-    return _plain(report)
+    return _to_json(report)
 
 
 def prepare_bitsandbytes(model: Any, dtype: torch.dtype) -> None:
+    """Makes bitsandbytes' 4-bit layers compute in `dtype`, and quiets its 8-bit layers."""
     # Its 8-bit layer warns at every call whose input is not float16.
     logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
     for module in model.modules():
         if hasattr(module, "compute_type_is_set"):
             module.compute_dtype, module.compute_type_is_set = dtype, True
-            if (
-                module.out_features % 32 or module.in_features % 64
-            ):  # which its fast CPU kernel refuses
+            # Its fast CPU kernel refuses these sizes.
+            if module.out_features % 32 or module.in_features % 64:
                 module.support_avx512bf16_for_cpu = False
 
 
 def require_finite(model: Any) -> None:
+    """Refuses a model with NaN or infinity in a parameter."""
     for name, tensor in model.named_parameters():
         if not hasattr(tensor, "quant_state") and not tensor.isfinite().all():
             raise StartupError(f"the checkpoint's {name} holds NaN or infinity")
 
 
 def _config_from(raw: dict[str, Any]) -> Any:
-    """Reads it as a file, since only then does transformers choose the class and decode floats."""
+    """Builds transformers' config from a dict, by way of a temporary config.json.
+
+    Only when it reads a file does transformers choose the class and decode floats such as infinity.
+    """
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(raw))
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
 def _restore_buffers(model: Any, dtype: torch.dtype) -> None:
-    """transformers 5 leaves noise in those that older code computes and the checkpoint lacks."""
+    """Recomputes the non-persistent buffers of a model with remote code.
+
+    Older code computes them in its constructor, and transformers 5 leaves them uninitialised.
+    """
     import accelerate
 
     places = [(p, n) for p, each in model.named_modules() for n in each._non_persistent_buffers_set]
     if not places:
         return
-    with _one_line("the model's buffers"), accelerate.init_empty_weights(include_buffers=False):
-        fresh = dict(
-            type(model)._from_config(copy.deepcopy(model.config), dtype=dtype).named_modules()
-        )
+    no_weights = accelerate.init_empty_weights(include_buffers=False)
+    with _as_startup_error("the model's buffers"), no_weights:
+        rebuilt = type(model)._from_config(copy.deepcopy(model.config), dtype=dtype)
+    fresh = dict(rebuilt.named_modules())
     for place, name in places:
         module, made = model.get_submodule(place), getattr(fresh.get(place), name, None)
         if made is not None and not made.is_meta and (loaded := getattr(module, name)) is not None:
             setattr(module, name, made.to(loaded.device))
 
 
-def _extra_layer(unused: set[str], model: Any) -> str | None:
-    """A tensor that shows a model cut short, or scales that nothing applies."""
+def _significant_unused(unused: set[str], model: Any) -> str | None:
+    """Returns an unused tensor that shows that the model would be wrong, if there is one.
+
+    That is a tensor of a layer beyond the model's last, or a weight scale that nothing applies.
+    """
     lists = [n for n, m in model.named_modules() if isinstance(m, torch.nn.ModuleList) and len(m)]
-    # Layers that predict further tokens are numbered after the last one.
-    drafts = getattr(model.config.get_text_config(), "num_nextn_predict_layers", None)
+    # Multi-token prediction (MTP) layers are numbered after the last layer, and may stay unused.
+    mtp_layers = getattr(model.config.get_text_config(), "num_nextn_predict_layers", None)
     for name in sorted(unused):
         if name.endswith((".weight_scale", ".weight_scale_inv")):
             return name
-        for stack in () if drafts else lists:
+        for stack in () if mtp_layers else lists:
             index = name.removeprefix(f"{stack}.").partition(".")[0]
             if index.isdigit() and int(index) >= len(model.get_submodule(stack)):
                 return name
     return None
 
 
-def _plain(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
+    """Converts any value to JSON values. What JSON cannot hold becomes its text."""
     if is_dataclass(value) and not isinstance(value, type):
         value = asdict(value)
     elif hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, Mapping):
-        return {str(key): _plain(each) for key, each in value.items()}
+        return {str(key): _to_json(each) for key, each in value.items()}
     if isinstance(value, list | tuple | set):
-        return [_plain(each) for each in value]
+        return [_to_json(each) for each in value]
     if hasattr(value, "tolist"):
-        return _plain(value.tolist())
+        return _to_json(value.tolist())
     try:
         return json.loads(json.dumps(value, allow_nan=False))
     except (TypeError, ValueError):
@@ -193,8 +212,11 @@ def _plain(value: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _one_line(what: str) -> Iterator[None]:
-    """transformers would also print a table of the tensors."""
+def _as_startup_error(what: str) -> Iterator[None]:
+    """Turns a failure to load `what` into a one-line `StartupError`, and quiets transformers.
+
+    It would otherwise also print a table of the tensors.
+    """
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
