@@ -1,27 +1,31 @@
-"""Names for all that decides an answer, by content: a moved or copied model keeps its own."""
+"""Hashes for `system_fingerprint`, which covers everything that decides an answer.
 
+Files count by their content, so a model that is moved or copied keeps its fingerprint.
+"""
+
+import hashlib
 import json
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
-_BLOCK = 1 << 20
-
 
 def digest(*values: object) -> str:
+    """Hashes values as JSON. What JSON cannot hold counts by its `repr`."""
     return xxhash.xxh3_128_hexdigest(json.dumps(values, sort_keys=True, default=repr).encode())
 
 
 def of_files(paths: Iterable[Path]) -> str:
-    """Reads at several gigabytes a second, with the GIL released."""
-    hashed, block = xxhash.xxh3_128(), memoryview(bytearray(_BLOCK))
+    """Hashes the files' content. It reads several gigabytes a second, with the GIL released."""
+    hashed: Any = xxhash.xxh3_128()
     for path in sorted(paths):
         with path.open("rb", buffering=0) as file:
-            while size := file.readinto(block):
-                hashed.update(block[:size])
-    return hashed.hexdigest()
+            hashlib.file_digest(file, lambda: hashed)
+    return str(hashed.hexdigest())
 
 
-def public(text_side: str, generator_side: str) -> str:
-    return f"fp_{digest(text_side, generator_side)[:12]}"
+def system_fingerprint(front_end: str, generator: str) -> str:
+    """Joins the front end's hash and the generator's into the value that responses carry."""
+    return f"fp_{digest(front_end, generator)[:12]}"

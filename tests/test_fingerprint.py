@@ -23,14 +23,14 @@ def copy(tiny, tmp_path):
     return shutil.copytree(tiny, tmp_path / "copy", copy_function=shutil.copy)
 
 
-def test_it_stays_for_a_copy_under_another_name_and_other_batching(tiny, copy):
+def test_the_fingerprint_stays_for_a_copy_under_another_name_and_other_batching(tiny, copy):
     edit_config(copy, transformers_version="0")
     batching = {"threads": 1, "block_size": 32, "num_blocks": 99, "max_num_seqs": 3}
     others = {"served_model_name": "x", "disable_prefix_caching": True, "max_model_len": 2048}
     assert fingerprint(tiny) == fingerprint(copy, **batching, **others)
 
 
-def test_it_changes_with_each_thing_that_decides_an_answer(copy, monkeypatch):
+def test_the_fingerprint_changes_with_each_thing_that_decides_an_answer(copy, monkeypatch):
     settings = [
         {},
         {"quantization": "none"},

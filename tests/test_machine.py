@@ -1,3 +1,5 @@
+"""Cores and memory are measured within a container's cgroup limits."""
+
 import pytest
 
 from octavo import machine

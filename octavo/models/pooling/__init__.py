@@ -1,1 +1,1 @@
-"""Embedding models."""
+"""Embedding (pooling) models in sentence-transformers' layout."""

@@ -1,4 +1,4 @@
-"""An embedding model's inputs as token ids, and how they are grouped so that little is padding."""
+"""Tokenises an embedding model's inputs, and groups them by length so that little is padding."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -8,37 +8,50 @@ from octavo.models.loader.tokenizer import load_tokenizer
 from octavo.models.pooling.config import EmbeddingConfig
 
 
-class Passage(NamedTuple):
+class EmbedInput(NamedTuple):
+    """One input to embed, as token ids."""
+
     ids: list[int]
-    unpooled: int = 0  # tokens at its start, of a prompt that the model leaves out of the pooling
+    unpooled: int = 0  # leading tokens, of a prompt that the model leaves out of the pooling
 
 
-class ReadJob(NamedTuple):
+class TokenizeJob(NamedTuple):
+    """Some of a request's inputs, each a text or token ids, for an embedder to tokenise."""
+
     inputs: list[str | list[int]]
-    first: int = 0  # the place of the first in its request
-    cut_to: int | None = None
+    first: int = 0  # the index of the first input in its request, for error messages
+    truncate_to: int | None = None
 
 
 class EmbedJob(NamedTuple):
-    passages: list[Passage]
+    """Inputs for an embedder to embed. With `dimensions`, their vectors are cut to that size."""
+
+    inputs: list[EmbedInput]
     dimensions: int | None = None
 
 
-def by_length(passages: Sequence[Passage], most_tokens: int) -> Iterator[list[int]]:
-    """Groups of places. Padded, each fits `most_tokens` or has one, and is under half padding."""
+def group_by_length(inputs: Sequence[EmbedInput], max_tokens: int) -> Iterator[list[int]]:
+    """Yields batches of indices into `inputs`, longest first.
+
+    With its padding, a batch has at most `max_tokens` tokens, unless it is a single input. At most
+    half of it is padding.
+    """
     group: list[int] = []
-    for place in sorted(range(len(passages)), key=lambda place: -len(passages[place].ids)):
-        longest = len(passages[group[0]].ids) if group else 0
-        if longest * (len(group) + 1) > most_tokens or 2 * len(passages[place].ids) < longest:
+    for index in sorted(range(len(inputs)), key=lambda index: -len(inputs[index].ids)):
+        longest = len(inputs[group[0]].ids) if group else 0
+        if longest * (len(group) + 1) > max_tokens or 2 * len(inputs[index].ids) < longest:
             yield group
             group = []
-        group.append(place)
+        group.append(index)
     if group:
         yield group
 
 
-class PassageReader:
-    """A text gets the model's prompt and its special tokens. Ids are taken as they are."""
+class InputTokenizer:
+    """Turns a `TokenizeJob` into token ids, or returns the error of its first bad input.
+
+    A text gets the model's prompt and its special tokens. Token ids are taken as they are.
+    """
 
     def __init__(self, config: EmbeddingConfig) -> None:
         from tokenizers import normalizers
@@ -53,51 +66,52 @@ class PassageReader:
         sample = backend.encode("a")
         if any(sample.type_ids) and "token_type_ids" in tokenizer.model_input_names:
             raise StartupError(f"the tokeniser in {folder} sets token_type_ids: it is unsupported")
+        # How many special tokens the tokeniser puts before and after a text.
         added = sample.special_tokens_mask
-        self._before, self._after = added.index(0), added[::-1].index(0)
-        self._cuts_start = tokenizer.truncation_side == "left"
-        self._size = max(backend.get_vocab().values()) + 1
+        self._leading, self._trailing = added.index(0), added[::-1].index(0)
+        self._truncates_left = tokenizer.truncation_side == "left"
+        self._vocab_size = max(backend.get_vocab().values()) + 1
         self._unpooled = 0
         if config.prompt and not config.pools_prompt:
             ids = backend.encode(config.prompt).ids
-            self._unpooled = len(ids) - (ids[-1] in tokenizer.all_special_ids)
+            self._unpooled = len(ids) - 1 if ids[-1] in tokenizer.all_special_ids else len(ids)
         self.pad: int = tokenizer.pad_token_id or 0
 
-    def __call__(self, job: ReadJob) -> list[Passage] | RequestError:
+    def __call__(self, job: TokenizeJob) -> list[EmbedInput] | RequestError:
         try:
             return [
-                self._read(given, f"input[{place}]", job.cut_to)
-                for place, given in enumerate(job.inputs, job.first)
+                self._tokenize(given, f"input[{index}]", job.truncate_to)
+                for index, given in enumerate(job.inputs, job.first)
             ]
         except RequestError as error:
             return error
 
-    def _read(self, given: str | list[int], field: str, cut_to: int | None) -> Passage:
+    def _tokenize(self, given: str | list[int], field: str, truncate_to: int | None) -> EmbedInput:
         if isinstance(given, str):
             # Only the batch form releases the GIL.
             (encoding,) = self._backend.encode_batch_fast([self._config.prompt + given])
-            passage = Passage(self._cut(encoding.ids, cut_to), self._unpooled)
-        elif min(given) < 0 or max(given) >= self._size:
-            raise RequestError(f"{field} has a token id outside 0 to {self._size - 1}", field)
+            tokenized = EmbedInput(self._truncate(encoding.ids, truncate_to), self._unpooled)
+        elif min(given) < 0 or max(given) >= self._vocab_size:
+            raise RequestError(f"{field} has a token id outside 0 to {self._vocab_size - 1}", field)
         else:
-            passage = Passage(given[:cut_to])
-        if len(passage.ids) <= passage.unpooled:
+            tokenized = EmbedInput(given[:truncate_to])
+        if len(tokenized.ids) <= tokenized.unpooled:
             raise RequestError(f"{field} yields no token", field)
-        if len(passage.ids) > (most := self._config.context_length):
+        if len(tokenized.ids) > (limit := self._config.context_length):
             raise RequestError(
-                f"This model's maximum context length is {most} tokens, but {field} has "
-                f"{len(passage.ids)}. Shorten it, or set truncate_prompt_tokens to -1.",
+                f"This model's maximum context length is {limit} tokens, but {field} has "
+                f"{len(tokenized.ids)}. Shorten it, or set truncate_prompt_tokens to -1.",
                 field,
                 "context_length_exceeded",
             )
-        return passage
+        return tokenized
 
-    def _cut(self, ids: list[int], length: int | None) -> list[int]:
-        """The special tokens at both ends stay."""
+    def _truncate(self, ids: list[int], length: int | None) -> list[int]:
+        """Truncates a text's ids to `length`, keeping the special tokens at both ends."""
         if length is None or len(ids) <= length:
             return ids
-        if length <= (added := self._before + self._after):
+        if length <= (added := self._leading + self._trailing):
             field = "truncate_prompt_tokens"
             raise RequestError(f"{field}: the model's special tokens alone take {added}", field)
-        start = self._before if self._cuts_start else length - self._after
+        start = self._leading if self._truncates_left else length - self._trailing
         return ids[:start] + ids[start + len(ids) - length :]

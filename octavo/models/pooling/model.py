@@ -1,4 +1,4 @@
-"""A sentence-transformers model: a transformer, a pooling, and a head of dense layers and norms."""
+"""Runs a sentence-transformers model: a transformer, a pooling, and a head of dense layers."""
 
 import logging
 from pathlib import Path
@@ -12,25 +12,28 @@ from torch.nn.functional import normalize
 
 from octavo.errors import InternalError, RequestError, StartupError, one_line
 from octavo.models.pooling.config import WITH_ENCODER, Dense, EmbeddingConfig, Normalize
-from octavo.models.pooling.inputs import EmbedJob, Passage, PassageReader, by_length
+from octavo.models.pooling.inputs import EmbedInput, EmbedJob, InputTokenizer, group_by_length
 
 logger = logging.getLogger(__name__)
 
-_PASS_TOKENS = {"cpu": 2048, "cuda": 32768}  # with padding
+_MAX_BATCH_TOKENS = {"cpu": 2048, "cuda": 32768}  # in one forward pass, with padding
 
 
 class EmbeddingModel:
+    """An embedding model on one device. `tokenize` prepares inputs, and `embed` runs them."""
+
     def __init__(self, config: EmbeddingConfig, device: str = "cpu") -> None:
         self._config, self._device = config, device
         self._unit_length = config.head[-1:] == (Normalize(),)
-        self.read, files = PassageReader(config), config.weight_files()
+        self.tokenize, files = InputTokenizer(config), config.weight_files()
         try:
             self._backbone = _load_backbone(config, device)
             self._head = [
                 _Dense(step, *files[step.path]).to(device) if isinstance(step, Dense) else normalize
                 for step in config.head
             ]
-            (sample,) = self._forward([Passage([self.read.pad] * min(8, config.context_length))])
+            ids = [self.tokenize.pad] * min(8, config.context_length)
+            (sample,) = self._forward([EmbedInput(ids)])
             if len(sample) != config.dimensions:
                 raise ValueError(f"it gives {len(sample)} dimensions, not {config.dimensions}")
         except Exception as error:  # transformers, pickle and the model's own code raise any kind
@@ -38,39 +41,44 @@ class EmbeddingModel:
             raise StartupError(f"cannot load embedding model {config.name!r}: {reason}") from error
 
     def embed(self, jobs: list[EmbedJob]) -> list[list[bytes] | RequestError]:
-        """For each job its vectors, as little-endian float32. Jobs share forward passes."""
-        passages = [passage for job in jobs for passage in job.passages]
-        vectors = torch.empty(len(passages), self._config.dimensions)
+        """Returns each job's vectors as little-endian float32, or its error.
+
+        The jobs share forward passes.
+        """
+        inputs = [each for job in jobs for each in job.inputs]
+        vectors = torch.empty(len(inputs), self._config.dimensions)
         try:
-            for group in by_length(passages, _PASS_TOKENS[self._device]):
-                vectors[group] = self._forward([passages[place] for place in group])
+            for group in group_by_length(inputs, _MAX_BATCH_TOKENS[self._device]):
+                vectors[group] = self._forward([inputs[index] for index in group])
         except Exception as error:
             if len(jobs) == 1:
                 logger.exception("the embedding model failed")
                 return [InternalError(f"Embedding failed: {one_line(error)[:500]}")]
         else:
-            each = vectors.split([len(job.passages) for job in jobs])
+            each = vectors.split([len(job.inputs) for job in jobs])
             return [self._pack(rows, job.dimensions) for rows, job in zip(each, jobs, strict=True)]
-        # Any one may be the cause, and only its request should fail.
+        # Any job may be the cause, and only its request should fail: retry each one alone.
         return [self.embed([job])[0] for job in jobs]
 
     @torch.inference_mode()
-    def _forward(self, passages: list[Passage]) -> Tensor:
-        longest, device = max(len(passage.ids) for passage in passages), self._device
-        padded = [p.ids + [self.read.pad] * (longest - len(p.ids)) for p in passages]
-        spans = torch.tensor([(p.unpooled, len(p.ids)) for p in passages], device=device)
+    def _forward(self, inputs: list[EmbedInput]) -> Tensor:
+        """Embeds one batch, padded on the right. Returns [inputs, dimensions], on the host."""
+        longest, device = max(len(each.ids) for each in inputs), self._device
+        padded = [p.ids + [self.tokenize.pad] * (longest - len(p.ids)) for p in inputs]
+        spans = torch.tensor([(p.unpooled, len(p.ids)) for p in inputs], device=device)
         attended = torch.arange(longest, device=device) < spans[:, 1:]
         states = self._backbone(
             input_ids=torch.tensor(padded, device=device),
             attention_mask=attended.long(),
             return_dict=True,
-        ).last_hidden_state.float()  # [passages, longest, width]
+        ).last_hidden_state.float()  # [inputs, longest, width]
         vectors = torch.cat([_pool(mode, states, spans) for mode in self._config.poolings], dim=1)
         for step in self._head:
             vectors = step(vectors)
         return vectors[:, : self._config.dimensions].cpu()
 
     def _pack(self, vectors: Tensor, dimensions: int | None) -> list[bytes] | RequestError:
+        """Cuts vectors to `dimensions` and returns their bytes. Unit vectors are renormalised."""
         if dimensions and dimensions < vectors.shape[1]:
             vectors = vectors[:, :dimensions]
             vectors = normalize(vectors) if self._unit_length else vectors
@@ -80,19 +88,21 @@ class EmbeddingModel:
 
 
 def _pool(mode: str, states: Tensor, spans: Tensor) -> Tensor:
-    """Over each row's tokens from the start of its span to the end."""
+    """Pools hidden states [inputs, tokens, width] over each input's span (start, end) of tokens."""
     if mode in ("cls", "lasttoken"):
         return states[range(len(states)), spans[:, 0] if mode == "cls" else spans[:, 1] - 1]
-    places = torch.arange(states.shape[1], device=states.device)
-    inside = ((spans[:, :1] <= places) & (places < spans[:, 1:]))[..., None]
+    positions = torch.arange(states.shape[1], device=states.device)
+    inside = ((spans[:, :1] <= positions) & (positions < spans[:, 1:]))[..., None]
     if mode == "max":
         return states.where(inside, -torch.inf).amax(1)
-    weights = inside * (places[:, None] + 1.0 if mode == "weightedmean" else 1.0)
+    weights = inside * (positions[:, None] + 1.0 if mode == "weightedmean" else 1.0)
     total = weights.sum(1).sqrt() if mode == "mean_sqrt_len_tokens" else weights.sum(1)
     return (states.where(inside, 0) * weights).sum(1) / total
 
 
 class _Dense(nn.Module):
+    """sentence-transformers' Dense module, with the weights in `file`."""
+
     def __init__(self, step: Dense, file: Path) -> None:
         super().__init__()
         self.linear = nn.Linear(step.inputs, step.outputs, step.bias)
@@ -101,10 +111,10 @@ class _Dense(nn.Module):
         if step.residual:
             same = step.inputs == step.outputs
             self.residual = nn.Identity() if same else nn.Linear(step.inputs, step.outputs, False)
-        pickled = file.suffix == ".bin"
-        self.load_state_dict(
-            torch.load(file, "cpu", weights_only=True) if pickled else load_file(file)
-        )
+        if file.suffix == ".bin":
+            self.load_state_dict(torch.load(file, "cpu", weights_only=True))
+        else:
+            self.load_state_dict(load_file(file))
 
     def forward(self, vectors: Tensor) -> Tensor:
         out: Tensor = self.activation(self.linear(vectors))
@@ -112,14 +122,15 @@ class _Dense(nn.Module):
 
 
 def _load_backbone(config: EmbeddingConfig, device: str) -> Any:
+    """Loads the transformer through transformers. Of a T5, it loads only the encoder."""
     folder, trusted = config.folder(), config.source.trust_remote_code
-    own = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
-    own.use_cache = False
-    halved = own.model_type in WITH_ENCODER
-    loader = transformers.AutoModelForTextEncoding if halved else transformers.AutoModel
+    hf_config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
+    hf_config.use_cache = False
+    encoder_only = hf_config.model_type in WITH_ENCODER
+    loader = transformers.AutoModelForTextEncoding if encoder_only else transformers.AutoModel
     model, report = loader.from_pretrained(
         folder,
-        config=own,
+        config=hf_config,
         dtype="auto" if device == "cuda" else torch.float32,
         trust_remote_code=trusted,
         weights_only=True,

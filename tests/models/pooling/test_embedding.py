@@ -14,7 +14,7 @@ from octavo.api.errors import status_of
 from octavo.config.embedding_model import resolve_embedding
 from octavo.config.settings import Settings
 from octavo.errors import StartupError
-from octavo.models.pooling.inputs import EmbedJob, Passage, ReadJob, by_length
+from octavo.models.pooling.inputs import EmbedInput, EmbedJob, TokenizeJob, group_by_length
 from octavo.models.pooling.model import EmbeddingModel
 
 TEXTS = ["a b c d e", "B a", "c a b e", "e d " * 30]
@@ -68,7 +68,9 @@ def check_against_the_library(folder, **settings):
     from sentence_transformers import SentenceTransformer
 
     model = EmbeddingModel(config := read(folder, **settings))
-    (vectors,) = model.embed([EmbedJob(model.read(ReadJob(TEXTS, 0, config.context_length)))])
+    (vectors,) = model.embed(
+        [EmbedJob(model.tokenize(TokenizeJob(TEXTS, 0, config.context_length)))]
+    )
     found = np.stack([np.frombuffer(vector, "<f4") for vector in vectors])
     expected = SentenceTransformer(str(folder), device="cpu", **settings).encode(TEXTS)
     np.testing.assert_allclose(found, expected, atol=2e-5)
@@ -191,12 +193,12 @@ def test_a_missing_tensor_is_not_left_random(folder):
 
 
 def test_a_job_that_breaks_the_model_fails_alone(saved):
-    good, bad = EmbedJob([Passage([0, 5, 2])]), EmbedJob([Passage([0, 999, 2])])
+    good, bad = EmbedJob([EmbedInput([0, 5, 2])]), EmbedJob([EmbedInput([0, 999, 2])])
     model = EmbeddingModel(read(saved))
     first, failure, last = model.embed([good, bad, good])
     assert first == last == model.embed([good])[0] and status_of(failure) == 500
 
 
 def test_groups_are_bounded_and_mostly_not_padding():
-    passages = [Passage([0] * length) for length in (3, 100, 40, 30, 4, 31, 12)]
-    assert list(by_length(passages, 90)) == [[1], [2, 5], [3], [6], [4, 0]]
+    passages = [EmbedInput([0] * length) for length in (3, 100, 40, 30, 4, 31, 12)]
+    assert list(group_by_length(passages, 90)) == [[1], [2, 5], [3], [6], [4, 0]]
