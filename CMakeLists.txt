@@ -17,7 +17,7 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 set(CMAKE_CXX_STANDARD 17)
 
-nanobind_add_module(_native NOMINSIZE kernels/csrc/module.cpp kernels/csrc/pool.cpp)
+nanobind_add_module(_native NOMINSIZE kernels/csrc/module.cpp kernels/csrc/thread_pool.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 function(add_kernels name)

@@ -1,34 +1,39 @@
-// Causal attention over the paged cache, one body for prefill and decode.
+// Paged attention: causal softmax(q kᵀ × scale) v, with GQA, a sliding window and logit
+// soft-capping. One kernel serves prefill and decode, with an online softmax as in FlashAttention.
 //
-// A task takes a few consecutive tokens of one sequence and all the query heads that share one KV
-// head, so those keys and values are read once. A "query" below is one (token, head).
+// Layout: queries are the first columns of the rows of `qkv`, and keys and values come from the
+// pages that kv_cache.h describes. A task takes a few consecutive tokens of one sequence and all
+// the query heads that share one KV head, so those keys and values are read once. A "query" below
+// is one (token, head). An FP8 cache is widened to int16, a span at a time.
 //
-// Order of summation: positions are cut into spans of 256 at absolute bounds. Within a span each
-// score and each weighted value is summed alone (exactly, in int32, for an int16 cache), and the
-// softmax's total lane by lane. Spans fold left to right under a running maximum. A position that
-// a query may not see adds exactly zero, so the queries beside it do not change its result.
-// An FP8 cache is widened to int16, a span at a time.
+// Order of summation: positions are cut into spans of 256, counted from position 0. Within a span,
+// each score and each weighted sum of values is summed on its own (exactly, in int32, for an int16
+// cache), and the softmax's denominator lane by lane. Spans are merged left to right under a
+// running maximum. A masked position adds exactly zero, so the other queries of a task do not
+// change a query's result: the kernel is batch invariant, and chunked prefill gives the same bits
+// as decode.
 #pragma once
 
-#include "cache.h"
+#include "kv_cache.h"
 
 namespace octavo {
 namespace {
 
-constexpr int kMostQueries = 96;  // in one task, unless one token has more
+constexpr int kMaxQueries = 96;  // in one task, unless one token has more
 
+// The number of query heads that share one KV head.
 inline int group_size(const Attention& a) { return a.out.width / a.cache.head_dim / a.cache.heads; }
 
 // log2 of the tokens in one task.
 inline int tile_bits(const Attention& a) {
-  return 31 - __builtin_clz(max(1, kMostQueries / group_size(a)));
+  return 31 - __builtin_clz(max(1, kMaxQueries / group_size(a)));
 }
 
 inline int tiles_in(const Batch& batch, int sequence, int bits) {
   return ((batch.row_starts[sequence + 1] - batch.row_starts[sequence] - 1) >> bits) + 1;
 }
 
-// One task's tokens and head.
+// The work of one task: consecutive tokens of one sequence, and one KV head.
 struct Tile {
   int head, row, tokens;
   const int32_t* blocks;
@@ -42,11 +47,12 @@ inline int tiles_in(const Attention& a) {
   return tiles;
 }
 
-inline int first_seen(const Attention& a, int position) {
+inline int window_start(const Attention& a, int position) {
   return a.window ? max(0, position + 1 - a.window) : 0;
 }
 
-// Tasks run head by head, so that sequences with a shared prefix find it in L2.
+// Finds a task's tile. Tasks run head by head, so that sequences with a shared prefix find it in
+// L2.
 inline Tile find_tile(const Attention& a, int head, int tile) {
   const Batch& batch = a.batch;
   const int bits = tile_bits(a);
@@ -58,29 +64,31 @@ inline Tile find_tile(const Attention& a, int head, int tile) {
           row,
           tokens,
           batch.tables + batch.table_starts[sequence],
-          first_seen(a, batch.positions[row]),
+          window_start(a, batch.positions[row]),
           batch.positions[row] + tokens};
 }
 
-OCTAVO_INLINE void fetch(const uint8_t* from, int bytes) {
+OCTAVO_INLINE void prefetch(const uint8_t* from, int bytes) {
   OCTAVO_UNROLL
   for (int at = 0; at < bytes; at += 64) __builtin_prefetch(from + at, 0, 2);
 }
 
+// The online softmax's state for one query.
 struct Query {
   int first, last;  // the positions that it sees, `last` excluded
   float scale;      // of its scores, to log2 units
-  float peak, total;
-  float keep, gain;  // the fold of the current span: output = output × keep + sums × gain
+  float max_score, total;
+  float rescale, gain;  // merge the current span: output = output × rescale + sums × gain
 };
 
+// Computes attention for one tile, in the thread's scratch memory.
 template <class Lanes>
-class Attender {
+class TileAttention {
   using Vector = typename Lanes::Vector;
   static constexpr bool kInt16 = Lanes::kPerLane == 2;
   static constexpr int kPair = 2 * kLanes, kAlign = kPair > kPageSlots ? kPair : kPageSlots;
-  static constexpr int kBurst = 4;                 // steps between two looks at the loop's counters
-  static constexpr int kChunk = kInt16 ? 32 : 64;  // lanes of a query that lie together
+  static constexpr int kBurst = 4;                 // steps that are unrolled together
+  static constexpr int kChunk = kInt16 ? 32 : 64;  // contiguous lanes of one query
 
  public:
   static size_t scratch_bytes(const Attention& a) {
@@ -90,7 +98,7 @@ class Attender {
            (2 * kRows + 1) * kSpan * sizeof(float) + sizeof(float) * PageLayout(a.cache).dims;
   }
 
-  Attender(const Attention& a, const Tile& tile, void* scratch)
+  TileAttention(const Attention& a, const Tile& tile, void* scratch)
       : a_(a),
         stored_(a.cache),
         layout_(a.cache.head_dim, kInt16 ? CacheFormat::int16 : CacheFormat::float32),
@@ -108,9 +116,10 @@ class Attender {
     queries_ = (Query*)(lanes_ + floats);
   }
 
-  // The first block of queries brings the cache from memory: a span's values while it scores the
-  // keys, and the next span's keys, or the next task's, while it mixes the values.
-  void run(Task& task, const Tile& following) {
+  // Attends span by span. The first block of queries also prefetches the cache: a span's values
+  // while it scores the keys, and the next span's keys (or the next task's) while it sums the
+  // values.
+  void run(Task& task, const Tile& next_tile) {
     read_queries();
     span_ = tile_.first / kSpan * kSpan;
     find_pages(next_pages_, tile_, span_);
@@ -120,15 +129,15 @@ class Attender {
       if (span_ + kSpan < tile_.last)
         find_pages(next_pages_, tile_, span_ + kSpan);
       else
-        find_pages(next_pages_, following, following.first / kSpan * kSpan);
+        find_pages(next_pages_, next_tile, next_tile.first / kSpan * kSpan);
       for (int query = 0, block; query < count_; query += block) {
         block = next_block(count_ - query);
         first_ = max(queries_[query].first - span_, 0);
         last_ = min(queries_[query + block - 1].last - span_, kSpan);
         if (first_ >= last_) continue;
         with_rows(block, [&](auto m) { this->template score<decltype(m)::value>(query); });
-        soften(query, block);
-        with_rows(block, [&](auto m) { this->template mix<decltype(m)::value>(query); });
+        softmax(query, block);
+        with_rows(block, [&](auto m) { this->template sum_values<decltype(m)::value>(query); });
       }
     }
     if (task.commit()) write_outputs();
@@ -140,7 +149,8 @@ class Attender {
     return cache.format == CacheFormat::fp8 ? kSpan / kPageSlots * page : 0;
   }
 
-  // The pages that no query sees keep whatever the scratch held, which is masked.
+  // Widens the span's FP8 pages to int16. Pages that no query sees are skipped: whatever the
+  // scratch held there is masked.
   void widen_span() {
     for (int page = 0; page < kSpan / kPageSlots; ++page) {
       const int position = span_ + page * kPageSlots;
@@ -162,12 +172,12 @@ class Attender {
   void read_queries() {
     const int dims = layout_.dims;
     const float scale = kLog2e * a_.scale;
-    const float limit = norm_beside(a_.cache.format, dims);
+    const float limit = operand_norm(a_.cache.format, dims);
     memset(outputs_, 0, sizeof(float) * count_ * dims);
     for (int query = 0; query < count_; ++query) {
       const int position = a_.batch.positions[tile_.row + query / group_];
       Query& q = queries_[query];
-      q = {first_seen(a_, position), position + 1, scale, -1e30f, 0, 1, 0};
+      q = {window_start(a_, position), position + 1, scale, -1e30f, 0, 1, 0};
       copy_padded(padded_, place_in(a_.qkv, query), a_.cache.head_dim);
       const float norm = __builtin_sqrtf(sum_of_squares(padded_, dims));
       for (int i = 0; i < dims; i += 64) {
@@ -180,7 +190,8 @@ class Attender {
     }
   }
 
-  // Past the sequence's end its last page stands in. What is read there is masked.
+  // Looks up a span's pages in the block table. Past the sequence's end the last page is used
+  // again, and what is read there is masked.
   void find_pages(const uint8_t** pages, const Tile& tile, int span) const {
     const unsigned size = a_.cache.block_size;
     for (int page = 0; page < kSpan / kPageSlots; ++page) {
@@ -190,10 +201,11 @@ class Attender {
     }
   }
 
-  // Whole pages and whole pairs of vectors around what the block sees.
+  // The positions that the block sees, widened to whole pages and whole pairs of vectors.
   int aligned_first() const { return first_ / kAlign * kAlign; }
   int aligned_last() const { return round_up(last_, kAlign); }
 
+  // Computes q · k for M queries and the span's keys, into `scores_`.
   template <int M>
   __attribute__((noinline)) void score(int query) {
     constexpr int step_bytes = kPageSlots * 4;
@@ -211,8 +223,8 @@ class Attender {
         const uint32_t* const lanes = lanes_of(query, step / kChunk * kChunk) + step % kChunk;
         const uint8_t *first = keys[0] + step * step_bytes, *second = keys[1] + step * step_bytes;
         if (query == 0 && token % kPageSlots == 0) {
-          fetch(first + values, kBurst * step_bytes);
-          if (kPair > kPageSlots) fetch(second + values, kBurst * step_bytes);
+          prefetch(first + values, kBurst * step_bytes);
+          if (kPair > kPageSlots) prefetch(second + values, kBurst * step_bytes);
         }
         OCTAVO_UNROLL
         for (int i = 0; i < kBurst; ++i)
@@ -236,9 +248,9 @@ class Attender {
     }
   }
 
-  // Turns scores into the weights of the values. Each pass covers all the block's queries, so that
-  // one query's reductions overlap the next one's loop.
-  __attribute__((noinline)) void soften(int query, int block) {
+  // Masks the scores and turns them into unnormalised softmax weights. Each pass covers all the
+  // block's queries, so that one query's reductions overlap the next one's loop.
+  __attribute__((noinline)) void softmax(int query, int block) {
     const int begin = aligned_first(), end = aligned_last();
     float norms[kRows], scales[kRows];
     for (int m = 0; m < block; ++m) {
@@ -262,15 +274,15 @@ class Attender {
       Floats even = splat(-kInfinity), odd = even;
       for (int at = begin; at < end; at += kPair)
         even = max(even, load(scores + at)), odd = max(odd, load(scores + at + kLanes));
-      const float peak = max(q.peak, max_lanes(max(even, odd)) * scales[m]);
-      q.keep = exp2(splat(q.peak - peak))[0];
-      q.peak = peak;
+      const float max_score = max(q.max_score, max_lanes(max(even, odd)) * scales[m]);
+      q.rescale = exp2(splat(q.max_score - max_score))[0];
+      q.max_score = max_score;
     }
     for (int m = 0; m < block; ++m) {
       Query& q = queries_[query + m];
       float* const scores = scores_ + m * kSpan;
       const float* const value_scales = value_scales_;
-      const Floats scale = splat(scales[m]), shift = splat(-q.peak);
+      const Floats scale = splat(scales[m]), shift = splat(-q.max_score);
       Floats total = {}, squares = {};
       for (int at = begin; at < end; at += kLanes) {
         Floats weight = exp2(fma(load(scores + at), scale, shift));
@@ -281,7 +293,7 @@ class Attender {
         }
         store(scores + at, weight);
       }
-      q.total = q.total * q.keep + sum_lanes(total);
+      q.total = q.total * q.rescale + sum_lanes(total);
       q.gain = 1;
       if constexpr (kInt16) norms[m] = __builtin_sqrtf(sum_lanes(squares));
     }
@@ -289,14 +301,16 @@ class Attender {
       for (int m = 0; m < block; ++m)
         queries_[query + m].gain =
             to_int16((int16_t*)weights_ + m * kSpan + begin, scores_ + m * kSpan + begin,
-                     end - begin, norms[m], norm_beside(a_.cache.format, kSpan));
+                     end - begin, norms[m], operand_norm(a_.cache.format, kSpan));
   }
 
+  // Adds the span's weighted values to the running outputs of M queries.
   template <int M>
-  __attribute__((noinline)) void mix(int query) {
+  __attribute__((noinline)) void sum_values(int query) {
     constexpr int per_lane = Lanes::kPerLane, per_page = kPageSlots / per_lane;
     const uint32_t* const weights = (const uint32_t*)(kInt16 ? weights_ : scores_);
-    // An unwritten float may be NaN, which a weight of 0 does not hide. Any integer will do.
+    // An unwritten float may be NaN, which a weight of 0 does not hide. Unwritten integers are
+    // harmless.
     constexpr int burst = kInt16 ? kBurst : 1;
     const int dims = layout_.dims, begin = first_ / (per_lane * burst) * burst;
     const int end = ceil_div(last_, per_lane * burst) * burst;
@@ -309,8 +323,9 @@ class Attender {
         if (query == 0 && dim % 16 == 0) {
           const uint8_t* const keys = next_pages_[step / per_page];
           if (kInt16 && offset == 0)
-            fetch(keys + layout_.key_scales, 2 * kPageSlots * sizeof(float));
-          for (int i = 0; i < burst; ++i) fetch(keys + offset + i * dims * 4, 2 * sizeof(Vector));
+            prefetch(keys + layout_.key_scales, 2 * kPageSlots * sizeof(float));
+          for (int i = 0; i < burst; ++i)
+            prefetch(keys + offset + i * dims * 4, 2 * sizeof(Vector));
         }
         OCTAVO_UNROLL
         for (int i = 0; i < burst; ++i)
@@ -323,7 +338,7 @@ class Attender {
       for (int i = 0; i < 2 * M; ++i) {
         float* const out = outputs + i / 2 * dims + i % 2 * kLanes;
         const Query& q = queries[i / 2];
-        store(out, fma(sums.total(i / 2, i % 2), splat(q.gain), load(out) * q.keep));
+        store(out, fma(sums.total(i / 2, i % 2), splat(q.gain), load(out) * q.rescale));
       }
     }
   }
@@ -347,25 +362,25 @@ class Attender {
   uint32_t* lanes_;
   Query* queries_;
 
-  int span_;          // its first position
-  int first_, last_;  // what any query of the current block sees, counted from there
+  int span_;          // the current span's first position
+  int first_, last_;  // the positions that the current block sees, relative to span_
   const uint8_t *pages_[kSpan / kPageSlots], *next_pages_[kSpan / kPageSlots];
 };
 
 inline void attend(const Attention& a, Task& task) {
   const int tiles = tiles_in(a), next = min(task.index + 1, tiles * a.cache.heads - 1);
   const Tile tile = find_tile(a, task.index / tiles, task.index % tiles);
-  const Tile following = find_tile(a, next / tiles, next % tiles);
+  const Tile next_tile = find_tile(a, next / tiles, next % tiles);
   if (a.cache.format != CacheFormat::float32)
-    Attender<PairLanes>(a, tile, task.scratch).run(task, following);
+    TileAttention<PairLanes>(a, tile, task.scratch).run(task, next_tile);
   else
-    Attender<FloatLanes>(a, tile, task.scratch).run(task, following);
+    TileAttention<FloatLanes>(a, tile, task.scratch).run(task, next_tile);
 }
 
 constexpr Kernel<Attention> kAttention = {
     [](const Attention& a) { return tiles_in(a) * a.cache.heads; },
     attend,
-    Attender<FloatLanes>::scratch_bytes,
+    TileAttention<FloatLanes>::scratch_bytes,
     true,
 };
 

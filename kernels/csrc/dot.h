@@ -1,8 +1,10 @@
-// The inner loop that the matmul and both halves of attention share.
+// The dot-product microkernel that the GEMM and both products of attention share.
 //
-// A 32-bit lane holds one float or a pair of int16. Each step broadcasts one lane from each of M
-// rows and multiplies it into two vectors of columns. A sum runs over its steps in order and
-// involves no other row, so M does not change a result.
+// Layout: a 32-bit lane holds one float or a pair of int16. Each step broadcasts one lane from each
+// of M rows and multiplies it into two vectors of columns.
+//
+// Order of summation: a sum runs over its steps in order and involves no other row, so M does not
+// change a result. This is what makes the kernels built on it batch invariant.
 #pragma once
 
 #include "simd.h"
@@ -10,6 +12,7 @@
 namespace octavo {
 namespace {
 
+// Arithmetic on lanes of one float32.
 struct FloatLanes {
   using Vector = Floats;
   using Lane = float;
@@ -21,7 +24,8 @@ struct FloatLanes {
   static OCTAVO_INLINE Floats total(Floats sum) { return sum; }
 };
 
-// Callers scale one side by its L2 norm, so that by Cauchy–Schwarz no sum overflows.
+// Arithmetic on lanes of two int16, summed exactly in int32. Callers scale one operand by its L2
+// norm, so that by Cauchy–Schwarz no sum overflows.
 struct PairLanes {
   using Vector = Ints;
   using Lane = int32_t;
@@ -33,6 +37,7 @@ struct PairLanes {
   static OCTAVO_INLINE Floats total(Ints sum) { return to_floats(sum); }
 };
 
+// The accumulators of one register block: M rows by two vectors of columns.
 template <class Lanes, int M>
 struct Sums {
   using Vector = typename Lanes::Vector;
@@ -53,9 +58,10 @@ struct Sums {
   OCTAVO_INLINE Floats total(int m, int half) const { return Lanes::total(sums[m][half]); }
 };
 
-template <int N>
+// Passes a compile-time value to a generic lambda.
+template <auto Value>
 struct Constant {
-  static constexpr int value = N;
+  static constexpr auto value = Value;
 };
 
 // Calls body(Constant<rows>()), for 1 <= rows <= kRows.

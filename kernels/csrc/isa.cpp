@@ -1,8 +1,9 @@
-// Compiled once for each instruction set, which OCTAVO_ISA names.
+// Builds the table of kernels. It is compiled once for each instruction set, which OCTAVO_ISA
+// names.
 #include "attention.h"
-#include "experts.h"
-#include "linear.h"
+#include "gemm.h"
 #include "mamba.h"
+#include "moe.h"
 #include "quantize.h"
 #include "sample.h"
 
@@ -16,18 +17,18 @@ const octavo::Kernels octavo::OCTAVO_ISA = {
     kPack,
     kEmbed,
     kGather,
-    kNorm,
+    kRmsNorm,
     kScale,
-    kCombine,
-    kStageInput,
-    kMatmul,
-    kChoose,
-    kSort,
-    kMix,
-    kAngles,
+    kAddAndGate,
+    kGemmInput,
+    kGemm,
+    kMoeTopK,
+    kMoeSort,
+    kMoeSum,
+    kRopeCosSin,
     kRotary,
     kAttention,
-    kConvolve,
-    kScan,
+    kCausalConv1d,
+    kSelectiveScan,
     kSample,
 };

@@ -1,6 +1,7 @@
-// The Python face of the kernels: ops are recorded into a Program, which replays without the GIL.
+// The Python bindings. Kernel calls are recorded into a Program, which replays them without the
+// GIL.
 //
-// Memory is passed by address. octavo_kernels.cpu checks the shapes and keeps the tensors alive.
+// Memory is passed by address. octavo_kernels/cpu.py checks the shapes and keeps the tensors alive.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -9,14 +10,14 @@
 #include <type_traits>
 
 #include "ops.h"
-#include "pool.h"
+#include "thread_pool.h"
 
 namespace nb = nanobind;
 using namespace octavo;
 
 namespace {
 
-// Fastest first.
+// Lists the instruction sets that this CPU can run, fastest first.
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> found;
 #if defined(OCTAVO_X86)
@@ -34,11 +35,12 @@ std::vector<const Kernels*> supported_kernels() {
   return found;
 }
 
-struct Machine {
+// The kernels of one instruction set, and the thread pool that runs them.
+struct Executor {
   const Kernels& kernels;
-  Pool pool;
+  ThreadPool pool;
 
-  Machine(const std::string& name, int threads) : kernels(find(name)), pool(threads) {}
+  Executor(const std::string& name, int threads) : kernels(find(name)), pool(threads) {}
 
   static const Kernels& find(const std::string& name) {
     for (const Kernels* kernels : supported_kernels())
@@ -47,11 +49,12 @@ struct Machine {
   }
 };
 
+// A recorded list of kernel calls: the CPU's counterpart of a CUDA graph.
 struct Program {
-  Machine& machine;
+  Executor& executor;
   std::vector<Stage> stages;
 
-  explicit Program(Machine& machine) : machine(machine) {}
+  explicit Program(Executor& executor) : executor(executor) {}
 
   template <class Args>
   void add(const Kernel<Args>& kernel, const Args& args) {
@@ -62,7 +65,7 @@ struct Program {
         kernel.commits,
     });
     if constexpr (std::is_same_v<Args, Linear>)
-      if (&kernel == &machine.kernels.matmul && !args.routing.experts)
+      if (&kernel == &executor.kernels.gemm && !args.routing.experts)
         stages.back().stream = args.weight.data, stages.back().stream_bytes = args.weight.bytes;
   }
 };
@@ -79,7 +82,7 @@ struct Field<T*> {
   static T* from(uintptr_t address) { return reinterpret_cast<T*>(address); }
 };
 
-// Both binders take the struct's fields in order.
+// Binds a struct's constructor. `Fields` are the types of its fields, in order.
 template <class Struct, class... Fields>
 void bind_struct(nb::module_& module, const char* name) {
   nb::class_<Struct>(module, name)
@@ -88,10 +91,11 @@ void bind_struct(nb::module_& module, const char* name) {
       });
 }
 
+// Binds a method of Program that records one kernel. `Fields` are those of its argument struct.
 template <class... Fields, class Args>
 void bind_op(nb::class_<Program>& program, const char* name, Kernel<Args> Kernels::* kernel) {
   program.def(name, [kernel](Program& self, typename Field<Fields>::Passed... fields) {
-    self.add(self.machine.kernels.*kernel, Args{Field<Fields>::from(fields)...});
+    self.add(self.executor.kernels.*kernel, Args{Field<Fields>::from(fields)...});
   });
 }
 
@@ -137,38 +141,37 @@ NB_MODULE(_native, module) {
   bind_struct<Routing, int, int, Ints, Floats, Ints, Ints>(module, "Routing");
   bind_struct<Cache, CacheFormat, Bytes, size_t, int, int, int, float, float>(module, "Cache");
   bind_struct<Batch, Ints, Ints, Ints, Ints, Ints, Ints>(module, "Batch");
-  bind_struct<Recurrence, int, int, int, int, Floats, Floats, Floats, Floats, Floats, float, float>(
-      module, "Recurrence");
+  bind_struct<MambaParams, int, int, int, int, Floats, Floats, Floats, Floats, Floats, float,
+              float>(module, "MambaParams");
 
-  nb::class_<Machine>(module, "Machine")
+  nb::class_<Executor>(module, "Executor")
       .def(nb::init<const std::string&, int>())
-      .def_prop_ro("lanes", [](const Machine& self) { return self.kernels.lanes; });
+      .def_prop_ro("lanes", [](const Executor& self) { return self.kernels.lanes; });
 
   nb::class_<Program> program(module, "Program");
-  program.def(nb::init<Machine&>(), nb::keep_alive<1, 2>());
+  program.def(nb::init<Executor&>(), nb::keep_alive<1, 2>());
   program.def(
-      "run", [](Program& self) { self.machine.pool.run(self.stages); },
+      "run", [](Program& self) { self.executor.pool.run(self.stages); },
       nb::call_guard<nb::gil_scoped_release>());
   bind_op<Format, Format, Bytes, Bytes, Floats, int, int>(program, "quantize", &Kernels::quantize);
   bind_op<Weight, int, Bytes, Floats, Floats>(program, "pack", &Kernels::pack);
   bind_op<Rows, Weight, Ints, Ints>(program, "embed", &Kernels::embed);
   bind_op<Rows, Rows, Ints>(program, "gather", &Kernels::gather);
-  bind_op<Rows, Rows, Floats, Floats, float, float>(program, "norm", &Kernels::norm);
+  bind_op<Rows, Rows, Floats, Floats, float, float>(program, "rms_norm", &Kernels::rms_norm);
   bind_op<Rows, float, float>(program, "scale", &Kernels::scale);
-  bind_op<Rows, Rows, Rows, Gate>(program, "combine", &Kernels::combine);
-  bind_op<Rows, Rows, Weight, uint32_t*, Routing, int>(program, "stage_input",
-                                                       &Kernels::stage_input);
-  bind_op<Rows, Rows, Weight, uint32_t*, Routing, int>(program, "matmul", &Kernels::matmul);
-  bind_op<Routing, Rows, bool>(program, "choose", &Kernels::choose);
-  bind_op<Routing, Rows, bool>(program, "sort", &Kernels::sort);
-  bind_op<Rows, Rows, Routing, Floats, Rows>(program, "mix", &Kernels::mix);
-  bind_op<Rows, Ints, Floats, float>(program, "angles", &Kernels::angles);
+  bind_op<Rows, Rows, Rows, Gate>(program, "add_and_gate", &Kernels::add_and_gate);
+  bind_op<Rows, Rows, Weight, uint32_t*, Routing, int>(program, "gemm_input", &Kernels::gemm_input);
+  bind_op<Rows, Rows, Weight, uint32_t*, Routing, int>(program, "gemm", &Kernels::gemm);
+  bind_op<Routing, Rows, bool>(program, "moe_top_k", &Kernels::moe_top_k);
+  bind_op<Routing, Rows, bool>(program, "moe_sort", &Kernels::moe_sort);
+  bind_op<Rows, Rows, Routing, Floats, Rows>(program, "moe_sum", &Kernels::moe_sum);
+  bind_op<Rows, Ints, Floats, float>(program, "rope_cos_sin", &Kernels::rope_cos_sin);
   bind_op<Rows, Floats, int, int, Floats, Floats, float, Cache, Batch>(program, "rotary",
                                                                        &Kernels::rotary);
   bind_op<Rows, Rows, Cache, Batch, int, float, float>(program, "attention", &Kernels::attention);
-  bind_op<Rows, Rows, Rows, Recurrence, Floats, size_t, Ints, Batch>(program, "convolve",
-                                                                     &Kernels::convolve);
-  bind_op<Rows, Rows, Rows, Recurrence, Floats, size_t, Ints, Batch>(program, "scan",
-                                                                     &Kernels::scan);
+  bind_op<Rows, Rows, Rows, MambaParams, Floats, size_t, Ints, Batch>(program, "causal_conv1d",
+                                                                      &Kernels::causal_conv1d);
+  bind_op<Rows, Rows, Rows, MambaParams, Floats, size_t, Ints, Batch>(program, "selective_scan",
+                                                                      &Kernels::selective_scan);
   bind_op<Ints, Rows, Floats, Floats, Ints, uint64_t*>(program, "sample", &Kernels::sample);
 }

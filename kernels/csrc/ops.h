@@ -1,4 +1,8 @@
-// The arguments of each op, and the table of kernels that one instruction set provides.
+// Declares the arguments of each op, and the table of kernels that one instruction set provides.
+//
+// octavo_kernels/ops.py defines what each op computes. Every kernel is batch invariant: it sums
+// each output element in one fixed order, which its header gives, whatever the batch size or thread
+// count.
 //
 // Arguments are recorded once and replayed, so whatever varies from step to step (row counts,
 // positions, block tables) is behind a pointer.
@@ -9,22 +13,24 @@
 
 namespace octavo {
 
+// The element type of a weight.
 enum class Format { fp8, int8, bfloat16, float16, float32 };
 
-constexpr int kGroup = 128;     // inputs of a linear layer that share one activation scale
+constexpr int kGroup = 128;     // inputs of a GEMM that share one activation scale
 constexpr int kPageSlots = 16;  // tokens in one page of the KV cache
 constexpr int kPadding = 32;    // every row of floats is zero-padded to a multiple of this
 
+// The activation of a gated MLP: SwiGLU, or GeGLU with the tanh approximation.
 enum class Gate { none, silu, gelu };
 
-// float32 activations, of which the first *count rows are live.
+// A buffer of float32 activations. Only the first *count rows are in use (live).
 struct Rows {
   float* data;
   int width, stride;
   const int32_t* count;
 };
 
-// Matrices of outputs × inputs, one after another, in the tiled layout that weights.h describes.
+// One matrix of outputs × inputs, or one for each expert, in the layout that weights.h describes.
 struct Weight {
   Format format;
   uint8_t* data;
@@ -36,18 +42,19 @@ struct Weight {
   bool grouped;  // each output has a scale for each group of inputs
 };
 
-// Each token's experts. A pair is token × choices + choice.
+// The experts that an MoE router chose. The (token, expert) pairs are numbered token × top_k +
+// rank.
 struct Routing {
-  int experts, choices;  // 0 for a dense layer
-  int32_t* chosen;       // [pairs]
-  float* weights;        // [pairs]
-  int32_t* order;        // the pairs, sorted by expert
-  int32_t* blocks;       // how many, and then of each: its expert, first place in `order` and size
+  int experts, top_k;   // 0 for a dense layer
+  int32_t* expert_ids;  // [pairs]
+  float* weights;       // [pairs]
+  int32_t* order;       // the pairs, sorted by expert
+  int32_t* blocks;      // a count, then (expert, first index in `order`, rows) for each block
 };
 
 enum class CacheFormat { fp8, int16, float32 };  // an element has 1 << format bytes
 
-// One layer's keys and values, in the paged layout that cache.h describes.
+// One layer's keys and values, in the paged layout that kv_cache.h describes.
 struct Cache {
   CacheFormat format;
   uint8_t* data;
@@ -66,6 +73,7 @@ struct Batch {
   const int32_t* tables;
 };
 
+// Each struct from here to Sample holds the arguments of one op.
 struct Quantize {
   Format from, to;
   const uint8_t* source;
@@ -84,7 +92,7 @@ struct Pack {
 struct Embed {
   Rows out;
   Weight table;
-  const int32_t *ids, *drawn;
+  const int32_t *ids, *sampled;
 };
 
 struct Gather {
@@ -92,7 +100,7 @@ struct Gather {
   const int32_t* index;
 };
 
-struct Norm {
+struct RmsNorm {
   Rows out, residual;
   const float* delta;  // times `gain`, added to the residual first, unless null
   const float* weight;
@@ -104,7 +112,7 @@ struct Scale {
   float factor, cap;  // a cap of 0 is none
 };
 
-struct Combine {
+struct AddAndGate {
   Rows out, x, delta;
   Gate gate;
 };
@@ -112,25 +120,25 @@ struct Combine {
 struct Linear {
   Rows out, in;
   Weight weight;
-  uint32_t* staged;  // the input as the matmul reads it
+  uint32_t* staged;  // the input, in the layout that gemm.h describes
   Routing routing;
-  int sharing;  // pairs that read one row of the input
+  int pairs_per_row;  // how many (token, expert) pairs read one row of the input
 };
 
-struct Route {
+struct MoeRoute {
   Routing routing;
   Rows logits;
   bool normalize;
 };
 
-struct Mix {
+struct MoeSum {
   Rows out, routed;
   Routing routing;
   const float* shared;  // rows like those of `out`, or null
   Rows logits;
 };
 
-struct Angles {
+struct RopeCosSin {
   Rows out;
   const int32_t* positions;
   const float* frequencies;
@@ -139,8 +147,8 @@ struct Angles {
 
 struct Rotary {
   Rows qkv;
-  const float* angles;       // null leaves queries and keys unrotated
-  int angles_stride, pairs;  // that rotate, of a head's first dimensions
+  const float* cos_sin;       // null leaves queries and keys unrotated
+  int cos_sin_stride, pairs;  // a head's first 2 × pairs dimensions are rotated
   const float *query_norm, *key_norm;
   float eps;
   Cache cache;
@@ -155,17 +163,17 @@ struct Attention {
   float scale, cap;  // of the scores; a cap of 0 is none
 };
 
-// One Mamba-2 layer's constants.
-struct Recurrence {
-  int heads, head_dim, state_size, taps;
-  const float *filters, *bias;             // [tap][channel] and [channel]
-  const float *step_bias, *rates, *skips;  // [head]
-  float least_step, most_step;
+// The sizes and weights of one Mamba-2 layer.
+struct MambaParams {
+  int heads, head_dim, state_size, conv_kernel;
+  const float *conv_weight, *conv_bias;  // [conv_kernel][channel] and [channel]
+  const float *dt_bias, *A, *D;          // [head]
+  float dt_min, dt_max;
 };
 
 struct Mamba {
   Rows out, projected, convolved;
-  Recurrence layer;
+  MambaParams layer;
   float* states;  // as mamba.h describes
   size_t slot_floats;
   const int32_t* slots;  // [sequences]
@@ -180,6 +188,7 @@ struct Sample {
   const uint64_t* keys;
 };
 
+// One piece of a kernel's work, which the thread pool gives to one thread.
 struct Task {
   int index;
   void* scratch;  // the thread's own, aligned to 64 bytes
@@ -201,6 +210,7 @@ struct Kernel {
   bool commits = false;
 };
 
+// All the kernels, as compiled for one instruction set. isa.cpp fills this in, in this order.
 struct Kernels {
   const char* name;
   int lanes;
@@ -208,16 +218,16 @@ struct Kernels {
   Kernel<Pack> pack;
   Kernel<Embed> embed;
   Kernel<Gather> gather;
-  Kernel<Norm> norm;
+  Kernel<RmsNorm> rms_norm;
   Kernel<Scale> scale;
-  Kernel<Combine> combine;
-  Kernel<Linear> stage_input, matmul;
-  Kernel<Route> choose, sort;
-  Kernel<Mix> mix;
-  Kernel<Angles> angles;
+  Kernel<AddAndGate> add_and_gate;
+  Kernel<Linear> gemm_input, gemm;
+  Kernel<MoeRoute> moe_top_k, moe_sort;
+  Kernel<MoeSum> moe_sum;
+  Kernel<RopeCosSin> rope_cos_sin;
   Kernel<Rotary> rotary;
   Kernel<Attention> attention;
-  Kernel<Mamba> convolve, scan;
+  Kernel<Mamba> causal_conv1d, selective_scan;
   Kernel<Sample> sample;
 };
 

@@ -1,4 +1,9 @@
-// Ops that treat each row alone. A row's sums run lane by lane, then fold as simd.h says.
+// The ops that treat each row on its own: RMSNorm with its residual add, scaling with soft-capping,
+// add-and-gate, gather, and RoPE's table of cosines and sines.
+//
+// Layout: rows are float32, zero-padded to a multiple of 32.
+//
+// Order of summation: only RMSNorm sums, with simd.h's sum_of_squares over one row.
 #pragma once
 
 #include "simd.h"
@@ -21,14 +26,14 @@ constexpr Kernel<Args> for_each_row(size_t (*scratch_bytes)(const Args&) = nullp
   };
 }
 
-// `x` and `weight` are zero-padded.
+// RMSNorm of one row or head. `x` and `weight` must be zero-padded.
 OCTAVO_INLINE void rms_norm(float* out, const float* x, const float* weight, int width, float eps) {
   const int count = round_up(width, kPadding);
   const float factor = 1 / __builtin_sqrtf(sum_of_squares(x, count) / width + eps);
   for (int i = 0; i < count; i += kLanes) store(out + i, load(x + i) * factor * load(weight + i));
 }
 
-inline void norm_row(const Norm& a, int row, void*) {
+inline void rms_norm_row(const RmsNorm& a, int row, void*) {
   float* const x = row_of(a.residual, row);
   if (a.delta) {
     const float* const delta = a.delta + (x - a.residual.data);
@@ -46,8 +51,9 @@ inline void scale_row(const Scale& a, int row, void*) {
   }
 }
 
-// The second half of a gated row may start anywhere, and so end in the middle of a vector.
-inline void combine_row(const Combine& a, int row, void*) {
+// Computes x + delta, then the gate if there is one. The second half of a gated row may start at
+// any column, and so end in the middle of a vector.
+inline void add_and_gate_row(const AddAndGate& a, int row, void*) {
   const float *const x = row_of(a.x, row), *const delta = row_of(a.delta, row);
   const int width = a.out.width;
   for (int i = 0; i < width; i += kLanes) {
@@ -67,8 +73,8 @@ inline void gather_row(const Gather& a, int row, void*) {
   memcpy(row_of(a.out, row), row_of(a.in, a.index[row]), a.out.width * sizeof(float));
 }
 
-// Cosines, then sines.
-inline void angles_row(const Angles& a, int row, void*) {
+// Writes the cosines, then the sines, for one row's position.
+inline void rope_cos_sin_row(const RopeCosSin& a, int row, void*) {
   float* const out = row_of(a.out, row);
   for (int i = 0, half = a.out.width / 2; i < half; ++i) {
     const float angle = a.positions[row] * a.frequencies[i];
@@ -77,11 +83,13 @@ inline void angles_row(const Angles& a, int row, void*) {
   }
 }
 
-constexpr Kernel<Norm> kNorm = for_each_row<Norm, &Norm::out, norm_row>();
+constexpr Kernel<RmsNorm> kRmsNorm = for_each_row<RmsNorm, &RmsNorm::out, rms_norm_row>();
 constexpr Kernel<Scale> kScale = for_each_row<Scale, &Scale::rows, scale_row>();
-constexpr Kernel<Combine> kCombine = for_each_row<Combine, &Combine::out, combine_row>();
+constexpr Kernel<AddAndGate> kAddAndGate =
+    for_each_row<AddAndGate, &AddAndGate::out, add_and_gate_row>();
 constexpr Kernel<Gather> kGather = for_each_row<Gather, &Gather::out, gather_row>();
-constexpr Kernel<Angles> kAngles = for_each_row<Angles, &Angles::out, angles_row>();
+constexpr Kernel<RopeCosSin> kRopeCosSin =
+    for_each_row<RopeCosSin, &RopeCosSin::out, rope_cos_sin_row>();
 
 }  // namespace
 }  // namespace octavo

@@ -1,9 +1,15 @@
-// Draws one token for each row of logits, without sorting the vocabulary.
+// Samples one token from each row of logits, with temperature, top-k and top-p, and without sorting
+// the vocabulary.
 //
-// A token's weight is exp((logit - largest) / temperature). top_k, then top_p, each keep the
-// weights from some threshold up, ties included; the threshold is found by bisection. The winner
-// has the largest weight / -log(u), where u is a hash of the row's key and the token's id.
-// A row with NaN or +infinity gives -1.
+// A token's weight is exp((logit - largest) / temperature). top_k and then top_p each keep the
+// weights from some threshold up, ties included; the threshold is found by bisection. The sample is
+// taken by the Gumbel-max trick: it is the token with the largest weight / -log(u), where u is a
+// hash of the row's key and the token's id. A row with NaN or +infinity gives -1.
+//
+// Layout: one task takes one row, and keeps the remaining weights and their ids in its scratch.
+//
+// Order of summation: weights are summed in order of id, lane by lane in two vectors, then by
+// simd.h's sum_lanes.
 #pragma once
 
 #include "simd.h"
@@ -11,7 +17,7 @@
 namespace octavo {
 namespace {
 
-// Weights with their ids, padded with zeros to whole vectors.
+// The tokens that may still be sampled: their weights, zero-padded to whole vectors, and their ids.
 struct Candidates {
   float* weights;
   int32_t* ids;  // null while every token is still there
@@ -31,6 +37,7 @@ struct Candidates {
     return sum_lanes(sums[0] + sums[1]);
   }
 
+  // Drops the weights below `threshold`.
   void keep_from(float threshold, int32_t* kept_ids) {
     int kept = 0;
     for (int i = 0; i < count; i += kLanes) {
@@ -47,7 +54,7 @@ struct Candidates {
 
   // Keeps the fewest top weights whose measure reaches `target`.
   template <bool Count>
-  void cut(float target, int32_t* kept_ids) {
+  void keep_top(float target, int32_t* kept_ids) {
     constexpr int32_t one = 127 << 23, stride = 2 << 23;
     auto value = [](int32_t bits) { return load<float>(&bits); };
     // Positive floats order as their bits do. Most of the vocabulary is far below the threshold,
@@ -63,28 +70,30 @@ struct Candidates {
   }
 };
 
+// MurmurHash3's finalizer. The reference and the Triton kernel use the same hash.
 template <class T>
-OCTAVO_INLINE T scramble(T x) {
+OCTAVO_INLINE T hash32(T x) {
   x = (x ^ x >> 16) * 0x85ebca6bu;
   x = (x ^ x >> 13) * 0xc2b2ae35u;
   return x ^ x >> 16;
 }
 
-inline int race(const Candidates& candidates, uint64_t key) {
+// Returns the id of the candidate with the largest weight / -log(1 - uniform).
+inline int gumbel_max(const Candidates& candidates, uint64_t key) {
   int winner = -1;
   float best = 0;
   for (int i = 0; i < candidates.count; i += kLanes) {
     const Ints ids = candidates.ids ? load<Ints>(candidates.ids + i) : i + lane_index();
-    const Uints bits = scramble(scramble((Uints)ids ^ uint32_t(key)) + uint32_t(key >> 32));
-    const Floats draw = (to_floats((Ints)(bits >> 9)) + 0.5f) * 0x1p-23f;
-    // The wait is -log(1 - draw), never under `draw`, which rules out nearly every token.
+    const Uints bits = hash32(hash32((Uints)ids ^ uint32_t(key)) + uint32_t(key >> 32));
+    const Floats uniform = (to_floats((Ints)(bits >> 9)) + 0.5f) * 0x1p-23f;
+    // -log(1 - uniform) is at least `uniform`, which rules out most tokens without a logarithm.
     const Floats weights = load(candidates.weights + i);
-    const Ints hopeful = weights > draw * best;
-    if (!any(hopeful)) continue;
+    const Ints may_win = weights > uniform * best;
+    if (!any(may_win)) continue;
     for (int lane = 0; lane < kLanes; ++lane) {
-      if (!hopeful[lane]) continue;
-      const float speed = weights[lane] / -__builtin_log1pf(-draw[lane]);
-      if (speed > best) best = speed, winner = ids[lane];
+      if (!may_win[lane]) continue;
+      const float score = weights[lane] / -__builtin_log1pf(-uniform[lane]);
+      if (score > best) best = score, winner = ids[lane];
     }
   }
   return winner;
@@ -97,30 +106,30 @@ inline int sample_row(const Sample& a, int row, float* scratch) {
     if (i + kLanes <= vocabulary) return load(logits + i);
     return select(i + lane_index() < vocabulary, load(logits + i), splat(-kInfinity));
   };
-  Floats peaks = splat(-kInfinity);
-  Ints broken = {};
+  Floats maxima = splat(-kInfinity);
+  Ints is_nan = {};
   for (int i = 0; i < count; i += kLanes) {
     const Floats x = logits_at(i);
-    peaks = max(peaks, x), broken |= x != x;
+    maxima = max(maxima, x), is_nan |= x != x;
   }
-  const float peak = max_lanes(peaks);
-  if (any(broken) || peak - peak != 0) return -1;
+  const float max_logit = max_lanes(maxima);
+  if (any(is_nan) || max_logit - max_logit != 0) return -1;
 
   if (a.temperature[row] == 0) {
     int id = 0;
-    while (!any(logits_at(id) == peak)) id += kLanes;
-    while (logits[id] != peak) ++id;
+    while (!any(logits_at(id) == max_logit)) id += kLanes;
+    while (logits[id] != max_logit) ++id;
     return id;
   }
-  const float sharpness = kLog2e / a.temperature[row];
+  const float logit_scale = kLog2e / a.temperature[row];
   for (int i = 0; i < count; i += kLanes)
-    store(scratch + i, exp2((logits_at(i) - peak) * sharpness));
+    store(scratch + i, exp2((logits_at(i) - max_logit) * logit_scale));
   Candidates candidates = {scratch, nullptr, vocabulary};
   int32_t* const ids = (int32_t*)(scratch + count + kPadding);
-  if (a.top_k[row] > 0 && a.top_k[row] < vocabulary) candidates.cut<true>(a.top_k[row], ids);
+  if (a.top_k[row] > 0 && a.top_k[row] < vocabulary) candidates.keep_top<true>(a.top_k[row], ids);
   if (a.top_p[row] < 1)
-    candidates.cut<false>(max(1.f, a.top_p[row] * candidates.measure<false>(0)), ids);
-  return race(candidates, a.keys[row]);
+    candidates.keep_top<false>(max(1.f, a.top_p[row] * candidates.measure<false>(0)), ids);
+  return gumbel_max(candidates, a.keys[row]);
 }
 
 constexpr Kernel<Sample> kSample = {

@@ -1,8 +1,14 @@
-// The vector type that every kernel is written over.
+// The SIMD vector types that every kernel is written over, and the maths functions on them.
 //
-// This is the only file that knows an instruction set. Everything has internal linkage, and the
-// kernels use no inline function of the standard library: the linker could otherwise keep an
-// AVX-512 copy of one and run it on a CPU that lacks it.
+// This is the only kernel header that knows an instruction set (AVX-512, AVX2, NEON or portable).
+// Everything has internal linkage, and the kernels use no inline function of the standard library:
+// the linker could otherwise keep an AVX-512 copy of one and run it on a CPU that lacks it.
+//
+// Layout: a vector is kLanes lanes of 32 bits.
+//
+// Order of summation: sum_lanes adds the upper half of a vector to the lower half until one lane is
+// left. sum_of_squares sums even and odd vectors apart, adds the two, and then calls sum_lanes.
+// Both depend on kLanes, so results are bit-identical only within one instruction set.
 #pragma once
 
 #include <string.h>
@@ -118,7 +124,7 @@ OCTAVO_INLINE Floats widen_float16(const void* from) {
   return _mm512_cvtph_ps(load<__m256i>(from));
 }
 OCTAVO_INLINE void widen_fp8(Ushorts codes, Ints& low, Ints& high) {
-  // The lookup reads five bits, so the table stands twice and no index needs masking.
+  // The lookup reads five bits, so the table is repeated and no index needs masking.
   const Shorts table = {8, 9, 10, 11, 12, 13, 14, 15, -8, -9, -10, -11, -12, -13, -14, -15,
                         8, 9, 10, 11, 12, 13, 14, 15, -8, -9, -10, -11, -12, -13, -14, -15};
   auto value = [&](Ushorts mantissa, Ushorts exponent) {
@@ -166,7 +172,7 @@ OCTAVO_INLINE void widen_fp8(Ushorts codes, Ints& low, Ints& high) {
 #elif defined(OCTAVO_NEON)
 
 OCTAVO_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
-// The compiler parts the pairs of a and b once for all of a block's rows.
+// The compiler unzips the pairs of a and b once for all of a block's rows.
 OCTAVO_INLINE void add_pairs(Ints& s, Ints& t, Ints x, Ints a, Ints b) {
   const int16x8_t lows = vuzp1q_s16((int16x8_t)a, (int16x8_t)b);
   const int16x8_t highs = vuzp2q_s16((int16x8_t)a, (int16x8_t)b);
@@ -230,8 +236,10 @@ OCTAVO_INLINE void widen_fp8(Ushorts codes, Ints& low, Ints& high) {
 
 #endif
 
-// The code that widens to ±(8 + mantissa) << exponent, and what an FP8 value of 1 widens to. AVX2
-// cannot shift each word by its own count. It multiplies an unsigned byte (8 + mantissa, or 16
+// stored_fp8 is the byte that widen_fp8 turns into ±(8 + mantissa) << exponent, and kFp8One is the
+// int16 that an FP8 value of 1 becomes.
+//
+// AVX2 cannot shift each word by its own count. It multiplies an unsigned byte (8 + mantissa, or 16
 // times that) by a signed power of two, which reaches one exponent less.
 #if defined(OCTAVO_AVX2)
 constexpr int kFp8One = 32;
@@ -246,7 +254,7 @@ constexpr uint8_t stored_fp8(int sign, int exponent, int mantissa) {
 #endif
 constexpr uint8_t kStoredZero = 0xf0;
 
-// Lanes fold as a tree: the upper half onto the lower, until one is left.
+// Reduces the lanes as a tree: the upper half onto the lower, until one is left.
 template <class Fold>
 OCTAVO_INLINE float fold_lanes(Floats x, Fold fold) {
 #if defined(OCTAVO_AVX512)
@@ -289,12 +297,12 @@ OCTAVO_INLINE Floats exp2(Floats x) {
 #endif
 }
 
-// silu(x) is x × sigmoid(x).
+// factor × sigmoid(x). SiLU is times_sigmoid(x, x).
 OCTAVO_INLINE Floats times_sigmoid(Floats factor, Floats x) {
   return factor / (1 + exp2(min(x * -kLog2e, splat(126))));
 }
 
-// GELU in its tanh form, which is x × sigmoid of a cubic.
+// SiLU, or GELU's tanh approximation, which is x × sigmoid of a cubic.
 OCTAVO_INLINE Floats activate(Gate gate, Floats x) {
   if (gate == Gate::silu) return times_sigmoid(x, x);
   return times_sigmoid(x, x * fma(x * x, splat(0.0713548163f), splat(1.59576912f)));
@@ -306,7 +314,7 @@ OCTAVO_INLINE Floats soft_cap(Floats x, float cap) {
   return (power - 1) / (power + 1) * cap;
 }
 
-// These take `count` floats, a multiple of two vectors.
+// This function and the next two take `count` floats, a multiple of two vectors.
 OCTAVO_INLINE float sum_of_squares(const float* x, int count) {
   Floats even = {}, odd = {};
   for (int i = 0; i < count; i += 2 * kLanes) {
@@ -316,13 +324,13 @@ OCTAVO_INLINE float sum_of_squares(const float* x, int count) {
   return sum_lanes(even + odd);
 }
 
-OCTAVO_INLINE float largest_size(const float* x, int count) {
+OCTAVO_INLINE float max_abs(const float* x, int count) {
   Floats largest = {};
   for (int i = 0; i < count; i += kLanes) largest = max(largest, abs(load(x + i)));
   return max_lanes(largest);
 }
 
-// Writes x as int16, scaled so that `size` becomes `limit`. Returns what one unit is worth.
+// Quantises x to int16, scaled so that `size` becomes `limit`. Returns the scale that undoes this.
 OCTAVO_INLINE float to_int16(void* out, const float* x, int count, float size, float limit) {
   const float factor = size > 1e-30f ? limit / size : 0;
   for (int i = 0; i < count; i += 2 * kLanes)

@@ -1,13 +1,15 @@
-// How a weight matrix lies in memory, and the kernels that write and look up that layout.
+// The packed layout of a weight matrix, the kernel that packs one, and the embedding lookup, which
+// reads one row of it. Neither kernel sums anything.
 //
-// Outputs are cut into tiles of two vectors. A tile is one stream of steps, and a step holds what
-// dot.h multiplies at once: for each output of the tile, one float input or a pair of byte inputs.
-// A gated matrix puts gates in a tile's first vector and what they gate in its second.
+// Layout: outputs are cut into tiles of two vectors. A tile is a contiguous run of steps, and a
+// step holds what dot.h multiplies at once: for each output of the tile, one float input or two
+// one-byte inputs. A gated matrix has the gate projection in a tile's first vector and the up
+// projection in its second.
 //
-// An FP8 weight is stored in the code of simd.h, and widens to kFp8One times its value, as int16.
-// That is exact from 8 up, and smaller values are rounded to 0 or 8. So the values under each scale
-// are first doubled until the largest passes 224: only those under 1 / (30 × kFp8One) of it are
-// rounded.
+// An FP8 weight is stored as simd.h's stored_fp8, and widens to an int16 that is kFp8One times its
+// value. Results from 8 up are exact, and smaller ones are rounded to 0 or 8. To lose little, the
+// values that share a scale are first doubled until the largest passes 224: then only those under 1
+// / (30 × kFp8One) of the largest are rounded.
 #pragma once
 
 #include "dot.h"
@@ -17,6 +19,7 @@ namespace {
 
 constexpr int kTile = 2 * kLanes;
 
+// The size of one step of a tile in format F, and how to load it.
 template <Format F>
 struct Step {
   static constexpr bool kBytes = F == Format::fp8 || F == Format::int8;
@@ -51,24 +54,20 @@ struct LanesFor : FloatLanes {};
 template <Format F>
 struct LanesFor<F, true> : PairLanes {};
 
-template <Format F>
-struct FormatTag {
-  static constexpr Format value = F;
-};
-
+// Calls body(Constant<format>()).
 template <class Body>
 OCTAVO_INLINE void with_format(Format format, Body body) {
   switch (format) {
     case Format::fp8:
-      return body(FormatTag<Format::fp8>());
+      return body(Constant<Format::fp8>());
     case Format::int8:
-      return body(FormatTag<Format::int8>());
+      return body(Constant<Format::int8>());
     case Format::bfloat16:
-      return body(FormatTag<Format::bfloat16>());
+      return body(Constant<Format::bfloat16>());
     case Format::float16:
-      return body(FormatTag<Format::float16>());
+      return body(Constant<Format::float16>());
     case Format::float32:
-      return body(FormatTag<Format::float32>());
+      return body(Constant<Format::float32>());
   }
 }
 
@@ -102,18 +101,18 @@ inline int output_at(const Weight& weight, int tile, int half, int lane) {
   return index >= count ? -1 : is_gated(weight) ? half * count + index : index;
 }
 
-// What 512 times an E4M3 code's size is.
+// The magnitude of an E4M3 code, times 512 so that it is an integer.
 constexpr int fp8_size(int code) {
   return code & 0x78 ? (8 + code % 8) << ((code & 0x78) / 8 - 1) : code % 8;
 }
 
-// How each E4M3 code is stored, after so many doublings.
+// A table of the stored byte for each E4M3 code, after each number of doublings.
 struct Fp8Codes {
-  static constexpr int kMostDoublings = 17;
-  uint8_t stored[kMostDoublings + 1][256];
+  static constexpr int kMaxDoublings = 17;
+  uint8_t stored[kMaxDoublings + 1][256];
 
   constexpr Fp8Codes() : stored() {
-    for (int doublings = 0; doublings <= kMostDoublings; ++doublings)
+    for (int doublings = 0; doublings <= kMaxDoublings; ++doublings)
       for (int code = 0; code < 256; ++code) {
         const int64_t size = int64_t(fp8_size(code)) << doublings;
         const int64_t whole = size * kFp8One / 512;
@@ -174,9 +173,10 @@ constexpr Kernel<Pack> kPack = {
     },
 };
 
+// Copies one token's row of the table. An id of -1 - i means sampled[i], or 0 if that is negative.
 template <Format F>
 void embed_row(const Embed& a, int row) {
-  const int id = a.ids[row] >= 0 ? a.ids[row] : max(a.drawn[-1 - a.ids[row]], 0);
+  const int id = a.ids[row] >= 0 ? a.ids[row] : max(a.sampled[-1 - a.ids[row]], 0);
   const int half = id % kTile / kLanes, lane = id % kLanes;
   const uint8_t* step = tile_of<F>(a.table, id / kTile);
   float* const out = row_of(a.out, row);

@@ -1,4 +1,4 @@
-"""The ops on native CPU kernels. The headers in kernels/csrc give each layout."""
+"""Implements the ops with the C++ kernels. The headers in kernels/csrc give each layout."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from octavo_kernels import _native
-from octavo_kernels.memory import Arena, untouched
+from octavo_kernels.memory import Arena, lazy_zeros
 from octavo_kernels.ops import (
     FP8,
     Batch,
     CacheShape,
     Gate,
-    Kind,
+    MambaParams,
     Matrix,
-    Recurrence,
+    Precision,
     Replay,
     Routing,
     Rows,
@@ -39,11 +39,13 @@ _CACHE_FORMATS = {  # by the bytes of an element
     4: _native.CacheFormat.float32,
 }
 _GATES = _native.Gate.none, _native.Gate.silu, _native.Gate.gelu
-_DENSE = _native.Routing(0, 0, 0, 0, 0, 0)
+_DENSE = _native.Routing(0, 0, 0, 0, 0, 0)  # the routing of a layer that has no experts
 
 
 @dataclass(frozen=True)
 class Weight:
+    """A weight in the packed layout of kernels/csrc/weights.h."""
+
     data: Tensor
     scales: Tensor | None
     bias: Tensor | None
@@ -56,28 +58,32 @@ class Weight:
 
 @dataclass(frozen=True)
 class Cache:
+    """One layer's KV cache, in the paged layout of kernels/csrc/kv_cache.h."""
+
     data: Tensor  # [blocks, bytes]
     shape: CacheShape
     scales: tuple[float, float]
 
 
 class _Program:
-    """Recorded kernel calls, with the tensors whose addresses they hold."""
+    """A recorded list of kernel calls. It keeps alive the tensors whose addresses they hold."""
 
-    def __init__(self, machine: _native.Machine) -> None:
-        self._machine = machine
-        self._native: _native.Program | None = None  # of the kernels since Python's last turn
+    def __init__(self, executor: _native.Executor) -> None:
+        self._executor = executor
+        self._native: _native.Program | None = None  # the calls since the last Python one
         self._calls: list[Callable[[], None]] = []
         self._arguments: list[object] = []
 
     def add(self, kernel: str, *arguments: object) -> None:
+        """Appends a kernel call. Consecutive ones run as one native call, without the GIL."""
         if self._native is None:
-            self._native = _native.Program(self._machine)
+            self._native = _native.Program(self._executor)
             self._calls.append(self._native.run)
         self._arguments += arguments
         getattr(self._native, kernel)(*map(_lower, arguments))
 
     def add_python(self, call: Callable[[], None]) -> None:
+        """Appends a Python call, which runs between the kernels before and after it."""
         self._native = None
         self._calls.append(call)
 
@@ -87,6 +93,11 @@ class _Program:
 
 
 class CpuOps:
+    """The `Ops` of a CPU, on the instruction set `name` and a pool of `threads` threads.
+
+    The kernels take bare addresses, so each method checks its shapes first.
+    """
+
     device = torch.device("cpu")
     optimized = batch_invariant = True
     compiles_at_runtime = graphs = False
@@ -94,7 +105,7 @@ class CpuOps:
 
     def __init__(self, name: str, threads: int) -> None:
         self.name = name
-        self._machine = _native.Machine(name, threads)
+        self._executor = _native.Executor(name, threads)
         self._recording: _Program | None = None
         self._arena = Arena()
         self._staged = torch.empty(0, dtype=torch.uint8)
@@ -102,8 +113,8 @@ class CpuOps:
     def checking(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def record(self, calls: Callable[[], None], most: int) -> Replay:
-        self._recording = program = _Program(self._machine)
+    def record(self, calls: Callable[[], None], max_tokens: int) -> Replay:
+        self._recording = program = _Program(self._executor)
         try:
             calls()
         finally:
@@ -111,21 +122,27 @@ class CpuOps:
         return lambda tokens: program.run()
 
     def rows(
-        self, capacity: int, width: int, count: Tensor, kind: Kind = Kind.EXACT, repeat: int = 1
+        self,
+        capacity: int,
+        width: int,
+        count: Tensor,
+        precision: Precision = Precision.FULL,
+        repeat: int = 1,
     ) -> Rows:
         stride = round_up(width, _native.PADDING)
-        # Most steps use a few rows of each buffer, and a huge page would bring in the rest.
-        data = untouched(4 * capacity * repeat * stride, huge=False).view(torch.float32)
+        # Most steps use a few rows of each buffer, and a huge page would commit the rest too.
+        data = lazy_zeros(4 * capacity * repeat * stride, huge=False).view(torch.float32)
         return Rows(data.view(-1, stride), width, count, repeat)
 
-    def routing(self, capacity: int, experts: int, choices: int) -> Routing:
-        """The plan holds the sorted pairs, and then room for as many blocks."""
-        pairs = capacity * choices
-        chosen, plan = (torch.zeros(size, dtype=torch.int32) for size in (pairs, 4 * pairs + 1))
-        return Routing(experts, choices, chosen, torch.zeros(pairs), plan)
+    def routing(self, capacity: int, experts: int, top_k: int) -> Routing:
+        """Allocates a routing. `sorted_pairs` has room after the pairs for the list of blocks."""
+        pairs = capacity * top_k
+        expert_ids = torch.zeros(pairs, dtype=torch.int32)
+        sorted_pairs = torch.zeros(4 * pairs + 1, dtype=torch.int32)
+        return Routing(experts, top_k, expert_ids, torch.zeros(pairs), sorted_pairs)
 
     def vector(self, values: Tensor) -> Tensor:
-        # A convolution's filters are read from any offset.
+        # The extra padding is for conv1d's weights, which are loaded from any offset.
         padded = self._floats(round_up(len(values), _native.PADDING) + _native.PADDING)
         padded[: len(values)] = values
         return padded
@@ -141,15 +158,15 @@ class CpuOps:
     ) -> Weight:
         values, scales = matrices[0].values, matrices[0].scales
         outputs, inputs = values.shape
-        places = len(matrices) * round_up(outputs, 2 * self._machine.lanes)
+        padded_outputs = len(matrices) * round_up(outputs, 2 * self._executor.lanes)
         groups = 0 if scales is None else scales.numel() // outputs
         _require(bool(groups) == (values.itemsize == 1), "scales go with bytes")
         _require(groups < 2 or values.dtype == FP8, "only FP8 has scales for groups")
         _require(groups < 2 or groups == ceil_div(inputs, _native.GROUP), "a scale for each group")
         weight = Weight(
-            self._arena.take(places * round_up(inputs, _native.PADDING) * values.itemsize),
-            self._floats(places * groups) if groups else None,
-            None if bias is None else self._floats(places),
+            self._arena.take(padded_outputs * round_up(inputs, _native.PADDING) * values.itemsize),
+            self._floats(padded_outputs * groups) if groups else None,
+            None if bias is None else self._floats(padded_outputs),
             values.dtype,
             outputs,
             inputs,
@@ -157,7 +174,7 @@ class CpuOps:
             groups > 1,
         )
         for expert, matrix in enumerate(matrices):
-            _require(_form(matrix) == _form(matrices[0]), "experts are alike")
+            _require(_layout_of(matrix) == _layout_of(matrices[0]), "experts are alike")
             scales = None if matrix.scales is None else matrix.scales.contiguous()
             biases = None if bias is None else bias.float()
             self._call("pack", weight, expert, matrix.values.contiguous(), scales, biases)
@@ -168,26 +185,27 @@ class CpuOps:
 
     def block_bytes(self, shape: CacheShape) -> int:
         dims, size = round_up(shape.head_dim, _native.PADDING), shape.dtype.itemsize
-        token = 2 * (size * dims + (4 if size < 4 else 0))
+        scale_bytes = 0 if size == 4 else 4  # only FP8 and int16 have a scale for each token
+        token = 2 * (size * dims + scale_bytes)
         return shape.layers * shape.heads * shape.block_size * token
 
     def cache(self, shape: CacheShape, blocks: int) -> list[Cache]:
         _require(shape.block_size % _native.PAGE_SLOTS == 0, "a block is whole pages")
-        data = untouched(blocks * self.block_bytes(shape)).view(blocks, shape.layers, -1)
+        data = lazy_zeros(blocks * self.block_bytes(shape)).view(blocks, shape.layers, -1)
         return [Cache(layer, shape, shape.scales_of(i)) for i, layer in enumerate(data.unbind(1))]
 
-    def states(self, layer: Recurrence, slots: int) -> Tensor:
-        return untouched(4 * slots * layer.slot_floats).view(torch.float32).view(slots, -1)
+    def states(self, layer: MambaParams, slots: int) -> Tensor:
+        return lazy_zeros(4 * slots * layer.slot_floats).view(torch.float32).view(slots, -1)
 
-    def embed(self, out: Rows, table: Weight, ids: Tensor, drawn: Tensor) -> None:
+    def embed(self, out: Rows, table: Weight, ids: Tensor, sampled: Tensor) -> None:
         _require(out.width == table.inputs, "an embedding is as wide as its table")
-        self._call("embed", out, table, ids, drawn)
+        self._call("embed", out, table, ids, sampled)
 
     def gather(self, out: Rows, x: Rows, index: Tensor) -> None:
         _require(out.width == x.width, "gathered rows keep their width")
         self._call("gather", out, x, index)
 
-    def norm(
+    def rms_norm(
         self,
         out: Rows,
         residual: Rows,
@@ -197,54 +215,56 @@ class CpuOps:
         gain: float = 1.0,
     ) -> None:
         _require(out.width == residual.width == (delta or out).width, "a norm keeps its width")
-        self._call("norm", out, residual, delta and delta.data, weight, eps, gain)
+        self._call("rms_norm", out, residual, delta and delta.data, weight, eps, gain)
 
     def scale(self, rows: Rows, factor: float, cap: float = 0.0) -> None:
         self._call("scale", rows, factor, cap)
 
-    def combine(self, out: Rows, x: Rows, delta: Rows, gate: Gate) -> None:
+    def add_and_gate(self, out: Rows, x: Rows, delta: Rows, gate: Gate) -> None:
         _require(out.width * (2 if gate else 1) == x.width == delta.width, "a sum keeps its width")
-        self._call("combine", out, x, delta, _GATES[gate])
+        self._call("add_and_gate", out, x, delta, _GATES[gate])
 
     def linear(self, out: Rows, x: Rows, weight: Weight, routing: Routing | None = None) -> None:
         outputs = out.width * (2 if weight.gated else 1)
         _require((outputs, x.width) == (weight.outputs, weight.inputs), "the weight fits its rows")
-        _require(out.repeat == (routing.choices if routing else 1), "a row for each pair")
+        _require(out.repeat == (routing.top_k if routing else 1), "a row for each pair")
         size = 4 * len(out.data) * round_up(x.width, _native.GROUP)
         if size > len(self._staged):
-            self._staged = untouched(size)
-        for kernel in ("stage_input", "matmul"):
+            self._staged = lazy_zeros(size)
+        for kernel in ("gemm_input", "gemm"):
             self._call(
                 kernel, out, x, weight, self._staged, routing or _DENSE, out.repeat // x.repeat
             )
 
-    def route(self, routing: Routing, logits: Rows, normalize: bool) -> None:
-        _require(routing.choices <= routing.experts <= logits.width, "a logit for each expert")
-        for kernel in ("choose", "sort"):
+    def moe_route(self, routing: Routing, logits: Rows, normalize: bool) -> None:
+        _require(routing.top_k <= routing.experts <= logits.width, "a logit for each expert")
+        for kernel in ("moe_top_k", "moe_sort"):
             self._call(kernel, routing, logits, normalize)
 
-    def mix(
+    def moe_sum(
         self, out: Rows, routed: Rows, routing: Routing, shared: Rows | None, logits: Rows
     ) -> None:
         _require(out.width == routed.width == (shared or out).width, "a mix keeps its width")
-        self._call("mix", out, routed, routing, shared and shared.data, logits)
+        self._call("moe_sum", out, routed, routing, shared and shared.data, logits)
 
-    def angles(self, out: Rows, positions: Tensor, frequencies: Tensor, amplitude: float) -> None:
-        self._call("angles", out, positions, frequencies, amplitude)
+    def rope_cos_sin(
+        self, out: Rows, positions: Tensor, frequencies: Tensor, amplitude: float
+    ) -> None:
+        self._call("rope_cos_sin", out, positions, frequencies, amplitude)
 
     def rotary(
         self,
         qkv: Rows,
-        angles: Rows | None,
+        cos_sin: Rows | None,
         head_norms: tuple[Tensor, Tensor] | None,
         eps: float,
         cache: Cache,
         batch: Batch,
     ) -> None:
         table: tuple[object, ...] = None, 0, 0
-        if angles:
-            _require(angles.width <= cache.shape.head_dim, "no more than a head rotates")
-            table = angles.data, angles.data.stride(0), angles.width // 2
+        if cos_sin:
+            _require(cos_sin.width <= cache.shape.head_dim, "no more than a head rotates")
+            table = cos_sin.data, cos_sin.data.stride(0), cos_sin.width // 2
         self._call("rotary", qkv, *table, *(head_norms or (None, None)), eps, cache, batch)
 
     def attention(
@@ -260,22 +280,24 @@ class CpuOps:
         scale = scale or cache.shape.head_dim**-0.5
         self._call("attention", out, qkv, cache, batch, window, scale, cap)
 
-    def convolve(
-        self, out: Rows, projected: Rows, layer: Recurrence, states: Tensor, batch: Batch
+    def causal_conv1d(
+        self, out: Rows, projected: Rows, layer: MambaParams, states: Tensor, batch: Batch
     ) -> None:
-        self._recur("convolve", out, projected, out, layer, states, batch)
+        arguments = _mamba_arguments(projected, out, layer, states, batch)
+        self._call("causal_conv1d", out, *arguments)
 
-    def scan(
+    def selective_scan(
         self,
         out: Rows,
         projected: Rows,
         convolved: Rows,
-        layer: Recurrence,
+        layer: MambaParams,
         states: Tensor,
         batch: Batch,
     ) -> None:
         _require(out.width == layer.inner, "an output for each head's dimension")
-        self._recur("scan", out, projected, convolved, layer, states, batch)
+        arguments = _mamba_arguments(projected, convolved, layer, states, batch)
+        self._call("selective_scan", out, *arguments)
 
     def sample(self, out: Tensor, logits: Rows, sampling: Sampling) -> None:
         settings = sampling.temperature, sampling.top_p, sampling.top_k, sampling.keys
@@ -287,34 +309,29 @@ class CpuOps:
         else:
             rows.edit(call)
 
-    def _recur(
-        self,
-        kernel: str,
-        out: Rows,
-        projected: Rows,
-        convolved: Rows,
-        layer: Recurrence,
-        states: Tensor,
-        batch: Batch,
-    ) -> None:
-        widths = layer.channels + layer.inner + layer.heads, layer.channels, layer.slot_floats
-        _require((projected.width, convolved.width, states.shape[1]) == widths, "the layer fits")
-        _require(batch.state_slots is not None, "each sequence has a slot")
-        slots = states, states.stride(0), batch.state_slots
-        self._call(kernel, out, projected, convolved, layer, *slots, batch)
-
     def _floats(self, count: int) -> Tensor:
         return self._arena.take(4 * count).view(torch.float32)
 
     def _call(self, kernel: str, *arguments: object) -> None:
-        program = self._recording or _Program(self._machine)
+        """Appends a kernel call to the recording, or runs it at once if there is none."""
+        program = self._recording or _Program(self._executor)
         program.add(kernel, *arguments)
         if program is not self._recording:
             program.run()
 
 
+def _mamba_arguments(
+    projected: Rows, convolved: Rows, layer: MambaParams, states: Tensor, batch: Batch
+) -> tuple[object, ...]:
+    """Checks the arguments that both Mamba kernels take, and puts them in the kernels' order."""
+    widths = layer.channels + layer.inner + layer.heads, layer.channels, layer.slot_floats
+    _require((projected.width, convolved.width, states.shape[1]) == widths, "the layer fits")
+    _require(batch.state_slots is not None, "each sequence has a slot")
+    return projected, convolved, layer, states, states.stride(0), batch.state_slots, batch
+
+
 def _lower(value: object) -> Any:
-    """An argument as the extension takes it: tensors become addresses."""
+    """Converts an argument to what the extension takes: tensors become addresses."""
     match value:
         case None:
             return 0
@@ -325,9 +342,11 @@ def _lower(value: object) -> Any:
         case Weight(data, scales, bias, dtype, outputs, inputs, gated, grouped):
             memory = data.data_ptr(), len(data), _lower(scales), _lower(bias)
             return _native.Weight(_FORMATS[dtype], *memory, outputs, inputs, _GATES[gated], grouped)
-        case Routing(experts, choices, chosen, weights, plan):
-            lists = map(_lower, (chosen, weights, plan, plan[len(chosen) :]))
-            return _native.Routing(experts, choices, *lists)
+        case Routing(experts, top_k, expert_ids, weights, sorted_pairs):
+            lists = map(
+                _lower, (expert_ids, weights, sorted_pairs, sorted_pairs[len(expert_ids) :])
+            )
+            return _native.Routing(experts, top_k, *lists)
         case Cache(data, shape, scales):
             sizes = data.stride(0), shape.block_size, shape.heads, shape.head_dim
             return _native.Cache(
@@ -336,14 +355,14 @@ def _lower(value: object) -> Any:
         case Batch(sequences, row_starts, positions, slots, table_starts, tables):
             lists = map(_lower, (sequences, row_starts, positions, slots, table_starts, tables))
             return _native.Batch(*lists)
-        case Recurrence():
-            vectors = value.filters, value.bias, value.step_bias, value.rates, value.skips
-            sizes = value.heads, value.head_dim, value.state_size, value.taps
-            return _native.Recurrence(*sizes, *map(_lower, vectors), *value.step_limits)
+        case MambaParams():
+            vectors = value.conv_weight, value.conv_bias, value.dt_bias, value.A, value.D
+            sizes = value.heads, value.head_dim, value.state_size, value.conv_kernel
+            return _native.MambaParams(*sizes, *map(_lower, vectors), *value.dt_limits)
     return value
 
 
-def _form(matrix: Matrix) -> tuple[object, ...]:
+def _layout_of(matrix: Matrix) -> tuple[object, ...]:
     scales = 0 if matrix.scales is None else matrix.scales.numel()
     return matrix.values.shape, matrix.values.dtype, scales
 

@@ -1,8 +1,10 @@
-"""The ops that models are written over, and the buffers that they work on.
+"""The `Ops` interface that models are written over, and the buffers that the ops work on.
 
-Buffers are sized once and lie on the ops' device. How much of each is live is data, so one
-recording serves every batch. No op's result for a row depends on the other rows, on the row count
-or on the thread count.
+Buffers are allocated once, on the ops' device. How many of their rows are in use ("live") is a
+number in a tensor, so one recording of a forward pass serves every batch.
+
+The optimised ops are batch invariant: a row's result does not depend on the other rows, on the
+number of rows or on the number of threads.
 """
 
 import enum
@@ -16,26 +18,28 @@ from torch import Tensor
 
 WeightT = TypeVar("WeightT")
 CacheT = TypeVar("CacheT")
-Replay = Callable[[int], None]  # takes a count that no live count of tokens exceeds
+# Runs recorded ops again. Its argument is an upper bound on the step's number of tokens.
+Replay = Callable[[int], None]
 
 FP8 = torch.float8_e4m3fn
-GROUP = 128  # inputs of a linear layer that share a scale
+GROUP = 128  # consecutive inputs of a linear layer that share a quantisation scale
+_STATE_PADDING = 32  # the CPU kernels pad a Mamba state's channels and head_dim to this
 
 
 class KernelCheckError(RuntimeError):
-    """A kernel did not compile, or its result is not the reference's."""
+    """A kernel did not compile, or its result differs from the reference's."""
 
 
-class Kind(enum.Enum):
-    """The least that a buffer of activations must keep. On a CPU all are float32."""
+class Precision(enum.Enum):
+    """The lowest precision that a buffer of activations may have. On a CPU all are float32."""
 
-    EXACT = enum.auto()  # float32
-    NARROW = enum.auto()  # 16 bits
-    OPERAND = enum.auto()  # 16 bits, and FP8 for the FP8 weights that it meets
+    FULL = enum.auto()  # float32
+    HALF = enum.auto()  # at least 16 bits
+    GEMM_INPUT = enum.auto()  # as HALF, with an FP8 copy for GEMMs with FP8 weights
 
 
 class Gate(enum.IntEnum):
-    """The activation by which the first half of a layer's outputs gates the second half."""
+    """The activation of a gated MLP: activation(first half of the outputs) * second half."""
 
     NONE = 0
     SILU = 1
@@ -44,61 +48,70 @@ class Gate(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Rows:
-    """Activations. The first `count * repeat` rows are live, and columns past `width` are zero."""
+    """A buffer of activations, [capacity, padded width].
+
+    The first `count * repeat` rows are live, and the columns past `width` are zero.
+    """
 
     data: Tensor
     width: int
-    count: Tensor  # tokens, an int32 scalar
-    repeat: int = 1  # rows for each token
+    count: Tensor  # int32 scalar: the number of tokens in the step
+    repeat: int = 1  # rows for each token: top_k in an MoE layer, else 1
     codes: Tensor | None = None  # `data` in FP8
-    scales: Tensor | None = None  # of the codes, [rows, groups]
+    scales: Tensor | None = None  # of `codes`, [rows, groups]
 
     @property
     def live(self) -> Tensor:
+        """A view of the live rows, without padding. On a GPU, reading `count` waits for it."""
         return self.data[: int(self.count) * self.repeat, : self.width]
 
     def edit(self, call: Callable[[Tensor], None], tokens: int | None = None) -> None:
-        """Hands `call` the whole rows of so many tokens, by default the live ones, if any."""
-        if tokens := int(self.count) if tokens is None else tokens:
+        """Passes `call` the padded rows of `tokens` tokens (default: the live ones), if any."""
+        if tokens is None:
+            tokens = int(self.count)
+        if tokens:
             call(self.data[: tokens * self.repeat])
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """A row-major weight, [outputs, inputs]."""
+    """A row-major weight, [outputs, inputs], before `Ops.weight` packs it."""
 
     values: Tensor
-    scales: Tensor | None = None  # of one-byte values: [outputs], or for FP8 [outputs, groups]
+    scales: Tensor | None = None  # for int8 and FP8: [outputs], or for FP8 [outputs, groups]
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Which sequence and position each row of a step belongs to. All int32."""
+    """A step's attention metadata: each row's sequence, position and KV slot. All int32."""
 
-    sequences: Tensor  # a scalar
-    row_starts: Tensor  # [sequences + 1]
+    sequences: Tensor  # a scalar: the number of sequences
+    row_starts: Tensor  # [sequences + 1], each sequence's first row (vLLM's query_start_loc)
     positions: Tensor  # [rows]
-    slots: Tensor  # [rows], block * block_size + offset
+    slots: Tensor  # [rows], the slot mapping: block * block_size + offset
     table_starts: Tensor  # [sequences], into `tables`
-    tables: Tensor  # each sequence's blocks, end to end
-    longest: int  # above every position that it will ever hold
-    state_slots: Tensor | None = None  # [sequences], for recurrent layers
+    tables: Tensor  # the sequences' block tables, concatenated
+    max_model_len: int  # every position, in every step, is below this
+    state_slots: Tensor | None = None  # [sequences], each one's slot of the Mamba states
 
 
 @dataclass(frozen=True)
 class Routing:
-    """Each token's experts, likeliest first. A pair is token * choices + choice."""
+    """The experts that an MoE router chose for each token, likeliest first.
+
+    The (token, expert) pairs are numbered token * top_k + rank.
+    """
 
     experts: int
-    choices: int
-    chosen: Tensor  # int32, [pairs]
+    top_k: int
+    expert_ids: Tensor  # int32, [pairs]
     weights: Tensor  # float32, [pairs]
-    plan: Tensor  # int32: the pairs sorted by expert, in the ops' own layout
+    sorted_pairs: Tensor  # int32: the pairs sorted by expert, in the ops' own layout
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """How each row of logits is sampled."""
+    """The sampling parameters of each row of logits."""
 
     temperature: Tensor  # float32; 0 is greedy
     top_p: Tensor  # float32; 1 is off
@@ -108,100 +121,132 @@ class Sampling:
 
 @dataclass(frozen=True)
 class CacheShape:
+    """The sizes and dtype of a paged KV cache. `heads` counts KV heads."""
+
     layers: int
     heads: int
     head_dim: int
     block_size: int
-    dtype: torch.dtype  # the ops keep keys and values in as many bits
-    scales: Sequence[tuple[float, float]] = ()  # of each layer's FP8 keys and values; else 1
+    dtype: torch.dtype  # only its size is binding: the ops pick their own format of that size
+    scales: Sequence[tuple[float, float]] = ()  # each layer's FP8 (key, value) scales, if any
 
     def scales_of(self, layer: int) -> tuple[float, float]:
+        """Returns one layer's key and value scales. They are 1 unless the cache is FP8."""
         return self.scales[layer] if self.scales and self.dtype == FP8 else (1.0, 1.0)
 
 
 @dataclass(frozen=True)
-class Recurrence:
-    """A Mamba-2 layer. Its projected rows hold x, B and C (the channels), gates, and steps."""
+class MambaParams:
+    """The sizes and weights of one Mamba-2 layer. The tensors come from `Ops.vector`.
+
+    A row of the layer's input projection holds x, B and C (the convolution's channels), then the
+    gates, then each head's dt.
+    """
 
     heads: int
     head_dim: int
     state_size: int
-    taps: int
-    filters: Tensor  # [taps * channels], the oldest input's first. All five are from `vector`
-    bias: Tensor  # [channels]
-    step_bias: Tensor  # [heads], like the next two
-    rates: Tensor  # A, which is negative
-    skips: Tensor  # D
-    step_limits: tuple[float, float]
+    conv_kernel: int
+    conv_weight: Tensor  # [conv_kernel * channels], the oldest input's weights first
+    conv_bias: Tensor  # [channels]
+    dt_bias: Tensor  # [heads]
+    A: Tensor  # [heads], negative
+    D: Tensor  # [heads]
+    dt_limits: tuple[float, float]
 
     @property
     def inner(self) -> int:
+        """The width of x, of the gates and of the layer's output."""
         return self.heads * self.head_dim
 
     @property
     def channels(self) -> int:
+        """The width of the convolution: x, B and C."""
         return self.inner + 2 * self.state_size
 
     @property
     def slot_floats(self) -> int:
-        """Room for the convolution's history and the scan's state, in the ops' own layout."""
-        history = (self.taps - 1) * round_up(self.channels, 32)
-        return history + self.heads * round_up(self.head_dim, 32) * self.state_size
+        """The size of one sequence's conv state and SSM state, in any ops' layout."""
+        history = (self.conv_kernel - 1) * round_up(self.channels, _STATE_PADDING)
+        return history + self.heads * round_up(self.head_dim, _STATE_PADDING) * self.state_size
 
 
 class Ops(Protocol[WeightT, CacheT]):
-    """The kernels of one device. Callers read these attributes, and never branch on `name`."""
+    """The kernels of one device: methods that allocate buffers, and ops that write into them.
 
-    name: str  # for reports
+    Whatever differs between devices is an attribute or a method here. Callers never branch on
+    `name`. `ReferenceOps` is the exact definition of each op.
+    """
+
+    name: str  # for logs and reports only
     device: torch.device
     optimized: bool  # False for the torch reference
-    batch_invariant: bool  # whether a row's bits are the same in any batch
-    compute_dtype: torch.dtype | None  # the only one that they compute in, or None if any will do
+    batch_invariant: bool  # whether a row's result is bit-identical in any batch
+    compute_dtype: torch.dtype | None  # the only dtype that they support, or None for any
     compiles_at_runtime: bool  # if so, each kernel is compiled and checked at start
     graphs: bool  # whether `record` captures CUDA graphs
 
     def checking(self) -> AbstractContextManager[None]:
-        """Compares each kernel that is compiled within with the reference."""
+        """Returns a context in which each newly compiled kernel is compared with the reference."""
 
-    def record(self, calls: Callable[[], None], most: int) -> Replay:
-        """Returns what has the effect of `calls`, which calls only ops, on up to `most` tokens.
+    def record(self, calls: Callable[[], None], max_tokens: int) -> Replay:
+        """Records the ops that `calls` runs, and returns a function that replays them.
 
-        Every count must be 0 while it records.
+        `calls` may call only ops, on at most `max_tokens` tokens. Every buffer's count must be 0
+        during the recording. On a GPU the result is a CUDA graph for each bucket of tokens.
         """
 
     def rows(
-        self, capacity: int, width: int, count: Tensor, kind: Kind = Kind.EXACT, repeat: int = 1
-    ) -> Rows: ...
+        self,
+        capacity: int,
+        width: int,
+        count: Tensor,
+        precision: Precision = Precision.FULL,
+        repeat: int = 1,
+    ) -> Rows:
+        """Allocates activations for `capacity` tokens, of which `count` says how many are live."""
 
-    def routing(self, capacity: int, experts: int, choices: int) -> Routing: ...
+    def routing(self, capacity: int, experts: int, top_k: int) -> Routing:
+        """Allocates an MoE routing for `capacity` tokens."""
 
     def vector(self, values: Tensor) -> Tensor:
-        """A norm's weight or the rotary frequencies, as the ops read them."""
+        """Copies a 1-D parameter, such as an RMSNorm weight, into the form that the ops read."""
 
     def quantize(self, values: Tensor, dtype: torch.dtype) -> Matrix:
-        """Rounds to FP8 or int8. A row that is not finite gets a NaN scale."""
+        """Quantises a weight to FP8 or int8. A row that is not finite gets a NaN scale."""
 
     def weight(
         self, matrices: Sequence[Matrix], bias: Tensor | None = None, gated: Gate = Gate.NONE
     ) -> WeightT:
-        """One matrix, or one for each expert. If gated, the first half gates the second half."""
+        """Packs one matrix, or one for each expert, for `linear` or `embed`.
 
-    def cache_dtype(self, shape: CacheShape) -> str: ...
+        A gated matrix has the gate projection in its first half and the up projection in its
+        second.
+        """
 
-    def block_bytes(self, shape: CacheShape) -> int: ...
+    def cache_dtype(self, shape: CacheShape) -> str:
+        """Names the format in which these ops store such a KV cache."""
+
+    def block_bytes(self, shape: CacheShape) -> int:
+        """Returns the size of one KV block, over all layers."""
 
     def cache(self, shape: CacheShape, blocks: int) -> list[CacheT]:
-        """One cache for each layer. On a CPU no page is touched until it is written."""
+        """Allocates a paged KV cache for each layer. On a CPU, memory is committed on first use."""
 
-    def states(self, layer: Recurrence, slots: int) -> Tensor:
-        """float32, [slots, slot_floats]. On a CPU no page is touched until it is written."""
+    def states(self, layer: MambaParams, slots: int) -> Tensor:
+        """Allocates a Mamba layer's states, float32 [slots, slot_floats]. Lazily, on a CPU."""
 
-    def embed(self, out: Rows, table: WeightT, ids: Tensor, drawn: Tensor) -> None:
-        """An id of -1 - i stands for drawn[i], which the host has not seen, or 0 if that failed."""
+    def embed(self, out: Rows, table: WeightT, ids: Tensor, sampled: Tensor) -> None:
+        """Looks up the embedding of each token id.
 
-    def gather(self, out: Rows, x: Rows, index: Tensor) -> None: ...
+        An id of -1 - i means sampled[i]: a token of the previous step that the host has not read
+        yet. If sampling it failed, token 0 is used.
+        """
 
-    def norm(
+    def gather(self, out: Rows, x: Rows, index: Tensor) -> None:
+        """Copies rows: out[i] = x[index[i]]."""
+
+    def rms_norm(
         self,
         out: Rows,
         residual: Rows,
@@ -210,43 +255,54 @@ class Ops(Protocol[WeightT, CacheT]):
         eps: float,
         gain: float = 1.0,
     ) -> None:
-        """Adds `delta` times `gain` to the residual, and writes the sum's RMS norm."""
+        """Fused add and RMSNorm: residual += delta * gain, then out = RMSNorm(residual)."""
 
     def scale(self, rows: Rows, factor: float, cap: float = 0.0) -> None:
-        """In place: x * factor, and then cap * tanh(x / cap) unless the cap is 0."""
+        """In place: multiplies by `factor`, then soft-caps to cap * tanh(x / cap) if cap > 0."""
 
-    def combine(self, out: Rows, x: Rows, delta: Rows, gate: Gate) -> None:
-        """x + delta, and then the gate. With none, `out` may be `x`."""
+    def add_and_gate(self, out: Rows, x: Rows, delta: Rows, gate: Gate) -> None:
+        """Computes x + delta, then applies the gate. With Gate.NONE, `out` may be `x`."""
 
     def linear(self, out: Rows, x: Rows, weight: WeightT, routing: Routing | None = None) -> None:
-        """x @ weight.T + bias, and then activation(gate) * up if the weight is gated.
+        """The GEMM: x @ weight.T + bias, and then activation(gate) * up if the weight is gated.
 
-        With a routing, `out` has a row for each pair, and `x` one for each pair or each token.
+        With a routing it is a grouped GEMM over the experts. `out` then has a row for each (token,
+        expert) pair, and `x` has one for each pair or for each token.
         """
 
-    def route(self, routing: Routing, logits: Rows, normalize: bool) -> None:
-        """The top of a softmax over the experts, ties to the lower index."""
+    def moe_route(self, routing: Routing, logits: Rows, normalize: bool) -> None:
+        """Picks each token's top-k experts by a softmax of the logits. Ties go to the lower id.
 
-    def mix(
+        With `normalize`, a token's top-k weights are rescaled to sum to 1.
+        """
+
+    def moe_sum(
         self, out: Rows, routed: Rows, routing: Routing, shared: Rows | None, logits: Rows
     ) -> None:
-        """Sums a token's weighted pairs, then `shared`, times the sigmoid of any spare logit."""
+        """Sums each token's expert outputs by their weights, then adds the shared expert's.
 
-    def angles(self, out: Rows, positions: Tensor, frequencies: Tensor, amplitude: float) -> None:
-        """The cosines, then the sines, of position * frequency."""
+        If `logits` has a column after the experts', its sigmoid gates the shared expert.
+        """
+
+    def rope_cos_sin(
+        self, out: Rows, positions: Tensor, frequencies: Tensor, amplitude: float
+    ) -> None:
+        """Writes RoPE's cosines, then its sines, of position * frequency, times `amplitude`."""
 
     def rotary(
         self,
         qkv: Rows,
-        angles: Rows | None,
+        cos_sin: Rows | None,
         head_norms: tuple[Tensor, Tensor] | None,
         eps: float,
         cache: CacheT,
         batch: Batch,
     ) -> None:
-        """Normalises and rotates queries and keys in place, and caches keys and values.
+        """Applies QK-norm and RoPE to queries and keys in place, and writes the KV cache.
 
-        As many of a head's first dimensions rotate as `angles` is wide.
+        `head_norms` holds the RMSNorm weights of the queries and of the keys. The first
+        `cos_sin.width` dimensions of each head are rotated. Either step is skipped if its argument
+        is None.
         """
 
     def attention(
@@ -259,38 +315,44 @@ class Ops(Protocol[WeightT, CacheT]):
         scale: float | None = None,
         cap: float = 0.0,
     ) -> None:
-        """Causal attention over the last `window` cached positions, or all if that is 0.
+        """Causal paged attention, over a sliding window of `window` positions, or all if 0.
 
-        Scores are scaled, by default by 1 / sqrt(head_dim), and capped as in `scale`.
+        Scores are multiplied by `scale`, by default 1 / sqrt(head_dim), and soft-capped at `cap`
+        unless that is 0. `rotary` must have written this step's keys and values.
         """
 
-    def convolve(
-        self, out: Rows, projected: Rows, layer: Recurrence, states: Tensor, batch: Batch
+    def causal_conv1d(
+        self, out: Rows, projected: Rows, layer: MambaParams, states: Tensor, batch: Batch
     ) -> None:
-        """silu of each channel's causal convolution. Position 0 finds its slot as if zeroed."""
+        """Mamba-2's causal conv1d, then SiLU. A sequence at position 0 starts from a zero state."""
 
-    def scan(
+    def selective_scan(
         self,
         out: Rows,
         projected: Rows,
         convolved: Rows,
-        layer: Recurrence,
+        layer: MambaParams,
         states: Tensor,
         batch: Batch,
     ) -> None:
-        """For each token and head, with step = softplus(step + step_bias) within its limits:
+        """Mamba-2's selective scan, with its gate.
 
-        state = state * exp(step * A) + step * x B^T; out = (state C + D * x) * silu(gate).
-        The state is float32 after each token, and position 0 finds its slot as if zeroed.
+        For each token and head, with dt = softplus(dt + dt_bias) clamped to dt_limits:
+
+            state = state * exp(dt * A) + dt * x B^T
+            out = (state C + D * x) * silu(gate)
+
+        The state is float32 after each token. A sequence at position 0 starts from a zero state.
         """
 
     def sample(self, out: Tensor, logits: Rows, sampling: Sampling) -> None:
-        """One id for each row, or -1 where the logits hold NaN or +infinity."""
+        """Samples a token id from each row, or gives -1 where it holds NaN or +infinity."""
 
     def edit(self, rows: Rows, call: Callable[[Tensor], None]) -> None:
-        """Has torch code change the live rows in place. On a GPU it must fit into a CUDA graph.
+        """Runs torch code, such as an all-reduce, that changes the live rows in place.
 
-        It gets whole rows, and perhaps some dead ones: how many depends on the counts alone.
+        `call` gets padded rows, and perhaps some that are not live; how many depends only on the
+        counts. On a GPU it must be possible to capture it in a CUDA graph.
         """
 
 

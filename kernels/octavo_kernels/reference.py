@@ -1,6 +1,7 @@
-"""The definition of each op, in torch, for any device.
+"""The reference implementation, which defines each op in torch and runs on any device.
 
-Sums are taken in float64 and rounded back, which hides the order that torch adds in.
+The kernels are tested against it. Sums are taken in float64 and rounded back, so the order in which
+torch adds hardly matters.
 """
 
 import contextlib
@@ -12,43 +13,47 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from octavo_kernels.memory import untouched
+from octavo_kernels.memory import lazy_zeros
 from octavo_kernels.ops import (
     FP8,
     GROUP,
     Batch,
     CacheShape,
     Gate,
-    Kind,
+    MambaParams,
     Matrix,
-    Recurrence,
+    Precision,
     Replay,
     Routing,
     Rows,
     Sampling,
     round_up,
 )
-from octavo_kernels.rounding import dequantize, quantize_groups, quantize_rows
+from octavo_kernels.quantization import dequantize, quantize_groups, quantize_rows
 
-_HOST_SLICE = 1 << 18  # weights widened at once; on a CPU they should stay in its cache
+# How many weights are dequantised at once. On a CPU they should stay in its cache.
+_HOST_SLICE = 1 << 18
 _DEVICE_SLICE = 1 << 25
-_QUERY_SLICE = 128
-_WORD = 0xFFFFFFFF
+_QUERY_SLICE = 128  # queries whose attention scores are held at once
+_UINT32_MASK = 0xFFFFFFFF
 
 
 @dataclass(frozen=True)
 class Layout:
-    """How buffers lie in memory. On the Triton kernels' layout, each op can check its kernel."""
+    """The padding and dtypes of buffers. The Triton ops set these to share the buffers."""
 
-    padding: int = 1  # of every width, with zeros
-    narrow: torch.dtype = torch.float32
-    cache: torch.dtype = torch.float16
-    fp8_operands: bool = False
+    padding: int = 1  # every width is zero-padded to a multiple of this
+    half_dtype: torch.dtype = torch.float32  # of buffers below Precision.FULL
+    cache: torch.dtype = torch.float16  # of a 16-bit KV cache
+    fp8_operands: bool = False  # whether Precision.GEMM_INPUT buffers keep an FP8 copy
 
 
 @dataclass(frozen=True)
 class Weight:
-    """A gated weight has two parts. `outputs` is that of one part, without its padding."""
+    """A padded weight. A gated one has two parts, the gate and the up projection.
+
+    `outputs` is the size of one part, without its padding.
+    """
 
     values: Tensor  # [experts, parts, outputs, inputs]
     scales: Tensor  # [experts, parts, outputs / scale_rows, groups or 1]
@@ -59,16 +64,21 @@ class Weight:
 
     @property
     def scale_rows(self) -> int:
+        """How many outputs share a scale: 1, or the block size of block-quantised FP8."""
         return self.values.shape[2] // self.scales.shape[2]
 
 
 @dataclass(frozen=True)
 class Cache:
+    """One layer's paged KV cache."""
+
     data: Tensor  # [blocks, block_size, 2, heads, head_dim]
     scales: tuple[float, float]  # of keys and of values
 
 
 class ReferenceOps:
+    """The `Ops` in plain torch: accurate and slow."""
+
     name = "reference"
     optimized = batch_invariant = compiles_at_runtime = graphs = False
     compute_dtype: torch.dtype | None = None
@@ -80,27 +90,32 @@ class ReferenceOps:
     def checking(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def record(self, calls: Callable[[], None], most: int) -> Replay:
+    def record(self, calls: Callable[[], None], max_tokens: int) -> Replay:
         return lambda tokens: calls()
 
     def rows(
-        self, capacity: int, width: int, count: Tensor, kind: Kind = Kind.EXACT, repeat: int = 1
+        self,
+        capacity: int,
+        width: int,
+        count: Tensor,
+        precision: Precision = Precision.FULL,
+        repeat: int = 1,
     ) -> Rows:
         rows, stride = capacity * repeat, round_up(width, self.layout.padding)
         data = self._zeros(
-            torch.float32 if kind is Kind.EXACT else self.layout.narrow, rows, stride
+            torch.float32 if precision is Precision.FULL else self.layout.half_dtype, rows, stride
         )
-        if kind is not Kind.OPERAND or not self.layout.fp8_operands:
+        if precision is not Precision.GEMM_INPUT or not self.layout.fp8_operands:
             return Rows(data, width, count, repeat)
         scales = self._zeros(torch.float32, rows, stride // GROUP)
         return Rows(data, width, count, repeat, self._zeros(FP8, rows, stride), scales)
 
-    def routing(self, capacity: int, experts: int, choices: int) -> Routing:
-        """The plan holds where each expert's pairs start, and the end, and then the pairs."""
-        pairs = capacity * choices
-        chosen, weights = self._zeros(torch.int32, pairs), self._zeros(torch.float32, pairs)
-        plan = self._zeros(torch.int32, experts + 1 + pairs)
-        return Routing(experts, choices, chosen, weights, plan)
+    def routing(self, capacity: int, experts: int, top_k: int) -> Routing:
+        """Allocates a routing. `sorted_pairs` holds experts + 1 offsets, and then the pairs."""
+        pairs = capacity * top_k
+        expert_ids, weights = self._zeros(torch.int32, pairs), self._zeros(torch.float32, pairs)
+        sorted_pairs = self._zeros(torch.int32, experts + 1 + pairs)
+        return Routing(experts, top_k, expert_ids, weights, sorted_pairs)
 
     def vector(self, values: Tensor) -> Tensor:
         return values.to(self.device, torch.float32, copy=True)
@@ -124,10 +139,10 @@ class ReferenceOps:
             expert[:, :outputs, :inputs] = matrix.values.view(parts, outputs, inputs)
         given = [torch.ones(len(first)) if m.scales is None else m.scales for m in matrices]
         scales = torch.stack([s.to(self.device) for s in given]).view(*shape[:2], outputs, -1)
+        # Block-quantised FP8 repeats each scale over `padding` outputs. One of each is kept.
         blocks = scales[:, :, ::padding]
-        if scales.shape[3] > 1 and blocks.repeat_interleave(padding, 2)[:, :, :outputs].equal(
-            scales
-        ):
+        repeated = blocks.repeat_interleave(padding, 2)[:, :, :outputs]
+        if scales.shape[3] > 1 and repeated.equal(scales):
             scales = blocks.contiguous()
         else:
             scales = torch.nn.functional.pad(scales, (0, 0, 0, shape[2] - outputs))
@@ -147,7 +162,7 @@ class ReferenceOps:
         def layer(index: int) -> Cache:
             size = blocks * self.block_bytes(shape) // shape.layers
             if self.device.type == "cpu":
-                memory = untouched(size)
+                memory = lazy_zeros(size)
             else:
                 memory = torch.empty(size, dtype=torch.uint8, device=self.device)
             data = memory.view(self._cache_dtype(shape)).view(blocks, *_block_shape(shape))
@@ -155,13 +170,16 @@ class ReferenceOps:
 
         return list(map(layer, range(shape.layers)))
 
-    def states(self, layer: Recurrence, slots: int) -> Tensor:
-        """A slot holds the history, [taps - 1, channels], then [heads, head_dim, state_size]."""
+    def states(self, layer: MambaParams, slots: int) -> Tensor:
+        """Allocates the states. A slot holds the conv state and then the SSM state.
+
+        Their shapes are [conv_kernel - 1, channels] and [heads, head_dim, state_size].
+        """
         return self._zeros(torch.float32, slots, layer.slot_floats)
 
-    def embed(self, out: Rows, table: Weight, ids: Tensor, drawn: Tensor) -> None:
+    def embed(self, out: Rows, table: Weight, ids: Tensor, sampled: Tensor) -> None:
         ids = _live(ids, out)
-        ids = ids.where(ids >= 0, drawn[(-1 - ids).clamp(min=0)].clamp(min=0))
+        ids = ids.where(ids >= 0, sampled[(-1 - ids).clamp(min=0)].clamp(min=0))
         values = table.values[0, 0].view(torch.uint8)[ids].view(table.values.dtype)
         if len(ids):
             scales = table.scales[0, 0, ids // table.scale_rows]
@@ -170,7 +188,7 @@ class ReferenceOps:
     def gather(self, out: Rows, x: Rows, index: Tensor) -> None:
         _write(out, x.live[_live(index, out)])
 
-    def norm(
+    def rms_norm(
         self,
         out: Rows,
         residual: Rows,
@@ -184,9 +202,9 @@ class ReferenceOps:
         _write(out, _rms_norm(residual.live, weight, eps))
 
     def scale(self, rows: Rows, factor: float, cap: float = 0.0) -> None:
-        _write(rows, _capped(rows.live.double() * factor, cap))
+        _write(rows, _soft_cap(rows.live.double() * factor, cap))
 
-    def combine(self, out: Rows, x: Rows, delta: Rows, gate: Gate) -> None:
+    def add_and_gate(self, out: Rows, x: Rows, delta: Rows, gate: Gate) -> None:
         total = x.live.double() + delta.live
         _write(out, _gated(gate, *total.chunk(2, dim=1)) if gate else total)
 
@@ -199,36 +217,40 @@ class ReferenceOps:
             inputs = x.live.double()
         if routing is None:
             return _write(out, self._multiply(inputs, weight, 0))
-        y, starts = inputs.new_empty(out.live.shape), routing.plan[: routing.experts + 1].tolist()
+        y = inputs.new_empty(out.live.shape)
+        starts = routing.sorted_pairs[: routing.experts + 1].tolist()
         for expert, (start, end) in enumerate(itertools.pairwise(starts)):
             if start < end:
-                pairs = routing.plan[len(starts) :][start:end].long()
+                pairs = routing.sorted_pairs[len(starts) :][start:end].long()
                 y[pairs] = self._multiply(inputs[pairs * x.repeat // out.repeat], weight, expert)
         return _write(out, y)
 
-    def route(self, routing: Routing, logits: Rows, normalize: bool) -> None:
+    def moe_route(self, routing: Routing, logits: Rows, normalize: bool) -> None:
         scores = logits.live[:, : routing.experts].double()
-        chosen = scores.argsort(dim=1, descending=True, stable=True)[:, : routing.choices]
-        weights = scores.softmax(1).gather(1, chosen)
+        expert_ids = scores.argsort(dim=1, descending=True, stable=True)[:, : routing.top_k]
+        weights = scores.softmax(1).gather(1, expert_ids)
         if normalize:
             weights /= weights.sum(1, keepdim=True)
-        chosen = chosen.flatten()
-        ends = chosen.bincount(minlength=routing.experts).cumsum(0)
-        plan = torch.cat([ends.new_zeros(1), ends, chosen.argsort(stable=True)])
-        routing.chosen[: len(chosen)], routing.weights[: len(chosen)] = chosen, weights.flatten()
-        routing.plan[: len(plan)] = plan
+        expert_ids = expert_ids.flatten()
+        ends = expert_ids.bincount(minlength=routing.experts).cumsum(0)
+        sorted_pairs = torch.cat([ends.new_zeros(1), ends, expert_ids.argsort(stable=True)])
+        routing.expert_ids[: len(expert_ids)] = expert_ids
+        routing.weights[: len(expert_ids)] = weights.flatten()
+        routing.sorted_pairs[: len(sorted_pairs)] = sorted_pairs
 
-    def mix(
+    def moe_sum(
         self, out: Rows, routed: Rows, routing: Routing, shared: Rows | None, logits: Rows
     ) -> None:
         pairs = routed.live.double() * routing.weights[: len(routed.live), None]
-        total = pairs.unflatten(0, (len(out.live), routing.choices)).sum(1)
+        total = pairs.unflatten(0, (len(out.live), routing.top_k)).sum(1)
         if shared is not None:
-            spare = logits.live[:, routing.experts :].double()
-            total += spare.sigmoid().prod(1, keepdim=True) * shared.live
+            gate_logit = logits.live[:, routing.experts :].double()
+            total += gate_logit.sigmoid().prod(1, keepdim=True) * shared.live
         _write(out, total)
 
-    def angles(self, out: Rows, positions: Tensor, frequencies: Tensor, amplitude: float) -> None:
+    def rope_cos_sin(
+        self, out: Rows, positions: Tensor, frequencies: Tensor, amplitude: float
+    ) -> None:
         # The product is rounded to float32, as in the code that the models were trained with.
         angle = (_live(positions, out)[:, None].float() * frequencies).double()
         _write(out, torch.cat([angle.cos(), angle.sin()], dim=1) * amplitude)
@@ -236,7 +258,7 @@ class ReferenceOps:
     def rotary(
         self,
         qkv: Rows,
-        angles: Rows | None,
+        cos_sin: Rows | None,
         head_norms: tuple[Tensor, Tensor] | None,
         eps: float,
         cache: Cache,
@@ -247,10 +269,10 @@ class ReferenceOps:
         queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
         for part, weight in zip((queries, keys), head_norms or (None, None), strict=True):
             wide = part.double() if weight is None else _rms_norm(part, weight, eps)
-            if angles is not None:
-                cos, sin = angles.live[:, None].double().chunk(2, dim=2)
-                x, y = wide[..., : angles.width].chunk(2, dim=2)
-                rest = wide[..., angles.width :]
+            if cos_sin is not None:
+                cos, sin = cos_sin.live[:, None].double().chunk(2, dim=2)
+                x, y = wide[..., : cos_sin.width].chunk(2, dim=2)
+                rest = wide[..., cos_sin.width :]
                 wide = torch.cat([x * cos - y * sin, y * cos + x * sin, rest], dim=2)
             part.copy_(wide)
         slots, largest = _live(batch.slots, qkv), torch.finfo(cache.data.dtype).max
@@ -270,9 +292,9 @@ class ReferenceOps:
     ) -> None:
         _, block_size, _, kv_heads, head_dim = cache.data.shape
         queries = qkv.live[:, : out.width].unflatten(1, (kv_heads, -1, head_dim))
-        positions, mixed = _live(batch.positions, out), torch.empty_like(out.live)
+        positions, attended = _live(batch.positions, out), torch.empty_like(out.live)
         starts = batch.row_starts[: int(batch.sequences) + 1].tolist()
-        sharpness = cache.scales[0] * (scale or head_dim**-0.5)
+        score_scale = cache.scales[0] * (scale or head_dim**-0.5)
         for table, start, end in zip(batch.table_starts, starts, starts[1:], strict=False):
             seen = torch.arange(int(positions[end - 1]) + 1, device=self.device)
             blocks = batch.tables[table + seen // block_size]
@@ -281,46 +303,47 @@ class ReferenceOps:
             for first in range(start, end, _QUERY_SLICE):
                 rows = slice(first, min(first + _QUERY_SLICE, end))
                 scores = torch.einsum("qhgd,khd->hgqk", queries[rows].double(), keys)
-                age = positions[rows, None] - seen
-                hidden = (age < 0) | (age >= (window or len(seen)))
+                distance = positions[rows, None] - seen
+                masked = (distance < 0) | (distance >= (window or len(seen)))
                 weights = (
-                    _capped(scores * sharpness, cap).masked_fill(hidden, -math.inf).softmax(-1)
+                    _soft_cap(scores * score_scale, cap).masked_fill(masked, -math.inf).softmax(-1)
                 )
                 sums = torch.einsum("hgqk,khd->qhgd", weights, values)
-                mixed[rows] = sums.flatten(1) * cache.scales[1]
-        _write(out, mixed)
+                attended[rows] = sums.flatten(1) * cache.scales[1]
+        _write(out, attended)
 
-    def convolve(
-        self, out: Rows, projected: Rows, layer: Recurrence, states: Tensor, batch: Batch
+    def causal_conv1d(
+        self, out: Rows, projected: Rows, layer: MambaParams, states: Tensor, batch: Batch
     ) -> None:
-        kept, channels = layer.taps - 1, layer.channels
-        filters, sums = layer.filters.view(layer.taps, -1).double(), out.live.double()
-        for rows, history in _stretches(batch, states[:, : kept * channels]):
+        kept, channels = layer.conv_kernel - 1, layer.channels
+        weight, sums = layer.conv_weight.view(layer.conv_kernel, -1).double(), out.live.double()
+        for rows, history in _chunks(batch, states[:, : kept * channels]):
             inputs = torch.cat([history.view(kept, channels), projected.live[rows, :channels]])
-            sums[rows] = (inputs.double().unfold(0, layer.taps, 1) * filters.T).sum(2) + layer.bias
+            windows = inputs.double().unfold(0, layer.conv_kernel, 1)
+            sums[rows] = (windows * weight.T).sum(2) + layer.conv_bias
             history.copy_(inputs[len(inputs) - kept :].flatten())
         _write(out, torch.nn.functional.silu(sums))
 
-    def scan(
+    def selective_scan(
         self,
         out: Rows,
         projected: Rows,
         convolved: Rows,
-        layer: Recurrence,
+        layer: MambaParams,
         states: Tensor,
         batch: Batch,
     ) -> None:
         inner, size = layer.inner, layer.state_size
-        _, gates, steps = projected.live.double().split([layer.channels, inner, layer.heads], 1)
+        _, gates, dt = projected.live.double().split([layer.channels, inner, layer.heads], 1)
         x, b, c = convolved.live.double().split([inner, size, size], 1)
         x = x.unflatten(1, (layer.heads, -1))
-        steps = torch.nn.functional.softplus(steps + layer.step_bias).clamp(*layer.step_limits)
-        keep, inputs = (steps * layer.rates).exp()[..., None, None], x * steps[..., None]
-        y, start = x * layer.skips[:, None], (layer.taps - 1) * layer.channels
-        for rows, slot in _stretches(batch, states[:, start : start + inner * size]):
+        dt = torch.nn.functional.softplus(dt + layer.dt_bias).clamp(*layer.dt_limits)
+        decay, inputs = (dt * layer.A).exp()[..., None, None], x * dt[..., None]
+        y, start = x * layer.D[:, None], (layer.conv_kernel - 1) * layer.channels
+        for rows, slot in _chunks(batch, states[:, start : start + inner * size]):
             state = slot.view(layer.heads, -1, size)
             for row in range(rows.start, rows.stop):
-                state.copy_(state * keep[row] + inputs[row, ..., None] * b[row])
+                state.copy_(state * decay[row] + inputs[row, ..., None] * b[row])
                 y[row] += state.double() @ c[row]
         _write(out, _gated(Gate.SILU, gates, y.flatten(1)))
 
@@ -338,6 +361,7 @@ class ReferenceOps:
         rows.edit(call)
 
     def _multiply(self, x: Tensor, weight: Weight, expert: int) -> Tensor:
+        """Multiplies by one expert's matrix, which it dequantises a slice at a time."""
         parts: list[Tensor] = []
         for values, scales, bias in zip(
             weight.values[expert], weight.scales[expert], weight.bias, strict=True
@@ -355,7 +379,7 @@ class ReferenceOps:
     def _zeros(self, dtype: torch.dtype, *shape: int) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if self.device.type == "cpu":
-            return untouched(size, huge=False).view(dtype).view(shape)
+            return lazy_zeros(size, huge=False).view(dtype).view(shape)
         return torch.zeros(size, dtype=torch.uint8, device=self.device).view(dtype).view(shape)
 
     def _cache_dtype(self, shape: CacheShape) -> torch.dtype:
@@ -366,18 +390,20 @@ class ReferenceOps:
 
 
 def _live(index: Tensor, rows: Rows) -> Tensor:
+    """Returns the entries of `index` that belong to live rows."""
     return index[: int(rows.count)].long()
 
 
 def _write(out: Rows, values: Tensor) -> None:
+    """Stores the live rows, and updates the buffer's FP8 copy if it has one."""
     out.live.copy_(values)
     if out.codes is not None and out.scales is not None:
         rows = len(values)
         out.codes[:rows], out.scales[:rows] = quantize_groups(out.data[:rows])
 
 
-def _stretches(batch: Batch, states: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Each sequence's rows and its slot, zeroed if it begins."""
+def _chunks(batch: Batch, states: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Yields each sequence's rows and its state slot, which is zeroed if it is at position 0."""
     assert batch.state_slots is not None
     starts = batch.row_starts[: int(batch.sequences) + 1].tolist()
     for slot, start, end in zip(batch.state_slots.tolist(), starts, starts[1:], strict=False):
@@ -390,7 +416,7 @@ def _gated(gate: Gate, gates: Tensor, values: Tensor) -> Tensor:
     return torch.nn.functional.silu(gates) * values
 
 
-def _capped(x: Tensor, cap: float) -> Tensor:
+def _soft_cap(x: Tensor, cap: float) -> Tensor:
     return (x / cap).tanh() * cap if cap else x
 
 
@@ -403,27 +429,29 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
 
-def _scramble(x: Tensor) -> Tensor:
-    x = (x ^ x >> 16) * 0x85EBCA6B & _WORD
-    x = (x ^ x >> 13) * 0xC2B2AE35 & _WORD
+def _hash32(x: Tensor) -> Tensor:
+    """MurmurHash3's finalizer, as in the C++ and Triton samplers."""
+    x = (x ^ x >> 16) * 0x85EBCA6B & _UINT32_MASK
+    x = (x ^ x >> 13) * 0xC2B2AE35 & _UINT32_MASK
     return x ^ x >> 16
 
 
 def _sample(logits: Tensor, temperature: float, top_k: int, top_p: float, key: int) -> int:
-    peak = logits.max()
-    if not peak.isfinite():
+    """Samples one token id, or returns -1 if the largest logit is not finite."""
+    max_logit = logits.max()
+    if not max_logit.isfinite():
         return -1
     if temperature == 0:
         return int(logits.argmax())
-    weights = ((logits - peak) / temperature).exp()
+    weights = ((logits - max_logit) / temperature).exp()
     if 0 < top_k < len(weights):
         weights *= weights >= weights.topk(top_k).values[-1]
     if top_p < 1:
         ranked = weights.sort(descending=True).values
         totals = ranked.cumsum(0)
         weights *= weights >= ranked[(totals < top_p * totals[-1]).sum()]
-    # Each token waits an exponential time at its own rate, and the first to arrive wins.
+    # The Gumbel-max trick: divide each weight by exponential noise, and take the largest.
     ids = torch.arange(len(weights), device=weights.device)
-    bits = _scramble(_scramble(ids ^ (key & _WORD)) + (key >> 32 & _WORD) & _WORD)
-    draws = ((bits >> 9).double() + 0.5) / 2**23
-    return int((weights / -torch.log1p(-draws)).argmax())
+    bits = _hash32(_hash32(ids ^ (key & _UINT32_MASK)) + (key >> 32 & _UINT32_MASK) & _UINT32_MASK)
+    uniform = ((bits >> 9).double() + 0.5) / 2**23
+    return int((weights / -torch.log1p(-uniform)).argmax())

@@ -1,3 +1,5 @@
+"""Paged attention on the CPU kernels and the reference, against torch's SDPA."""
+
 import pytest
 import torch
 from hypothesis import given, settings

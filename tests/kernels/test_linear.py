@@ -1,3 +1,5 @@
+"""The CPU GEMM and weight quantisation: accuracy, batch invariance and edge values."""
+
 import pytest
 import torch
 from hypothesis import given
@@ -65,7 +67,7 @@ def test_linear_matches_torch_and_ignores_other_rows(
 
 @pytest.mark.parametrize("name", NATIVE)
 @pytest.mark.parametrize("dtype", [*FORMATS, BLOCKS], ids=str)
-def test_a_lone_row_through_a_wide_matrix_has_the_bits_that_it_has_in_a_batch(name, dtype):
+def test_a_single_row_through_a_wide_matrix_has_the_bits_that_it_has_in_a_batch(name, dtype):
     torch.manual_seed(0)
     ops = octavo_kernels.create("cpu", 2, name)
     for outputs, gated in (4096, False), (4098, True), (4270, False), (4934, True):

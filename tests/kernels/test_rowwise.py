@@ -1,3 +1,5 @@
+"""RMSNorm, scaling, gating and RoPE on the CPU kernels, against the reference."""
+
 import pytest
 import torch
 
@@ -26,10 +28,10 @@ def check(request):
 
 
 @pytest.mark.parametrize("width", WIDTHS)
-def test_a_norm_adds_its_delta_times_the_gain(check, width):
+def test_rms_norm_adds_its_delta_times_the_gain(check, width):
     def call(ops):
         out, residual, delta = (filled(ops, torch.randn(11, width)) for _ in "123")
-        ops.norm(out, residual, delta, ops.vector(torch.randn(width)), 1e-5, 0.22)
+        ops.rms_norm(out, residual, delta, ops.vector(torch.randn(width)), 1e-5, 0.22)
         out.live.add_(residual.live)
         return out
 
@@ -47,7 +49,7 @@ def test_scale_matches_the_reference_from_tiny_to_huge(check, factor, cap):
 
 
 @pytest.mark.parametrize("name", NATIVE)
-def test_a_cap_does_not_hide_nan(name):
+def test_a_soft_cap_does_not_hide_nan(name):
     rows = blank(ops := octavo_kernels.create("cpu", 1, name), 1, 5)
     ops.scale(rows, 1, 30)
     assert rows.live.isnan().all()
@@ -55,10 +57,10 @@ def test_a_cap_does_not_hide_nan(name):
 
 @pytest.mark.parametrize("width", WIDTHS)
 @pytest.mark.parametrize("gate", Gate)
-def test_combine_matches_the_reference(check, width, gate):
+def test_add_and_gate_matches_the_reference(check, width, gate):
     def call(ops):
         x, delta = (filled(ops, 4 * torch.randn(11, 2 * width if gate else width)) for _ in "12")
-        ops.combine(out := blank(ops, 11, width) if gate else x, x, delta, gate)
+        ops.add_and_gate(out := blank(ops, 11, width) if gate else x, x, delta, gate)
         return out
 
     check(call)

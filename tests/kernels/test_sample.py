@@ -1,3 +1,5 @@
+"""The sampler on the CPU kernels and the reference, against transformers and each other."""
+
 import pytest
 import torch
 from hypothesis import given
@@ -31,7 +33,7 @@ def draw(name, logits, count, temperature=1.0, top_k=0, top_p=1.0):
 @pytest.mark.parametrize(
     ("temperature", "top_k", "top_p"), [(1, 0, 1), (0.7, 0, 0.9), (2, 5, 1), (1.5, 20, 0.6)]
 )
-def test_draws_follow_the_distribution_of_transformers(name, temperature, top_k, top_p):
+def test_samples_follow_the_distribution_of_transformers(name, temperature, top_k, top_p):
     torch.manual_seed(0)
     logits, count = torch.randn(45), 6000
     scores = TopKLogitsWarper(top_k or 45)(None, logits[None] / temperature)
@@ -52,7 +54,7 @@ def test_draws_follow_the_distribution_of_transformers(name, temperature, top_k,
     top_k=st.sampled_from([0, 1, 3, 50, 10**6]),
     top_p=st.sampled_from([0, 0.31, 0.93, 1]),
 )
-def test_native_draws_equal_the_references(name, size, spread, temperature, top_k, top_p):
+def test_native_samples_equal_the_references(name, size, spread, temperature, top_k, top_p):
     torch.manual_seed(size)
     logits = torch.randn(size) * spread - 100
     if temperature > 100:  # float32 weights tie where float64 ones do not
@@ -63,7 +65,7 @@ def test_native_draws_equal_the_references(name, size, spread, temperature, top_
 
 @pytest.mark.parametrize("name", KERNELS)
 @pytest.mark.parametrize("temperature", [0, 1])
-def test_broken_logits_are_reported_and_masked_ones_never_drawn(name, temperature):
+def test_broken_logits_are_reported_and_masked_ones_never_sampled(name, temperature):
     for value in (torch.nan, torch.inf):
         assert draw(name, torch.tensor([0, value, 1]), 1, temperature).item() == -1
     assert draw(name, torch.tensor([-torch.inf, -5, -torch.inf]), 50, temperature).eq(1).all()

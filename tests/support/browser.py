@@ -65,7 +65,7 @@ def visit(browser: Browser, url: str, **options: Any) -> Iterator[Page]:
 
 
 def ask(page: Page, prompt: str) -> Locator:
-    """Gives the answer."""
+    """Sends a message, and returns the element of its answer."""
     expect(page.locator("#model option").first).to_be_attached()
     page.get_by_label("Message").fill(prompt)
     page.keyboard.press("Enter")
@@ -78,6 +78,7 @@ def finished(answer: Locator) -> Locator:
 
 
 def tune(page: Page, settings: dict[str, str]) -> None:
+    """Fills in the Settings form, by label."""
     page.get_by_role("button", name="Settings").click()
     for label, value in settings.items():
         page.get_by_label(label).fill(value)
@@ -90,7 +91,7 @@ def blocks(page: Page, pattern: str) -> None:
 
 
 def pixels(page: Page, state: str) -> int:
-    """How many of the grid's have that state's colour."""
+    """Counts the block grid's pixels that have that state's colour."""
     return int(page.locator("canvas.grid").evaluate(_PIXELS, state))
 
 
@@ -101,7 +102,7 @@ def seek(page: Page, seconds: float) -> None:
 
 @contextlib.contextmanager
 def holding(url: str, question: str, headers: dict[str, str] | None = None) -> Iterator[str]:
-    """Another client's request that begins with PREFIX, and goes on until the block is left."""
+    """Keeps another client's request, which begins with PREFIX, running within the block."""
     messages = [{"role": "system", "content": PREFIX}, {"role": "user", "content": question}]
     body = json.dumps({"messages": messages, "ignore_eos": True, "stream": True}).encode()
     request = urllib.request.Request(f"{url}/v1/chat/completions", body, headers or {})
@@ -145,7 +146,7 @@ def blocks_fill_are_shared_and_free_up(
 
 
 def a_replay_plays(page: Page) -> None:
-    """Of a recording in which two requests shared a prefix, and all have ended."""
+    """Checks the replay of a recording in which two requests shared a prefix, and all ended."""
     page.get_by_label("Speed").select_option("2")
     blocks(page, r"[1-9]\d* in use")
     page.get_by_role("button", name="Pause").click()

@@ -1,9 +1,11 @@
+"""Buffers, launches and comparisons for the Triton kernels' tests, on a GPU or the interpreter."""
+
 import pytest
 import torch
 
 import octavo_kernels
-from octavo_kernels.ops import Kind
-from octavo_kernels.rounding import dequantize, quantize_groups
+from octavo_kernels.ops import Precision
+from octavo_kernels.quantization import dequantize, quantize_groups
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
@@ -18,7 +20,7 @@ def ints(values):
     return torch.tensor(values, dtype=torch.int32, device=DEVICE)
 
 
-def filled(ops, values, kind=Kind.EXACT, repeat=1, count=None, spare=3):
+def filled(ops, values, kind=Precision.FULL, repeat=1, count=None, spare=3):
     """Rows that hold `values`, with NaN in the spare rows after them."""
     count = ints([len(values) // repeat]) if count is None else count
     rows = ops.rows(len(values) // repeat + spare, values.shape[1], count, kind, repeat)
@@ -29,7 +31,8 @@ def filled(ops, values, kind=Kind.EXACT, repeat=1, count=None, spare=3):
     return rows
 
 
-def blank(ops, like, width, kind=Kind.EXACT, repeat=1):
+def blank(ops, like, width, kind=Precision.FULL, repeat=1):
+    """Returns rows of NaN for a kernel to write into, with the count and capacity of `like`."""
     values = torch.full((int(like.count) * repeat, width), torch.nan)
     return filled(
         ops, values, kind, repeat, like.count, len(like.data) // like.repeat - int(like.count)
@@ -37,7 +40,7 @@ def blank(ops, like, width, kind=Kind.EXACT, repeat=1):
 
 
 def launch(ops, tokens, op, *arguments):
-    """As a step in the bucket of `tokens` would. Gives the launches."""
+    """Runs an op as a step in the bucket of `tokens` would, and returns its launches."""
     launches = ops.calls_of(lambda: getattr(ops, op)(*arguments), tokens)
     for each in launches:
         each()
@@ -45,7 +48,7 @@ def launch(ops, tokens, op, *arguments):
 
 
 def assert_same_rows(found, expected, tolerance=0.01):
-    """Within a share of each row's largest value, with the padding and the spare rows intact."""
+    """Checks rows to a share of each one's largest value, and that the padding is intact."""
     count, live = len(found.live), expected.live.float()
     misses = (found.live.float() - live).abs() / live.abs().amax(1, keepdim=True).clamp(min=1e-30)
     assert misses.max() <= tolerance

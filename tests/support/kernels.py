@@ -1,3 +1,5 @@
+"""Buffers for the CPU kernels' tests, with NaN wherever a kernel must not read or write."""
+
 import torch
 
 
@@ -14,10 +16,11 @@ def filled(ops, values):
 
 
 def blank(ops, count, width):
+    """Returns rows of NaN for a kernel to write into."""
     return filled(ops, torch.full((count, width), torch.nan))
 
 
 def written(rows):
-    """The live values, given that the padding and the spare row are intact."""
+    """Returns the live values, after checking that the padding and the spare row are intact."""
     assert not rows.data[:, rows.width :].any() and rows.data[-1, : rows.width].isnan().all()
     return rows.live.clone()

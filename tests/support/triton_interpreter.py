@@ -40,6 +40,7 @@ def create_dot(self, a, b, total, *precision):
 
 
 def repair():
+    """Patches the interpreter's casts, its dot and its use of a tensor as an index."""
     patch_tensor = interpreter._patch_lang_tensor
 
     def patch_index_too(tensor, scope):
@@ -51,8 +52,8 @@ def repair():
     interpreter._patch_lang_tensor = patch_index_too
 
 
-def hasten():
-    """Spares the interpreter work that changes no result, and takes most of its time."""
+def speed_up():
+    """Removes interpreter work that changes no result but takes most of its time."""
     # Each call of a helper patches the language anew.
     patch_language = functools.cache(interpreter._patch_lang)
 

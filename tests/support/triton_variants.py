@@ -18,22 +18,22 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import octavo_kernels
-from octavo_kernels.gpu.launch import Card
+from octavo_kernels.gpu.launch import GpuSpec
 from octavo_kernels.gpu.ops import TritonOps
-from octavo_kernels.ops import FP8, Batch, CacheShape, Gate, Kind, Sampling
+from octavo_kernels.ops import FP8, Batch, CacheShape, Gate, Precision, Sampling
+from tests.kernels.gpu.test_gemm import FORMATS, matrix_of
 from tests.kernels.gpu.test_mamba import layer_of
-from tests.kernels.gpu.test_matmul import FORMATS, matrix_of
 
 # An A100, an L4, an H100 and a B200.
-CARDS = {
-    80: Card(8, 108, 166912, 80 << 30),
-    89: Card(8, 58, 101376, 24 << 30),
-    90: Card(9, 132, 232448, 80 << 30),
-    100: Card(10, 148, 232448, 180 << 30),
+GPUS = {
+    80: GpuSpec(8, 108, 166912, 80 << 30),
+    89: GpuSpec(8, 58, 101376, 24 << 30),
+    90: GpuSpec(9, 132, 232448, 80 << 30),
+    100: GpuSpec(10, 148, 232448, 180 << 30),
 }
 HEAD_DIMS = 64, 96, 128, 256
 CAPPED_HEAD_DIMS = 128, 256  # Gemma 2's
-RECURRENCES = (48, 32, 128, 4), (48, 64, 256, 4), (48, 64, 128, 4)
+MAMBA_SIZES = (48, 32, 128, 4), (48, 64, 256, 4), (48, 64, 128, 4)
 TOKENS, WIDTH = 2048, 1280
 # By head size, bytes of a cached value, whether the spans are spread over programs, which mostly
 # takes more registers and shared memory, and whether scores are capped.
@@ -47,61 +47,71 @@ COVERING_ATTENTION = {
 
 
 def every_call(ops):
-    """Integer arguments are never specialised, so sizes matter only as they pick a tile."""
+    """Yields an op and its arguments for each way that models call the ops.
+
+    Integer arguments are never specialised, so sizes matter only where they pick a tile.
+    """
     count, index = torch.zeros(1, dtype=torch.int32), torch.zeros(TOKENS, dtype=torch.int32)
     floats, routing = torch.zeros(TOKENS), ops.routing(TOKENS, 2, 2)
-    rows = {kind: ops.rows(TOKENS, WIDTH, count, kind) for kind in Kind}
-    pairs = {kind: ops.rows(TOKENS, WIDTH, count, kind, 2) for kind in Kind}
+    rows = {kind: ops.rows(TOKENS, WIDTH, count, kind) for kind in Precision}
+    pairs = {kind: ops.rows(TOKENS, WIDTH, count, kind, 2) for kind in Precision}
     exact, narrow, operand = rows.values()
     for kind in FORMATS:
         weight = ops.weight([matrix_of(kind, WIDTH, WIDTH)])
         yield "embed", exact, weight, index, index
         yield "linear", narrow, operand, weight
         if kind != "int8":
-            yield "linear", pairs[Kind.NARROW], operand, weight, routing
+            yield "linear", pairs[Precision.HALF], operand, weight, routing
     both, doubled = (
         matrix_of("bfloat16", WIDTH, WIDTH, 2),
-        ops.rows(TOKENS, 2 * WIDTH, count, Kind.NARROW),
+        ops.rows(TOKENS, 2 * WIDTH, count, Precision.HALF),
     )
-    yield "combine", narrow, narrow, narrow, Gate.NONE
-    yield "norm", narrow, narrow, None, floats, 1e-6
+    yield "add_and_gate", narrow, narrow, narrow, Gate.NONE
+    yield "rms_norm", narrow, narrow, None, floats, 1e-6
     for out in narrow, operand:
         for gate in Gate.SILU, Gate.GELU:
             yield "linear", out, out, ops.weight([both], None, gate)
-            yield "combine", out, doubled, doubled, gate
-        yield "norm", out, exact, None, floats, 1e-6
-        yield "norm", out, exact, narrow, floats, 1e-6
+            yield "add_and_gate", out, doubled, doubled, gate
+        yield "rms_norm", out, exact, None, floats, 1e-6
+        yield "rms_norm", out, exact, narrow, floats, 1e-6
     for each in rows.values():
         yield "gather", each, each, index
     for experts in 128, 256, 512:
-        yield "route", ops.routing(TOKENS, experts, 2), exact, True
+        yield "moe_route", ops.routing(TOKENS, experts, 2), exact, True
     for shared, logits in (None, 2), (narrow, 2), (narrow, 3):
-        yield "mix", narrow, pairs[Kind.NARROW], routing, shared, ops.rows(TOKENS, logits, count)
+        yield (
+            "moe_sum",
+            narrow,
+            pairs[Precision.HALF],
+            routing,
+            shared,
+            ops.rows(TOKENS, logits, count),
+        )
     for cap in 0, 30:
         yield "scale", exact, 2, cap
-    yield "angles", exact, index, floats, 1.0
+    yield "rope_cos_sin", exact, index, floats, 1.0
     yield "sample", index, exact, Sampling(floats, floats, index, index.long())
     batch = Batch(count, index, index, index, index[:256], index, 4096, index)
-    for sizes in RECURRENCES:
+    for sizes in MAMBA_SIZES:
         layer = layer_of(ops, *sizes)
-        yield "convolve", narrow, narrow, layer, floats, batch
-        yield "scan", exact, narrow, narrow, layer, floats, batch
+        yield "causal_conv1d", narrow, narrow, layer, floats, batch
+        yield "selective_scan", exact, narrow, narrow, layer, floats, batch
     for head_dim, dtype in itertools.product(HEAD_DIMS, [torch.bfloat16, FP8]):
         (cache,) = ops.cache(CacheShape(1, 2, head_dim, 16, dtype), 1)
-        qkv = ops.rows(TOKENS, 12 * head_dim, count, Kind.NARROW)
+        qkv = ops.rows(TOKENS, 12 * head_dim, count, Precision.HALF)
         whole, partial = (ops.rows(TOKENS, n, count) for n in (head_dim, head_dim * 3 // 4))
         for angles, norms in itertools.product([None, whole], [None, (floats, floats)]):
             yield "rotary", qkv, angles, norms, 1e-6, cache, batch
         yield "rotary", qkv, partial, None, 1e-6, cache, batch
         caps = [0, 50] if head_dim in CAPPED_HEAD_DIMS else [0]
-        for kind, cap in itertools.product([Kind.NARROW, Kind.OPERAND], caps):
+        for kind, cap in itertools.product([Precision.HALF, Precision.GEMM_INPUT], caps):
             out = ops.rows(TOKENS, 8 * head_dim, count, kind)
             yield "attention", out, qkv, cache, batch, 0, None, cap
 
 
 def every_launch(sm):
     name = next(name for name, least in octavo_kernels.TRITON.items() if divmod(sm, 10) >= least)
-    ops = TritonOps(name, torch.device("cpu"), card=CARDS[sm])
+    ops = TritonOps(name, torch.device("cpu"), gpu=GPUS[sm])
     calls, found = list(every_call(ops)), {}
     for power in range(TOKENS.bit_length()):
         launches = ops.calls_of(lambda: [getattr(ops, op)(*rest) for op, *rest in calls], 2**power)
@@ -110,21 +120,21 @@ def every_launch(sm):
 
 
 def cases_of(launch):
-    """What a launch can stand for among its kernel's variants."""
+    """Lists the cases that a launch covers among its kernel's variants."""
     name, constants = launch.kernel.fn.__name__, launch.constants
     given = dict(zip(launch.kernel.arg_names, launch.arguments, strict=False))
-    if name == "_matmul":
+    if name == "_gemm":
         tile = constants["OUTPUTS"], constants["TOKENS"], given["x"].dtype
         return [(name, tile), (name, given["weights"].dtype, constants["SCALE_ROWS"])]
-    if name == "_attend":
+    if name == "_paged_attention":
         spread, capped = given["parts"] is not None, bool(constants["CAP"])
         case = constants["HEAD_DIM"], given["cache"].itemsize, spread, capped
         return [(name, case)] if case in COVERING_ATTENTION else []
     return [name]
 
 
-def heft(launch):
-    """The tile, the operands, and those of one byte, which take code to widen or to round."""
+def weight_of(launch):
+    """Ranks a launch by its tile, its operands, and its one-byte operands, which take most code."""
     sizes = [each.itemsize for each in launch.arguments if isinstance(each, torch.Tensor)]
     tile = launch.constants.get("OUTPUTS", 0) * launch.constants.get("TOKENS", 0)
     return tile, len(sizes), sizes.count(1)
@@ -132,7 +142,7 @@ def heft(launch):
 
 def covering(launches):
     """The heaviest launch of each case. Among equals the last wins, whose sizes are largest."""
-    heaviest = {case: each for each in sorted(launches, key=heft) for case in cases_of(each)}
+    heaviest = {case: each for each in sorted(launches, key=weight_of) for case in cases_of(each)}
     return list(dict.fromkeys(heaviest.values()))
 
 
@@ -187,7 +197,7 @@ def report(launch):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("sm", type=int, choices=CARDS)
+    parser.add_argument("sm", type=int, top_k=GPUS)
     parser.add_argument("--covering", action="store_true", help="only the heaviest of each case")
     arguments = parser.parse_args()
     target(arguments.sm)

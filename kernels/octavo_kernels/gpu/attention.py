@@ -1,12 +1,12 @@
-"""Causal attention over the paged cache, one body for prefill and decode.
+"""Paged attention in Triton, with an online softmax. One kernel serves prefill and decode.
 
-A program has 64 query lanes: a few tokens of one sequence, times the heads that share a KV head.
-Keys always come from the cache, in tiles at absolute positions.
+Layout: a program has 64 query lanes, which are a few tokens of one sequence times the query heads
+that share a KV head. Keys always come from the cache, in tiles aligned to position 0.
 
-Order of summation: each span of 256 positions starts a fresh softmax, and spans fold left to right
-by `_fold`. A large step folds them in registers. A small one would leave most of the card idle, so
-it spreads its spans over programs, and a second kernel folds them with the same function. A
-position that a query may not see adds exactly zero.
+Order of summation: each span of 256 positions starts a fresh softmax, and `_merge` merges the spans
+left to right. A large step merges them in registers. A small one would leave most of the GPU idle,
+so it splits its spans over programs (split-KV, as in Flash-Decoding), and a second kernel merges
+them with the same function. A masked position adds exactly zero. So the result is batch invariant.
 """
 
 import torch
@@ -14,57 +14,51 @@ import triton
 import triton.language as tl
 
 from octavo_kernels.gpu import rowwise
-from octavo_kernels.gpu.blocks import GROUP, LOG2E, capped, locate, store_groups, to_bfloat16
-from octavo_kernels.gpu.launch import (
-    ALL_REGISTERS,
-    Bucket,
-    Launch,
-    Pointer,
-    Value,
-    groups_of,
-    kernel,
-    written,
-)
+from octavo_kernels.gpu.jit import GROUP, LOG2E, Pointer, Value, kernel
+from octavo_kernels.gpu.launch import ALL_REGISTERS, Bucket, Launch, groups_of, pointers_of
+from octavo_kernels.gpu.primitives import find_tile, soft_cap, store_groups, to_bf16
 from octavo_kernels.ops import Batch, Rows, ceil_div
 from octavo_kernels.reference import Cache
 
 _LANES = tl.constexpr(64)
 _SPAN = tl.constexpr(256)
-_FLOOR = tl.constexpr(-1e30)  # a peak of -infinity would make NaN of a tile that nobody sees
-_FOLD_ITEMS = tl.constexpr(2)
+_INITIAL_MAX = tl.constexpr(-1e30)  # -infinity would give NaN in a fully masked tile
+_MERGE_ITEMS = tl.constexpr(2)
 
 
 @triton.jit
-def _fold(
-    peak: Value, total: Value, sums: Value, new_peak: Value, new_total: Value, new_sums: Value
+def _merge(
+    row_max: Value, total: Value, sums: Value, new_max: Value, new_total: Value, new_sums: Value
 ) -> Value:
-    top = tl.maximum(peak, new_peak)
-    keep, gain = tl.exp2(peak - top), tl.exp2(new_peak - top)
-    return top, total * keep + new_total * gain, sums * keep + new_sums * gain
+    """Merges two partial softmaxes, each a maximum, a denominator and unnormalised outputs."""
+    top = tl.maximum(row_max, new_max)
+    rescale, gain = tl.exp2(row_max - top), tl.exp2(new_max - top)
+    return top, total * rescale + new_total * gain, sums * rescale + new_sums * gain
 
 
 @triton.jit
-def _put(
+def _store_span(
     parts: Pointer,
     stats: Pointer,
     part: Value,
     live: Value,
     dim: Value,
-    peak: Value,
+    row_max: Value,
     total: Value,
     sums: Value,
     HEAD_DIM: tl.constexpr,
 ) -> None:
+    """Stores one span's partial softmax for `_merge_spans`."""
     tl.store(parts + part * HEAD_DIM + dim, sums, mask=live & (dim < HEAD_DIM))
-    tl.store(stats + 2 * part, peak, mask=live)
+    tl.store(stats + 2 * part, row_max, mask=live)
     tl.store(stats + 2 * part + 1, total, mask=live)
 
 
 @kernel
-def _attend(
+def _paged_attention(
     out: Pointer,
     parts: Pointer,  # [row, span, head, dimension]
-    stats: Pointer,  # [row, span, head, (peak, total)]
+    stats: Pointer,  # [row, span, head, (row_max, total)]
     qkv: Pointer,
     cache: Pointer,
     sequences: Pointer,
@@ -75,22 +69,23 @@ def _attend(
     qkv_groups: int,
     out_groups: int,
     kv_heads: int,
-    sharing: int,  # query heads for each KV head
+    gqa_ratio: int,  # query heads for each KV head
     window: int,
     spans: int,
-    sharpness: float,
+    score_scale: float,
     value_scale: float,
-    CAP: tl.constexpr,  # like the scores, in powers of two
+    CAP: tl.constexpr,  # the soft cap, in log2 units like the scores
     HEAD_DIM: tl.constexpr,
     DIMS: tl.constexpr,
-    SLICES: tl.constexpr,  # of the values, each with a program, where a head outgrows registers
+    SLICES: tl.constexpr,  # programs that share a head's values, if it is too large for one
     BLOCK_SIZE: tl.constexpr,
     KEYS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
+    """Attends one tile of queries. Writes `out`, or each span's partial result if given `parts`."""
     # A prompt's last tiles take longest, so they start first.
     tile, kv_head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1) // SLICES
-    sequence, first, end = locate(row_starts, tl.load(sequences), _LANES // sharing, tile)
+    sequence, first, end = find_tile(row_starts, tl.load(sequences), _LANES // gqa_ratio, tile)
     if first >= end:
         return
     first_position = tl.load(positions + first)
@@ -104,20 +99,19 @@ def _attend(
             return
 
     lane, dim = tl.arange(0, _LANES)[:, None], tl.arange(0, DIMS)[None, :]
-    row, head = first + lane // sharing, kv_head * sharing + lane % sharing
-    position = first_position + lane // sharing
-    value_dim = (tl.program_id(1) % SLICES * (DIMS // SLICES) + tl.arange(0, DIMS // SLICES))[
-        None, :
-    ]
+    row, head = first + lane // gqa_ratio, kv_head * gqa_ratio + lane % gqa_ratio
+    position = first_position + lane // gqa_ratio
+    slice_start = tl.program_id(1) % SLICES * (DIMS // SLICES)
+    value_dim = (slice_start + tl.arange(0, DIMS // SLICES))[None, :]
     place = row.to(tl.int64) * qkv_groups * GROUP + head * HEAD_DIM + dim
     queries = tl.load(qkv + place, mask=(row < end) & (dim < HEAD_DIM), other=0.0)
     table = tables + tl.load(table_starts + sequence)
 
-    peak = tl.full((_LANES, 1), _FLOOR, tl.float32)
+    row_max = tl.full((_LANES, 1), _INITIAL_MAX, tl.float32)
     total, sums = tl.zeros((_LANES, 1), tl.float32), tl.zeros((_LANES, DIMS // SLICES), tl.float32)
-    folded_peak, folded_total, folded_sums = peak, total, sums
+    merged_max, merged_total, merged_sums = row_max, total, sums
     for at in tl.range(start // KEYS * KEYS, stop, KEYS, num_stages=STAGES):
-        # Past the end the last key stands in: an unwritten slot may hold NaN, and 0 * NaN is NaN.
+        # Past the end, read the last key again: an unwritten slot may hold NaN, and 0 * NaN is NaN.
         read = tl.minimum(at + tl.arange(0, KEYS), stop - 1)
         slot = tl.load(table + read // BLOCK_SIZE).to(tl.int64) * BLOCK_SIZE + read % BLOCK_SIZE
         key = cache + ((slot * 2 * kv_heads + kv_head) * HEAD_DIM)[:, None]
@@ -128,43 +122,46 @@ def _attend(
             keys = tl.load(key + dim, mask=dim < HEAD_DIM, other=0.0)
             values = tl.load(value + value_dim, mask=value_dim < HEAD_DIM, other=0.0)
 
-        scores = tl.dot(queries, tl.trans(to_bfloat16(keys))) * sharpness
+        scores = tl.dot(queries, tl.trans(to_bf16(keys))) * score_scale
         # A span is closed here, where the dot above has waited for its last one. At the loop's
         # end, Triton 3.6 to 3.9 let a branch read that dot's result with no wait.
         if at > start and at // _SPAN * _SPAN == at:
             if parts is None:
-                folded_peak, folded_total, folded_sums = _fold(
-                    folded_peak, folded_total, folded_sums, peak, total, sums
+                merged_max, merged_total, merged_sums = _merge(
+                    merged_max, merged_total, merged_sums, row_max, total, sums
                 )
             else:
-                part = (row * spans + at // _SPAN - 1) * kv_heads * sharing + head
-                _put(parts, stats, part, row < end, value_dim, peak, total, sums, HEAD_DIM)
-            peak = tl.full((_LANES, 1), _FLOOR, tl.float32)  # which gives the old sums no weight
+                part = (row * spans + at // _SPAN - 1) * kv_heads * gqa_ratio + head
+                _store_span(
+                    parts, stats, part, row < end, value_dim, row_max, total, sums, HEAD_DIM
+                )
+            # Resetting the maximum gives the old sums no weight.
+            row_max = tl.full((_LANES, 1), _INITIAL_MAX, tl.float32)
 
         age = position - (at + tl.arange(0, KEYS))[None, :]
-        scores = tl.where((age >= 0) & (age < window), capped(scores, CAP), float("-inf"))
-        top = tl.maximum(peak, tl.max(scores, axis=1)[:, None])
-        keep, weights = tl.exp2(peak - top), tl.exp2(scores - top)
-        peak, total = top, total * keep + tl.sum(weights, axis=1)[:, None]
-        sums = tl.dot(weights.to(tl.bfloat16), to_bfloat16(values), sums * keep)
+        scores = tl.where((age >= 0) & (age < window), soft_cap(scores, CAP), float("-inf"))
+        top = tl.maximum(row_max, tl.max(scores, axis=1)[:, None])
+        rescale, weights = tl.exp2(row_max - top), tl.exp2(scores - top)
+        row_max, total = top, total * rescale + tl.sum(weights, axis=1)[:, None]
+        sums = tl.dot(weights.to(tl.bfloat16), to_bf16(values), sums * rescale)
 
     if parts is not None:
-        part = (row * spans + (stop - 1) // _SPAN) * kv_heads * sharing + head
-        _put(parts, stats, part, row < end, value_dim, peak, total, sums, HEAD_DIM)
+        part = (row * spans + (stop - 1) // _SPAN) * kv_heads * gqa_ratio + head
+        _store_span(parts, stats, part, row < end, value_dim, row_max, total, sums, HEAD_DIM)
     else:
-        _, total, sums = _fold(folded_peak, folded_total, folded_sums, peak, total, sums)
+        _, total, sums = _merge(merged_max, merged_total, merged_sums, row_max, total, sums)
         # The first row start is 0. The compiler cannot know, and so works these out anew instead
         # of holding them in registers through the loop, which would spill.
         lane += tl.load(row_starts)
-        row, head = first + lane // sharing, kv_head * sharing + lane % sharing
+        row, head = first + lane // gqa_ratio, kv_head * gqa_ratio + lane % gqa_ratio
         mask = (row < end) & (value_dim < HEAD_DIM)
         place = row.to(tl.int64) * out_groups * GROUP + head * HEAD_DIM + value_dim
-        mixed = sums * (value_scale / total)
-        tl.store(out + place, mixed.to(tl.bfloat16), mask=mask)
+        attended = sums * (value_scale / total)
+        tl.store(out + place, attended.to(tl.bfloat16), mask=mask)
 
 
 @kernel
-def _fold_spans(
+def _merge_spans(
     out: Pointer,
     codes: Pointer,
     scales: Pointer,
@@ -179,24 +176,26 @@ def _fold_spans(
     value_scale: float,
     HEAD_DIM: tl.constexpr,
 ) -> None:
+    """The second kernel of split-KV: merges each row's spans, in order, into `out`."""
     row = tl.program_id(1)
     if row >= tl.load(count):
         return
     position = tl.load(positions + row)
-    group = tl.program_id(0) * _FOLD_ITEMS + tl.arange(0, _FOLD_ITEMS)
+    group = tl.program_id(0) * _MERGE_ITEMS + tl.arange(0, _MERGE_ITEMS)
     column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     inside = column < heads * HEAD_DIM
     column = tl.minimum(column, heads * HEAD_DIM - 1)
-    peak = tl.full(column.shape, _FLOOR, tl.float32)
+    row_max = tl.full(column.shape, _INITIAL_MAX, tl.float32)
     total, sums = tl.zeros(column.shape, tl.float32), tl.zeros(column.shape, tl.float32)
     first_span = tl.maximum(position + 1 - window, 0) // _SPAN
     for span in tl.range(first_span, position // _SPAN + 1, num_stages=8):
         part = (row * spans + span) * heads
         stat = stats + 2 * (part + column // HEAD_DIM)
         new_sums = tl.load(parts + part * HEAD_DIM + column)
-        peak, total, sums = _fold(peak, total, sums, tl.load(stat), tl.load(stat + 1), new_sums)
-    mixed = tl.where(inside, sums * (value_scale / total), 0.0)
-    store_groups(out, codes, scales, row * groups + group, group < groups, mixed)
+        new_max, new_total = tl.load(stat), tl.load(stat + 1)
+        row_max, total, sums = _merge(row_max, total, sums, new_max, new_total, new_sums)
+    attended = tl.where(inside, sums * (value_scale / total), 0.0)
+    store_groups(out, codes, scales, row * groups + group, group < groups, attended)
 
 
 def attention(
@@ -209,34 +208,40 @@ def attention(
     scale: float | None,
     cap: float,
 ) -> list[Launch]:
+    """Launches `Ops.attention`, split over spans if the step is too small to fill the GPU."""
     _, block_size, _, kv_heads, head_dim = cache.data.shape
-    rows, heads, window = bucket.rows(out), out.width // head_dim, window or batch.longest
-    if (sharing := heads // kv_heads) > _LANES.value:
-        raise ValueError(f"{sharing} query heads share a KV head, and {_LANES.value} is the most")
+    rows, heads, window = bucket.rows(out), out.width // head_dim, window or batch.max_model_len
+    if (gqa_ratio := heads // kv_heads) > _LANES.value:
+        raise ValueError(f"{gqa_ratio} query heads share a KV head, and {_LANES.value} is the most")
     sequences = bucket.sequences(batch)
-    tiles = sequences + (rows - sequences) // (_LANES.value // sharing)
+    tiles = sequences + (rows - sequences) // (_LANES.value // gqa_ratio)
 
-    spans = ceil_div(batch.longest, _SPAN.value)
-    ways = min(spans, 4 * bucket.card.multiprocessors // (tiles * kv_heads))
+    spans = ceil_div(batch.max_model_len, _SPAN.value)
+    splits = min(spans, 4 * bucket.gpu.multiprocessors // (tiles * kv_heads))
     count = rows * spans * heads
     parts = stats = None
-    if ways > 1 and 4 * count * head_dim <= min(1 << 30, bucket.card.memory_bytes // 64):
+    if splits > 1 and 4 * count * head_dim <= min(1 << 30, bucket.gpu.memory_bytes // 64):
         scratch = bucket.scratch(torch.float32, count * (head_dim + 2) + 4)
         parts, stats = scratch, scratch[ceil_div(count * head_dim, 4) * 4 :]
 
     dims = max(16, triton.next_power_of_2(head_dim))
-    keys, slices = 64 if dims <= 128 and bucket.card.generation >= 9 else 32, max(1, dims // 128)
-    # Hopper leaves the queries in shared memory. Elsewhere four warps mostly lack the registers.
-    hopper = 64 if cap and cache.data.itemsize == 1 else 128  # a cap and widening both take some
-    roomy = dims <= {8: 32 * cache.data.itemsize, 9: hopper}.get(bucket.card.generation, 32)
+    keys = 64 if dims <= 128 and bucket.gpu.generation >= 9 else 32
+    slices = max(1, dims // 128)
+    # The largest head that four warps have the registers for. Hopper allows more, since it leaves
+    # the queries in shared memory.
+    four_warp_dims = 32
+    if bucket.gpu.generation == 8:
+        four_warp_dims = 32 * cache.data.itemsize
+    elif bucket.gpu.generation == 9:  # soft-capping and widening FP8 both take registers
+        four_warp_dims = 64 if cap and cache.data.itemsize == 1 else 128
     attend = Launch(
-        _attend,
-        (tiles, kv_heads * slices, 1 if parts is None else ways),
+        _paged_attention,
+        (tiles, kv_heads * slices, 1 if parts is None else splits),
         out.data,
         parts,
         stats,
         qkv.data,
-        bucket.passed(cache.data),
+        bucket.pointer_to(cache.data),
         batch.sequences,
         batch.row_starts,
         batch.positions,
@@ -245,7 +250,7 @@ def attention(
         groups_of(qkv),
         groups_of(out),
         kv_heads,
-        sharing,
+        gqa_ratio,
         window,
         spans,
         cache.scales[0] * LOG2E.value * (scale or head_dim**-0.5),
@@ -256,14 +261,14 @@ def attention(
         SLICES=slices,
         BLOCK_SIZE=block_size,
         KEYS=keys,
-        STAGES=5,  # the block table takes every other one
-        num_warps=4 if roomy else 8,
+        STAGES=5,  # loading the block table takes every other stage
+        num_warps=4 if dims <= four_warp_dims else 8,
         **ALL_REGISTERS,
     )
     if parts is None:
         return [attend] if out.codes is None else [attend, *rowwise.gather(bucket, out, out, None)]
-    grid = ceil_div(groups_of(out), _FOLD_ITEMS.value), rows
-    tensors = *written(out), parts, stats, batch.positions, out.count
+    grid = ceil_div(groups_of(out), _MERGE_ITEMS.value), rows
+    tensors = *pointers_of(out), parts, stats, batch.positions, out.count
     sizes = groups_of(out), heads, window, spans
-    fold = Launch(_fold_spans, grid, *tensors, *sizes, cache.scales[1], HEAD_DIM=head_dim)
-    return [attend, fold]
+    merge = Launch(_merge_spans, grid, *tensors, *sizes, cache.scales[1], HEAD_DIM=head_dim)
+    return [attend, merge]

@@ -1,4 +1,4 @@
-"""Runs an op's kernels and the reference on the same inputs, and says how they differ."""
+"""The start-up check: runs an op's kernels and the reference on the same inputs, and compares."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,17 +7,17 @@ from types import EllipsisType
 import torch
 from torch import Tensor
 
-from octavo_kernels.ops import FP8, Batch, Recurrence, Routing, Rows
+from octavo_kernels.ops import FP8, Batch, MambaParams, Routing, Rows
+from octavo_kernels.quantization import dequantize
 from octavo_kernels.reference import Cache
-from octavo_kernels.rounding import dequantize
 
 
 @dataclass(frozen=True)
-class Slots:
-    """A layer's states, of which only the batch's are copied: all of them may take gigabytes."""
+class MambaSlots:
+    """The Mamba states of one batch. Only these are copied, since all may take gigabytes."""
 
     states: Tensor
-    layer: Recurrence
+    layer: MambaParams
     batch: Batch
 
     @property
@@ -26,73 +26,76 @@ class Slots:
         return self.batch.state_slots[: int(self.batch.sequences)].long()
 
 
-Written = Rows | Routing | Cache | Slots
+Output = Rows | Routing | Cache | MambaSlots
 
-# Shares of a row's norm. A last bit of bfloat16 can move an FP8 code by an eighth.
+# Relative errors of a row, by norm. One last bit of bfloat16 can change an FP8 value by an eighth.
 _TOLERANCE, _FP8_TOLERANCE = 0.02, 0.1
-# float32 and float64 may put the edge of top_p a token apart.
-_STRAY_DRAWS = 0.1
+# The share of sampled ids that may differ: float32 and float64 may cut top_p one token apart.
+_SAMPLE_TOLERANCE = 0.1
 
 
 def disagreement(
-    kernels: Callable[[], None], reference: Callable[[], None], written: Sequence[Written]
+    kernels: Callable[[], None], reference: Callable[[], None], outputs: Sequence[Output]
 ) -> str | None:
-    """How far the kernels are from the reference, if too far. Leaves the reference's result."""
-    parts = [(t.view(torch.uint8), _index(each)) for each in written for t in _tensors(each)]
+    """Describes how the kernels' outputs differ from the reference's, or None if they agree.
+
+    Both start from the same contents of `outputs`, and the reference's result is left there.
+    """
+    parts = [part for each in outputs for part in _written_parts(each)]
     before = [tensor[index].clone() for tensor, index in parts]
     kernels()
-    found = [view.clone() for each in written for view, _ in _views(each)]
+    found = [view.clone() for each in outputs for view, _ in _views(each)]
     for (tensor, index), saved in zip(parts, before, strict=True):
         tensor[index] = saved
     reference()
-    expected = [pair for each in written for pair in _views(each)]
-    for mine, (truth, tolerance) in zip(found, expected, strict=True):
-        if not (error := _error(mine, truth)) <= tolerance:
+    expected = [pair for each in outputs for pair in _views(each)]
+    for result, (wanted, tolerance) in zip(found, expected, strict=True):
+        if not (error := _error(result, wanted)) <= tolerance:
             return f"its result is {error:.1%} away from the reference's"
     return None
 
 
-def _tensors(written: Written) -> list[Tensor]:
-    match written:
+def _written_parts(output: Output) -> list[tuple[Tensor, Tensor | EllipsisType]]:
+    """Lists what to restore between the two runs: tensors as bytes, each with an index into it."""
+    match output:
         case Rows():
-            return [t for t in (written.data, written.codes, written.scales) if t is not None]
+            tensors = [t for t in (output.data, output.codes, output.scales) if t is not None]
         case Routing():
-            return [written.chosen, written.weights, written.plan]
+            tensors = [output.expert_ids, output.weights, output.sorted_pairs]
         case Cache():
-            return [written.data]
-        case Slots():
-            return [written.states]
+            tensors = [output.data]
+        case MambaSlots():
+            return [(output.states.view(torch.uint8), output.live)]
+    return [(tensor.view(torch.uint8), ...) for tensor in tensors]
 
 
-def _index(written: Written) -> Tensor | EllipsisType:
-    return written.live if isinstance(written, Slots) else ...
-
-
-def _views(written: Written) -> list[tuple[Tensor, float]]:
-    """What to compare, row by row, each with its tolerance."""
-    match written:
+def _views(output: Output) -> list[tuple[Tensor, float]]:
+    """Lists the tensors to compare, each with its tolerance."""
+    match output:
         case Rows(data, _, _, _, codes, scales):
-            rows = len(written.live)
-            views = [(data[:rows], _TOLERANCE if data.is_floating_point() else _STRAY_DRAWS)]
+            rows = len(output.live)
+            views = [(data[:rows], _TOLERANCE if data.is_floating_point() else _SAMPLE_TOLERANCE)]
             if rows and codes is not None and scales is not None:
                 views.append((dequantize(codes[:rows], scales[:rows]), _FP8_TOLERANCE))
             return views
         case Routing():
-            return [(written.chosen, 0), (written.plan, 0), (written.weights[None], _TOLERANCE)]
+            exact: list[tuple[Tensor, float]] = [(output.expert_ids, 0), (output.sorted_pairs, 0)]
+            return [*exact, (output.weights[None], _TOLERANCE)]
         case Cache(data):
             tolerance = _FP8_TOLERANCE if data.dtype == FP8 else _TOLERANCE
             return [(data.float().flatten(0, 2).flatten(1), tolerance)]
-        case Slots(states, layer):
-            parts = states[written.live].tensor_split([(layer.taps - 1) * layer.channels], 1)
+        case MambaSlots(states, layer):
+            parts = states[output.live].tensor_split([(layer.conv_kernel - 1) * layer.channels], 1)
             return [(part, _TOLERANCE) for part in parts]
 
 
 def _error(found: Tensor, expected: Tensor) -> float:
+    """Returns the worst row's relative error, or for integers the share that differ."""
     if not expected.numel():
         return 0
     if not expected.is_floating_point():
         return float((found != expected).double().mean())
-    sound = expected.isfinite().all(1)  # a model may overflow, whatever runs it
+    finite = expected.isfinite().all(1)  # a model may overflow, whatever runs it
     found, expected = found.double(), expected.double()
     errors = (found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)
-    return float(errors.where(sound, 0).max())
+    return float(errors.where(finite, 0).max())

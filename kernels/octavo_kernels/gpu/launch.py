@@ -1,36 +1,25 @@
 """A kernel launch as a value, and what a launcher may base its choices on.
 
-Counts are read from memory, so the arguments of a launch hold for every step of its bucket. The
-bucket may change the grid and the matmul's token tile. Nothing else depends on the batch.
+Kernels read their row counts from memory, so a launch's arguments hold for every step of its
+bucket. The bucket may change the grid and the GEMM's token tile. Nothing else depends on the batch.
 """
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from octavo_kernels.ops import FP8, GROUP, Batch, Rows
 
-Pointer: TypeAlias = tl.tensor  # or None
-Value: TypeAlias = tl.tensor  # a scalar or a block; from a function, also several
-
-# Or ptxas spills a few registers to fit another program on a multiprocessor.
+# Without this limit, ptxas spills a few registers to fit another program on a multiprocessor.
 ALL_REGISTERS = {"maxnreg": 255}
 
 
-def kernel(function: Callable[..., None]) -> Any:
-    """Triton would compile anew for an integer that is 1 or a multiple of 16. This never does."""
-    parameters = inspect.signature(function).parameters.values()
-    integers = [parameter.name for parameter in parameters if parameter.annotation is int]
-    return triton.jit(function, do_not_specialize=integers)
-
-
 class Launch:
+    """A kernel with its grid and arguments. Calling it launches the kernel."""
+
     def __init__(
         self, kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: object
     ) -> None:
@@ -43,20 +32,22 @@ class Launch:
 
     @property
     def variant(self) -> tuple[object, ...]:
-        """Equal for launches that run the same machine code."""
+        """A key that is equal for launches that run the same compiled code."""
         types = tuple(getattr(argument, "dtype", type(argument)) for argument in self.arguments)
         return self.kernel.fn.__name__, types, tuple(self.constants.items())
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuSpec:
+    """The properties of a GPU that decide tile sizes."""
+
     generation: int  # the compute capability's major number; 9 is Hopper
     multiprocessors: int
-    shared_bytes: int  # that one program may use
+    shared_bytes: int  # the shared memory that one program may use
     memory_bytes: int
 
     @classmethod
-    def of(cls, device: torch.device) -> "Card":
+    def of(cls, device: torch.device) -> "GpuSpec":
         if device.type != "cuda":  # the interpreter, where small inputs should reach every path
             return cls(9, 4, 96 << 10, 1 << 34)
         found: Any = torch.cuda.get_device_properties(device)
@@ -70,29 +61,31 @@ class Card:
 
 @dataclass(frozen=True)
 class Bucket:
-    """The steps of up to `tokens` tokens."""
+    """The steps of up to `tokens` tokens, which all replay one CUDA graph."""
 
     tokens: int
-    card: Card
+    gpu: GpuSpec
     fp8: bool  # whether kernels may use the FP8 type, which sm_80 refuses even in a pointer
-    scratch: Callable[[torch.dtype, int], Tensor]  # holds nothing from one op to the next
+    scratch: Callable[[torch.dtype, int], Tensor]  # temporary memory, valid for one op
 
     def rows(self, rows: Rows) -> int:
-        """The most that can be live."""
+        """Returns the largest number of live rows that the buffer can have in this bucket."""
         return min(self.tokens * rows.repeat, len(rows.data))
 
     def sequences(self, batch: Batch) -> int:
-        """The most that can be live."""
+        """Returns the largest number of sequences that the batch can have in this bucket."""
         return min(self.tokens, len(batch.table_starts))
 
-    def passed(self, tensor: Tensor) -> Tensor:
+    def pointer_to(self, tensor: Tensor) -> Tensor:
+        """Returns the tensor as a kernel's argument: FP8 as uint8 where the type is not allowed."""
         return tensor.view(torch.uint8) if tensor.dtype == FP8 and not self.fp8 else tensor
 
 
 def groups_of(rows: Rows) -> int:
+    """Returns the number of 128-column groups in a padded row."""
     return rows.data.shape[1] // GROUP
 
 
-def written(rows: Rows) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The three pointers that `blocks.store_groups` takes."""
+def pointers_of(rows: Rows) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Returns the three pointers that `primitives.store_groups` takes."""
     return rows.data, rows.codes, rows.scales

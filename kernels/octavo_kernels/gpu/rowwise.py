@@ -1,10 +1,16 @@
-"""The ops on one row at a time. The norm sums a row in fixed blocks, one program a row."""
+"""The row-by-row ops in Triton: embedding lookup, gather, RMSNorm, scale and add-and-gate.
+
+The public functions launch the `Ops` methods of the same names.
+
+Order of summation: only RMSNorm sums. One program takes one row, in blocks of a fixed size.
+"""
 
 import triton.language as tl
 from torch import Tensor
 
-from octavo_kernels.gpu.blocks import GROUP, activate, capped, load_groups, places, store_groups
-from octavo_kernels.gpu.launch import Bucket, Launch, Pointer, groups_of, kernel, written
+from octavo_kernels.gpu.jit import GROUP, Pointer, kernel
+from octavo_kernels.gpu.launch import Bucket, Launch, groups_of, pointers_of
+from octavo_kernels.gpu.primitives import activate, load_groups, offsets_of, soft_cap, store_groups
 from octavo_kernels.ops import Gate, Rows, ceil_div
 from octavo_kernels.reference import Weight
 
@@ -18,7 +24,7 @@ def _embed(
     table: Pointer,
     scales: Pointer,
     ids: Pointer,
-    drawn: Pointer,
+    sampled: Pointer,
     count: Pointer,
     groups: int,
     scale_rows: int,
@@ -27,8 +33,8 @@ def _embed(
     items = tl.program_id(0) * _ITEMS + tl.arange(0, _ITEMS)
     live, group = items < tl.load(count) * groups, items % groups
     token = tl.load(ids + items // groups, mask=live, other=0)
-    late = tl.load(drawn + (-1 - token), mask=token < 0, other=0)
-    token = tl.where(token < 0, tl.maximum(late, 0), token)
+    sampled_id = tl.load(sampled + (-1 - token), mask=token < 0, other=0)
+    token = tl.where(token < 0, tl.maximum(sampled_id, 0), token)
     scale = tl.load(scales + token // scale_rows * scale_groups + group % scale_groups)
     values = load_groups(table, token * groups + group, live) * scale[:, None]
     store_groups(out, None, None, items, live, values)
@@ -52,7 +58,7 @@ def _gather(
 
 
 @kernel
-def _norm(
+def _rms_norm(
     out: Pointer,
     codes: Pointer,
     scales: Pointer,
@@ -80,9 +86,9 @@ def _norm(
     tl.debug_barrier()  # another thread may read back what this one stored
     for first in range(0, groups, _NORM_GROUPS):
         group = first + tl.arange(0, _NORM_GROUPS)
-        inside = places(group) < width
+        inside = offsets_of(group) < width
         x = load_groups(residual, row * groups + group, group < groups)
-        x = tl.where(inside, x * factor * tl.load(weight + places(group), mask=inside), 0.0)
+        x = tl.where(inside, x * factor * tl.load(weight + offsets_of(group), mask=inside), 0.0)
         store_groups(out, codes, scales, row * groups + group, group < groups, x)
 
 
@@ -98,12 +104,12 @@ def _scale(
 ) -> None:
     items = tl.program_id(0) * _ITEMS + tl.arange(0, _ITEMS)
     live = items < tl.load(count) * groups
-    values = capped(load_groups(data, items, live) * factor, CAP)
+    values = soft_cap(load_groups(data, items, live) * factor, CAP)
     store_groups(data, codes, scales, items, live, values)
 
 
 @kernel
-def _combine(
+def _add_and_gate(
     out: Pointer,
     codes: Pointer,
     scales: Pointer,
@@ -119,26 +125,27 @@ def _combine(
     live, sources = items < tl.load(count) * groups, items // groups * x_groups + items % groups
     total = load_groups(x, sources, live) + load_groups(delta, sources, live)
     if GATE:
-        inside, second = live[:, None] & (places(items % groups) < width), places(sources) + width
+        inside = live[:, None] & (offsets_of(items % groups) < width)
+        second = offsets_of(sources) + width
         up = tl.load(x + second, mask=inside, other=0.0).to(tl.float32)
         up += tl.load(delta + second, mask=inside, other=0.0).to(tl.float32)
         total = tl.where(inside, activate(total, GATE) * up, 0.0)
     store_groups(out, codes, scales, items, live, total)
 
 
-def embed(bucket: Bucket, out: Rows, table: Weight, ids: Tensor, drawn: Tensor) -> list[Launch]:
-    tensors = out.data, bucket.passed(table.values), table.scales, ids, drawn, out.count
+def embed(bucket: Bucket, out: Rows, table: Weight, ids: Tensor, sampled: Tensor) -> list[Launch]:
+    tensors = out.data, bucket.pointer_to(table.values), table.scales, ids, sampled, out.count
     sizes = groups_of(out), table.scale_rows, table.scales.shape[3]
     return [Launch(_embed, _grid(bucket, out), *tensors, *sizes)]
 
 
 def gather(bucket: Bucket, out: Rows, x: Rows, index: Tensor | None) -> list[Launch]:
-    """With no index, every row stays where it is."""
-    arguments = *written(out), x.data, index, out.count, groups_of(out)
+    """Launches `Ops.gather`. With no index it copies each row, which refreshes the FP8 codes."""
+    arguments = *pointers_of(out), x.data, index, out.count, groups_of(out)
     return [Launch(_gather, _grid(bucket, out), *arguments)]
 
 
-def norm(
+def rms_norm(
     bucket: Bucket,
     out: Rows,
     residual: Rows,
@@ -147,20 +154,20 @@ def norm(
     eps: float,
     gain: float,
 ) -> list[Launch]:
-    tensors = *written(out), residual.data, delta and delta.data, weight, out.count
+    tensors = *pointers_of(out), residual.data, delta and delta.data, weight, out.count
     sizes = groups_of(out), out.width
-    return [Launch(_norm, (bucket.rows(out),), *tensors, *sizes, gain, eps, num_warps=8)]
+    return [Launch(_rms_norm, (bucket.rows(out),), *tensors, *sizes, gain, eps, num_warps=8)]
 
 
 def scale(bucket: Bucket, rows: Rows, factor: float, cap: float) -> list[Launch]:
-    arguments = *written(rows), rows.count, groups_of(rows), float(factor)
+    arguments = *pointers_of(rows), rows.count, groups_of(rows), float(factor)
     return [Launch(_scale, _grid(bucket, rows), *arguments, CAP=float(cap))]
 
 
-def combine(bucket: Bucket, out: Rows, x: Rows, delta: Rows, gate: Gate) -> list[Launch]:
-    tensors = *written(out), x.data, delta.data, out.count
+def add_and_gate(bucket: Bucket, out: Rows, x: Rows, delta: Rows, gate: Gate) -> list[Launch]:
+    tensors = *pointers_of(out), x.data, delta.data, out.count
     sizes = groups_of(out), groups_of(x), out.width
-    return [Launch(_combine, _grid(bucket, out), *tensors, *sizes, GATE=gate.value)]
+    return [Launch(_add_and_gate, _grid(bucket, out), *tensors, *sizes, GATE=gate.value)]
 
 
 def _grid(bucket: Bucket, out: Rows) -> tuple[int]:

@@ -11,10 +11,10 @@ from tests.support.gpu import DEVICE, NAMES, ON_GPU
 def triton():
     pytest.importorskip("triton")
     if not ON_GPU:
-        from tests.support.triton_interpreter import hasten, repair
+        from tests.support.triton_interpreter import repair, speed_up
 
         repair()
-        hasten()
+        speed_up()
 
 
 @pytest.fixture(scope="module", autouse=True)

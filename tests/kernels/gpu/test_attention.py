@@ -1,10 +1,12 @@
+"""RoPE and paged attention in Triton, against the reference."""
+
 import itertools
 from dataclasses import replace
 
 import pytest
 import torch
 
-from octavo_kernels.ops import FP8, Batch, CacheShape, Kind
+from octavo_kernels.ops import FP8, Batch, CacheShape, Precision
 from tests.support.gpu import ON_GPU, assert_same_rows, blank, filled, ints, launch
 
 pytestmark = pytest.mark.gpu
@@ -18,7 +20,7 @@ def cache_of(ops, kv_heads, head_dim, block_size, dtype, blocks):
     return cache
 
 
-def batch_of(spans, tables, block_size, longest):
+def batch_of(spans, tables, block_size, max_model_len):
     """Each sequence brings the positions of its span."""
     slots = [
         t[p // block_size] * block_size + p % block_size
@@ -32,7 +34,7 @@ def batch_of(spans, tables, block_size, longest):
         ints(slots),
         ints([0, *itertools.accumulate(map(len, tables))][:-1]),
         ints([block for table in tables for block in table]),
-        longest,
+        max_model_len,
     )
 
 
@@ -40,8 +42,8 @@ class Texts:
     """Sequences whose keys and values the reference has cached, in scattered blocks."""
 
     def __init__(self, ops, lengths, kv_heads, group, head_dim, block_size, dtype):
-        self.ops, self.block_size, self.longest = ops, block_size, max(lengths)
-        self.width, each = kv_heads * group * head_dim, self.longest // block_size + 1
+        self.ops, self.block_size, self.max_model_len = ops, block_size, max(lengths)
+        self.width, each = kv_heads * group * head_dim, self.max_model_len // block_size + 1
         self.tables = torch.randperm(len(lengths) * each).view(-1, each).tolist()
         self.cache = cache_of(ops, kv_heads, head_dim, block_size, dtype, len(lengths) * each)
         self.qkv = [torch.randn(n, kv_heads * (group + 2) * head_dim) for n in lengths]
@@ -50,13 +52,13 @@ class Texts:
 
     def step(self, spans):
         values = torch.cat([qkv[s.start : s.stop] for qkv, s in zip(self.qkv, spans, strict=False)])
-        batch = batch_of(spans, self.tables[: len(spans)], self.block_size, self.longest)
-        return filled(self.ops, values, Kind.NARROW), batch
+        batch = batch_of(spans, self.tables[: len(spans)], self.block_size, self.max_model_len)
+        return filled(self.ops, values, Precision.HALF), batch
 
     def attend(self, spans, window, *scores):
         """The result, the reference's, and whether the spans were spread over programs."""
         rows, batch = self.step(spans)
-        found, expected = (blank(self.ops, rows, self.width, Kind.OPERAND) for _ in "12")
+        found, expected = (blank(self.ops, rows, self.width, Precision.GEMM_INPUT) for _ in "12")
         launches = launch(
             self.ops, len(rows.live), "attention", found, rows, self.cache, batch, window, *scores
         )
@@ -74,7 +76,7 @@ def test_rotary_matches_the_reference(ops, dtype, head_dim, normed, rotated):
     values[0, -1] = 1e4  # beyond an FP8 cache
     angles = filled(ops, torch.randn(7, rotated)) if rotated else None
     norms = tuple(ops.vector(torch.randn(head_dim)) for _ in "qk") if normed else None
-    found, expected = (filled(ops, values, Kind.NARROW) for _ in "12")
+    found, expected = (filled(ops, values, Precision.HALF) for _ in "12")
     ours, theirs = (cache_of(ops, 2, head_dim, 16, dtype, 3) for _ in "12")
     launch(ops, 8, "rotary", found, angles, norms, 1e-6, ours, batch)
     ops.reference.rotary(expected, angles, norms, 1e-6, theirs, batch)
@@ -106,7 +108,7 @@ def test_mixed_prefill_and_decode_match_the_reference(
 
 
 @pytest.mark.parametrize(("dtype", "window", "cap"), [(torch.bfloat16, 0, 0), (FP8, 300, 3)])
-def test_decoded_equals_prefilled_whichever_kernel_folds_the_spans(ops, dtype, window, cap):
+def test_decoded_equals_prefilled_whichever_kernel_merges_the_spans(ops, dtype, window, cap):
     length, rows, kv_heads, head_dim = (5000, 1500, 8, 128) if ON_GPU else (800, 150, 1, 32)
     texts = Texts(ops, [length], kv_heads, 4, head_dim, 16, dtype)
     whole, expected, spread = texts.attend([range(length - rows, length)], window, None, cap)
@@ -117,11 +119,11 @@ def test_decoded_equals_prefilled_whichever_kernel_folds_the_spans(ops, dtype, w
         assert spread and torch.equal(part.live, whole.live[rows + first : rows + end])
 
 
-def test_more_sequences_than_one_scan_holds(ops):
+def test_more_sequences_than_one_search_block_holds(ops):
     """All but three bring no row, to spare the interpreter."""
     texts = Texts(ops, [2, 3, 4], 1, 2, 16, 16, torch.bfloat16)
     rows, batch = texts.step([range(1, 2), range(2, 3), range(3, 4)])
-    found, expected = (blank(ops, rows, texts.width, Kind.NARROW) for _ in "12")
+    found, expected = (blank(ops, rows, texts.width, Precision.HALF) for _ in "12")
     ops.reference.attention(expected, rows, texts.cache, batch, 0)
     row_starts, table_starts = ints([0] + [1] * 256 + [2, 3]), ints([0] * 256 + [1, 2])
     sparse = replace(batch, sequences=ints([258]), row_starts=row_starts, table_starts=table_starts)

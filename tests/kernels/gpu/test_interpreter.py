@@ -1,4 +1,4 @@
-"""What the kernels' tests take for granted. On a GPU, the same is asked of the card."""
+"""The casts and dots that the other tests rely on are right, in the interpreter or on a GPU."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from tests.support.gpu import DEVICE, NAMES, ON_GPU
 
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")
-blocks = pytest.importorskip("octavo_kernels.gpu.blocks")
+blocks = pytest.importorskip("octavo_kernels.gpu.primitives")
 
 pytestmark = pytest.mark.gpu
 BYTES = [torch.uint8, FP8] if "triton-fp8" in NAMES else [torch.uint8]

@@ -37,9 +37,9 @@ def break_kernel(monkeypatch, module, op, spoil):
 def test_a_kernel_that_fails_its_check_ends_the_start(tmp_path, monkeypatch, spoil, cause):
     from octavo_kernels.gpu import rowwise
 
-    break_kernel(monkeypatch, rowwise, "norm", spoil)
+    break_kernel(monkeypatch, rowwise, "rms_norm", spoil)
     save_tiny(tmp_path, num_hidden_layers=1)
-    line = f"^the Triton kernel for norm failed .*{cause}.*OCTAVO_KERNELS=reference.*$"
+    line = f"^the Triton kernel for rms_norm failed .*{cause}.*OCTAVO_KERNELS=reference.*$"
     with pytest.raises(StartupError, match=line):
         load(tmp_path, kernels="triton-bf16", **SETTINGS)
     monkeypatch.setenv("OCTAVO_KERNELS", "reference")

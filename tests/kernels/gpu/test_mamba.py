@@ -1,10 +1,12 @@
+"""Mamba-2's causal conv1d and selective scan in Triton, against the reference."""
+
 import itertools
 import math
 
 import pytest
 import torch
 
-from octavo_kernels.ops import Batch, KernelCheckError, Kind, Recurrence
+from octavo_kernels.ops import Batch, KernelCheckError, MambaParams, Precision
 from tests.support.gpu import ON_GPU, assert_same_rows, blank, filled, ints, launch, without_fp8
 
 pytestmark = [pytest.mark.gpu, without_fp8]
@@ -13,11 +15,11 @@ SIZES = [(1, 1, 1, 1), (3, 41, 9, 7), (1, 20, 130, 2), (1, 32, 128, 4)]
 SIZES += [(48, 64, 128, 4)] * ON_GPU
 
 
-def layer_of(ops, heads, head_dim, state_size, taps, limits=(0, math.inf)):
+def layer_of(ops, heads, head_dim, state_size, conv_kernel, limits=(0, math.inf)):
     channels = heads * head_dim + 2 * state_size
-    filters, bias = torch.randn(taps * channels), torch.randn(channels)
-    vectors = filters, bias, torch.randn(heads) - 2, -torch.rand(heads), torch.randn(heads)
-    return Recurrence(heads, head_dim, state_size, taps, *map(ops.vector, vectors), limits)
+    conv_weight, bias = torch.randn(conv_kernel * channels), torch.randn(channels)
+    vectors = conv_weight, bias, torch.randn(heads) - 2, -torch.rand(heads), torch.randn(heads)
+    return MambaParams(heads, head_dim, state_size, conv_kernel, *map(ops.vector, vectors), limits)
 
 
 def projections(layer, tokens):
@@ -34,11 +36,11 @@ def batch_of(spans, slots):
 
 
 def step(ops, layer, states, values, batch, bucket):
-    projected = filled(ops, values, Kind.NARROW)
-    convolved = blank(ops, projected, layer.channels, Kind.NARROW)
+    projected = filled(ops, values, Precision.HALF)
+    convolved = blank(ops, projected, layer.channels, Precision.HALF)
     scanned = blank(ops, projected, layer.inner)
-    launch(ops, bucket, "convolve", convolved, projected, layer, states, batch)
-    launch(ops, bucket, "scan", scanned, projected, convolved, layer, states, batch)
+    launch(ops, bucket, "causal_conv1d", convolved, projected, layer, states, batch)
+    launch(ops, bucket, "selective_scan", scanned, projected, convolved, layer, states, batch)
     return projected, convolved, scanned
 
 
@@ -51,11 +53,11 @@ def test_convolution_and_scan_match_the_reference_and_spare_other_slots(ops, siz
     theirs = ours.clone()
     projected, convolved, scanned = step(ops, layer, ours, projections(layer, 21), batch, 32)
 
-    expected = blank(ops, projected, layer.channels, Kind.NARROW)
-    ops.reference.convolve(expected, projected, layer, theirs, batch)
+    expected = blank(ops, projected, layer.channels, Precision.HALF)
+    ops.reference.causal_conv1d(expected, projected, layer, theirs, batch)
     assert_same_rows(convolved, expected)
     expected = blank(ops, projected, layer.inner)
-    ops.reference.scan(expected, projected, convolved, layer, theirs, batch)
+    ops.reference.selective_scan(expected, projected, convolved, layer, theirs, batch)
     assert_same_rows(scanned, expected, 1e-4)
     torch.testing.assert_close(ours, theirs, equal_nan=True)
 
@@ -72,44 +74,44 @@ def test_any_chunks_give_the_bits_of_single_tokens(ops):
     assert all(torch.equal(result, results[0]) for result in results)
 
 
-def test_short_and_long_steps_keep_their_precision(ops):
+def test_small_and_large_dt_keep_their_precision(ops):
     layer, batch = layer_of(ops, 3, 1, 1, 1), batch_of([range(1)], [1])
     values, ours, theirs = projections(layer, 1), ops.states(layer, 2), ops.states(layer, 2)
     values[0, -3:] = torch.tensor([-20, -10, 200])
     projected, convolved, scanned = step(ops, layer, ours, values, batch, 1)
-    ops.reference.scan(scanned, projected, convolved, layer, theirs, batch)
+    ops.reference.selective_scan(scanned, projected, convolved, layer, theirs, batch)
     torch.testing.assert_close(ours, theirs, atol=0, rtol=1e-5)
 
 
 def test_the_check_advances_a_state_once_and_finds_a_kernel_that_forgets_it(ops, monkeypatch):
     from octavo_kernels.gpu import mamba
 
-    sound, layer = mamba.scan, layer_of(ops, 1, 3, 5, 2)
+    sound, layer = mamba.selective_scan, layer_of(ops, 1, 3, 5, 2)
 
-    def scan(*arguments):
+    def selective_scan(*arguments):
         (forgetful,) = sound(*arguments)
         at = forgetful.kernel.arg_names.index("positions")
         forgetful.arguments = *forgetful.arguments[:at], ints([0]), *forgetful.arguments[at + 1 :]
         return [forgetful]
 
-    monkeypatch.setattr(mamba, "scan", scan)
+    monkeypatch.setattr(mamba, "selective_scan", selective_scan)
     ours, theirs = ops.states(layer, 2), ops.states(layer, 2)
 
     def both(span):
         batch = batch_of([span], [1])
-        projected = filled(ops, projections(layer, len(span)), Kind.NARROW)
+        projected = filled(ops, projections(layer, len(span)), Precision.HALF)
         convolved, out = (blank(ops, projected, n) for n in (layer.channels, layer.inner))
 
         def calls():
             for each, states in (ops, ours), (ops.reference, theirs):
-                each.convolve(convolved, projected, layer, states, batch)
-                each.scan(out, projected, convolved, layer, states, batch)
+                each.causal_conv1d(convolved, projected, layer, states, batch)
+                each.selective_scan(out, projected, convolved, layer, states, batch)
 
         ops.record(calls, len(span))(len(span))
         assert torch.equal(ours, theirs)
 
     passed = []
-    with pytest.raises(KernelCheckError, match="scan"), ops.checking():
+    with pytest.raises(KernelCheckError, match="selective_scan"), ops.checking():
         for span in range(2), range(2, 3):
             both(span)
             passed.append(span)

@@ -1,4 +1,4 @@
-"""These need the GPU to themselves."""
+"""The KV cache is sized to the GPU's memory. These tests need the GPU to themselves."""
 
 import pytest
 import torch

@@ -1,8 +1,10 @@
+"""The row-by-row ops and the sampler in Triton, against the reference."""
+
 import pytest
 import torch
 
-from octavo_kernels.ops import Gate, Kind, Sampling
-from tests.kernels.gpu.test_matmul import FORMATS, matrix_of
+from octavo_kernels.ops import Gate, Precision, Sampling
+from tests.kernels.gpu.test_gemm import FORMATS, matrix_of
 from tests.support.gpu import (
     DEVICE,
     ON_GPU,
@@ -27,7 +29,7 @@ def test_embedding_matches_the_reference(ops, kind):
     assert_same_rows(found, expected, 1e-6)
 
 
-@pytest.mark.parametrize("kind", Kind)
+@pytest.mark.parametrize("kind", Precision)
 def test_gather_matches_the_reference(ops, kind):
     x, index = filled(ops, torch.randn(30, 300), kind), ints([29, 0, 7, 7, 12, 3])
     found, expected = (filled(ops, torch.zeros(6, 300), kind) for _ in "12")
@@ -38,15 +40,16 @@ def test_gather_matches_the_reference(ops, kind):
 
 @pytest.mark.parametrize("width", [1, 128, 577, 4096, 5000])
 @pytest.mark.parametrize(
-    ("kind", "gain"), [(Kind.EXACT, None), (Kind.NARROW, None), (Kind.EXACT, 1), (Kind.EXACT, 0.22)]
+    ("kind", "gain"),
+    [(Precision.FULL, None), (Precision.HALF, None), (Precision.FULL, 1), (Precision.FULL, 0.22)],
 )
-def test_norm_matches_the_reference(ops, width, kind, gain):
+def test_rms_norm_matches_the_reference(ops, width, kind, gain):
     values, weight = torch.randn(3, width) * torch.tensor([[0], [1], [1e3]]), torch.randn(width)
-    delta = filled(ops, torch.randn(3, width), Kind.NARROW) if gain else None
+    delta = filled(ops, torch.randn(3, width), Precision.HALF) if gain else None
     ours, theirs = filled(ops, values, kind), filled(ops, values, kind)
-    found, expected = (blank(ops, ours, width, Kind.OPERAND) for _ in "12")
-    launch(ops, 4, "norm", found, ours, delta, ops.vector(weight), 1e-5, gain or 1)
-    ops.reference.norm(expected, theirs, delta, ops.vector(weight), 1e-5, gain or 1)
+    found, expected = (blank(ops, ours, width, Precision.GEMM_INPUT) for _ in "12")
+    launch(ops, 4, "rms_norm", found, ours, delta, ops.vector(weight), 1e-5, gain or 1)
+    ops.reference.rms_norm(expected, theirs, delta, ops.vector(weight), 1e-5, gain or 1)
     assert_same_rows(ours, theirs, 1e-6 if gain == 0.22 else 0)
     assert_same_rows(found, expected)
 
@@ -66,13 +69,13 @@ def test_scale_matches_the_reference_and_keeps_nan(ops, factor, cap):
 
 @pytest.mark.parametrize("width", [1, 128, 300])
 @pytest.mark.parametrize("gate", Gate)
-def test_combine_matches_the_reference(ops, width, gate):
+def test_add_and_gate_matches_the_reference(ops, width, gate):
     values = 2 * torch.randn(2, 7, 2 * width if gate else width)
-    x, delta = (filled(ops, each, Kind.NARROW) for each in values)
-    expected = blank(ops, x, width, Kind.NARROW)
-    found = blank(ops, x, width, Kind.OPERAND) if gate else x
-    ops.reference.combine(expected, x, delta, gate)
-    launch(ops, 8, "combine", found, x, delta, gate)
+    x, delta = (filled(ops, each, Precision.HALF) for each in values)
+    expected = blank(ops, x, width, Precision.HALF)
+    found = blank(ops, x, width, Precision.GEMM_INPUT) if gate else x
+    ops.reference.add_and_gate(expected, x, delta, gate)
+    launch(ops, 8, "add_and_gate", found, x, delta, gate)
     assert_same_rows(found, expected)
 
 
@@ -82,18 +85,18 @@ def test_the_activations_are_exact_to_float32(ops, gate):
     """16 bits would hide a wrong constant."""
     x = filled(ops, torch.stack([torch.linspace(-3, 12, 61), torch.ones(61)], 1))
     found, expected = (blank(ops, x, 1) for _ in "12")
-    launch(ops, 64, "combine", found, x, filled(ops, torch.zeros(61, 2)), gate)
-    ops.reference.combine(expected, x, filled(ops, torch.zeros(61, 2)), gate)
+    launch(ops, 64, "add_and_gate", found, x, filled(ops, torch.zeros(61, 2)), gate)
+    ops.reference.add_and_gate(expected, x, filled(ops, torch.zeros(61, 2)), gate)
     assert_same_rows(found, expected, 1e-5)
 
 
 @without_fp8
-def test_angles_match_the_reference_at_any_position(ops):
+def test_rope_cos_sin_matches_the_reference_at_any_position(ops):
     positions = ints([0, 1, 2, 3, 355, 4097, 131071, 10**6, 2**24])
     frequencies = ops.vector(1e4 ** -torch.linspace(0, 1, 40))
     found, expected = (filled(ops, torch.zeros(len(positions), 80)) for _ in "12")
-    launch(ops, 16, "angles", found, positions, frequencies, 1.2)
-    ops.reference.angles(expected, positions, frequencies, 1.2)
+    launch(ops, 16, "rope_cos_sin", found, positions, frequencies, 1.2)
+    ops.reference.rope_cos_sin(expected, positions, frequencies, 1.2)
     assert_same_rows(found, expected, 3e-7)
 
 
@@ -113,7 +116,7 @@ def draws(ops, logits, settings):
 @without_fp8
 @pytest.mark.parametrize("size", [1, 45, 4500] + [151936] * ON_GPU)
 @pytest.mark.parametrize("spread", [0, 3])
-def test_draws_equal_the_references(ops, size, spread):
+def test_samples_equal_the_references(ops, size, spread):
     settings = [(t, k, p) for t in (1e-4, 1.3) for k in (0, 1, 7) for p in (0, 0.6, 1)]
     settings += [(0, 0, 1), (0.7, 10**6, 0.9)]
     logits = torch.randn(len(settings), size) * spread - 100
@@ -124,7 +127,7 @@ def test_draws_equal_the_references(ops, size, spread):
 
 @without_fp8
 @pytest.mark.parametrize("setting", [(0, 0, 1), (1, 2, 0.9)])
-def test_broken_logits_are_reported_and_masked_ones_never_drawn(ops, setting):
+def test_broken_logits_are_reported_and_masked_ones_never_sampled(ops, setting):
     inf = torch.inf
     logits = torch.tensor([[0, torch.nan, 1], [0, inf, 1], [-inf, -inf, -inf], [-inf, -5, -inf]])
     assert draws(ops, logits, [setting] * 4)[0] == [-1, -1, -1, 1, -7]

@@ -1,3 +1,5 @@
+"""MoE routing, the grouped GEMM and the weighted sum on the CPU kernels and the reference."""
+
 import pytest
 import torch
 from hypothesis import given
@@ -9,15 +11,15 @@ from tests.kernels.test_linear import BLOCKS, matrix_of, widened
 from tests.support.engines import KERNELS
 
 
-def mixture(ops, x, logits, matrices, choices, normalize):
+def run_moe(ops, x, logits, matrices, top_k, normalize):
     count = torch.tensor(len(x), dtype=torch.int32)
     rows, scores, out = (ops.rows(len(x), each.shape[1], count) for each in (x, logits, x))
-    routed = ops.rows(len(x), x.shape[1], count, repeat=choices)
+    routed = ops.rows(len(x), x.shape[1], count, repeat=top_k)
     rows.live.copy_(x), scores.live.copy_(logits)
-    routing = ops.routing(len(x), len(matrices), choices)
-    ops.route(routing, scores, normalize)
+    routing = ops.routing(len(x), len(matrices), top_k)
+    ops.moe_route(routing, scores, normalize)
     ops.linear(routed, rows, ops.weight(matrices), routing)
-    ops.mix(out, routed, routing, rows, scores)
+    ops.moe_sum(out, routed, routing, rows, scores)
     return out.live
 
 
@@ -27,21 +29,21 @@ def mixture(ops, x, logits, matrices, choices, normalize):
     tokens=st.integers(1, 20) | st.just(210),
     width=st.sampled_from([1, 40, 150]),
     experts=st.sampled_from([1, 2, 5, 33]),
-    choices=st.integers(1, 4),
+    top_k=st.integers(1, 4),
     normalize=st.booleans(),
 )
-def test_a_mixture_matches_torch_and_ignores_other_tokens(
-    name, dtype, tokens, width, experts, choices, normalize
+def test_moe_matches_torch_and_ignores_other_tokens(
+    name, dtype, tokens, width, experts, top_k, normalize
 ):
     torch.manual_seed(0)
-    ops, choices = octavo_kernels.create("cpu", 2, name), min(choices, experts)
+    ops, top_k = octavo_kernels.create("cpu", 2, name), min(top_k, experts)
     x, logits = torch.randn(tokens, width), torch.randn(tokens, experts + 1).round()  # with ties
     matrices = [matrix_of(ops, w / width**0.5, dtype) for w in torch.randn(experts, width, width)]
-    chosen = (logits[:, :-1] - torch.arange(experts) / 100).topk(choices).indices
-    weights = logits[:, :-1].softmax(1) * torch.zeros(tokens, experts).scatter(1, chosen, 1)
+    expert_ids = (logits[:, :-1] - torch.arange(experts) / 100).topk(top_k).indices
+    weights = logits[:, :-1].softmax(1) * torch.zeros(tokens, experts).scatter(1, expert_ids, 1)
     weights /= weights.sum(1, keepdim=True) if normalize else 1
     stack = torch.stack([widened(matrix).float() for matrix in matrices])
     expected = torch.einsum("te,eoi,ti->to", weights, stack, x) + logits[:, -1:].sigmoid() * x
-    found = mixture(ops, x, logits, matrices, choices, normalize)
+    found = run_moe(ops, x, logits, matrices, top_k, normalize)
     torch.testing.assert_close(found, expected, atol=5e-3, rtol=5e-3)
-    assert torch.equal(found[-1:], mixture(ops, x[-1:], logits[-1:], matrices, choices, normalize))
+    assert torch.equal(found[-1:], run_moe(ops, x[-1:], logits[-1:], matrices, top_k, normalize))

@@ -1,14 +1,18 @@
-// The paged KV cache's layout, and the kernel that rotates queries and keys and writes to it.
+// The layout of the paged KV cache, and the kernel that applies QK-norm and RoPE and then writes
+// each token's key and value to the cache.
 //
-// A block holds [head][page], and a page 16 tokens of one head, in the lanes of dot.h:
-//   keys    [dimension lane][token]    a lane is one dimension, or a pair of them
-//   values  [token lane][dimension]    a lane is one token, or a pair of them
-//   key scales [token], value scales [token]    unless it is float32
+// Layout: a block is [head][page], and a page holds 16 tokens of one head, in the 32-bit lanes of
+// dot.h:
+//   keys    [dimension lane][token]    a lane is one float32 dimension, or two int16 ones
+//   values  [token lane][dimension]    a lane is one float32 token, or two int16 ones
+//   key scales [token], value scales [token]    absent from a float32 cache
 // Dimensions are zero-padded to a multiple of 32.
 //
-// An FP8 page has a byte for each int16, coded and ordered as weights.h widens them. A token's
-// scale is the layer's times a power of two: the rounding is that of the layer's scale, but nothing
-// saturates.
+// An FP8 page has one byte in place of each int16, in the code and order that weights.h widens
+// from. A token's scale is the layer's scale times a power of two. So values round as they would
+// under the layer's scale, but never saturate.
+//
+// Order of summation: the only sums are norms of one head, taken by simd.h's sum_of_squares.
 #pragma once
 
 #include "quantize.h"
@@ -22,13 +26,15 @@ namespace {
 constexpr float kUnitNorm = 32700, kValueLimit = 4095;
 constexpr int kSpan = 256;
 
-// Widened FP8 is at most 28672, and 2^31 over that is 74898. The other side's norm must leave room
-// for √count of them, and for its own rounding.
-inline float norm_beside(CacheFormat format, int count) {
+// The L2 norm to scale `count` queries' or weights' elements to, so that their int32 dot product
+// with the cache cannot overflow. Widened FP8 is at most 28672, and 2^31 / 28672 is 74898. The norm
+// must leave room for √count such elements, and for its own rounding.
+inline float operand_norm(CacheFormat format, int count) {
   const float root = __builtin_sqrtf(count);
   return format == CacheFormat::fp8 ? 74800 / root - root : kUnitNorm;
 }
 
+// The offsets of the parts of one page.
 struct PageLayout {
   int dims;
   size_t values, key_scales, value_scales, size;  // in bytes from the page's start
@@ -56,7 +62,8 @@ OCTAVO_INLINE void copy_padded(float* out, const float* head, int head_dim) {
   memcpy(out + whole, head + whole, (head_dim - whole) * sizeof(float));
 }
 
-// Normalises and rotates one head in place. Dimension i pairs with i + pairs.
+// Applies RMSNorm (if `norm` is given) and RoPE to one head in place. Dimension i pairs with i +
+// pairs, as in GPT-NeoX.
 inline void rotate(const Rotary& a, int row, float* head, const float* norm, float* padded) {
   const int head_dim = a.cache.head_dim, half = a.pairs;
   if (norm) {
@@ -64,8 +71,8 @@ inline void rotate(const Rotary& a, int row, float* head, const float* norm, flo
     rms_norm(padded, padded, norm, head_dim, a.eps);
     memcpy(head, padded, head_dim * sizeof(float));
   }
-  if (!a.angles) return;
-  const float* __restrict const cos = a.angles + size_t(row) * a.angles_stride;
+  if (!a.cos_sin) return;
+  const float* __restrict const cos = a.cos_sin + size_t(row) * a.cos_sin_stride;
   const float* __restrict const sin = cos + half;
   float* __restrict const first = head, * __restrict const second = head + half;
   for (int i = 0; i < half; ++i) {
@@ -85,25 +92,27 @@ inline void widen_page(uint8_t* out, const uint8_t* page, const PageLayout& layo
   memcpy(out + 2 * layout.key_scales, page + layout.key_scales, layout.size - layout.key_scales);
 }
 
-// Element i goes where the int16 numbered place(i) widens from. Returns what one unit is worth.
+// Quantises one head to FP8 and returns its scale. Element i is stored in the byte that widens to
+// the int16 at index place(i). The scale is NaN if any element is not finite.
 template <class Place>
 float write_fp8(uint8_t* out, const float* x, int dims, float layer_scale, Place place) {
-  const float least = max(largest_size(x, dims) / layer_scale * (1.0001f / 448), 1e-30f);
-  const int32_t power = (load<int32_t>(&least) + 0x7fffff) & 0x7f800000;
+  const float min_scale = max(max_abs(x, dims) / layer_scale * (1.0001f / 448), 1e-30f);
+  const int32_t power = (load<int32_t>(&min_scale) + 0x7fffff) & 0x7f800000;
   const float scale = layer_scale * load<float>(&power);
-  Floats poison = {};
+  Floats nan_check = {};
   for (int i = 0; i < dims; i += kLanes) {
     const Ints codes = fp8_codes(load(x + i) / scale);
-    poison += load(x + i) * 0;
+    nan_check += load(x + i) * 0;
     for (int lane = 0; lane < kLanes; ++lane) {
       const unsigned at = place(i + lane), within = at % (2 * kTile);
       out[at - within + within % kTile * 2 + within / kTile] =
           kFp8Codes.stored[0][codes[lane] & 255];
     }
   }
-  return scale / kFp8One + sum_lanes(poison);
+  return scale / kFp8One + sum_lanes(nan_check);
 }
 
+// Writes one token's key and value for one head into its slot of the cache.
 inline void write_token(const Cache& cache, int slot, int head, const float* key,
                         const float* value, float* padded) {
   const PageLayout layout(cache);
@@ -133,7 +142,7 @@ inline void write_token(const Cache& cache, int slot, int head, const float* key
 
   copy_padded(padded, value, cache.head_dim);
   store(page + layout.value_scales + token * 4,
-        to_int16(rounded, padded, dims, largest_size(padded, dims), kValueLimit));
+        to_int16(rounded, padded, dims, max_abs(padded, dims), kValueLimit));
   uint8_t* const pairs = page + layout.values + token / 2 * dims * 4 + token % 2 * 2;
   for (int i = 0; i < dims; ++i) store(pairs + i * 4, rounded[i]);
 }

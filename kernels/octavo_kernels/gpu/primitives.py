@@ -1,25 +1,24 @@
-"""What several kernels do to blocks of values.
+"""The device functions that several Triton kernels share: casts, activations, loads and stores.
 
-Rows are padded to whole groups of 128 columns, so a buffer is a flat list of (row, group) items.
-Arithmetic is float32: bfloat16 is only loaded, stored and multiplied on tensor cores.
+Layout: rows are padded to whole groups of 128 columns, so a buffer is a flat list of "items", each
+one group of one row. Arithmetic is float32: bfloat16 is only loaded, stored and multiplied on
+tensor cores.
 """
 
 import triton
 import triton.language as tl
 
-from octavo_kernels import ops, rounding
-from octavo_kernels.gpu.launch import Pointer, Value
+from octavo_kernels import ops, quantization
+from octavo_kernels.gpu.jit import GROUP, LOG2E, Pointer, Value
 
-GROUP = tl.constexpr(ops.GROUP)
-LOG2E = tl.constexpr(1.4426950408889634)
-_LARGEST_FP8 = tl.constexpr(float(rounding.LARGEST_FP8))
+_FP8_MAX = tl.constexpr(float(quantization.FP8_MAX))
 _GELU = tl.constexpr(ops.Gate.GELU.value)
-_SCAN = tl.constexpr(256)
+_SEARCH_BLOCK = tl.constexpr(256)
 
 
 @triton.jit
 def widen(x: Value) -> Value:
-    """To float32. uint8 is FP8 on a card that lacks the type."""
+    """Casts to float32. uint8 stands for FP8 on a GPU that lacks the type."""
     if x.dtype == tl.uint8:
         bits = (x.to(tl.int8, bitcast=True).to(tl.int32) << 20) & ~0x78000000
         wide = bits.to(tl.float32, bitcast=True) * 2.0**120
@@ -29,7 +28,7 @@ def widen(x: Value) -> Value:
 
 
 @triton.jit
-def to_bfloat16(x: Value) -> Value:
+def to_bf16(x: Value) -> Value:
     if x.dtype != tl.bfloat16:
         x = widen(x).to(tl.bfloat16)
     return x
@@ -37,9 +36,9 @@ def to_bfloat16(x: Value) -> Value:
 
 @triton.jit
 def narrow(x: Value, dtype: tl.constexpr) -> Value:
-    """From float32, to nearest. FP8 saturates."""
+    """Casts from float32, rounding to nearest. FP8 saturates."""
     if dtype == tl.uint8:
-        size = tl.minimum(tl.abs(x), _LARGEST_FP8)
+        size = tl.minimum(tl.abs(x), _FP8_MAX)
         # Adding a power of two 20 bits above the value's own leaves three bits of mantissa.
         exponent = tl.maximum(size, 2.0**-6).to(tl.int32, bitcast=True) & 0x7F800000
         shift = (exponent + (20 << 23)).to(tl.float32, bitcast=True)
@@ -64,13 +63,16 @@ def silu(x: Value) -> Value:
 
 @triton.jit
 def activate(x: Value, GATE: tl.constexpr) -> Value:
-    """GELU's (1 + tanh(u)) / 2 is sigmoid(2u), and its factor is 2 sqrt(2 / pi)."""
+    """Applies SiLU, or GELU's tanh approximation.
+
+    GELU's (1 + tanh(u)) / 2 is sigmoid(2u), so its constant here is 2 sqrt(2 / pi).
+    """
     return x * sigmoid(1.5957691216 * (x + 0.044715 * x * x * x) if GATE == _GELU else x)
 
 
 @triton.jit
-def capped(x: Value, CAP: tl.constexpr) -> Value:
-    """CAP * tanh(x / CAP), or x if CAP is 0. NaN stays NaN."""
+def soft_cap(x: Value, CAP: tl.constexpr) -> Value:
+    """Returns CAP * tanh(x / CAP), or x if CAP is 0. NaN stays NaN."""
     if CAP != 0:
         small = tl.exp2(tl.abs(x) * (-2 * LOG2E / CAP))
         x = (1.0 - small) / (1.0 + small) * tl.where(x < 0, -CAP, CAP)
@@ -78,47 +80,51 @@ def capped(x: Value, CAP: tl.constexpr) -> Value:
 
 
 @triton.jit
-def places(items: Value) -> Value:
-    """The offsets of whole groups, [items, 128]."""
+def offsets_of(items: Value) -> Value:
+    """Returns the offset of each element of the items, [items, 128]."""
     return items.to(tl.int64)[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
 
 
 @triton.jit
 def load_groups(data: Pointer, items: Value, live: Value) -> Value:
-    return widen(tl.load(data + places(items), mask=live[:, None], other=0.0))
+    return widen(tl.load(data + offsets_of(items), mask=live[:, None], other=0.0))
 
 
 @triton.jit
 def store_groups(
     data: Pointer, codes: Pointer, scales: Pointer, items: Value, live: Value, values: Value
 ) -> None:
-    """The codes come from the rounded values, so that every way to them gives the same."""
+    """Stores items, and their FP8 codes and scales if the buffer has them.
+
+    The codes are made from the rounded values, so they are the same whichever kernel makes them.
+    """
     rounded = values.to(data.dtype.element_ty)
-    tl.store(data + places(items), rounded, mask=live[:, None])
+    tl.store(data + offsets_of(items), rounded, mask=live[:, None])
     if codes is not None:
         values = rounded.to(tl.float32)
-        scale = tl.maximum(tl.max(tl.abs(values), axis=1), 1e-20) / _LARGEST_FP8
+        scale = tl.maximum(tl.max(tl.abs(values), axis=1), 1e-20) / _FP8_MAX
         tl.store(scales + items, scale, mask=live)
         quantized = (values / scale[:, None]).to(tl.float8e4nv)
-        tl.store(codes + places(items), quantized, mask=live[:, None])
+        tl.store(codes + offsets_of(items), quantized, mask=live[:, None])
 
 
 @triton.jit
-def locate(starts: Pointer, owners: Value, size: Value, tile: Value) -> Value:
-    """Owner i has the rows from starts[i] to starts[i + 1], cut into tiles of `size` rows.
+def find_tile(starts: Pointer, segments: Value, size: Value, tile: Value) -> Value:
+    """Finds the segment (a sequence or an expert) that a tile belongs to, and the tile's rows.
 
-    Gives a tile's owner, first row and end. Past the last tile, these are 0.
+    Segment i has the rows from starts[i] to starts[i + 1], cut into tiles of `size` rows. Returns
+    the segment, the first row and the end. Past the last tile, all three are 0.
     """
-    owner, first, end = tile * 0, tile * 0, tile * 0
-    for base in tl.range(0, owners, _SCAN, num_stages=1):
-        index = base + tl.arange(0, _SCAN)
-        low = tl.load(starts + index, mask=index < owners, other=0)
-        high = tl.load(starts + index + 1, mask=index < owners, other=0)
+    segment, first, end = tile * 0, tile * 0, tile * 0
+    for base in tl.range(0, segments, _SEARCH_BLOCK, num_stages=1):
+        index = base + tl.arange(0, _SEARCH_BLOCK)
+        low = tl.load(starts + index, mask=index < segments, other=0)
+        high = tl.load(starts + index + 1, mask=index < segments, other=0)
         tiles = (high - low + size - 1) // size
         within = tile - (tl.cumsum(tiles, axis=0) - tiles)
         found = (within >= 0) & (within < tiles)
-        owner += tl.sum(tl.where(found, index, 0))
+        segment += tl.sum(tl.where(found, index, 0))
         first += tl.sum(tl.where(found, low + within * size, 0))
         end += tl.sum(tl.where(found, tl.minimum(low + (within + 1) * size, high), 0))
         tile -= tl.sum(tiles)
-    return owner, first, end
+    return segment, first, end

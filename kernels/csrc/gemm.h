@@ -1,32 +1,35 @@
-// out = in × weightᵀ + bias, for one row or many, and activation(gate) × up for a gated weight.
+// The GEMM behind every linear layer: out = in × weightᵀ + bias, for one row (GEMV) or many. For a
+// gated weight it also applies activation(gate) × up. With an MoE routing it is a grouped GEMM,
+// whose rows are the (token, expert) pairs in order of expert.
 //
-// The input is first staged as [group][row][lane], a group being 128 inputs. Beside byte weights
-// it becomes int16 with one scale for each row and group; those scales follow the last group.
+// Layout: weights.h describes the weight. kGemmInput first copies ("stages") the input as
+// [group][row][lane], where a group is 128 inputs. For FP8 and int8 weights it also quantises the
+// input to int16, with one scale for each row and group; those scales follow the last group.
 //
-// With a routing, the staged rows are the pairs in order of expert.
-//
-// Order of summation: each group is summed alone (exactly, in int32, beside byte weights), the
-// groups are added left to right in float32, and the bias and an ungrouped weight's scale come
-// last.
+// Order of summation: each group is summed on its own (exactly, in int32, for FP8 and int8
+// weights), and the groups are added left to right in float32. A per-channel weight scale and the
+// bias come last. No sum is split across threads or depends on the row count, so the GEMM is batch
+// invariant.
 #pragma once
 
-#include "experts.h"
+#include "moe.h"
 #include "rowwise.h"
 #include "weights.h"
 
 namespace octavo {
 namespace {
 
-// A group of widened FP8 weights has an L2 norm of at most 448 × kFp8One × √128, and 2^31 over that
-// is 423,690 / kFp8One. Rounding adds at most √128 / 2 to a norm.
+// The L2 norm that a group of inputs is scaled to, so that no int32 sum overflows. A group of
+// widened FP8 weights has a norm of at most 448 × kFp8One × √128, and 2^31 over that is 423,690 /
+// kFp8One. Rounding adds at most √128 / 2 to a norm.
 constexpr float kInputNorm = 422400 / kFp8One;
-constexpr int kMostRows = 192;           // in one task
+constexpr int kMaxRows = 192;            // in one task
 constexpr int kStagedBytes = 512 << 10;  // of one task's rows, so that they stay in L2
 
 inline int groups_of(const Linear& a) { return ceil_div(a.weight.inputs, kGroup); }
 inline int lanes_per_group(const Linear& a) { return a.weight.scales ? kGroup / 2 : kGroup; }
 
-inline int rows_of(const Linear& a) { return *a.in.count * max(a.routing.choices, 1); }
+inline int rows_of(const Linear& a) { return *a.in.count * max(a.routing.top_k, 1); }
 
 // The row of the output that a staged row gives.
 inline int target_of(const Linear& a, int row) {
@@ -41,7 +44,7 @@ inline float* staged_scales(const Linear& a, int group) {
 }
 
 inline void stage_row(const Linear& a, int row) {
-  const float* const source = row_of(a.in, target_of(a, row) / a.sharing);
+  const float* const source = row_of(a.in, target_of(a, row) / a.pairs_per_row);
   for (int group = 0; group < groups_of(a); ++group) {
     const float* const x = source + group * kGroup;
     const int count = min(kGroup, a.in.stride - group * kGroup);
@@ -54,9 +57,10 @@ inline void stage_row(const Linear& a, int row) {
   }
 }
 
-// For every four lines of weights that a core uses, it fetches four. An Ice Lake core gets a sixth
-// more from memory if they are from the next four pages, and a Zen 3 core a seventh more if they
-// simply lie a page ahead. The width of the vectors is taken to tell such cores apart.
+// Weight prefetching: a core prefetches four cache lines for every four that it uses. An Ice Lake
+// core gets a sixth more bandwidth if they come from the next four pages, and a Zen 3 core a
+// seventh more if they are simply one page ahead. The vector width is used to tell the two kinds
+// apart.
 constexpr int kMemoryPage = 4096, kFetchPages = 4, kFetchStride = 64 * kFetchPages;
 
 OCTAVO_INLINE const uint8_t* line_to_fetch(const uint8_t* weights, int line) {
@@ -86,8 +90,9 @@ OCTAVO_INLINE void add_group(Floats* totals, const Sums<Lanes, M>& sums, const f
   }
 }
 
-// The first block of rows widens a group's weights, and keeps them in L1 for any later blocks.
-// The first two share the fetching, so that memory does not idle under a batch of a few blocks.
+// Which block of rows is passing over a group of weights. The first block widens the weights and
+// keeps them in L1 (the panel) for later blocks. The first two share the prefetching, so that
+// memory does not idle when the batch has only a few blocks.
 enum class Pass { only, first, second, later };
 
 struct GroupWork {
@@ -99,6 +104,7 @@ struct GroupWork {
   void* panel;
 };
 
+// Multiplies M rows by one group of one tile's weights.
 template <Format F, int M, Pass P>
 __attribute__((noinline)) void multiply_group(const GroupWork& work) {
   using Lanes = LanesFor<F>;
@@ -140,8 +146,9 @@ inline int first_column(const Weight& weight, int tile) {
   return tile % tiles_of(weight) * (is_gated(weight) ? kLanes : kTile);
 }
 
-// The lines to be written are usually in another core's cache, which read them a stage ago.
-OCTAVO_INLINE void claim_outputs(const Linear& a, int tile, int first_row, int rows) {
+// Prefetches the output's cache lines for writing. They are usually in the cache of another core,
+// which read them a stage ago.
+OCTAVO_INLINE void prefetch_outputs(const Linear& a, int tile, int first_row, int rows) {
   for (int row = first_row, column = first_column(a.weight, tile); row < first_row + rows; ++row) {
     const float* const out = row_of(a.out, target_of(a, row)) + column;
     __builtin_prefetch(out, 1);
@@ -149,6 +156,7 @@ OCTAVO_INLINE void claim_outputs(const Linear& a, int tile, int first_row, int r
   }
 }
 
+// The epilogue: applies the scale, the bias and the gate, and stores one tile of outputs.
 inline void write_tile(const Linear& a, int tile, int first_row, int rows, const Floats* totals) {
   const Weight& weight = a.weight;
   Floats scale[2], bias[2];
@@ -159,24 +167,25 @@ inline void write_tile(const Linear& a, int tile, int first_row, int rows, const
   }
   // Padding is written as 0, since 0 × NaN would otherwise outlive the request that made it.
   const int column = first_column(weight, tile);
-  const Ints room = a.out.width - column - lane_index();
+  const Ints columns_left = a.out.width - column - lane_index();
   const Gate gate = weight.gate;
   const bool gated = is_gated(weight);
   for (int row = 0; row < rows; ++row) {
     float* const out = row_of(a.out, target_of(a, first_row + row)) + column;
     const Floats first = fma(totals[2 * row], scale[0], bias[0]);
     const Floats second = fma(totals[2 * row + 1], scale[1], bias[1]);
-    store(out, select(room > 0, gated ? activate(gate, first) * second : first, Floats{}));
-    if (!gated) store(out + kLanes, select(room > kLanes, second, Floats{}));
+    store(out, select(columns_left > 0, gated ? activate(gate, first) * second : first, Floats{}));
+    if (!gated) store(out + kLanes, select(columns_left > kLanes, second, Floats{}));
   }
 }
 
-// No block of several has fewer than half of kRows.
+// The size of the first block of rows. If there are several blocks, each has at least kRows / 2.
 OCTAVO_INLINE int first_block(int rows) {
   if (kWideningRows == kRows || rows < kRows) return next_block(rows);
   return min(kWideningRows, rows - kRows / 2);
 }
 
+// Computes one tile of outputs for a range of rows.
 template <Format F>
 void multiply_tile(const Linear& a, int tile, int first_row, int rows, Task& task) {
   using S = Step<F>;
@@ -199,7 +208,7 @@ void multiply_tile(const Linear& a, int tile, int first_row, int rows, Task& tas
     };
     for (int left = rows, pass = 0; left; ++pass) {
       const int block = pass ? next_block(left) : first_block(left);
-      if ((group + 1) * full >= steps) claim_outputs(a, tile, first_row + rows - left, block);
+      if ((group + 1) * full >= steps) prefetch_outputs(a, tile, first_row + rows - left, block);
       with_rows(block, [&](auto m) {
         constexpr int M = decltype(m)::value;
         if (block == rows) return multiply_group<F, M, Pass::only>(work);
@@ -216,13 +225,14 @@ void multiply_tile(const Linear& a, int tile, int first_row, int rows, Task& tas
   if (task.commit()) write_tile(a, tile, first_row, rows, totals);
 }
 
-// A lone row waits for nothing but memory, which gives most to several streams at once. So a task
-// takes a tile from each quarter of a run of tiles, and the next task the tiles after those.
+// The GEMV path. A single row is bound by memory bandwidth, which is highest when a core reads
+// several streams at once. So a task takes one tile from each quarter of a run of tiles, and the
+// next task takes the tiles after those.
 constexpr int kStreams = 4, kTasksPerRun = 8, kRun = kStreams * kTasksPerRun;
-constexpr int kFewestStreamedTiles = 128;  // or there would be too few tasks for many threads
+constexpr int kMinStreamedTiles = 128;  // or there would be too few tasks for many threads
 
 inline bool is_streamed(const Linear& a) {
-  return *a.in.count == 1 && !a.routing.experts && tiles_of(a.weight) >= kFewestStreamedTiles;
+  return *a.in.count == 1 && !a.routing.experts && tiles_of(a.weight) >= kMinStreamedTiles;
 }
 
 template <Format F>
@@ -238,7 +248,7 @@ void multiply_streams(const Linear& a, Task& task) {
   for (int k = 0; k < kStreams; ++k) {
     tiles[k] = first + k * apart < end ? first + k * apart : first;  // which is then done twice
     weights[k] = tile_of<F>(a.weight, tiles[k]);
-    claim_outputs(a, tiles[k], 0, 1);
+    prefetch_outputs(a, tiles[k], 0, 1);
     if constexpr (S::kBytes) __builtin_prefetch(scales_of(a.weight, tiles[k]));
   }
   Floats totals[kStreams][2] = {};
@@ -273,22 +283,22 @@ inline int rows_per_task(const Linear& a) {
   const int rows = *a.in.count;
   if (rows <= 4 * kRows) return max(rows, 1);
   const int fit = kStagedBytes / (groups_of(a) * lanes_per_group(a) * 4) / kRows * kRows;
-  const int most = max(4 * kRows, min(kMostRows, fit));
-  return round_up(ceil_div(rows, ceil_div(rows, most)), kRows);
+  const int max_rows = max(4 * kRows, min(kMaxRows, fit));
+  return round_up(ceil_div(rows, ceil_div(rows, max_rows)), kRows);
 }
 
 inline int blocks_of(const Linear& a) {
-  if (a.routing.experts) return most_blocks(a.routing, rows_of(a));
+  if (a.routing.experts) return max_blocks(a.routing, rows_of(a));
   return ceil_div(*a.in.count, rows_per_task(a));
 }
 
 inline Block block_of(const Linear& a, int index) {
   if (a.routing.experts) return find_block(a.routing, rows_of(a), index);
-  const int most = rows_per_task(a);
-  return {0, index * most, min(most, *a.in.count - index * most)};
+  const int max_rows = rows_per_task(a);
+  return {0, index * max_rows, min(max_rows, *a.in.count - index * max_rows)};
 }
 
-constexpr Kernel<Linear> kStageInput = {
+constexpr Kernel<Linear> kGemmInput = {
     [](const Linear& a) { return ceil_div(rows_of(a), kRowsPerTask); },
     [](const Linear& a, Task& task) {
       const int end = min(rows_of(a), (task.index + 1) * kRowsPerTask);
@@ -296,7 +306,7 @@ constexpr Kernel<Linear> kStageInput = {
     },
 };
 
-constexpr Kernel<Linear> kMatmul = {
+constexpr Kernel<Linear> kGemm = {
     [](const Linear& a) {
       const int tiles = tiles_of(a.weight);
       return is_streamed(a) ? ceil_div(tiles, kStreams) : blocks_of(a) * tiles;
@@ -313,7 +323,7 @@ constexpr Kernel<Linear> kMatmul = {
                                           block.rows, task);
       });
     },
-    [](const Linear&) { return 2 * (kGroup + kMostRows) * sizeof(Floats); },
+    [](const Linear&) { return 2 * (kGroup + kMaxRows) * sizeof(Floats); },
     true,
 };
 

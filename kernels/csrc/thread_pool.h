@@ -1,10 +1,11 @@
-// Threads that run a list of stages, each stage's tasks only after all of the one before.
+// A work-stealing thread pool. It runs a list of stages (kernel calls) in order: a stage's tasks
+// start only when all those of the stage before are done.
 //
-// The pool shares its cores with Ray's processes, so any thread may lose its core at any moment,
-// and the others must get on without it:
-//  - Each thread has a contiguous share of a stage, and then takes from the ends of the others'.
-//  - A stage ends when its tasks are done, not when the threads meet.
-//  - A task that is overdue and has written nothing yet is taken over by a waiting thread.
+// The pool shares its cores with Ray's processes, so any thread may be descheduled at any moment,
+// and the others must go on without it:
+//  - Each thread has a contiguous share of a stage's tasks, and then steals from the others' ends.
+//  - There is no barrier: a stage ends when its tasks are done, not when all threads arrive.
+//  - A waiting thread steals a running task that is overdue and has written nothing yet.
 #pragma once
 
 #include <atomic>
@@ -21,22 +22,23 @@
 
 namespace octavo {
 
+// One kernel call, with its arguments bound.
 struct Stage {
   std::function<int()> tasks;
   std::function<void(Task&)> run;
   size_t scratch_bytes = 0;
   bool commits = false;  // see Task::commit
-  // Memory that the tasks read once, in their order. Waiting threads fetch it early.
+  // Memory that the tasks read once, in task order: a GEMM's weight. Idle threads prefetch it.
   const uint8_t* stream = nullptr;
   size_t stream_bytes = 0;
 };
 
-class Pool {
+class ThreadPool {
  public:
-  explicit Pool(int threads);
-  ~Pool();
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
 
-  // The caller works too. Calls from several threads take turns.
+  // Runs the stages to their end. The calling thread works too. Concurrent calls take turns.
   void run(const std::vector<Stage>& stages);
 
  private:
@@ -44,7 +46,7 @@ class Pool {
   struct Job;
   class Worker;
 
-  void serve(int thread);
+  void worker_loop(int thread);
   void stop();
   template <class Ready, class Idle>
   bool spin(Clock::duration limit, Ready ready, Idle idle);
@@ -57,7 +59,7 @@ class Pool {
   const int threads_;
   std::vector<std::thread> workers_;
   std::unique_ptr<Worker> caller_;
-  std::mutex turn_, mutex_;
+  std::mutex run_mutex_, mutex_;
   std::condition_variable changed_;
   std::shared_ptr<Job> job_;  // null tells the workers to stop
   alignas(64) std::atomic<unsigned> jobs_started_{0};

@@ -1,12 +1,13 @@
-"""The one matmul, for few rows, many rows and experts, and the gated activation after it.
+"""The GEMM in Triton, for few rows, many rows and MoE experts, and the gated activation after it.
 
-Weights are the left operand and tokens the right. Hopper's FP8 instruction needs 64 rows on the
-left, so this way round it also serves 16 tokens, and a token meets the same instruction in any
-batch.
+Layout: weights are the left operand and tokens the right. Hopper's FP8 instruction needs 64 rows on
+the left, so this way round it also serves 16 tokens, and a token goes through the same instruction
+in any batch.
 
-Order of summation: a step takes 128 bytes of each weight row. With FP8 activations or block scales
+Order of summation: a step takes 128 bytes of each weight row. With FP8 activations or block scales,
 each step is a fresh dot, which one fma scales and adds in float32, since the FP8 accumulator keeps
-only some 13 bits. Otherwise the steps chain in the float32 accumulator. K is never split.
+only some 13 bits. Otherwise the steps chain in the float32 accumulator. There is no split-K, so the
+result is batch invariant.
 """
 
 from dataclasses import replace
@@ -15,29 +16,13 @@ import torch
 import triton
 import triton.language as tl
 
-from octavo_kernels import ops
-from octavo_kernels.gpu.blocks import (
-    GROUP,
-    activate,
-    load_groups,
-    locate,
-    store_groups,
-    to_bfloat16,
-)
-from octavo_kernels.gpu.launch import (
-    ALL_REGISTERS,
-    Bucket,
-    Launch,
-    Pointer,
-    Value,
-    groups_of,
-    kernel,
-    written,
-)
+from octavo_kernels.gpu.jit import GROUP, Pointer, Value, kernel
+from octavo_kernels.gpu.launch import ALL_REGISTERS, Bucket, Launch, groups_of, pointers_of
+from octavo_kernels.gpu.primitives import activate, find_tile, load_groups, store_groups, to_bf16
 from octavo_kernels.ops import FP8, Routing, Rows, ceil_div
 from octavo_kernels.reference import Weight
 
-_NEIGHBOURS = 16  # token tiles that take a weight tile at about the same time, and so from L2
+_SWIZZLE_TILES = 16  # token tiles that read one weight tile at about the same time, and so from L2
 _GATED_ITEMS = tl.constexpr(8)
 
 
@@ -45,22 +30,23 @@ _GATED_ITEMS = tl.constexpr(8)
 def _store(
     out: Pointer,
     tile: Value,
-    plan: Pointer,
+    pairs: Pointer,
     experts: Value,
     first: Value,
     end: Value,
     groups: Value,
 ) -> None:
+    """Stores a tile of [outputs, tokens]. With experts, rows go back to their unsorted order."""
     rows = first + tl.arange(0, tile.shape[1])
     live = rows < end
-    if plan is not None:
-        rows = tl.load(plan + experts + 1 + rows, mask=live, other=0)
+    if pairs is not None:
+        rows = tl.load(pairs + experts + 1 + rows, mask=live, other=0)
     at = (rows * groups).to(tl.int64)[None, :] * GROUP + tl.arange(0, tile.shape[0])[:, None]
     tl.store(out + at, tile, mask=live[None, :])
 
 
 @kernel
-def _matmul(
+def _gemm(
     out: Pointer,
     x: Pointer,
     x_scales: Pointer,
@@ -68,28 +54,29 @@ def _matmul(
     weight_scales: Pointer,
     bias: Pointer,
     count: Pointer,
-    plan: Pointer,
+    pairs: Pointer,
     experts: int,
-    sharing: int,  # pairs that read one row of x
+    pairs_per_row: int,  # (token, expert) pairs that read one row of x
     groups: int,
     out_groups: int,
-    exact: int,  # whether `out` is float32
-    SCALE_ROWS: tl.constexpr,  # outputs that share each group's scale; 0 for one scale an output
+    float32_out: int,  # whether `out` is float32, not bfloat16
+    SCALE_ROWS: tl.constexpr,  # outputs that share each group's scale; 0 for per-channel scales
     OUTPUTS: tl.constexpr,
     TOKENS: tl.constexpr,
     STEP: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
+    """Computes one tile. Given `pairs`, a routing's `sorted_pairs`, it is a grouped GEMM."""
     tile = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
-    if plan is None:
+    if pairs is None:
         expert, first, end = tile * 0, tile * TOKENS, tl.load(count)
     else:
-        expert, first, end = locate(plan, experts, TOKENS, tile)
+        expert, first, end = find_tile(pairs, experts, TOKENS, tile)
     if first >= end:
         return
     sources = tl.minimum(first + tl.arange(0, TOKENS), end - 1)
-    if plan is not None:
-        sources = tl.load(plan + experts + 1 + sources) // sharing
+    if pairs is not None:
+        sources = tl.load(pairs + experts + 1 + sources) // pairs_per_row
 
     first_output = tl.program_id(1) * OUTPUTS
     base = expert.to(tl.int64) * out_groups * GROUP + first_output
@@ -101,7 +88,7 @@ def _matmul(
     for step in tl.range(0, groups * (GROUP // STEP), num_stages=STAGES):
         w, tokens = tl.load(weights + step * STEP + left), tl.load(x + step * STEP + right)
         if x_scales is None:
-            w = to_bfloat16(w)
+            w = to_bf16(w)
         if x_scales is None and SCALE_ROWS == 0:
             total = tl.dot(w, tokens, total)
         else:
@@ -118,11 +105,11 @@ def _matmul(
     if SCALE_ROWS == 0:
         total *= tl.load(weight_scales + base + lanes)[:, None]
     total += tl.load(bias + first_output + lanes)[:, None]
-    if exact:
-        exact_out = out.to(tl.pointer_type(tl.float32))
-        _store(exact_out + first_output, total, plan, experts, first, end, out_groups)
+    if float32_out:
+        out32 = out.to(tl.pointer_type(tl.float32))
+        _store(out32 + first_output, total, pairs, experts, first, end, out_groups)
     else:
-        _store(out + first_output, total.to(tl.bfloat16), plan, experts, first, end, out_groups)
+        _store(out + first_output, total.to(tl.bfloat16), pairs, experts, first, end, out_groups)
 
 
 @kernel
@@ -137,6 +124,7 @@ def _gate(
     width: int,
     GATE: tl.constexpr,
 ) -> None:
+    """Computes activation(gate) * up, from rows that hold the gate and then the up projection."""
     items = tl.program_id(0) * _GATED_ITEMS + tl.arange(0, _GATED_ITEMS)
     live = items < tl.load(count) * repeat * groups
     gates = items + items // groups * groups
@@ -148,58 +136,62 @@ def _gate(
 def linear(
     bucket: Bucket, out: Rows, x: Rows, weight: Weight, routing: Routing | None
 ) -> list[Launch]:
+    """Launches `Ops.linear`: the GEMM, and for a gated weight the activation after it."""
     if weight.values.shape[1] == 1:
-        return [_multiply(bucket, out, x, weight, routing)]
+        return [_gemm_launch(bucket, out, x, weight, routing)]
     rows, groups = bucket.rows(out), groups_of(out)
-    both = bucket.scratch(torch.bfloat16, 2 * out.data.numel()).view(len(out.data), -1)
+    gate_up = bucket.scratch(torch.bfloat16, 2 * out.data.numel()).view(len(out.data), -1)
     grid = (ceil_div(rows * groups, _GATED_ITEMS.value),)
     sizes = out.repeat, groups, out.width
     return [
-        _multiply(bucket, replace(out, data=both), x, weight, routing),
-        Launch(_gate, grid, *written(out), both, out.count, *sizes, GATE=weight.gate.value),
+        _gemm_launch(bucket, replace(out, data=gate_up), x, weight, routing),
+        Launch(_gate, grid, *pointers_of(out), gate_up, out.count, *sizes, GATE=weight.gate.value),
     ]
 
 
-def _multiply(
+def _gemm_launch(
     bucket: Bucket, out: Rows, x: Rows, weight: Weight, routing: Routing | None
 ) -> Launch:
+    """Chooses the GEMM's tile, warps and pipeline stages for a bucket."""
     rows, width = bucket.rows(out), out.data.shape[1]
-    owners = min(routing.experts, rows) if routing else 1
+    active_experts = min(routing.experts, rows) if routing else 1
     quantized = x.codes is not None and weight.values.dtype == FP8
     operand = x.codes if quantized and x.codes is not None else x.data
 
     def tiles(tokens: int) -> int:
-        return owners + (rows - owners) // tokens
+        return active_experts + (rows - active_experts) // tokens
 
     # An expert's share of a step is rarely above twice the mean.
-    each = min(bucket.tokens, 2 * rows // owners) if routing else rows
-    early, step = bucket.card.generation < 9, ops.GROUP // weight.values.itemsize
-    # Two small tiles read the weights twice, from L2, which pays while half the card would idle.
-    few = 32 if 2 * owners * width // 64 <= bucket.card.multiprocessors else 16
-    outputs, tokens, warps, stages = (64, 16, 4, 8) if each <= few else (64, 64, 4, 5)
-    if each >= 128 and tiles(128) * width // 128 >= 0.9 * bucket.card.multiprocessors:
+    expert_rows = min(bucket.tokens, 2 * rows // active_experts) if routing else rows
+    before_hopper, step = bucket.gpu.generation < 9, GROUP.value // weight.values.itemsize
+    # Two small tiles read the weights twice, from L2. That pays if half the GPU would idle.
+    small_rows = 32 if 2 * active_experts * width // 64 <= bucket.gpu.multiprocessors else 16
+    outputs, tokens, warps, stages = (64, 16, 4, 8) if expert_rows <= small_rows else (64, 64, 4, 5)
+    if expert_rows >= 128 and tiles(128) * width // 128 >= 0.9 * bucket.gpu.multiprocessors:
         outputs, tokens, warps, stages = 128, 128, 8, 4
-        # Half of that where the registers lack room: for widened weights before Hopper, and after
-        # it for the scales, of which each thread needs every token's.
-        if early and weight.values.itemsize < operand.itemsize:
+        # The tile is halved where registers run short: before Hopper for the widened weights, and
+        # after Hopper for the scales, since each thread needs every token's.
+        if before_hopper and weight.values.itemsize < operand.itemsize:
             outputs = 64
-        elif bucket.card.generation > 9 and quantized:
+        elif bucket.gpu.generation > 9 and quantized:
             tokens = 64
     stage_bytes = step * (outputs * weight.values.itemsize + tokens * operand.itemsize)
-    # Before Hopper, the step in use is in registers and needs no buffer.
-    stages = max(2, min(stages, int(0.8 * bucket.card.shared_bytes) // stage_bytes + early))
-    neighbours = min(tiles(tokens), _NEIGHBOURS)
+    stages_that_fit = int(0.8 * bucket.gpu.shared_bytes) // stage_bytes
+    if before_hopper:  # the step in use is in registers and needs no buffer
+        stages_that_fit += 1
+    stages = max(2, min(stages, stages_that_fit))
+    swizzle = min(tiles(tokens), _SWIZZLE_TILES)
     return Launch(
-        _matmul,
-        (neighbours, width // outputs, ceil_div(tiles(tokens), neighbours)),
+        _gemm,
+        (swizzle, width // outputs, ceil_div(tiles(tokens), swizzle)),
         out.data.view(torch.bfloat16),
         operand,
         x.scales if quantized else None,
-        bucket.passed(weight.values),
+        bucket.pointer_to(weight.values),
         weight.scales,
         weight.bias,
         out.count,
-        routing and routing.plan,
+        routing and routing.sorted_pairs,
         len(weight.values),
         out.repeat // x.repeat,
         groups_of(x),

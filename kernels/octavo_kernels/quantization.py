@@ -1,4 +1,4 @@
-"""To one byte and back, in torch."""
+"""FP8 and int8 quantisation and dequantisation, in torch."""
 
 import math
 
@@ -7,11 +7,11 @@ from torch import Tensor
 
 from octavo_kernels.ops import FP8, GROUP
 
-LARGEST_FP8 = 448
+FP8_MAX = 448
 
 
 def widen(values: Tensor) -> Tensor:
-    """As float32."""
+    """Casts to float32, with a fast path for FP8 on CPUs."""
     if values.dtype != FP8 or values.device.type != "cpu":
         return values.float()
     # torch casts FP8 element by element on CPUs. Its bits, moved into a float16, are value / 256.
@@ -20,7 +20,7 @@ def widen(values: Tensor) -> Tensor:
 
 
 def dequantize(values: Tensor, scales: Tensor) -> Tensor:
-    """Exactly, in float64. There is a scale for each row, or for each row and group."""
+    """Dequantises exactly, to float64. `scales` is [rows] or [rows, groups]."""
     scales = scales.view(len(values), -1)
     if scales.shape[1] > 1:
         scales = scales.repeat_interleave(GROUP, 1)[:, : values.shape[1]]
@@ -28,22 +28,25 @@ def dequantize(values: Tensor, scales: Tensor) -> Tensor:
 
 
 def quantize_rows(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Weights: FP8 or int8 codes, and a scale for each row."""
+    """Quantises a weight to FP8 or int8 per channel. Returns the codes and each row's scale."""
     largest = values.abs().amax(1, keepdim=True).clamp(min=1e-20)
     largest += largest * 0  # infinity becomes NaN
     if dtype == torch.int8:
         return (values / (largest / 127)).round().to(dtype), largest[:, 0] / 127
-    # Each scale within an octave lays FP8's uneven grid over a row differently.
-    best, least_error = largest / LARGEST_FP8, torch.full_like(largest, math.inf)
+    # FP8's grid is uneven, so try 16 scales within a factor of two and keep the most accurate.
+    best, min_error = largest / FP8_MAX, torch.full_like(largest, math.inf)
     for step in range(16):
-        scale = largest / LARGEST_FP8 * 2 ** (step / 16)
+        scale = largest / FP8_MAX * 2 ** (step / 16)
         error = (widen((values / scale).to(FP8)) * scale - values).norm(dim=1, keepdim=True)
-        best, least_error = scale.where(error < least_error, best), error.minimum(least_error)
+        best, min_error = scale.where(error < min_error, best), error.minimum(min_error)
     return (values / best).to(FP8), best[:, 0]
 
 
 def quantize_groups(values: Tensor) -> tuple[Tensor, Tensor]:
-    """Activations in whole groups: FP8 codes, and a scale for each row and group."""
+    """Quantises activations to FP8. Returns the codes and a scale for each row and group.
+
+    The width must be a multiple of GROUP.
+    """
     groups = values.float().unflatten(1, (-1, GROUP))
-    scales = groups.abs().amax(2).clamp(min=1e-20) / LARGEST_FP8
+    scales = groups.abs().amax(2).clamp(min=1e-20) / FP8_MAX
     return (groups / scales[..., None]).to(FP8).flatten(1), scales

@@ -1,4 +1,5 @@
-#include "pool.h"
+// Implements the thread pool. thread_pool.h describes how it schedules tasks.
+#include "thread_pool.h"
 
 #include <algorithm>
 #include <cstdint>
@@ -13,9 +14,10 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// A longer wait means that the awaited thread has lost its core. Sleeping offers it this one.
+// How long a thread spins before it sleeps. A longer wait means that the awaited thread has been
+// descheduled, and sleeping frees this core for it.
 constexpr auto kSpin = 200us;
-constexpr size_t kMostPrefetch = 256 << 10;  // a part of L2
+constexpr size_t kMaxPrefetch = 256 << 10;  // a part of L2
 
 void relax() {
 #if defined(__x86_64__)
@@ -25,7 +27,8 @@ void relax() {
 #endif
 }
 
-// Every thread must round alike, and x86 takes a hundred cycles over each denormal.
+// Flushes denormals to zero within a scope. Every thread must round alike, and x86 takes a hundred
+// cycles over each denormal.
 class FlushDenormals {
 #if defined(__x86_64__)
   const unsigned saved_ = _mm_getcsr();
@@ -36,48 +39,48 @@ class FlushDenormals {
 #endif
 };
 
-struct alignas(64) Line {
+struct alignas(64) CounterLine {
   std::atomic<uint64_t> counters[8] = {};
 };
 
-// What a thread would hand over with its task: which it is, and how many it finished before and
-// has not reported. Zero holds nothing.
-struct Holding {
-  uint64_t stage : 16, task : 24, finished : 23, held : 1;
+// What a thread publishes so that its running task can be stolen: which task it is, and how many it
+// has finished but not yet reported. All zeros means that there is nothing to steal.
+struct Progress {
+  uint64_t stage : 16, task : 24, finished : 23, valid : 1;
 };
 
 }  // namespace
 
-// A late worker may hold a job after its caller has left. It then finds no task to claim, and so
-// never follows `stages`.
-struct Pool::Job {
+// The shared state of one call of run(). A late worker may still hold a job after the caller has
+// returned. It then finds no task to claim, and so never dereferences `stages`.
+struct ThreadPool::Job {
   struct Plan {
     int tasks;
     bool commits;
     const uint8_t* stream;
     size_t stream_bytes;
   };
-  struct alignas(64) Hand {
-    std::atomic<Holding> holding{};
+  struct alignas(64) ProgressSlot {
+    std::atomic<Progress> progress{};
   };
 
   const Stage* stages;
   std::vector<Plan> plans;
   size_t scratch_bytes = 0, lines_per_thread;
-  std::vector<Line> lines;
-  std::vector<Hand> hands;
-  std::atomic<int> strays{0};  // threads that are still in a task that was taken from them
+  std::vector<CounterLine> lines;
+  std::vector<ProgressSlot> slots;
+  std::atomic<int> stragglers{0};  // threads that are still in a task that was stolen
 
   Job(const std::vector<Stage>& list, int threads)
       : stages(list.data()),
         lines_per_thread(list.size() / 8 + 1),
         lines(lines_per_thread * (threads + 1)),
-        hands(threads) {
+        slots(threads) {
     plans.reserve(list.size());
     for (const Stage& stage : list) {
       const int tasks = stage.tasks();
-      const bool fits_holding = tasks < 1 << 23 && plans.size() < 1 << 16;
-      plans.push_back({tasks, stage.commits && fits_holding, stage.stream, stage.stream_bytes});
+      const bool fits_progress = tasks < 1 << 23 && plans.size() < 1 << 16;
+      plans.push_back({tasks, stage.commits && fits_progress, stage.stream, stage.stream_bytes});
       scratch_bytes = std::max(scratch_bytes, stage.scratch_bytes);
     }
   }
@@ -90,13 +93,14 @@ struct Pool::Job {
   }
 
   int share_start(size_t stage, int owner) const {
-    return (int64_t(plans[stage].tasks) * owner + hands.size() - 1) / hands.size();
+    return (int64_t(plans[stage].tasks) * owner + slots.size() - 1) / slots.size();
   }
 };
 
-class Pool::Worker final : Task {
+// One thread's part in a job. It is also the Task that the thread's kernels see.
+class ThreadPool::Worker final : Task {
  public:
-  Worker(Pool& pool, int thread) : pool_(pool), thread_(thread) {}
+  Worker(ThreadPool& pool, int thread) : pool_(pool), thread_(thread) {}
 
   void work(Job& job) {
     [[maybe_unused]] const FlushDenormals flush;
@@ -110,10 +114,10 @@ class Pool::Worker final : Task {
       for (int turn = 0; turn < pool_.threads_; ++turn) drain((thread_ + turn) % pool_.threads_);
       const int mine = finished_;
       if (report()) continue;
-      const auto patience =
+      const auto timeout =
           2 * (Clock::now() - start) / std::max(mine, 1) + (mine ? 10us : kSpin / 4);
-      if (pool_.spin(patience, [&] { return complete(); }, [&] { prefetch(); })) continue;
-      if (job.plans[stage_].commits) take_over();
+      if (pool_.spin(timeout, [&] { return complete(); }, [&] { prefetch(); })) continue;
+      if (job.plans[stage_].commits) steal_overdue();
       pool_.wait([&] { return complete(); });
     }
   }
@@ -125,7 +129,7 @@ class Pool::Worker final : Task {
 
   bool complete() const { return job_->done(stage_) == uint64_t(job_->plans[stage_].tasks); }
 
-  // Returns whether that completed the stage.
+  // Adds this thread's finished tasks to the stage's count. Returns whether that completed it.
   bool report() {
     if (!finished_) return false;
     const uint64_t done = job_->done(stage_) += std::exchange(finished_, 0);
@@ -134,6 +138,8 @@ class Pool::Worker final : Task {
     return true;
   }
 
+  // Runs tasks from one thread's share until none is left: from the front if the share is this
+  // thread's own, else from the back.
   void drain(int owner) {
     const int start = job_->share_start(stage_, owner);
     const uint64_t size = job_->share_start(stage_, owner + 1) - start;
@@ -148,34 +154,35 @@ class Pool::Worker final : Task {
     }
   }
 
-  void run(int task, bool offer) {
-    index = task, offered_ = offer, lost_ = false;
-    if (offer)
-      job_->hands[thread_].holding.store({stage_, uint64_t(task), uint64_t(finished_), 1},
-                                         std::memory_order_release);
+  void run(int task, bool stealable) {
+    index = task, stealable_ = stealable, stolen_ = false;
+    if (stealable)
+      job_->slots[thread_].progress.store({stage_, uint64_t(task), uint64_t(finished_), 1},
+                                          std::memory_order_release);
     job_->stages[stage_].run(*this);
-    finished_ = lost_ ? 0 : finished_ + 1;
-    if (lost_ && --job_->strays == 0) pool_.wake();
+    finished_ = stolen_ ? 0 : finished_ + 1;
+    if (stolen_ && --job_->stragglers == 0) pool_.wake();
   }
 
   bool commit() override {
-    lost_ = offered_ && !job_->hands[thread_].holding.exchange({}).held;
-    return !lost_;
+    stolen_ = stealable_ && !job_->slots[thread_].progress.exchange({}).valid;
+    return !stolen_;
   }
 
-  void take_over() {
-    for (Job::Hand& hand : job_->hands) {
-      Holding theirs = hand.holding;
-      if (!theirs.held || theirs.stage != stage_) continue;
-      if (!hand.holding.compare_exchange_strong(theirs, {})) continue;
-      ++job_->strays;
+  // Runs again each task of this stage that another thread has begun but not committed.
+  void steal_overdue() {
+    for (Job::ProgressSlot& slot : job_->slots) {
+      Progress theirs = slot.progress;
+      if (!theirs.valid || theirs.stage != stage_) continue;
+      if (!slot.progress.compare_exchange_strong(theirs, {})) continue;
+      ++job_->stragglers;
       finished_ = theirs.finished;
       run(theirs.task, false);
       report();
     }
   }
 
-  // Fetches a little more of this thread's share of the next stream.
+  // Prefetches a little more of this thread's share of the next stage that has a `stream`.
   void prefetch() {
     const std::vector<Job::Plan>& plans = job_->plans;
     if (fetching_ <= stage_) {
@@ -186,37 +193,37 @@ class Pool::Worker final : Task {
         const Job::Plan& plan = plans[fetching_];
         fetched_ =
             plan.stream + plan.stream_bytes / plan.tasks * job_->share_start(fetching_, thread_);
-        fetch_end_ = fetched_ + std::min(kMostPrefetch, plan.stream_bytes / pool_.threads_);
+        fetch_end_ = fetched_ + std::min(kMaxPrefetch, plan.stream_bytes / pool_.threads_);
       }
     }
     if (fetched_ >= fetch_end_) return relax();
     for (int line = 0; line < 16; ++line, fetched_ += 64) __builtin_prefetch(fetched_, 0, 2);
   }
 
-  Pool& pool_;
+  ThreadPool& pool_;
   const int thread_;
   std::vector<Chunk> memory_;
   Job* job_;
   size_t stage_, fetching_;
   int finished_;
-  bool offered_, lost_;
+  bool stealable_, stolen_;
   const uint8_t *fetched_, *fetch_end_;
 };
 
-Pool::Pool(int threads)
+ThreadPool::ThreadPool(int threads)
     : threads_(std::max(threads, 1)), caller_(std::make_unique<Worker>(*this, 0)) {
   try {
     for (int thread = 1; thread < threads_; ++thread)
-      workers_.emplace_back(&Pool::serve, this, thread);
+      workers_.emplace_back(&ThreadPool::worker_loop, this, thread);
   } catch (...) {
     stop();
     throw;
   }
 }
 
-Pool::~Pool() { stop(); }
+ThreadPool::~ThreadPool() { stop(); }
 
-void Pool::stop() {
+void ThreadPool::stop() {
   {
     std::lock_guard lock(mutex_);
     job_ = nullptr;
@@ -226,8 +233,8 @@ void Pool::stop() {
   for (std::thread& worker : workers_) worker.join();
 }
 
-void Pool::run(const std::vector<Stage>& stages) {
-  std::lock_guard turn(turn_);
+void ThreadPool::run(const std::vector<Stage>& stages) {
+  std::lock_guard turn(run_mutex_);
   const auto job = std::make_shared<Job>(stages, threads_);
   {
     std::lock_guard lock(mutex_);
@@ -236,11 +243,11 @@ void Pool::run(const std::vector<Stage>& stages) {
   }
   wake();
   caller_->work(*job);
-  // A stray still reads the arguments, which the caller is about to change or free.
-  if (job->strays) sleep([&] { return job->strays == 0; });
+  // A straggler still reads the arguments, which the caller is about to change or free.
+  if (job->stragglers) sleep([&] { return job->stragglers == 0; });
 }
 
-void Pool::serve(int thread) {
+void ThreadPool::worker_loop(int thread) {
   Worker worker(*this, thread);
   for (unsigned seen = 0;;) {
     wait([&] { return jobs_started_ != seen; });
@@ -254,7 +261,7 @@ void Pool::serve(int thread) {
 }
 
 template <class Ready, class Idle>
-bool Pool::spin(Clock::duration limit, Ready ready, Idle idle) {
+bool ThreadPool::spin(Clock::duration limit, Ready ready, Idle idle) {
   const auto deadline = Clock::now() + limit;
   do {
     for (int turn = 0; turn < 16; ++turn) {
@@ -266,21 +273,21 @@ bool Pool::spin(Clock::duration limit, Ready ready, Idle idle) {
 }
 
 template <class Ready>
-void Pool::wait(Ready ready) {
+void ThreadPool::wait(Ready ready) {
   if (!spin(kSpin, ready, relax)) sleep(ready);
 }
 
 template <class Ready>
-void Pool::sleep(Ready ready) {
+void ThreadPool::sleep(Ready ready) {
   std::unique_lock lock(mutex_);
   ++sleepers_;
   changed_.wait(lock, ready);
   --sleepers_;
 }
 
-void Pool::wake() {
+void ThreadPool::wake() {
   if (sleepers_ == 0) return;
-  // A sleeper holds the mutex from its last look at the condition until it sleeps.
+  // A sleeper holds the mutex from its last check of the condition until it sleeps.
   mutex_.lock(), mutex_.unlock();
   changed_.notify_all();
 }

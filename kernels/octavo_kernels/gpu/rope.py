@@ -1,4 +1,4 @@
-"""The rotary angles, and the kernel that normalises and rotates heads and writes the cache."""
+"""RoPE in Triton: the table of cosines and sines, and the fused QK-norm, RoPE and cache write."""
 
 import math
 
@@ -6,16 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from octavo_kernels.gpu.blocks import GROUP, narrow
-from octavo_kernels.gpu.launch import (
-    ALL_REGISTERS,
-    Bucket,
-    Launch,
-    Pointer,
-    Value,
-    groups_of,
-    kernel,
-)
+from octavo_kernels.gpu.jit import GROUP, Pointer, Value, kernel
+from octavo_kernels.gpu.launch import ALL_REGISTERS, Bucket, Launch, groups_of
+from octavo_kernels.gpu.primitives import narrow
 from octavo_kernels.ops import Batch, Rows, ceil_div
 from octavo_kernels.reference import Cache
 
@@ -26,7 +19,7 @@ _TAU = tl.constexpr(math.tau)
 
 @triton.jit
 def _cos_sin(angle: Value) -> Value:
-    """By Taylor's series in float64. CUDA's own functions take a stack for large angles."""
+    """Computes by Taylor series in float64. CUDA's own functions use the stack for large angles."""
     turns = angle.to(tl.float64) / tl.full((), _TAU, tl.float64)
     x = (turns - tl.floor(turns + 0.5)) * tl.full((), _TAU, tl.float64)
     cos, sin = x * 0 + 1, x * 0 + 1
@@ -37,7 +30,7 @@ def _cos_sin(angle: Value) -> Value:
 
 
 @kernel
-def _angles(
+def _rope_cos_sin(
     out: Pointer,
     positions: Pointer,
     frequencies: Pointer,
@@ -58,7 +51,7 @@ def _angles(
 @kernel
 def _rotary(
     qkv: Pointer,
-    angles: Pointer,
+    cos_sin: Pointer,
     query_norm: Pointer,
     key_norm: Pointer,
     cache: Pointer,
@@ -70,20 +63,19 @@ def _rotary(
     eps: float,
     key_scale: float,
     value_scale: float,
-    HALF: tl.constexpr,  # of a head
-    PAIRS: tl.constexpr,  # that rotate: dimension i pairs with i + PAIRS
+    HALF: tl.constexpr,  # head_dim / 2
+    PAIRS: tl.constexpr,  # pairs that RoPE rotates: dimension i pairs with i + PAIRS
     LANES: tl.constexpr,
 ) -> None:
+    """Normalises and rotates queries and keys in place, and writes keys and values to the cache."""
     index = tl.program_id(0) * _HEADS + tl.arange(0, _HEADS)[:, None]
     row, head = index // (query_heads + 2 * kv_heads), index % (query_heads + 2 * kv_heads)
     is_query, is_value = head < query_heads, head >= query_heads + kv_heads
     lane = tl.arange(0, LANES)[None, :]
     low, high = lane, lane + HALF
-    if PAIRS < HALF:  # the dimensions that stay make pairs of their own
-        low, high = (
-            tl.where(lane < PAIRS, low, lane + PAIRS),
-            tl.where(lane < PAIRS, lane + PAIRS, high),
-        )
+    if PAIRS < HALF:  # partial RoPE: the unrotated dimensions are paired with each other
+        low = tl.where(lane < PAIRS, low, lane + PAIRS)
+        high = tl.where(lane < PAIRS, lane + PAIRS, high)
     live = row < tl.load(count)
     mask = live & (lane < HALF)
     place = qkv + row.to(tl.int64) * groups * GROUP + head * 2 * HALF
@@ -96,15 +88,13 @@ def _rotary(
         norm = tl.where(is_query, query_norm, key_norm)
         x = x * factor * tl.load(norm + low, mask=mask, other=0.0)
         y = y * factor * tl.load(norm + high, mask=mask, other=0.0)
-    if angles is not None:
-        table = angles + row * ((2 * PAIRS + GROUP - 1) // GROUP * GROUP) + lane
+    if cos_sin is not None:
+        table = cos_sin + row * ((2 * PAIRS + GROUP - 1) // GROUP * GROUP) + lane
         cos = tl.load(table, mask=live & (lane < PAIRS), other=1.0)
         sin = tl.load(table + PAIRS, mask=live & (lane < PAIRS), other=0.0)
         x, y = x * cos - y * sin, y * cos + x * sin
-    x, y = (
-        tl.where(is_value, first, x).to(tl.bfloat16),
-        tl.where(is_value, second, y).to(tl.bfloat16),
-    )
+    x = tl.where(is_value, first, x).to(tl.bfloat16)
+    y = tl.where(is_value, second, y).to(tl.bfloat16)
     tl.debug_barrier()  # where a block is small, several warps read each element
     tl.store(place + low, x, mask=mask)
     tl.store(place + high, y, mask=mask)
@@ -119,33 +109,35 @@ def _rotary(
     tl.store(entry + high, y, mask=mask & ~is_query)
 
 
-def angles(
+def rope_cos_sin(
     bucket: Bucket, out: Rows, positions: Tensor, frequencies: Tensor, amplitude: float
 ) -> list[Launch]:
+    """Launches `Ops.rope_cos_sin`."""
     half = out.width // 2
     grid = (ceil_div(bucket.rows(out) * half, _ANGLES.value),)
     tensors = out.data, positions, frequencies, out.count
-    return [Launch(_angles, grid, *tensors, groups_of(out), half, float(amplitude))]
+    return [Launch(_rope_cos_sin, grid, *tensors, groups_of(out), half, float(amplitude))]
 
 
 def rotary(
     bucket: Bucket,
     qkv: Rows,
-    angles: Rows | None,
+    cos_sin: Rows | None,
     head_norms: tuple[Tensor, Tensor] | None,
     eps: float,
     cache: Cache,
     batch: Batch,
 ) -> list[Launch]:
+    """Launches `Ops.rotary`."""
     *_, kv_heads, head_dim = cache.data.shape
     heads = qkv.width // head_dim
     launch = Launch(
         _rotary,
         (ceil_div(bucket.rows(qkv) * heads, _HEADS.value),),
         qkv.data,
-        angles and angles.data,
+        cos_sin and cos_sin.data,
         *(head_norms or (None, None)),
-        bucket.passed(cache.data),
+        bucket.pointer_to(cache.data),
         batch.slots,
         qkv.count,
         groups_of(qkv),
@@ -154,7 +146,7 @@ def rotary(
         eps,
         *cache.scales,
         HALF=head_dim // 2,
-        PAIRS=(angles.width if angles else head_dim) // 2,
+        PAIRS=(cos_sin.width if cos_sin else head_dim) // 2,
         LANES=triton.next_power_of_2(head_dim // 2),
         **ALL_REGISTERS,
     )

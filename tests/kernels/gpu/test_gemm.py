@@ -1,7 +1,9 @@
+"""The GEMM and MoE routing in Triton: accuracy and batch invariance."""
+
 import pytest
 import torch
 
-from octavo_kernels.ops import FP8, Gate, Kind, Matrix, ceil_div
+from octavo_kernels.ops import FP8, Gate, Matrix, Precision, ceil_div
 from tests.support.gpu import ON_GPU, assert_same_rows, blank, filled, launch, without_fp8
 
 pytestmark = pytest.mark.gpu
@@ -34,8 +36,10 @@ def uneven(rows, inputs):
 def test_linear_matches_the_reference(ops, kind, rows, inputs, outputs, gated):
     matrix = matrix_of(kind, outputs, inputs, 2 if gated else 1)
     weight = ops.weight([matrix], torch.randn(len(matrix.values)), gated)
-    x = filled(ops, uneven(rows, inputs), Kind.OPERAND)
-    found, expected = (blank(ops, x, outputs, Kind.OPERAND if gated else Kind.EXACT) for _ in "12")
+    x = filled(ops, uneven(rows, inputs), Precision.GEMM_INPUT)
+    found, expected = (
+        blank(ops, x, outputs, Precision.GEMM_INPUT if gated else Precision.FULL) for _ in "12"
+    )
     launch(ops, rows, "linear", found, x, weight)
     ops.reference.linear(expected, x, weight)
     if gated:
@@ -50,7 +54,7 @@ def test_a_row_has_the_same_bits_in_every_tile(ops, kind):
     weight, values = ops.weight([matrix_of(kind, outputs, inputs)]), uneven(512, inputs)
     results, tiles = [], set()
     for rows in (512 if ON_GPU else 200, 40, 3):
-        x = filled(ops, values[-rows:], Kind.OPERAND)
+        x = filled(ops, values[-rows:], Precision.GEMM_INPUT)
         out = blank(ops, x, outputs)
         (each,) = launch(ops, rows, "linear", out, x, weight)
         tiles.add((each.constants["OUTPUTS"], each.constants["TOKENS"]))
@@ -60,19 +64,19 @@ def test_a_row_has_the_same_bits_in_every_tile(ops, kind):
 
 
 @pytest.mark.parametrize(
-    ("kind", "tokens", "count", "choices"),
+    ("kind", "tokens", "count", "top_k"),
     [("channel", 1, 9, 3), ("block", 21, 5, 2), ("channel", 70, 3, 2), ("bfloat16", 37, 3, 1)],
 )
-def test_experts_match_the_reference(ops, kind, tokens, count, choices):
+def test_experts_match_the_reference(ops, kind, tokens, count, top_k):
     hidden, inner = 140, 150
     up = ops.weight([matrix_of(kind, inner, hidden, 2) for _ in range(count)], None, Gate.SILU)
     down = ops.weight([matrix_of(kind, hidden, inner) for _ in range(count)])
-    x = filled(ops, uneven(tokens, hidden), Kind.OPERAND)
-    routing = ops.routing(len(x.data), count, choices)
+    x = filled(ops, uneven(tokens, hidden), Precision.GEMM_INPUT)
+    routing = ops.routing(len(x.data), count, top_k)
     scores = torch.randn(tokens, count) - 9 * (torch.arange(count) == 1)  # one expert stays idle
-    ops.reference.route(routing, filled(ops, scores, count=x.count), True)
-    for weight, out_kind in [(up, Kind.OPERAND), (down, Kind.NARROW)]:
-        found, expected = (blank(ops, x, weight.outputs, out_kind, choices) for _ in "12")
+    ops.reference.moe_route(routing, filled(ops, scores, count=x.count), True)
+    for weight, out_kind in [(up, Precision.GEMM_INPUT), (down, Precision.HALF)]:
+        found, expected = (blank(ops, x, weight.outputs, out_kind, top_k) for _ in "12")
         launch(ops, tokens, "linear", found, x, weight, routing)
         ops.reference.linear(expected, x, weight, routing)
         assert_same_rows(found, expected, 0.03)
@@ -81,34 +85,36 @@ def test_experts_match_the_reference(ops, kind, tokens, count, choices):
 
 @without_fp8
 @pytest.mark.parametrize(
-    ("tokens", "count", "choices", "shared"),
+    ("tokens", "count", "top_k", "shared"),
     [
         (140, 11, 8, None),
         *((*sizes, shared) for sizes in [(1, 2, 2), (9, 60, 4), (5, 130, 1)] for shared in SHARED),
     ],
 )
-def test_routing_and_mixing_match_the_reference(ops, tokens, count, choices, shared):
+def test_moe_route_and_sum_match_the_reference(ops, tokens, count, top_k, shared):
     width = count + (shared == "gated")
     logits = filled(ops, (3 * torch.randn(tokens, width)).round())  # full of ties
-    ours, theirs = (ops.routing(len(logits.data), count, choices) for _ in "12")
-    launch(ops, tokens, "route", ours, logits, not shared)
-    ops.reference.route(theirs, logits, not shared)
-    assert torch.equal(ours.chosen, theirs.chosen) and torch.equal(ours.plan, theirs.plan)
+    ours, theirs = (ops.routing(len(logits.data), count, top_k) for _ in "12")
+    launch(ops, tokens, "moe_route", ours, logits, not shared)
+    ops.reference.moe_route(theirs, logits, not shared)
+    assert torch.equal(ours.expert_ids, theirs.expert_ids) and torch.equal(
+        ours.sorted_pairs, theirs.sorted_pairs
+    )
     torch.testing.assert_close(ours.weights, theirs.weights)
 
     width = 130 if tokens < 100 else 3
-    routed = filled(ops, torch.randn(tokens * choices, width), Kind.NARROW, choices, logits.count)
+    routed = filled(ops, torch.randn(tokens * top_k, width), Precision.HALF, top_k, logits.count)
     extra = (
-        filled(ops, torch.randn(tokens, width), Kind.NARROW, 1, logits.count) if shared else None
+        filled(ops, torch.randn(tokens, width), Precision.HALF, 1, logits.count) if shared else None
     )
-    found, expected = (blank(ops, logits, width, Kind.NARROW) for _ in "12")
-    launch(ops, tokens, "mix", found, routed, ours, extra, logits)
-    ops.reference.mix(expected, routed, ours, extra, logits)
+    found, expected = (blank(ops, logits, width, Precision.HALF) for _ in "12")
+    launch(ops, tokens, "moe_sum", found, routed, ours, extra, logits)
+    ops.reference.moe_sum(expected, routed, ours, extra, logits)
     assert_same_rows(found, expected)
 
 
 @without_fp8
 def test_a_token_of_nan_goes_to_real_experts(ops):
     logits, routing = filled(ops, torch.full((1, 5), torch.nan)), ops.routing(4, 5, 3)
-    launch(ops, 1, "route", routing, logits, True)
-    assert routing.chosen[:3].tolist() == [0, 1, 2] and routing.weights[:3].isnan().all()
+    launch(ops, 1, "moe_route", routing, logits, True)
+    assert routing.expert_ids[:3].tolist() == [0, 1, 2] and routing.weights[:3].isnan().all()
