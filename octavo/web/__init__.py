@@ -1,1 +1,1 @@
-"""The page, and the replay of a recording in it."""
+"""The web page (a chat and a live view of the engine), and the replay of recordings in it."""

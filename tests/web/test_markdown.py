@@ -3,6 +3,7 @@
 import random
 import re
 from importlib import resources
+from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect
@@ -15,7 +16,7 @@ pytestmark = needs("chromium")
 
 # Gives, for each list of texts, what a view that was shown them in turn holds at the end.
 RENDER = """async (streams) => {
-    const { Markdown } = await import("./markdown.js");
+    const { Markdown } = await import("./markdown/markdown.js");
     return streams.map((texts) => {
         const view = new Markdown();
         for (const text of texts) view.show(text);
@@ -114,7 +115,7 @@ def render(browser):
     """Runs the page's own modules, without the chat around them."""
 
     def serve(route):
-        if name := route.request.url.rpartition("/")[2]:
+        if name := urlsplit(route.request.url).path.lstrip("/"):
             source = resources.files("octavo.web").joinpath("scripts", name).read_bytes()
             route.fulfill(body=source, content_type="text/javascript")
         else:

@@ -1,12 +1,12 @@
 // Starts the page: a replay if it carries a recording, and else the chat and the live engine.
 
-import { Chat } from "./chat.js";
-import { byId, setText } from "./dom.js";
-import { engineView } from "./engine.js";
-import { timeOfDay } from "./format.js";
-import { Player, unpack } from "./player.js";
-import { EngineState } from "./state.js";
-import { Watch } from "./watch.js";
+import { Chat } from "./chat/chat.js";
+import { EventStream } from "./engine/event_stream.js";
+import { ReplayPlayer, unpack } from "./engine/replay_player.js";
+import { EngineState } from "./engine/state.js";
+import { engineView } from "./engine/view.js";
+import { byId, setText } from "./lib/dom.js";
+import { timeOfDay } from "./lib/format.js";
 
 const state = new EngineState();
 
@@ -17,7 +17,7 @@ function report(kind, words) {
 
 function live() {
   const chat = new Chat();
-  const watch = new Watch(state, engineView(state, (request) => chat.textOf(request)), report);
+  const events = new EventStream(state, engineView(state, (request) => chat.textOf(request)), report);
   const wide = matchMedia("(min-width: 1000px)");
 
   function arrange() {
@@ -26,7 +26,7 @@ function live() {
     byId("chat").hidden = view === "engine";
     byId("engine").hidden = view === "chat";
     for (const link of byId("views").children) link.ariaCurrent = String(link.hash === `#/${view}`);
-    watch.active = view !== "chat" && !document.hidden;
+    events.active = view !== "chat" && !document.hidden;
   }
 
   addEventListener("hashchange", arrange);
@@ -43,7 +43,7 @@ async function replay(packed) {
   const lines = await unpack(packed);
   const changed = engineView(state, () => undefined);
   byId("link").ariaLive = "off";
-  new Player(lines, state, () => {
+  new ReplayPlayer(lines, state, () => {
     report("replay", `Recorded at ${timeOfDay(state.timestamp)}`);
     changed();
   });

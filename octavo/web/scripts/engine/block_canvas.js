@@ -1,4 +1,5 @@
-// Paints blocks on canvases. Shape tells the states apart too, where a block is large enough.
+// Paints KV blocks on canvases. Where a block is large enough, its state shows by shape as well as
+// by colour.
 
 import { BLOCK_STATES } from "./state.js";
 

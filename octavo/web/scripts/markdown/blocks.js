@@ -1,7 +1,7 @@
 // Splits lines of Markdown into blocks (code, maths, lists, tables and so on) and builds each.
 
-import { copyButton, el, withAttributes } from "./dom.js";
-import { inline, splitCells } from "./markdown_inline.js";
+import { copyButton, el, withAttributes } from "../lib/dom.js";
+import { inline, splitCells } from "./inline.js";
 
 const MAX_DEPTH = 8;
 const TAB_WIDTH = 4;
@@ -13,7 +13,7 @@ const RULE = /^ {0,3}([-*_])(?: ?\1){2,99} *$/;
 const QUOTE = /^ {0,3}>(?: |$|(?=[\p{L}*]|> ))/u; // not ">= 5", nor Python's ">>>"
 const ITEM = /^( {0,3})(?:([-*+])|(0|[1-9]\d{0,3})[.)])(?: {1,4}(?! )|[ \t])/;
 
-/** Gives `{lines, build(lines, depth)}` for each block. */
+/** Returns `{lines, build(lines, depth)}` for each block. */
 export function splitBlocks(lines) {
   const blocks = [];
   for (let start = 0; start < lines.length; ) {

@@ -1,9 +1,10 @@
-// One attempt to answer a message: reads its stream and times it. It knows no DOM.
+// One attempt to answer a message: sends the request, reads its stream, and measures its TTFT and
+// speed. It does not touch the DOM.
 
-import { SilenceTimer, call } from "./api.js";
-import { asRecord, asText } from "./fields.js";
-import { duration, percent, plural, whole } from "./format.js";
-import { parseOrNull, readLines } from "./lines.js";
+import { SilenceTimer, call } from "../lib/api.js";
+import { asRecord, asText } from "../lib/coerce.js";
+import { duration, percent, plural, whole } from "../lib/format.js";
+import { parseEvent, readLines } from "../lib/lines.js";
 
 const SILENCE_SECONDS = 12; // the server sends a comment every 5 s
 const REFUSALS = [400, 413, 422]; // statuses that the same request would get again
@@ -19,20 +20,20 @@ const ENDINGS = new Map([
 const SAVED_TEXTS = ["request", "model", "content", "reasoning", "error", "figures"];
 
 export class Answer {
-  request = ""; // as the engine's events name it
+  request = ""; // the request's id, as the engine's events give it
   content = "";
   reasoning = "";
   error = "";
   figures = ""; // how it ended, and how fast it came
   streaming = true;
   silent = false; // not even a keep-alive comment has come lately
-  refused = false; // the server found fault with the request
+  refused = false; // the server rejected the request itself, so a retry is useless
   status = 0; // of the HTTP response, if that was an error
   #usage = null;
   #ending = null;
   #first = null; // each {seconds, tokens}, of the first and the last chunk that brought a token
   #last = null;
-  #stopper = new AbortController();
+  #aborter = new AbortController();
 
   /** `model` is the name asked for, until the stream says which model answers. */
   constructor(model) {
@@ -56,12 +57,12 @@ export class Answer {
   }
 
   stop() {
-    this.#stopper.abort();
+    this.#aborter.abort();
   }
 
   /** Sends the request and reads the stream to its end. It never throws: see `error`. */
   async fetch(body, changed) {
-    const { signal } = this.#stopper;
+    const { signal } = this.#aborter;
     const started = performance.now();
     const silence = new SilenceTimer(SILENCE_SECONDS, () => {
       this.silent = true;
@@ -73,7 +74,7 @@ export class Answer {
       for await (const line of readLines(response.body)) {
         silence.restart();
         this.silent = false;
-        const chunk = line.startsWith("data:") && parseOrNull(line.slice(5));
+        const chunk = parseEvent(line);
         if (chunk) this.#take(chunk, (performance.now() - started) / 1000);
         changed();
         if (this.error || line.startsWith("data: [DONE]")) break;

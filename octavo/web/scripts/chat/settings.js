@@ -1,8 +1,8 @@
-// The form with the system prompt and the sampling parameters. Its values outlive a reload.
+// The form with the system prompt and the sampling parameters. Its values survive a reload.
 
-import { byId } from "./dom.js";
-import { asRecord, asText } from "./fields.js";
-import { load, save } from "./storage.js";
+import { asRecord, asText } from "../lib/coerce.js";
+import { byId } from "../lib/dom.js";
+import { load, save } from "../lib/storage.js";
 
 export class Settings {
   #form = byId("settings");

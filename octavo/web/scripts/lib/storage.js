@@ -6,7 +6,7 @@ const PREFIX = `octavo ${location.pathname.replace(/\/*$/, "/")} `;
 
 const unsaved = new Set();
 
-/** Gives what was saved, or null. Another version may have saved it, so check its type. */
+/** Returns what was saved, or null. Another version may have saved it, so check its type. */
 export function load(name) {
   try {
     return JSON.parse(sessionStorage.getItem(PREFIX + name));

@@ -1,8 +1,8 @@
-// The message box, with its Send and Stop buttons. The draft outlives a reload.
+// The message box, with its Send and Stop buttons. The draft survives a reload.
 
-import { byId } from "./dom.js";
-import { asText } from "./fields.js";
-import { load, save } from "./storage.js";
+import { asText } from "../lib/coerce.js";
+import { byId } from "../lib/dom.js";
+import { load, save } from "../lib/storage.js";
 
 const IME_KEY_CODE = 229; // Safari ends the composition first, and marks the key only with this
 
@@ -28,7 +28,7 @@ export class Composer {
     });
   }
 
-  /** Stop appears beside Send, not in its place, where the second click of a double-click lands. */
+  /** Shows Stop beside Send. In Send's place, it would catch the second half of a double-click. */
   set busy(streaming) {
     if (!streaming && document.activeElement === byId("stop")) this.focus();
     byId("stop").hidden = !streaming;

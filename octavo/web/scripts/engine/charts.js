@@ -1,18 +1,18 @@
-// The last minute of throughput, latency and cache hits.
+// Draws the last minute of throughput, TTFT and prefix cache hits.
 
-import { byId, el, setText, withAttributes } from "./dom.js";
-import { duration, percent, short } from "./format.js";
+import { byId, el, setText, withAttributes } from "../lib/dom.js";
+import { duration, percent, short } from "../lib/format.js";
 import { CHART_SECONDS } from "./history.js";
 
 const HEIGHT = 100;
-const SETTLED_SECONDS = 0.5; // after which a second's events have come
+const SETTLED_SECONDS = 0.5; // a second's events have all arrived this long after it ends
 
 // A chart with `per` shows a ratio over finished requests, and the others a rate.
 const CHARTS = [
-  { title: "Generated", unit: "tokens/s", of: "generated", spell: short },
-  { title: "Prompt read", unit: "tokens/s", of: "computed", spell: short },
-  { title: "First token", unit: "mean", of: "waited", per: "answers", spell: duration },
-  { title: "Cache hits", unit: "of prompts", of: "cached", per: "prompt", spell: percent, top: 1 },
+  { title: "Generated", unit: "tokens/s", of: "generated", format: short },
+  { title: "Prompt read", unit: "tokens/s", of: "computed", format: short },
+  { title: "First token", unit: "mean", of: "ttft", per: "requests", format: duration },
+  { title: "Cache hits", unit: "of prompts", of: "cached", per: "prompt", format: percent, top: 1 },
 ];
 
 export class Charts {
@@ -59,8 +59,8 @@ class Chart {
       this.#line.setAttribute("d", `M${places.join("L")}`);
       this.#area.setAttribute("d", `M0,${HEIGHT}L${places.join("L")}V${HEIGHT}z`);
     }
-    setText(this.#value, points.length ? this.spell(ratio(seconds.slice(this.per ? 0 : -1))) : "–");
-    setText(this.#peak, peak ? `peak ${this.spell(peak)}` : "");
+    setText(this.#value, points.length ? this.format(ratio(seconds.slice(this.per ? 0 : -1))) : "–");
+    setText(this.#peak, peak ? `peak ${this.format(peak)}` : "");
   }
 }
 

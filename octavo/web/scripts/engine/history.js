@@ -1,8 +1,8 @@
-// The last minute's totals, second by second.
+// Keeps the last minute's totals for the charts, second by second.
 
 export const CHART_SECONDS = 60;
 
-const NOTHING = { generated: 0, computed: 0, answers: 0, waited: 0, prompt: 0, cached: 0 };
+const NOTHING = { generated: 0, computed: 0, requests: 0, ttft: 0, prompt: 0, cached: 0 };
 
 export class History {
   #seconds = new Map();
@@ -21,13 +21,13 @@ export class History {
   addFinish({ seconds, prompt_tokens, cached_tokens }, at) {
     if (!seconds.first_token) return;
     const totals = this.#totals(Math.floor(at));
-    totals.answers += 1;
-    totals.waited += seconds.first_token;
+    totals.requests += 1;
+    totals.ttft += seconds.first_token;
     totals.prompt += prompt_tokens;
     totals.cached += Math.min(cached_tokens, prompt_tokens);
   }
 
-  /** The oldest first, and `last` last. */
+  /** Returns the totals of the minute that ends with the second `last`, oldest first. */
   upTo(last) {
     const totalsAt = (_, i) => this.#seconds.get(last - CHART_SECONDS + 1 + i) ?? NOTHING;
     return Array.from({ length: CHART_SECONDS }, totalsAt);

@@ -1,7 +1,7 @@
 // Shows the Markdown that models write. HTML in it is text, and an image is a link.
 
-import { el, patch } from "./dom.js";
-import { splitBlocks } from "./markdown_blocks.js";
+import { el, patch } from "../lib/dom.js";
+import { splitBlocks } from "./blocks.js";
 
 /** Shows a growing text. It changes the DOM in place, so a selection outlives the next token. */
 export class Markdown {

@@ -1,18 +1,18 @@
 // The Engine view: draws the state, at most once a frame and only where it changed.
 
+import { KeyedList, byId, oncePerFrame } from "../lib/dom.js";
 import { Charts } from "./charts.js";
-import { KeyedList, byId, oncePerFrame } from "./dom.js";
-import { GeneratorCard } from "./generator.js";
-import { Graph } from "./graph.js";
+import { DeploymentGraph } from "./deployments.js";
+import { GeneratorCard } from "./generator_card.js";
 import { Requests } from "./requests.js";
 
 const CARD_INSET = 34; // a card's padding and border, on both sides
 
-/** Gives the function to call when the state has changed. `ownText(request)` may know an answer. */
+/** Returns the function to call when the state has changed. `ownText(request)` may know an answer. */
 export function engineView(state, ownText) {
-  const [graph, charts, requests] = [new Graph(), new Charts(), new Requests()];
+  const [graph, charts, requests] = [new DeploymentGraph(), new Charts(), new Requests()];
   const cards = new KeyedList(byId("generators"), (it) => it.replica, () => new GeneratorCard());
-  const look = { width: 0, edition: 0, textOf };
+  const display = { width: 0, version: 0, textOf };
 
   function textOf(request) {
     const own = ownText(request);
@@ -23,14 +23,14 @@ export function engineView(state, ownText) {
     if (byId("engine").hidden) return;
     graph.draw(state);
     charts.draw(state);
-    cards.show([...state.generators.values()], look);
+    cards.show([...state.generators.values()], display);
     byId("no-generator").hidden = state.generators.size > 0 || !state.deployments.length;
     requests.draw(state, textOf);
   });
 
   function restyled() {
-    look.width = byId("generators").clientWidth - CARD_INSET;
-    look.edition++;
+    display.width = byId("generators").clientWidth - CARD_INSET;
+    display.version++;
     changed();
   }
 

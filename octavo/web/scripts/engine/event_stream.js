@@ -1,16 +1,16 @@
-// Feeds the state from the server's events, for as long as somebody looks.
+// Applies the server's live events to the state, and reconnects, while the Engine view is visible.
 
-import { SilenceTimer, call } from "./api.js";
-import { asCount } from "./fields.js";
-import { clamp } from "./format.js";
-import { parseOrNull, readLines } from "./lines.js";
+import { SilenceTimer, call } from "../lib/api.js";
+import { asCount } from "../lib/coerce.js";
+import { clamp } from "../lib/format.js";
+import { parseEvent, readLines } from "../lib/lines.js";
 
 const SILENCE_SECONDS = 40; // the server sends something every 15 s
 const RETRY_MS = { first: 500, longest: 8000 };
-const LATEST_SECONDS = 1; // that an event may seem to have come, whatever its node's clock says
+const MAX_DELAY_SECONDS = 1; // an event counts as at most this old, whatever its node's clock says
 
-export class Watch {
-  #stopper = null;
+export class EventStream {
+  #aborter = null;
 
   /** `changed()` follows each event, and `report(kind, words)` each change of the connection. */
   constructor(state, changed, report) {
@@ -18,10 +18,10 @@ export class Watch {
   }
 
   set active(wanted) {
-    if (wanted === Boolean(this.#stopper)) return;
-    this.#stopper?.abort();
-    this.#stopper = wanted ? new AbortController() : null;
-    if (wanted) this.#follow(this.#stopper.signal);
+    if (wanted === Boolean(this.#aborter)) return;
+    this.#aborter?.abort();
+    this.#aborter = wanted ? new AbortController() : null;
+    if (wanted) this.#follow(this.#aborter.signal);
     else this.report("off", "");
   }
 
@@ -48,14 +48,14 @@ export class Watch {
       const { body } = await call("engine/events", { signal });
       for await (const line of readLines(body)) {
         silence.restart();
-        const event = line.startsWith("data:") && parseOrNull(line.slice(5));
+        const event = parseEvent(line);
         if (!event || signal.aborted) continue;
         const [now, timestamp] = [this.#tick(), asCount(event.timestamp)];
         if (event.type === "snapshot") {
           offset = now - timestamp;
           this.report("live", "Live");
         }
-        this.state.apply(event, clamp(timestamp + (offset ?? 0), now - LATEST_SECONDS, now));
+        this.state.apply(event, clamp(timestamp + (offset ?? 0), now - MAX_DELAY_SECONDS, now));
       }
     } catch (error) {
       if (!signal.aborted) console.info(`The event stream failed: ${error.message}`);

@@ -1,7 +1,7 @@
-// The conversation as data: a turn is one message of the user with the answers to it.
+// The conversation as data. A turn is one message from the user, with each version of its answer.
 
+import { asCount, asList, asRecord, asText } from "../lib/coerce.js";
 import { Answer } from "./answer.js";
-import { asCount, asList, asRecord, asText } from "./fields.js";
 
 export class Turn {
   answers = [];

@@ -1,8 +1,8 @@
-// A generator's block pool: a grid of as many blocks as stay legible, and a strip of them all.
+// Shows a generator's KV block pool: a grid of as many blocks as stay legible, and a strip of all.
 
-import { el, setText, withAttributes } from "./dom.js";
-import { clamp, plural, runs, tail, whole } from "./format.js";
-import { paintGrid, paintStrip } from "./grid.js";
+import { el, setText, withAttributes } from "../lib/dom.js";
+import { clamp, plural, runs, shortId, whole } from "../lib/format.js";
+import { paintGrid, paintStrip } from "./block_canvas.js";
 import { BLOCK_STATES } from "./state.js";
 
 const HEIGHT = 144;
@@ -10,7 +10,7 @@ const PITCHES = [24, 18, 12, 8, 6];
 const WORDS = { used: "in use", shared: "shared", cached: "cached", free: "free" };
 const KEY_ROWS = { ArrowLeft: -1, ArrowDown: -1, ArrowRight: 1, ArrowUp: 1 };
 
-export class Pool {
+export class BlockPool {
   #generator;
   #frame = { first: 0, columns: 1, rows: 1, pitch: 1 };
   #first = 0; // where the reader has put the grid
@@ -70,7 +70,10 @@ export class Pool {
     setText(this.#caption, this.#aboutTable(table) ?? this.#aboutBlock() ?? this.#aboutPool(range));
   }
 
-  /** The engine takes low numbers first, so the largest cells that show all it has touched. */
+  /**
+   * Picks the grid's frame: the largest cells that still show every block that is not free. The
+   * engine takes low block numbers first, so those are near the start.
+   */
   #fit(table) {
     const { map } = this.#generator;
     let touched = map.length;
@@ -88,7 +91,7 @@ export class Pool {
 
   #aboutTable(table) {
     const { request } = this.#generator.running.find(({ id }) => id === this.#sequence) ?? {};
-    return table && `${tail(request)} holds ${plural(table.length, "block")}: ${runs(table)}`;
+    return table && `${shortId(request)} holds ${plural(table.length, "block")}: ${runs(table)}`;
   }
 
   #aboutBlock() {
@@ -96,7 +99,7 @@ export class Pool {
     const state = WORDS[BLOCK_STATES[map[this.#block]]];
     if (!state) return null;
     const holders = running.filter(({ id }) => tables.get(id).includes(this.#block));
-    const names = holders.slice(0, 6).map(({ request }) => tail(request));
+    const names = holders.slice(0, 6).map(({ request }) => shortId(request));
     if (holders.length > names.length) names.push(`${holders.length - names.length} more`);
     return `Block ${this.#block} is ${state}${names.length ? ` by ${names.join(", ")}` : ""}`;
   }

@@ -1,9 +1,9 @@
 // The model picker: lists the server's chat models, and keeps the user's choice across a reload.
 
-import { call } from "./api.js";
-import { byId } from "./dom.js";
-import { asText } from "./fields.js";
-import { load, save } from "./storage.js";
+import { call } from "../lib/api.js";
+import { asText } from "../lib/coerce.js";
+import { byId } from "../lib/dom.js";
+import { load, save } from "../lib/storage.js";
 
 const RETRY_MS = 3000;
 

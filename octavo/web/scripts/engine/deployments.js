@@ -1,12 +1,12 @@
-// The deployments in the order of a request's way through them, with a dot for each replica.
+// Draws the deployments in the order that a request passes them, with a dot for each replica.
 
-import { byId, el, withAttributes } from "./dom.js";
-import { whole } from "./format.js";
+import { byId, el, withAttributes } from "../lib/dom.js";
+import { whole } from "../lib/format.js";
 
-const WAY = ["ingress", "tokenizer", "prefill", "generator", "decode", "detokenizer"];
-const MOST_DOTS = 12;
+const REQUEST_PATH = ["ingress", "tokenizer", "prefill", "generator", "decode", "detokenizer"];
+const MAX_DOTS = 12;
 
-export class Graph {
+export class DeploymentGraph {
   #shown = null;
 
   draw({ deployments }) {
@@ -14,8 +14,8 @@ export class Graph {
     this.#shown = deployments;
     const stage = (spec, members) => (members.length ? [el(spec, ...members.map(deployment))] : []);
     byId("graph").replaceChildren(
-      ...WAY.flatMap((kind) => stage("li", deployments.filter((it) => it.kind === kind))),
-      ...stage("li.apart", deployments.filter(({ kind }) => !WAY.includes(kind))),
+      ...REQUEST_PATH.flatMap((kind) => stage("li", deployments.filter((it) => it.kind === kind))),
+      ...stage("li.apart", deployments.filter(({ kind }) => !REQUEST_PATH.includes(kind))),
     );
   }
 }
@@ -25,7 +25,7 @@ function deployment({ name, model, status, replicas }) {
   const present = replicas.filter(([, count]) => count);
   for (const [state, count] of present) {
     const spec = state === "RUNNING" ? "i.running" : "i";
-    for (let i = 0; i < Math.min(count, MOST_DOTS); i++) dots.append(el(spec));
+    for (let i = 0; i < Math.min(count, MAX_DOTS); i++) dots.append(el(spec));
   }
   const words = present.map(([state, count]) => `${whole(count)} ${state}`);
   if (!words.length) words.push("no replica");

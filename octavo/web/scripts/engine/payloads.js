@@ -1,15 +1,12 @@
-// Reads the payloads of docs/events.md. Whatever comes in, what goes out has these types and bounds.
+// Reads the event payloads of docs/events.md. Whatever comes in, the result has these types and bounds.
 
-const LONGEST_TABLE = 1 << 17;
+import { asCount, asList, asRecord, asText } from "../lib/coerce.js";
 
-export const LARGEST_POOL = 1 << 22;
+const MAX_TABLE_LENGTH = 1 << 17;
 
-export const asCount = (value) => (typeof value === "number" && value > 0 ? Math.min(value, 1e12) : 0);
-export const asText = (value, most = 200) => (typeof value === "string" ? value.slice(0, most) : "");
-export const asList = (value, most) => (Array.isArray(value) ? value.slice(0, most) : []);
-export const asRecord = (value) => (value && typeof value === "object" ? value : {});
+export const MAX_BLOCKS = 1 << 22;
 
-/** Gives a reader of records with these fields, each made by its own reader. */
+/** Returns a reader of records with these fields, each made by its own reader. */
 function shape(readers) {
   const fields = Object.entries(readers);
   return (value) => {
@@ -20,16 +17,16 @@ function shape(readers) {
 }
 
 const all = (reader, names) => Object.fromEntries(names.split(" ").map((name) => [name, reader]));
-const listOf = (reader, most) => (value) => asList(value, most).map(reader);
-const entriesOf = (reader, most) => (value) =>
+const listOf = (reader, max) => (value) => asList(value, max).map(reader);
+const entriesOf = (reader, max) => (value) =>
   Object.entries(Array.isArray(value) ? {} : asRecord(value))
-    .slice(0, most)
+    .slice(0, max)
     .map(([key, each]) => [asText(key), reader(each)]);
 
 function tableChange(value) {
   const [from, blocks] = asList(value, 2);
-  const isBlock = (block) => Number.isInteger(block) && block >= 0 && block < LARGEST_POOL;
-  return { from: Math.floor(asCount(from)), blocks: asList(blocks, LONGEST_TABLE).filter(isBlock) };
+  const isBlock = (block) => Number.isInteger(block) && block >= 0 && block < MAX_BLOCKS;
+  return { from: Math.floor(asCount(from)), blocks: asList(blocks, MAX_TABLE_LENGTH).filter(isBlock) };
 }
 
 const sequence = shape({

@@ -1,8 +1,8 @@
-// Feeds the state from a recording, with pause, seek and speed.
+// Applies a recording's events to the state, with pause, seek and speed.
 
-import { byId, oncePerFrame, setText } from "./dom.js";
-import { clamp, minutes } from "./format.js";
-import { parseOrNull, readLines } from "./lines.js";
+import { byId, oncePerFrame, setText } from "../lib/dom.js";
+import { clamp, minutes } from "../lib/format.js";
+import { parseOrNull, readLines } from "../lib/lines.js";
 
 const BUDGET_MS = 8; // of a frame, so that a far seek leaves the controls alive
 const ARROW_SECONDS = { ArrowLeft: -1, ArrowDown: -1, ArrowRight: 1, ArrowUp: 1 };
@@ -17,7 +17,7 @@ export async function unpack(packed) {
   return lines;
 }
 
-export class Player {
+export class ReplayPlayer {
   #next = 0; // the first line that is not applied
   #position = 0;
   #playing = false;

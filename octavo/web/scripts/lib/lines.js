@@ -1,4 +1,4 @@
-// Reads a stream of bytes as lines.
+// Reads a stream of bytes as lines of text, and parses JSON without throwing.
 
 export async function* readLines(stream) {
   const reader = stream.pipeThrough(new TextDecoderStream()).getReader();
@@ -14,6 +14,9 @@ export async function* readLines(stream) {
     reader.cancel().catch(() => {}); // it rejects if the stream failed, which `read` has thrown
   }
 }
+
+/** Returns the JSON of a server-sent event's data line, or null for any other line. */
+export const parseEvent = (line) => (line.startsWith("data:") ? parseOrNull(line.slice(5)) : null);
 
 export function parseOrNull(json) {
   try {

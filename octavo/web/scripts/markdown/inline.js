@@ -1,7 +1,7 @@
 // Builds the Markdown inside a block: code spans, links and emphasis. Maths stays as it was written.
 
-import { el, withAttributes } from "./dom.js";
-import { canOpen, markWidth } from "./markdown_emphasis.js";
+import { el, withAttributes } from "../lib/dom.js";
+import { canOpen, markWidth } from "./emphasis.js";
 
 const MAX_OPEN_MARKS = 16;
 const MAX_EMPHASIS_LENGTH = 4000;
@@ -27,7 +27,7 @@ const TOKEN = anyOf(
 const CELL_TOKEN = anyOf(CODE, MATHS, /\\?\|/);
 const PATH_OR_PATTERN = /[A-Za-z]:\\|\\[^*_`]|\\\*\.\w/;
 
-/** Gives the nodes of a text. `linked` says that it is a link's label, which holds no other link. */
+/** Returns the nodes of a text. `linked` says that it is a link's label, which holds no other link. */
 export function inline(text, linked = false) {
   const parts = []; // strings and elements
   const openers = []; // each {mark, length, end, part}: `end` is in `text`, and `part` in `parts`

@@ -1,4 +1,4 @@
-// Numbers and names, as people read them.
+// Formats numbers, durations and ids for display.
 
 const WHOLE = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 const SHORT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
@@ -7,8 +7,8 @@ export const whole = (number) => WHOLE.format(number);
 export const short = (number) => (number < 1000 ? whole(number) : SHORT.format(number));
 export const percent = (share) => `${Math.round(100 * share)}%`;
 export const plural = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
-export const clamp = (number, least, most) => Math.max(least, Math.min(number, most));
-export const tail = (id) => id.slice(-6) || "?";
+export const clamp = (number, min, max) => Math.max(min, Math.min(number, max));
+export const shortId = (id) => id.slice(-6) || "?";
 
 export function duration(seconds) {
   if (seconds < 0.01) return `${(1000 * seconds).toFixed(1)} ms`;
@@ -22,13 +22,13 @@ export function minutes(seconds) {
 
 export const timeOfDay = (timestamp) => new Date(1000 * timestamp).toLocaleTimeString("en-GB");
 
-/** [0, 1, 2, 7] is "0–2, 7". */
-export function runs(numbers, most = 12) {
+/** Formats numbers as ranges: [0, 1, 2, 7] is "0–2, 7". */
+export function runs(numbers, max = 12) {
   const found = [];
   for (const number of numbers) {
     if (found.at(-1)?.last === number - 1) found.at(-1).last = number;
-    else if (found.push({ first: number, last: number }) > most) break;
+    else if (found.push({ first: number, last: number }) > max) break;
   }
-  const spell = ({ first, last }) => (first === last ? first : `${first}–${last}`);
-  return found.map((run, index) => (index < most ? spell(run) : "…")).join(", ");
+  const format = ({ first, last }) => (first === last ? first : `${first}–${last}`);
+  return found.map((run, index) => (index < max ? format(run) : "…")).join(", ");
 }

@@ -1,14 +1,15 @@
-// What the events have said so far. It knows no DOM, and no clock but the one that it is given.
+// The engine's state, built by applying its events in order. It does not touch the DOM, and reads
+// no clock: callers pass the time, so that a replay can use it too.
 
-import { LARGEST_POOL, asCount, asList, asRecord, asText } from "./fields.js";
-import { readDeployments, readFinish, readGenerator, readIncident } from "./fields.js";
-import { readState, readTables, readWork } from "./fields.js";
+import { asCount, asList, asRecord, asText } from "../lib/coerce.js";
 import { History } from "./history.js";
+import { MAX_BLOCKS, readDeployments, readFinish, readGenerator, readIncident } from "./payloads.js";
+import { readState, readTables, readWork } from "./payloads.js";
 
 export const BLOCK_STATES = ["free", "used", "shared", "cached"];
 
 const LETTERS = BLOCK_STATES.map((name) => name[0]);
-const MOST = { generators: 256, finished: 200, incidents: 50, texts: 4096, characters: 240 };
+const MAX = { generators: 256, finished: 200, incidents: 50, texts: 4096, characters: 240 };
 
 export class EngineState {
   now = 0; // seconds, on the clock of `apply`
@@ -35,7 +36,7 @@ export class EngineState {
     switch (type) {
       case "snapshot":
         this.generators.clear();
-        for (const each of asList(payload.generators, MOST.generators)) this.#add(asRecord(each));
+        for (const each of asList(payload.generators, MAX.generators)) this.#add(asRecord(each));
         this.deployments = readDeployments(payload.deployments);
         break;
       case "deployments":
@@ -67,8 +68,8 @@ export class EngineState {
 
   #add(payload) {
     const generator = readGenerator(payload);
-    if (this.generators.size >= MOST.generators && !this.generators.has(generator.replica)) return;
-    const letters = asText(payload.map, LARGEST_POOL);
+    if (this.generators.size >= MAX.generators && !this.generators.has(generator.replica)) return;
+    const letters = asText(payload.map, MAX_BLOCKS);
     const map = new Uint8Array(letters.length); // indices of BLOCK_STATES
     for (let i = 0; i < map.length; i++) map[i] = Math.max(LETTERS.indexOf(letters[i]), 0);
     Object.assign(generator, { map, tables: new Map(), serial: ++this.#serial });
@@ -81,7 +82,7 @@ export class EngineState {
     if (!generator) return;
     Object.assign(generator, readState(payload), { step, serial: ++this.#serial });
     LETTERS.forEach((letter, code) => {
-      for (const block of asList(asRecord(payload.changes)[letter], LARGEST_POOL)) {
+      for (const block of asList(asRecord(payload.changes)[letter], MAX_BLOCKS)) {
         if (Number.isInteger(block)) generator.map[block] = code; // out of range, it is dropped
       }
     });
@@ -89,8 +90,8 @@ export class EngineState {
   }
 
   #write(request, text) {
-    this.texts.set(request, ((this.texts.get(request) ?? "") + text).slice(-MOST.characters));
-    if (this.texts.size > MOST.texts) this.texts.delete(this.texts.keys().next().value);
+    this.texts.set(request, ((this.texts.get(request) ?? "") + text).slice(-MAX.characters));
+    if (this.texts.size > MAX.texts) this.texts.delete(this.texts.keys().next().value);
   }
 
   #note(type, payload) {
@@ -99,7 +100,7 @@ export class EngineState {
 
   #keep(list, entry) {
     const stamped = { ...entry, timestamp: this.timestamp, serial: ++this.#serial };
-    if (this[list].unshift(stamped) > MOST[list]) this[list].pop();
+    if (this[list].unshift(stamped) > MAX[list]) this[list].pop();
   }
 }
 

@@ -1,19 +1,19 @@
-// What is over: finished requests with where their time went, and preemptions and failovers.
+// Lists the finished requests, with their time in each stage, and the preemptions and failovers.
 
-import { KeyedList, byId, el, withAttributes } from "./dom.js";
-import { duration, percent, plural, tail, timeOfDay, whole } from "./format.js";
+import { KeyedList, byId, el, withAttributes } from "../lib/dom.js";
+import { duration, percent, plural, shortId, timeOfDay, whole } from "../lib/format.js";
 
 const STAGES = ["tokenize", "route", "queue", "prefill", "decode", "detokenize"];
-const MOST_ROWS = 12;
+const MAX_ROWS = 12;
 
 const INCIDENTS = {
   preempt: ({ request, replica, computed_tokens }) => [
     "Preempted",
-    `${tail(request)} gave up the blocks of ${plural(computed_tokens, "token")} on ${replica}`,
+    `${shortId(request)} gave up the blocks of ${plural(computed_tokens, "token")} on ${replica}`,
   ],
   failover: ({ request, replica, generated_tokens }) => [
     "Failover",
-    `${tail(request)} lost ${replica} after ${plural(generated_tokens, "token")}, and moves on`,
+    `${shortId(request)} lost ${replica} after ${plural(generated_tokens, "token")}, and moves on`,
   ],
   gone: ({ replica }) => ["Gone", `${replica} no longer answers`],
 };
@@ -28,7 +28,7 @@ export class Requests {
 
   draw({ finished, incidents }, textOf) {
     const slowest = () => finished.toSorted((a, b) => b.seconds.total - a.seconds.total);
-    const shown = (byId("order").value === "slowest" ? slowest() : finished).slice(0, MOST_ROWS);
+    const shown = (byId("order").value === "slowest" ? slowest() : finished).slice(0, MAX_ROWS);
     this.#finished.show(shown, Math.max(1e-6, ...shown.map(({ seconds }) => seconds.total)), textOf);
     this.#incidents.show(incidents);
   }
@@ -50,7 +50,7 @@ function finishedRow(finish) {
     finish.failovers && plural(finish.failovers, "failover"),
     finish.finish_reason,
   ];
-  const [name, bar] = [el("span.chip", tail(request)), el("span.bar", ...parts)];
+  const [name, bar] = [el("span.chip", shortId(request)), el("span.bar", ...parts)];
   const summary = el(
     "summary",
     name,

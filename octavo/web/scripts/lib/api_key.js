@@ -1,7 +1,7 @@
 // Holds the API key, and runs the dialog that asks for it.
 
+import { asText } from "./coerce.js";
 import { byId } from "./dom.js";
-import { asText } from "./fields.js";
 import { load, save } from "./storage.js";
 
 let key = asText(load("key"), Infinity);

@@ -1,6 +1,6 @@
 // Keeps the end of the conversation in sight, unless the reader has scrolled up or selected text.
 
-import { beforeLeaving, load, save } from "./storage.js";
+import { beforeLeaving, load, save } from "../lib/storage.js";
 
 const SLACK = 2; // pixels: scrollTop is fractional, and the heights are rounded
 
@@ -14,14 +14,14 @@ export class Autoscroll {
     this.#scroller = scroller;
     new ResizeObserver(() => this.around(() => {})).observe(scroller);
     beforeLeaving(() => {
-      this.#look();
+      this.#checkPosition();
       save("scroll", this.#saved ?? (this.#following ? null : this.#top));
     });
   }
 
   /** Runs `change`, and then scrolls to the end if the reader was following it. */
   around(change) {
-    this.#look();
+    this.#checkPosition();
     change();
     const scroller = this.#scroller;
     if (!scroller.clientHeight) return; // the view is hidden
@@ -35,7 +35,7 @@ export class Autoscroll {
     [this.#top, this.#following] = [this.#scroller.scrollTop, true];
   }
 
-  #look() {
+  #checkPosition() {
     const { scrollTop, scrollHeight, clientHeight } = this.#scroller;
     if (!clientHeight) return;
     const selection = getSelection();

@@ -1,8 +1,8 @@
-// Makes and updates elements. Strings only ever become text nodes.
+// Creates and updates elements. Strings only ever become text nodes, never markup.
 
 export const byId = (id) => document.getElementById(id);
 
-/** `spec` is a tag with its classes, as in "span.chip.own". */
+/** Creates an element. `spec` is a tag with its classes, as in "span.chip.own". */
 export function el(spec, ...children) {
   const [tag, ...classes] = spec.split(".");
   const node = document.createElement(tag);
@@ -52,7 +52,7 @@ export function patch(shown, wanted) {
   want.forEach((child, index) => (have[index] ? patch(have[index], child) : shown.append(child)));
 }
 
-/** Children that outlive updates, and so keep the pointer, the focus and what is unfolded. */
+/** A list whose children are kept by key across updates, with their hover, focus and open state. */
 export class KeyedList {
   #views = new Map();
 
@@ -79,7 +79,7 @@ export class KeyedList {
   }
 }
 
-/** Gives a function that has `draw` run once, before the next frame. */
+/** Returns a function that schedules `draw` for the next frame, once however often it is called. */
 export function oncePerFrame(draw) {
   let asked = false;
   return () => {

@@ -1,13 +1,13 @@
-// One generator's card: its pool, and the sequences that run and wait.
+// One generator's card: its KV block pool, and its running and waiting sequences.
 
-import { KeyedList, el, setText, withAttributes } from "./dom.js";
-import { plural, short, tail, whole } from "./format.js";
-import { Pool } from "./pool.js";
+import { KeyedList, el, setText, withAttributes } from "../lib/dom.js";
+import { plural, short, shortId, whole } from "../lib/format.js";
+import { BlockPool } from "./block_pool.js";
 
-const MOST_ROWS = 64;
+const MAX_ROWS = 64;
 
 export class GeneratorCard {
-  #pool = new Pool();
+  #pool = new BlockPool();
   #title = el("h2");
   #facts = el("p.muted");
   #running = new Queue("Running", (id) => this.#pool.follow(id));
@@ -19,20 +19,20 @@ export class GeneratorCard {
     this.node = el("section.card.generator", el("header", this.#title, this.#facts), ...parts);
   }
 
-  /** `look` is `{width, edition, textOf}`. Its edition changes with the width or the theme. */
-  update(generator, look) {
+  /** `display` is `{width, version, textOf}`. Its version changes with the width or the theme. */
+  update(generator, display) {
     const { model, deployment, replica, device, backend, step, preemptions } = generator;
     const { running, waiting, waiting_count, max_num_seqs, serial } = generator;
-    if (this.#drawn === `${serial} ${look.edition}`) return;
-    this.#drawn = `${serial} ${look.edition}`;
+    if (this.#drawn === `${serial} ${display.version}`) return;
+    this.#drawn = `${serial} ${display.version}`;
     setText(this.#title, model || deployment);
     const facts = [`${deployment} ${replica}`, device, backend, `step ${whole(step)}`];
     if (preemptions) facts.push(plural(preemptions, "preemption"));
     setText(this.#facts, facts.join(" · "));
-    this.#pool.show(generator, look.width);
+    this.#pool.show(generator, display.width);
     const places = `${whole(running.length)} of ${whole(max_num_seqs)}`;
-    this.#running.show(running, running.length, places, look.textOf);
-    this.#waiting.show(waiting, waiting_count, whole(waiting_count), look.textOf);
+    this.#running.show(running, running.length, places, display.textOf);
+    this.#waiting.show(waiting, waiting_count, whole(waiting_count), display.textOf);
   }
 }
 
@@ -48,7 +48,7 @@ class Queue {
   }
 
   show(sequences, count, words, textOf) {
-    const shown = sequences.slice(0, MOST_ROWS);
+    const shown = sequences.slice(0, MAX_ROWS);
     const longest = Math.max(1, ...shown.map((it) => it.prompt_tokens + it.generated_tokens));
     this.rows.show(shown, longest, textOf);
     setText(this.#count, words);
@@ -82,7 +82,7 @@ class Row {
       this.#parts[i].style.width = `${((100 * tokens) / longest).toFixed(1)}%`;
     });
     const { text, own } = textOf(request);
-    setText(this.#name, own ? "you" : tail(request));
+    setText(this.#name, own ? "you" : shortId(request));
     this.#name.classList.toggle("own", own);
     const progress = this.running && read < prompt ? `${short(read)} of ${short(prompt)}` : short(prompt);
     setText(this.#tokens, `${progress} in · ${short(generated)} out`);

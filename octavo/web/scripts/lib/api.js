@@ -1,11 +1,11 @@
 // Calls the server that sent the page, and notices when a connection goes silent.
 
-import { asText } from "./fields.js";
-import { currentKey, keyIsNeeded, replaceRefusedKey } from "./key.js";
+import { currentKey, keyIsNeeded, replaceRefusedKey } from "./api_key.js";
+import { asText } from "./coerce.js";
 
 const BASE = location.origin + location.pathname.replace(/\/*$/, "/");
 
-/** Gives a response with a good status, or throws an error with a `message` to show and a `status`. */
+/** Returns a response with a good status, or throws an error with a `message` to show and a `status`. */
 export async function call(path, { body, signal } = {}) {
   for (;;) {
     const key = currentKey();
@@ -32,7 +32,7 @@ export async function call(path, { body, signal } = {}) {
   }
 }
 
-/** Calls `onSilence` when `restart` has not been called for a while. A wait for the key is no silence. */
+/** Calls `onSilence` when `restart` has not been called for a while, unless the key is awaited. */
 export class SilenceTimer {
   #timer;
 

@@ -1,12 +1,12 @@
 // The Chat view: turns what the user does into requests, and draws and saves the conversation.
 
+import { KeyedList, byId, oncePerFrame } from "../lib/dom.js";
+import { beforeLeaving, load, save } from "../lib/storage.js";
 import { Answer } from "./answer.js";
 import { Autoscroll } from "./autoscroll.js";
 import { Composer } from "./composer.js";
-import { KeyedList, byId, oncePerFrame } from "./dom.js";
-import { ModelPicker } from "./models.js";
+import { ModelPicker } from "./model_picker.js";
 import { Settings } from "./settings.js";
-import { beforeLeaving, load, save } from "./storage.js";
 import { Turn, messagesOf } from "./turn.js";
 import { TurnView } from "./turn_view.js";
 
@@ -38,7 +38,7 @@ export class Chat {
     this.#draw();
   }
 
-  /** What has come of an answer, if this page asked for it. */
+  /** Returns a request's answer so far, or undefined if this page did not send the request. */
   textOf(request) {
     const turn = this.#turns.find(({ answers }) => answers.some((it) => it.request === request));
     const answer = request && turn?.answers.find((it) => it.request === request);

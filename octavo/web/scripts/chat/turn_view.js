@@ -1,7 +1,7 @@
 // Shows one turn: the user's message, its answer, and what can be done with them.
 
-import { button, copyButton, el, setText, withAttributes } from "./dom.js";
-import { Markdown } from "./markdown.js";
+import { button, copyButton, el, setText, withAttributes } from "../lib/dom.js";
+import { Markdown } from "../markdown/markdown.js";
 
 const SILENT =
   "The server has gone silent, and the connection may be frozen. Wait, or stop and try again.";
@@ -11,7 +11,7 @@ export class TurnView {
   #thought = el("p");
   #thoughts = el("details.thoughts", el("summary", "Reasoning"), this.#thought);
   #body = new Markdown();
-  #trouble = withAttributes(el("p.error"), { role: "alert" });
+  #error = withAttributes(el("p.error"), { role: "alert" });
   #figures = el("span.figures");
   #position = el("span.figure");
   #question;
@@ -35,7 +35,7 @@ export class TurnView {
     };
     const footer = el("footer", this.#figures, el("span.actions", ...Object.values(this.#controls)));
     this.#question = el("article", turn.prompt);
-    this.#answer = el("article.answer", this.#model, this.#thoughts, this.#body.node, this.#trouble, footer);
+    this.#answer = el("article.answer", this.#model, this.#thoughts, this.#body.node, this.#error, footer);
     this.node = el("div.turn", this.#question, this.#answer);
   }
 
@@ -48,9 +48,9 @@ export class TurnView {
     this.#thoughts.hidden = !shown.reasoning.trim();
     setText(this.#thought, shown.reasoning.trim());
     this.#body.show(shown.content);
-    const trouble = latest.silent ? SILENT : turn.failure || shown.error;
-    this.#trouble.hidden = !trouble;
-    setText(this.#trouble, trouble);
+    const error = latest.silent ? SILENT : turn.failure || shown.error;
+    this.#error.hidden = !error;
+    setText(this.#error, error);
     setText(this.#figures, footnote(turn));
 
     const { versions, copy, edit, again } = this.#controls;
