@@ -26,9 +26,9 @@ namespace {
 constexpr float kUnitNorm = 32700, kValueLimit = 4095;
 constexpr int kSpan = 256;
 
-// The L2 norm to scale `count` queries' or weights' elements to, so that their int32 dot product
-// with the cache cannot overflow. Widened FP8 is at most 28672, and 2^31 / 28672 is 74898. The norm
-// must leave room for √count such elements, and for its own rounding.
+// The L2 norm that a query, or a span's softmax weights, of `count` elements is scaled to, so that
+// its int32 dot product with the cache cannot overflow. Widened FP8 is at most 28672, and 2^31 /
+// 28672 is 74898. The norm must leave room for √count such elements, and for its own rounding.
 inline float operand_norm(CacheFormat format, int count) {
   const float root = __builtin_sqrtf(count);
   return format == CacheFormat::fp8 ? 74800 / root - root : kUnitNorm;

@@ -231,10 +231,9 @@ class CpuOps:
         size = 4 * len(out.data) * round_up(x.width, _native.GROUP)
         if size > len(self._staged):
             self._staged = lazy_zeros(size)
+        pairs_per_row = out.repeat // x.repeat
         for kernel in ("gemm_input", "gemm"):
-            self._call(
-                kernel, out, x, weight, self._staged, routing or _DENSE, out.repeat // x.repeat
-            )
+            self._call(kernel, out, x, weight, self._staged, routing or _DENSE, pairs_per_row)
 
     def moe_route(self, routing: Routing, logits: Rows, normalize: bool) -> None:
         _require(routing.top_k <= routing.experts <= logits.width, "a logit for each expert")
@@ -343,15 +342,12 @@ def _lower(value: object) -> Any:
             memory = data.data_ptr(), len(data), _lower(scales), _lower(bias)
             return _native.Weight(_FORMATS[dtype], *memory, outputs, inputs, _GATES[gated], grouped)
         case Routing(experts, top_k, expert_ids, weights, sorted_pairs):
-            lists = map(
-                _lower, (expert_ids, weights, sorted_pairs, sorted_pairs[len(expert_ids) :])
-            )
-            return _native.Routing(experts, top_k, *lists)
+            lists = expert_ids, weights, sorted_pairs, sorted_pairs[len(expert_ids) :]
+            return _native.Routing(experts, top_k, *map(_lower, lists))
         case Cache(data, shape, scales):
             sizes = data.stride(0), shape.block_size, shape.heads, shape.head_dim
-            return _native.Cache(
-                _CACHE_FORMATS[shape.dtype.itemsize], data.data_ptr(), *sizes, *scales
-            )
+            cache_format = _CACHE_FORMATS[shape.dtype.itemsize]
+            return _native.Cache(cache_format, data.data_ptr(), *sizes, *scales)
         case Batch(sequences, row_starts, positions, slots, table_starts, tables):
             lists = map(_lower, (sequences, row_starts, positions, slots, table_starts, tables))
             return _native.Batch(*lists)

@@ -102,9 +102,8 @@ class ReferenceOps:
         repeat: int = 1,
     ) -> Rows:
         rows, stride = capacity * repeat, round_up(width, self.layout.padding)
-        data = self._zeros(
-            torch.float32 if precision is Precision.FULL else self.layout.half_dtype, rows, stride
-        )
+        dtype = torch.float32 if precision is Precision.FULL else self.layout.half_dtype
+        data = self._zeros(dtype, rows, stride)
         if precision is not Precision.GEMM_INPUT or not self.layout.fp8_operands:
             return Rows(data, width, count, repeat)
         scales = self._zeros(torch.float32, rows, stride // GROUP)
@@ -305,9 +304,8 @@ class ReferenceOps:
                 scores = torch.einsum("qhgd,khd->hgqk", queries[rows].double(), keys)
                 distance = positions[rows, None] - seen
                 masked = (distance < 0) | (distance >= (window or len(seen)))
-                weights = (
-                    _soft_cap(scores * score_scale, cap).masked_fill(masked, -math.inf).softmax(-1)
-                )
+                scores = _soft_cap(scores * score_scale, cap)
+                weights = scores.masked_fill(masked, -math.inf).softmax(-1)
                 sums = torch.einsum("hgqk,khd->qhgd", weights, values)
                 attended[rows] = sums.flatten(1) * cache.scales[1]
         _write(out, attended)
@@ -349,13 +347,7 @@ class ReferenceOps:
 
     def sample(self, out: Tensor, logits: Rows, sampling: Sampling) -> None:
         for index, row in enumerate(logits.live):
-            out[index] = _sample(
-                row.double(),
-                float(sampling.temperature[index]),
-                int(sampling.top_k[index]),
-                float(sampling.top_p[index]),
-                int(sampling.keys[index]),
-            )
+            out[index] = _sample(row.double(), sampling, index)
 
     def edit(self, rows: Rows, call: Callable[[Tensor], None]) -> None:
         rows.edit(call)
@@ -436,8 +428,10 @@ def _hash32(x: Tensor) -> Tensor:
     return x ^ x >> 16
 
 
-def _sample(logits: Tensor, temperature: float, top_k: int, top_p: float, key: int) -> int:
+def _sample(logits: Tensor, sampling: Sampling, row: int) -> int:
     """Samples one token id, or returns -1 if the largest logit is not finite."""
+    temperature, top_p = float(sampling.temperature[row]), float(sampling.top_p[row])
+    top_k, key = int(sampling.top_k[row]), int(sampling.keys[row])
     max_logit = logits.max()
     if not max_logit.isfinite():
         return -1

@@ -197,7 +197,7 @@ def report(launch):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("sm", type=int, top_k=GPUS)
+    parser.add_argument("sm", type=int, choices=GPUS)
     parser.add_argument("--covering", action="store_true", help="only the heaviest of each case")
     arguments = parser.parse_args()
     target(arguments.sm)
