@@ -349,8 +349,8 @@ def _lower(value: object) -> Any:
             cache_format = _CACHE_FORMATS[shape.dtype.itemsize]
             return _native.Cache(cache_format, data.data_ptr(), *sizes, *scales)
         case Batch(sequences, row_starts, positions, slots, table_starts, tables):
-            lists = map(_lower, (sequences, row_starts, positions, slots, table_starts, tables))
-            return _native.Batch(*lists)
+            metadata = sequences, row_starts, positions, slots, table_starts, tables
+            return _native.Batch(*map(_lower, metadata))
         case MambaParams():
             vectors = value.conv_weight, value.conv_bias, value.dt_bias, value.A, value.D
             sizes = value.heads, value.head_dim, value.state_size, value.conv_kernel
