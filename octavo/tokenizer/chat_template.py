@@ -1,7 +1,8 @@
 """Renders a conversation with the model's chat template, so that every message reaches the model.
 
 Templates differ in what they drop or refuse: a late system message, two user turns in a row, tools.
-Small sample conversations show what this one cannot take, and `history` rewrites only that.
+Probing the template with small sample conversations shows what it cannot take, and `history`
+rewrites only that. The same samples show the model's tool call format.
 """
 
 import contextlib
@@ -12,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 
 from octavo.errors import RequestError, one_line
 from octavo.tokenizer import chat_formats, history
-from octavo.tokenizer.chat_formats import END_THINK, HERMES, LLAMA, MISTRAL, THINK, CallFormat
-from octavo.tokenizer.tool_parser import Thought
-from octavo.tokenizer.types import Conversation, Json, Tools
+from octavo.tokenizer.chat_formats import HERMES, THINK_TAGS
+from octavo.tokenizer.types import Conversation, Json, OutputSyntax, Tools
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
 
+# For a template that has no tools of its own. It teaches the model the Hermes format.
 _TOOLS_PROMPT = """\
 You can call these functions, each described by a line of JSON:
 <tools>
@@ -29,26 +30,44 @@ Call one like this, and its result will come back inside <tool_response> tags:
 {{"name": "the function's name", "arguments": {{"a parameter": "its value"}}}}
 </tool_call>"""
 _BARE_FUNCTION = {"description": "", "parameters": {"type": "object", "properties": {}}}
-_ROLES = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}
-_ROLES |= dict.fromkeys("ecx", "assistant")
+# A sample conversation is a string with a letter for each message: system, user, assistant or tool
+# result. The assistant's message may also be e for empty, c for a call, or x for text and a call.
+_ROLES = {"s": "system", "u": "user", "t": "tool"} | dict.fromkeys("aecx", "assistant")
+_ENDING_CHARACTERS = 64  # of a prompt, enough for a reasoning mark and the white space after it
 
 
-class Chat:
-    def __init__(self, tokenizer: "TokenizersBackend", template: str | None) -> None:
-        self._tokenizer, self._template = tokenizer, template
-        self._source = str(template or tokenizer.chat_template)
-        self.thinks = END_THINK in self._source
-        self._takes = functools.cache(self._keeps_every_message)
+class ChatTemplate:
+    """A model's chat template, with the chat formats that were detected in it.
+
+    `override` is the source of a template to use in place of the tokenizer's own.
+    """
+
+    def __init__(self, tokenizer: "TokenizersBackend", override: str | None) -> None:
+        self._tokenizer, self.override = tokenizer, override
+        self._source = str(override or tokenizer.chat_template)
+        self._accepts = functools.cache(self._keeps_every_message)
         # Under one of these names, a variable would be an instruction to transformers.
         parameters = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = parameters.keys() - {"documents"} | {"self", "messages", "conversations"}
+        self._content_parts = False
+        if not self._keeps_every_message(False, "u"):
+            # Some vision templates read only content that is a list of parts. Try that form, and
+            # keep it if it works.
+            self._content_parts = True
+            self._content_parts = self._keeps_every_message(False, "u")
 
-    @property
-    def calls(self) -> CallFormat:
-        return self._own_calls or HERMES
+        reasoning = chat_formats.detect_reasoning_format(self._source)
+        self.has_reasoning = reasoning is not None
+        self.reasoning_format = reasoning or THINK_TAGS
+        # The template's own format counts only if the template also lists the tools.
+        sample = self._render_sample("uct", with_tools=True)
+        detected = chat_formats.detect_tool_call_format(sample, "called_tool")
+        self._own_format = detected if "offered_tool" in sample else None
+        self.tool_call_format = self._own_format or HERMES
 
     def render(self, conversation: Conversation) -> str:
-        if not (self._template or self._tokenizer.chat_template):
+        """Returns the prompt's text. Raises `RequestError` if the template refuses it."""
+        if not (self.override or self._tokenizer.chat_template):
             raise RequestError(
                 "This model has no chat template. Start the server with --chat-template, "
                 "or use /v1/completions.",
@@ -56,8 +75,8 @@ class Chat:
             )
         for name in self._reserved & conversation.variables.keys():
             raise RequestError(f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
-        messages = self._fit(conversation.messages, conversation.tools)
-        specs = conversation.tools.specs if conversation.tools and self._own_calls else None
+        messages = self._adapt_history(conversation.messages, conversation.tools)
+        specs = conversation.tools.specs if conversation.tools and self._own_format else None
         options = {
             "add_generation_prompt": conversation.ending == "new turn",
             "continue_final_message": conversation.ending == "continued",
@@ -70,119 +89,100 @@ class Chat:
         messages = [{"reasoning_content": ""} | message for message in messages]
         with contextlib.suppress(RequestError):
             return self._apply(messages, specs, **options)
-        # Some know only a few efforts, and agents send one that their user did not choose.
+        # Some know only a few values of this, and agents send one that their user did not choose.
         options.pop("reasoning_effort", None)
         return self._apply(messages, specs, **options)
 
     def structure(self) -> str:
-        """Text that holds every mark that the template, or the prompt for tools, may write."""
-        samples = (self._render_sample(shape, "c" in shape) for shape in ("suau", "uau", "ucta"))
+        """Returns text with every mark that the template, or the prompt for tools, may write."""
+        samples = (self._render_sample(each, "c" in each) for each in ("suau", "uau", "ucta"))
         return "\n".join([self._source, *samples, _TOOLS_PROMPT, "</tool_response>"])
 
-    def thought(self, conversation: Conversation, rendered: str) -> Thought:
-        """Whether the answer begins inside a thought, or may begin one."""
+    def output_syntax(self, conversation: Conversation, rendered: str) -> OutputSyntax:
+        """Tells from the prompt's end whether the answer starts in reasoning, or may begin some."""
+        start, end = form = self.reasoning_format
         if conversation.ending == "continued":
-            said = conversation.messages[-1]["content"]
-            return "open" if said.lstrip().startswith(THINK) and END_THINK not in said else "none"
-        ending = rendered[-64:].rstrip()
-        if ending.endswith(THINK):
-            return "open"
-        return "none" if ending.endswith(END_THINK) else "optional"
+            prefill = conversation.messages[-1]["content"]
+            is_open = prefill.lstrip().startswith(start) and end not in prefill
+            return OutputSyntax("open" if is_open else "none", None, form)
+        ending = rendered[-_ENDING_CHARACTERS:].rstrip()
+        if ending.endswith(start):
+            return OutputSyntax("open", None, form)
+        return OutputSyntax("none" if ending.endswith(end) else "optional", None, form)
 
-    def _fit(self, messages: list[Json], tools: Tools | None) -> list[Json]:
-        """Rewrites what the template would drop or refuse."""
-        calls = self._own_calls
-        takes = functools.partial(self._takes, bool(tools and calls))
-        if calls is None:
+    def _adapt_history(self, messages: list[Json], tools: Tools | None) -> list[Json]:
+        """Rewrites what the template would drop or refuse.
+
+        `takes` tells whether the template keeps all of some sample conversations, in the letters
+        of `_ROLES`. For example, "us" is a user's message and then a system message.
+        """
+        form = self._own_format
+        takes = functools.partial(self._accepts, bool(tools and form))
+        if form is None:
             if tools or any("tool_calls" in m for m in messages) or not takes("ut", "uat", "uatu"):
-                messages = history.write_out_tool_use(messages)
+                messages = history.tool_use_as_text(messages)
             messages = _with_tools_prompt(messages, tools) if tools else messages
         elif not takes("uxt"):
             messages = history.split_text_from_calls(messages)
         if not takes("ssu", "us", "usau", "uasu", "suasu", "suaus"):
             messages = history.fold_system_messages(messages, keep_first=takes("su", "suau"))
         # Mistral writes the system prompt into the last message, and only if that is the user's.
-        if messages[-1]["role"] != "user" and not takes("suct" if calls else "sua"):
+        if messages[-1]["role"] != "user" and not takes("suct" if form else "sua"):
             messages = history.fold_system_messages(messages, keep_first=False)
         if not takes("s"):
             messages = history.add_user_turn(messages)
-        if not takes("uu", "uaau", "au", "ctu" if calls else "au"):
+        if not takes("uu", "uaau", "au", "ctu" if form else "au"):
             messages = history.alternate_roles(messages)
         if not takes("ueu"):
             messages = history.fill_empty_turns(messages)
-        if calls is LLAMA:
-            messages = history.one_call_a_message(messages)
-        elif calls in MISTRAL:
+        if form and form.one_call_per_message:
+            messages = history.one_call_per_message(messages)
+        if form and form.short_call_ids:
             messages = history.shorten_call_ids(messages)
         if len(messages) > 2 and not takes("uau") and self._render_sample("uau", False):
             raise RequestError("This model's chat template leaves out earlier turns.", "messages")
         return messages
 
-    def _keeps_every_message(self, with_tools: bool, *shapes: str) -> bool:
-        """Whether each sample conversation renders, with its tools and all its messages' text."""
-        for shape in shapes:
-            rendered = self._render_sample(shape, with_tools)
-            if not (rendered and all(m["content"] in rendered for m in _sample(shape))):
+    def _keeps_every_message(self, with_tools: bool, *samples: str) -> bool:
+        """Tells whether each sample renders, with its tools and the text of all its messages."""
+        for letters in samples:
+            rendered = self._render_sample(letters, with_tools)
+            if not (rendered and all(m["content"] in rendered for m in _sample(letters))):
                 return False
             if with_tools and "offered_tool" not in rendered:
                 return False
-            if "c" in shape and "called_tool" not in rendered:
+            if "c" in letters and "called_tool" not in rendered:
                 return False
         return True
 
-    def _render_sample(self, shape: str, with_tools: bool) -> str:
-        """Empty if the template refuses it."""
+    def _render_sample(self, letters: str, with_tools: bool) -> str:
+        """Renders a sample conversation. The result is empty if the template refuses it."""
         offered = {"type": "function", "function": _BARE_FUNCTION | {"name": "offered_tool"}}
         try:
-            return self._apply(_sample(shape), [offered] if with_tools else None)
+            return self._apply(_sample(letters), [offered] if with_tools else None)
         except RequestError:
             return ""
 
     def _apply(self, messages: list[Json], specs: list[Json] | None, **options: Any) -> str:
-        return self._run(
-            history.as_parts(messages) if self._needs_parts else messages, specs, **options
-        )
-
-    def _run(self, messages: list[Json], specs: list[Json] | None, **options: Any) -> str:
+        """Runs the template, with the messages' content in the form that it reads."""
+        if self._content_parts:
+            messages = history.as_content_parts(messages)
         try:
-            return str(
-                self._tokenizer.apply_chat_template(
-                    messages, specs, chat_template=self._template, tokenize=False, **options
-                )
+            text = self._tokenizer.apply_chat_template(
+                messages, specs, chat_template=self.override, tokenize=False, **options
             )
         except Exception as error:  # a template is a program, and may raise anything
-            raise RequestError(
-                f"the chat template refused these messages: {one_line(error)[:500]}", "messages"
-            ) from error
-
-    @functools.cached_property
-    def _needs_parts(self) -> bool:
-        def shows(messages: list[Json]) -> bool:
-            try:
-                return question["content"] in self._run(messages, None)
-            except RequestError:
-                return False
-
-        (question,) = _sample("u")
-        return not shows([question]) and shows(history.as_parts([question]))
-
-    @functools.cached_property
-    def _own_calls(self) -> CallFormat | None:
-        """The format in which the template writes a call, if it also lists the tools."""
-        rendered = self._render_sample("uct", True)
-        told = "offered_tool" in rendered
-        return chat_formats.recognise(rendered, "called_tool") if told else None
+            message = f"the chat template refused these messages: {one_line(error)[:500]}"
+            raise RequestError(message, "messages") from error
+        return str(text)
 
 
-def _sample(shape: str) -> list[Json]:
-    """A conversation with a message for each letter: system, user, assistant or tool result.
-
-    The assistant's turn may also be e for empty, c for a call, or x for text and a call.
-    """
+def _sample(letters: str) -> list[Json]:
+    """Builds a sample conversation from the letters of `_ROLES`."""
     function = {"name": "called_tool", "arguments": {"key": "value"}}
     call = {"id": "a" * 9, "type": "function", "function": function}
     messages: list[Json] = []
-    for place, letter in enumerate(shape):
+    for place, letter in enumerate(letters):
         text = "" if letter in "ec" else f"90210{place}"  # digits survive a change of case
         messages.append({"role": _ROLES[letter], "content": text})
         if letter in "cx":
@@ -193,8 +193,10 @@ def _sample(shape: str) -> list[Json]:
 
 
 def _with_tools_prompt(messages: list[Json], tools: Tools) -> list[Json]:
+    """Describes the tools at the end of the system prompt."""
     lines = (json.dumps(spec["function"], ensure_ascii=False) for spec in tools.specs)
-    prompt, (first, *rest) = _TOOLS_PROMPT.format(tools="\n".join(lines)), messages
+    prompt = _TOOLS_PROMPT.format(tools="\n".join(lines))
+    first, *rest = messages
     if first["role"] == "system":
         return [first | {"content": f"{first['content']}\n\n{prompt}"}, *rest]
     return [{"role": "system", "content": prompt}, *messages]

@@ -1,7 +1,11 @@
-"""Keeps what a client types from becoming the tokens that give a prompt its structure.
+"""Prevents special-token injection: control tokens that a client types stay ordinary text.
 
-Typed control tokens hide behind secret names while the template runs. The template's own then get
-other secret names, and the typed ones return for a tokeniser that knows only those names.
+Control tokens, such as `<|im_start|>`, give a prompt its structure, and only the chat template may
+write them. A conversation that contains one is tokenized in three steps:
+
+1. `hide` replaces each typed control token by a secret alias, and then the template runs.
+2. `encode` gives the control tokens that the template wrote other aliases, and restores the typed.
+3. A copy of the tokenizer, which knows control tokens only by those other aliases, splits the text.
 """
 
 import functools
@@ -14,31 +18,40 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
-from octavo.tokenizer.chat_formats import END_THINK, THINK
+from octavo.tokenizer.chat_formats import HERMES
+from octavo.tokenizer.chat_template import ChatTemplate
 from octavo.tokenizer.types import Conversation, Json
+from octavo.tokenizer.vocabulary import token_name_pattern
 
-# The model writes these into its own text, which a client sends back as it got it.
-_ASSISTANTS_OWN = THINK, END_THINK, "<tool_call>", "</tool_call>"
-_MARK = re.compile(r"[^\w\s].*\w|\w.*[^\w\s]")  # unlike added words and runs of white space
+# Punctuation with a word. It tells a mark from added tokens that are words or runs of white space.
+_MARK = re.compile(r"[^\w\s].*\w|\w.*[^\w\s]")
 
 
 class ControlTokens:
-    """The special tokens, and the other added tokens that occur in the template's `structure`."""
+    """One model's control tokens, and the means to tokenize typed ones as text.
 
-    def __init__(self, tokenizer: Tokenizer, structure: str) -> None:
+    They are its special tokens, the marks of reasoning and of Hermes tool calls, and other added
+    tokens that the chat template may write.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
+        # The model writes these into its own text, which a client sends back as it got it. So in
+        # an assistant's message they stay tokens.
+        self._assistant_marks = (*template.reasoning_format, *HERMES.special_tokens)
+        structure = template.structure()
         self._tokenizer, self._secret = tokenizer, secrets.token_hex(12)
         self._tokens = {
             index: token
             for index, token in tokenizer.get_added_tokens_decoder().items()
             if token.special
-            or token.content in _ASSISTANTS_OWN
+            or token.content in self._assistant_marks
             or (token.content in structure and _MARK.search(token.content))
         }
         self.ids = {token.content: index for index, token in self._tokens.items()}
-        names = sorted(self.ids, key=len, reverse=True)
-        self._pattern = re.compile("|".join(map(re.escape, names)) or "(?!)")
+        self._pattern = token_name_pattern(self.ids)
 
     def hide(self, conversation: Conversation) -> Conversation:
+        """Replaces control tokens by aliases in the messages, the tools and the variables."""
         tools = conversation.tools
         return replace(
             conversation,
@@ -48,7 +61,7 @@ class ControlTokens:
         )
 
     def encode(self, rendered: str, encode: Callable[[Tokenizer, str], list[int]]) -> list[int]:
-        """The ids of what the template made of a hidden conversation."""
+        """Tokenizes, by calling `encode`, what the template made of a hidden conversation."""
         text = re.sub(
             self._alias("typed", r"(\d+)"),
             lambda match: self._tokens[int(match[1])].content,
@@ -60,7 +73,7 @@ class ControlTokens:
     def _hide_message(self, message: Json) -> Json:
         hidden: Json = self._hide(message)
         if message["role"] == "assistant":
-            hidden["content"] = self._rename(message["content"], "typed", but=_ASSISTANTS_OWN)
+            hidden["content"] = self._rename(message["content"], "typed", self._assistant_marks)
         return hidden
 
     def _hide(self, value: Any) -> Any:
@@ -73,15 +86,16 @@ class ControlTokens:
     def _alias(self, kind: str, token: int | str) -> str:
         return f"{kind}{self._secret}x{token}x"
 
-    def _rename(self, text: str, kind: str, but: Collection[str] = ()) -> str:
+    def _rename(self, text: str, kind: str, keep: Collection[str] = ()) -> str:
+        """Replaces each control token that is not in `keep` by its alias of this kind."""
         return self._pattern.sub(
-            lambda match: match[0] if match[0] in but else self._alias(kind, self.ids[match[0]]),
+            lambda match: match[0] if match[0] in keep else self._alias(kind, self.ids[match[0]]),
             text,
         )
 
     @functools.cached_property
     def _literal(self) -> tuple[Tokenizer, dict[int | None, int]]:
-        """A tokeniser that reads control tokens as text, and the real id of each secret name."""
+        """A tokenizer that reads control tokens as text, and the real id for each alias's id."""
         described = json.loads(self._tokenizer.to_str())
         for entry in described["added_tokens"]:
             entry["special"] = entry["id"] in self._tokens

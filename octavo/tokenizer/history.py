@@ -1,6 +1,7 @@
-"""Rewrites of a conversation, for chat templates that would drop or refuse some of its messages.
+"""Rewrites a chat history for templates that would drop or refuse some of its messages.
 
-Each keeps every message's text, and leaves a conversation that does not need it as it is.
+Each rewrite keeps every message's text, and leaves a conversation that does not need it as it is.
+`ChatTemplate` decides which ones a template needs.
 """
 
 import hashlib
@@ -10,12 +11,16 @@ import json
 from octavo.tokenizer.types import Json
 
 _FILLER = "..."  # the text of a turn that a template insists on
+_SHORT_ID_LENGTH = 9
 
 
 def fold_system_messages(messages: list[Json], keep_first: bool) -> list[Json]:
-    """Moves system messages into the nearest user turn or tool result, where they stand."""
+    """Merges each system message into the user turn or tool result next to it.
+
+    With `keep_first`, those that open the conversation become one system message instead.
+    """
     folded: list[Json] = []
-    unplaced = ""
+    unplaced = ""  # system text that waits for the next user turn
     for message in messages:
         role, before = message["role"], folded[-1]["role"] if folded else None
         if role == "system" and before not in (None, "assistant"):
@@ -32,7 +37,10 @@ def fold_system_messages(messages: list[Json], keep_first: bool) -> list[Json]:
 
 
 def alternate_roles(messages: list[Json]) -> list[Json]:
-    """Makes the user and the assistant take turns, the user first. Tool use is no turn."""
+    """Makes the user and the assistant take turns, the user first.
+
+    Turns of one role in a row are merged. Tool calls and their results do not count as turns.
+    """
     turns: list[Json] = []
     expected = "user"
     for message in messages:
@@ -51,7 +59,7 @@ def alternate_roles(messages: list[Json]) -> list[Json]:
 
 
 def add_user_turn(messages: list[Json]) -> list[Json]:
-    """Gives a conversation without a user's turn one, after its system messages."""
+    """Adds a user turn after the system messages, if the conversation has none."""
     if any(message["role"] == "user" for message in messages):
         return messages
     system = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
@@ -59,6 +67,7 @@ def add_user_turn(messages: list[Json]) -> list[Json]:
 
 
 def fill_empty_turns(messages: list[Json]) -> list[Json]:
+    """Puts filler text into each empty turn of the user or the assistant."""
     return [
         message | {"content": _FILLER} if _is_turn(message) and not message["content"] else message
         for message in messages
@@ -76,8 +85,8 @@ def split_text_from_calls(messages: list[Json]) -> list[Json]:
     return split
 
 
-def one_call_a_message(messages: list[Json]) -> list[Json]:
-    """Splits parallel calls, which Llama 3's templates refuse."""
+def one_call_per_message(messages: list[Json]) -> list[Json]:
+    """Gives each parallel call a message of its own, as Llama 3's templates demand."""
     split: list[Json] = []
     for message in messages:
         split += [message | {"tool_calls": [c]} for c in message.get("tool_calls", ())] or [message]
@@ -88,8 +97,8 @@ def shorten_call_ids(messages: list[Json]) -> list[Json]:
     """Gives each call an id of nine letters and digits, as Mistral's templates demand."""
 
     def short(call_id: str) -> str:
-        fits = len(call_id) == 9 and call_id.isalnum()
-        return call_id if fits else hashlib.sha256(call_id.encode()).hexdigest()[:9]
+        fits = len(call_id) == _SHORT_ID_LENGTH and call_id.isalnum()
+        return call_id if fits else hashlib.sha256(call_id.encode()).hexdigest()[:_SHORT_ID_LENGTH]
 
     def shortened(message: Json) -> Json:
         if calls := message.get("tool_calls"):
@@ -101,24 +110,24 @@ def shorten_call_ids(messages: list[Json]) -> list[Json]:
     return list(map(shortened, messages))
 
 
-def write_out_tool_use(messages: list[Json]) -> list[Json]:
+def tool_use_as_text(messages: list[Json]) -> list[Json]:
     """Turns calls into the assistant's text, and results into the user's, in Hermes's format."""
     plain: list[Json] = []
-    for results, run in itertools.groupby(messages, lambda m: m["role"] == "tool"):
-        if results:
+    for are_results, run in itertools.groupby(messages, lambda m: m["role"] == "tool"):
+        if are_results:
             texts = (f"<tool_response>\n{m['content']}\n</tool_response>" for m in run)
             plain.append({"role": "user", "content": "\n".join(texts)})
         else:
-            plain += map(_with_written_calls, run)
+            plain += map(_calls_as_text, run)
     return plain
 
 
-def as_parts(messages: list[Json]) -> list[Json]:
+def as_content_parts(messages: list[Json]) -> list[Json]:
     """Wraps each text in a list of parts, the only form that some vision templates read."""
     return [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
 
 
-def _with_written_calls(message: Json) -> Json:
+def _calls_as_text(message: Json) -> Json:
     calls = [
         f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>"
         for call in message.get("tool_calls", ())

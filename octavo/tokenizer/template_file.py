@@ -1,4 +1,4 @@
-"""The chat template that --chat-template names."""
+"""Loads the chat template that --chat-template names, and refuses a broken one at startup."""
 
 import json
 import re
@@ -38,6 +38,7 @@ def read_template(name: str) -> str:
 
 
 def _unwrap(text: str) -> str:
+    """Returns the template in a file's text, which is either Jinja or JSON."""
     if not _JSON_START.match(text):
         # Blank lines that an editor left after the last statement would end every prompt.
         return text.rstrip() if text.rstrip().endswith("%}") else text
@@ -53,6 +54,7 @@ def _unwrap(text: str) -> str:
 
 
 def _check(template: str) -> None:
+    """Raises if the template does not parse, or shows a common mistake of copying and pasting."""
     if template.lstrip().startswith("```"):
         raise ValueError("it begins with a Markdown code fence")
     # Only transformers knows the `generation` tag; for the syntax, any block will do.

@@ -26,6 +26,8 @@ def _template(each, before="", after=""):
 
 
 class Family(NamedTuple):
+    """A model family's chat template, and an answer with tool calls in its format."""
+
     template: str | None
     said: str  # a call of `weather`, then one of `clock`
 

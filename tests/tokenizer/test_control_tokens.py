@@ -56,7 +56,7 @@ def test_a_typed_mark_is_ordinary_text(tokenizer, encoders, template, typed, pla
     assert typed in tokenizer.decode(ids)
 
 
-def test_other_added_tokens_and_the_assistants_own_thought_stay_tokens(tokenizer, encoders):
+def test_other_added_tokens_and_the_assistants_own_reasoning_stay_tokens(tokenizer, encoders):
     messages = [
         {"role": "user", "content": "".join(WORDS)},
         {"role": "assistant", "content": "Hm.</think>Yes."},

@@ -1,3 +1,5 @@
+"""Incremental detokenization gives transformers' text, and ends it at stop strings."""
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -13,7 +15,7 @@ def token_bytes(tokenizer):
 
 
 def stream(token_bytes, chunks, stops=()):
-    """The pieces of text, and how many tokens led to a stop string."""
+    """Returns the text of each chunk, and how many tokens it took to reach a stop string."""
     state, pieces, used = DecodeState(), [], 0
     for index, tokens in enumerate(chunks):
         job = DecodeJob(tokens, state, tuple(stops), index == len(chunks) - 1)

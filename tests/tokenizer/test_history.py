@@ -25,7 +25,7 @@ def render(tokenizer, request):
 
 
 def history(letters):
-    """The messages, and the texts in them."""
+    """Returns the messages that the letters stand for, and the texts in them."""
     messages, texts = [], []
 
     def text():

@@ -1,3 +1,5 @@
+"""Prompts get the same token ids as in transformers, and unusable ones are refused."""
+
 import shutil
 
 import pytest

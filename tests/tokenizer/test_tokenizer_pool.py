@@ -1,4 +1,4 @@
-"""No request holds the tokenizer's threads against a much smaller one."""
+"""A prompt never waits for a tokenizer thread behind a much larger one."""
 
 import asyncio
 import threading
@@ -10,7 +10,7 @@ from octavo.tokenizer.tokenizer_pool import TokenizerPool
 from octavo.tokenizer.types import Encoded, EncodeJob
 
 
-class Held(PromptTokenizer):
+class GatedTokenizer(PromptTokenizer):
     """Notes the first letter of each text, and holds those with an "x" until `gate` opens."""
 
     def __init__(self):
@@ -32,12 +32,12 @@ def jobs(letter, *sizes):
     [([7_000_000], 300_000), ([7_000_000], 50), ([4000] * 1024, 50)],
     ids=range(3),
 )
-def test_a_text_is_tokenised_while_far_larger_requests_are(large, small):
+def test_a_text_is_tokenized_while_far_larger_requests_are(large, small):
     async def main():
-        lanes = TokenizerPool(encoder := Held())
-        held = asyncio.gather(*(lanes.encode(jobs("x", *large)) for _ in range(5)))
+        pool = TokenizerPool(encoder := GatedTokenizer())
+        held = asyncio.gather(*(pool.encode(jobs("x", *large)) for _ in range(5)))
         await asyncio.sleep(0)
-        await lanes.encode(jobs("s", small))
+        await pool.encode(jobs("s", small))
         encoder.gate.set()
         assert encoder.order[0] == "s"
         assert [[each.ids[0] for each in prompts] for prompts in await held] == [large] * 5
@@ -47,9 +47,9 @@ def test_a_text_is_tokenised_while_far_larger_requests_are(large, small):
 
 def test_a_medium_text_goes_between_the_prompts_of_a_large_request():
     async def main():
-        lanes = TokenizerPool(encoder := Held())
+        pool = TokenizerPool(encoder := GatedTokenizer())
         both = asyncio.gather(
-            lanes.encode(jobs("x", *[4000] * 1024)), lanes.encode(jobs("m", 300_000))
+            pool.encode(jobs("x", *[4000] * 1024)), pool.encode(jobs("m", 300_000))
         )
         await asyncio.sleep(0)
         encoder.gate.set()

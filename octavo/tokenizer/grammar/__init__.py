@@ -1,1 +1,4 @@
-"""Compiles JSON schemas and tool definitions into llguidance grammars."""
+"""Compiles structured output and tool definitions into llguidance grammars. Start at `compiler`.
+
+The engine applies a grammar, as a mask on the logits, in `engine/sample/structured_output.py`.
+"""

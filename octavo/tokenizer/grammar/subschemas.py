@@ -1,4 +1,4 @@
-"""The schemas inside a JSON schema, and the references between them."""
+"""Walks the schemas inside a JSON schema, and resolves the references between them."""
 
 import json
 import urllib.parse
@@ -7,22 +7,25 @@ from typing import Any
 
 from octavo.tokenizer.types import Json
 
-REMARKS = {"title", "description", "default", "examples"}
+ANNOTATIONS = {"title", "description", "default", "examples"}  # they constrain nothing
+DEFINITIONS = "$defs", "definitions"
+# Keywords whose value is one schema, a list of schemas, or an object of schemas by name.
 _HOLD_ONE = "items", "additionalProperties", "additionalItems"
 _HOLD_LISTS = "anyOf", "oneOf", "allOf", "prefixItems", "items"
-DEFINITIONS = "$defs", "definitions"
 _HOLD_NAMED = "properties", "patternProperties", *DEFINITIONS
 
 
 def nodes(schema: Json) -> Iterator[Json]:
+    """Yields the schema and every schema inside it. The caller may change each as it comes."""
     pending = [schema]
     while pending:
-        yield (node := pending.pop())
+        node = pending.pop()
+        yield node
         pending += (child for _, child in _children(node))
 
 
 def _children(node: Json) -> Iterator[tuple[tuple[str, ...], Json]]:
-    """The schemas directly inside a node, each with the keys that lead to it."""
+    """Yields the schemas directly inside a node, each with the keys that lead to it."""
     for key, held in node.items():
         if key in _HOLD_ONE and isinstance(held, dict):
             yield (key,), held
@@ -33,7 +36,7 @@ def _children(node: Json) -> Iterator[tuple[tuple[str, ...], Json]]:
 
 
 def with_pointers(schema: Json) -> Json:
-    """A copy with no $id, in which each reference is a JSON pointer from the root."""
+    """Returns a copy with no $id, in which each reference is a JSON pointer from the root."""
     schema = _copy(schema)
     pointers, referring = {"": "#"}, []  # by URI; nodes, each with its base URI
     pending = [(schema, "#", "")]
@@ -59,7 +62,7 @@ def with_pointers(schema: Json) -> Json:
 
 
 def _absolute(reference: str, base: str) -> tuple[str, str]:
-    """The URI that a reference means, and its fragment."""
+    """Returns the URI that a reference means, and its fragment."""
     uri, _, fragment = reference.partition("#")
     try:
         return urllib.parse.urljoin(base, uri), fragment
@@ -68,7 +71,7 @@ def _absolute(reference: str, base: str) -> tuple[str, str]:
 
 
 def target_of(reference: Any, root: Json) -> Json | None:
-    """The schema that a JSON pointer leads to."""
+    """Returns the schema that a JSON pointer leads to, or None for any other reference."""
     if not (isinstance(reference, str) and reference.partition("/")[0] == "#"):
         return None
     target: Any = root
@@ -83,7 +86,7 @@ def target_of(reference: Any, root: Json) -> Json | None:
 
 
 def standalone(node: Json, root: Json) -> Json:
-    """A part of the root as a schema of its own, with only the definitions that it needs."""
+    """Returns a part of the root as a schema of its own, with just the definitions it needs."""
     names: dict[str, str] = {}  # by reference
     definitions: Json = {}
     schema = _without_definitions(node)
@@ -101,14 +104,15 @@ def standalone(node: Json, root: Json) -> Json:
 
 
 def _without_definitions(node: Json) -> Json:
+    """Returns a copy with no definitions or annotations at any depth."""
     copied = _copy({key: value for key, value in node.items() if key not in DEFINITIONS})
     for each in nodes(copied):
-        for key in (*DEFINITIONS, *REMARKS):
+        for key in (*DEFINITIONS, *ANNOTATIONS):
             each.pop(key, None)
     return copied
 
 
 def _copy(schema: Json) -> Json:
-    """Unlike `deepcopy`, it leaves no node in two places, where it would be rewritten twice."""
+    """Copies a schema. `deepcopy` would keep a shared node shared, to be rewritten twice."""
     copied: Json = json.loads(json.dumps(schema))
     return copied

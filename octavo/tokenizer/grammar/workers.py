@@ -1,6 +1,15 @@
-"""Writes and tries out grammars in child processes, which a time limit can end.
+"""Compiles grammars in child processes, each with a time limit.
 
-A small grammar can take hours to convert or compile, in code that a thread cannot be taken out of.
+A small grammar can take hours to compile, or overflow the stack, in native code that a thread
+cannot interrupt. In a child process it costs only its own request.
+
+The pool is written here because users would lose something with either of the standard library's:
+
+- When one worker dies, `ProcessPoolExecutor` fails every job in the pool, and
+  `multiprocessing.Pool` never answers the lost one. Neither can end a single job. Here one client's
+  grammar fails alone, and the exit status tells one that is too complex from a stalled worker.
+- Their workers either fork a process that has threads or import the parent's `__main__` again.
+- A `ProcessPoolExecutor`'s workers outlive a replica that is killed. These end with their stdin.
 """
 
 import asyncio
@@ -16,58 +25,63 @@ from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
 from octavo.errors import RequestError, UnavailableError
-from octavo.tokenizer.grammar.compiler import GrammarJob, write_grammar
-from octavo.tokenizer.tool_parser import Syntax
+from octavo.tokenizer.grammar.compiler import GrammarJob, compile_grammar
+from octavo.tokenizer.types import OutputSyntax
 
-Written = tuple[str, Syntax]
-CPU_SECONDS = 5.0
-_WALL_SECONDS = 30
-_WORKERS = 4
-_REMEMBERED = 64
+Compiled = tuple[str, OutputSyntax]
+CPU_SECONDS = 5.0  # for one grammar; CPU time, so that a busy machine refuses no more of them
+_WALL_SECONDS = 30  # for a worker that is frozen, and so uses no CPU time
+_MAX_WORKERS = 4
+_CACHED_GRAMMARS = 64
 
 
 class GrammarWorkers:
-    """A process starts when none is idle, and ends with its parent."""
+    """A pool of compiler processes, with an LRU cache of their results.
+
+    A process starts when none is idle. Use the pool from one event loop.
+    """
 
     def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(_WORKERS)
+        self._threads = ThreadPoolExecutor(_MAX_WORKERS)  # each waits for one process
         self._idle: queue.SimpleQueue[subprocess.Popen[bytes]] = queue.SimpleQueue()
-        self._recent: OrderedDict[bytes, Written] = OrderedDict()
+        self._cache: OrderedDict[bytes, Compiled] = OrderedDict()
 
-    async def write(self, job: GrammarJob) -> Written | RequestError:
+    async def compile(self, job: GrammarJob) -> Compiled:
+        """Runs `compile_grammar` in a worker. A cached grammar does not wait for a free one."""
         message = pickle.dumps((job, CPU_SECONDS))
-        if message not in self._recent:
-            loop = asyncio.get_running_loop()
-            answer = await loop.run_in_executor(self._threads, self._ask, message, job)
-            if isinstance(answer, RequestError):
-                return answer
-            self._recent[message] = answer
-            if len(self._recent) > _REMEMBERED:
-                self._recent.popitem(last=False)
-        self._recent.move_to_end(message)
-        return self._recent[message]
+        if message not in self._cache:
+            future = self._threads.submit(self._run_in_worker, message, job.field)
+            self._cache[message] = await asyncio.wrap_future(future)
+            if len(self._cache) > _CACHED_GRAMMARS:
+                self._cache.popitem(last=False)
+        self._cache.move_to_end(message)
+        return self._cache[message]
 
-    def _ask(self, message: bytes, job: GrammarJob) -> Written | RequestError:
-        worker = self._take()
+    def _run_in_worker(self, message: bytes, field: str) -> Compiled:
+        """Sends a pickled job to a worker, and blocks until that answers or dies."""
+        worker = self._take_worker()
         assert worker.stdin and worker.stdout
-        frozen = threading.Timer(_WALL_SECONDS, worker.kill)  # a stopped process uses no CPU time
-        frozen.start()
+        watchdog = threading.Timer(_WALL_SECONDS, worker.kill)
+        watchdog.start()
         try:
             worker.stdin.write(message)
             worker.stdin.flush()
-            answer: Written | RequestError = pickle.load(worker.stdout)
+            answer: Compiled | RequestError = pickle.load(worker.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
             worker.communicate()
             if worker.returncode == -signal.SIGKILL:
-                return UnavailableError("The grammar compiler stalled. Try again.")
-            reason = f"{job.field}: it is too complex to compile"  # in time, or on the stack
-            return RequestError(reason, job.field, "invalid_grammar")
+                raise UnavailableError("The grammar compiler stalled. Try again.") from None
+            reason = f"{field}: it is too complex to compile"  # it ran out of time or of stack
+            raise RequestError(reason, field, "invalid_grammar") from None
         finally:
-            frozen.cancel()
+            watchdog.cancel()
         self._idle.put(worker)
+        if isinstance(answer, RequestError):
+            raise answer
         return answer
 
-    def _take(self) -> subprocess.Popen[bytes]:
+    def _take_worker(self) -> subprocess.Popen[bytes]:
+        """Returns an idle worker that is still alive, or starts one."""
         with contextlib.suppress(queue.Empty):
             while (worker := self._idle.get_nowait()).poll() is not None:
                 worker.communicate()
@@ -81,14 +95,15 @@ class GrammarWorkers:
         )
 
 
-def _serve() -> None:
+def _worker_main() -> None:
+    """Compiles each job that comes on stdin, and writes its result or error to stdout."""
     with contextlib.suppress(EOFError):
         while True:
             job, seconds = pickle.load(sys.stdin.buffer)
             signal.setitimer(signal.ITIMER_PROF, seconds)  # unhandled, its signal ends the process
-            answer: Written | RequestError
+            answer: Compiled | RequestError
             try:
-                answer = write_grammar(job)
+                answer = compile_grammar(job)
             except RequestError as error:
                 answer = error
             signal.setitimer(signal.ITIMER_PROF, 0)
@@ -97,4 +112,4 @@ def _serve() -> None:
 
 
 if __name__ == "__main__":
-    _serve()
+    _worker_main()

@@ -1,27 +1,32 @@
-"""Finds a tool's parameters for the XML format of calls, which has one flat list of them.
+"""Flattens a tool's JSON schema into the one list of parameters that an XML tool call has.
 
-Where a schema has branches, the list takes what any of them takes.
+Where the schema has branches, the list allows whatever any of them allows.
 """
 
 import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from octavo.tokenizer.grammar import bare_values, schemas
+from octavo.tokenizer.grammar import schemas, xml_values
 from octavo.tokenizer.types import Json
 
 
 class Parameters(NamedTuple):
-    listed: Json  # each one's schema
+    """The parameters that a call may have."""
+
+    listed: Json  # each one's schema, by its name
     required: list[str]
-    others: Json | bool  # the schema of those that are not listed; True is any string
+    others: Json | bool  # the schema of unlisted ones; True allows any string, False none
 
 
 _ANY, _NONE = Parameters({}, [], True), Parameters({}, [], False)
 
 
 def parameters_of(root: Json, is_usable: Callable[[Json], bool]) -> Parameters:
-    """`is_usable` checks the parts that llguidance passed over when it accepted the root."""
+    """Returns the parameters of a schema that llguidance has accepted.
+
+    It has not looked at conditional parts such as `then`, so `is_usable` checks each of those.
+    """
     referenced: dict[str, Parameters] = {}
 
     def find(node: Any) -> Parameters:
@@ -30,29 +35,32 @@ def parameters_of(root: Json, is_usable: Callable[[Json], bool]) -> Parameters:
         unevaluated = node.get("unevaluatedProperties")
         if isinstance(unevaluated, dict) and is_usable(unevaluated):
             node = {"additionalProperties": unevaluated} | node
-        parts = [_own(node, root), *map(find, node.get("allOf", []))]
+        parts = [_declared(node, root), *map(find, node.get("allOf", []))]
         if reference := node.get("$ref"):
             if reference not in referenced:
                 referenced[reference] = _ANY  # in case it leads back here
                 referenced[reference] = find(schemas.resolved({"$ref": reference}, root))
             parts.append(referenced[reference])
         conditional = [each for each in _conditional(node) if is_usable(each)]
+        # A conditional part is a union with the empty schema, since it may not apply.
         for branches in node.get("anyOf"), node.get("oneOf"), conditional and [{}, *conditional]:
-            parts += [_either([*map(find, branches)], root)] if branches else []
-        return _all(parts)
+            if branches:
+                parts.append(_any_of([*map(find, branches)], root))
+        return _all_of(parts)
 
     return find(schemas.closed_at_top(schemas.resolved(root, root)))
 
 
 def _conditional(node: Json) -> list[Json]:
-    """The schemas that apply only to some calls."""
+    """Returns the schemas that apply only to some calls."""
     found = [node[key] for key in ("then", "else") if key in node]
     for key in "dependentSchemas", "dependencies":
         found += node[key].values() if isinstance(node.get(key), dict) else ()
     return [each for each in found if isinstance(each, dict)]
 
 
-def _own(node: Json, root: Json) -> Parameters:
+def _declared(node: Json, root: Json) -> Parameters:
+    """Returns the parameters that a node declares itself, without references or branches."""
     others = node.get("additionalProperties")
     unlisted = [*node.get("patternProperties", {}).values(), *([] if others is None else [others])]
     return Parameters(
@@ -62,8 +70,8 @@ def _own(node: Json, root: Json) -> Parameters:
     )
 
 
-def _all(parts: list[Parameters]) -> Parameters:
-    """Of the parts that describe a parameter, the first holds."""
+def _all_of(parts: list[Parameters]) -> Parameters:
+    """Merges parts that all apply. If several describe a parameter, the first one holds."""
     listed: Json = {}
     for part in parts:
         listed |= {key: node for key, node in part.listed.items() if key not in listed}
@@ -72,7 +80,8 @@ def _all(parts: list[Parameters]) -> Parameters:
     return Parameters(listed, required, others)
 
 
-def _either(branches: list[Parameters], root: Json) -> Parameters:
+def _any_of(branches: list[Parameters], root: Json) -> Parameters:
+    """Merges branches of which one applies. A parameter is required if all of them require it."""
     by_key: dict[str, list[Any]] = {}
     for branch in branches:
         for key, node in branch.listed.items():
@@ -85,12 +94,15 @@ def _either(branches: list[Parameters], root: Json) -> Parameters:
 
 
 def _union(nodes: list[Any], root: Json) -> Json | bool:
-    """What fits any of the schemas. If only some are bare strings, it is any bare string."""
+    """Returns a schema for what fits any of the nodes.
+
+    If some are unquoted strings and others are JSON, the result is True: any unquoted string.
+    """
     nodes = [*{json.dumps(node): node for node in nodes if node is not False}.values()]
     if len(nodes) < 2:
         return nodes[0] if nodes else False
     if True in nodes:
         return True
     flat = [b for node in nodes for b in (node["anyOf"] if node.keys() == {"anyOf"} else [node])]
-    *each, whole = (bare_values.spelling_of(n, root)[0] for n in [*nodes, {"anyOf": flat}])
+    *each, whole = (xml_values.encoding_of(n, root)[0] for n in [*nodes, {"anyOf": flat}])
     return True if whole == "json" and set(each) != {"json"} else {"anyOf": flat}

@@ -68,7 +68,7 @@ def test_json_cannot_run_on_in_white_space(rig):
         ({"guided_regex": "a{1,9}", "ignore_eos": True, "logit_bias": {2: 100}}, "a{9}"),
     ],
 )
-def test_each_of_vllms_spellings_holds(rig, extra, pattern):
+def test_each_of_vllms_structured_output_fields_is_enforced(rig, extra, pattern):
     for choice in choices(rig, 8, **extra):
         assert choice.finish_reason == "stop" and re.fullmatch(pattern, choice.message.content)
 
@@ -109,7 +109,7 @@ def test_a_grammar_that_takes_too_long_to_compile_or_to_follow_is_given_up(rig, 
 def test_a_frozen_compiler_is_ended_and_the_next_try_works(rig, monkeypatch):
     rig.stages.use_template(None)  # so that it has only one worker
     choices(rig, 1, guided_regex="a")
-    idle = rig.stages.lanes._grammars._idle
+    idle = rig.stages.tokenizer_pool._grammars._idle
     worker = idle.get()
     worker.send_signal(signal.SIGSTOP)
     idle.put(worker)
@@ -141,7 +141,7 @@ def test_others_are_answered_while_a_grammar_compiles(rig, monkeypatch):
 
 
 @pytest.mark.parametrize("text", ["fox says", " the fox", '{"a": "日本"}', "</s>"])
-def test_forced_text_is_spelt_exactly_with_sentencepiece(sentencepiece, text):
+def test_forced_text_is_tokenized_exactly_with_sentencepiece(sentencepiece, text):
     vocabulary = GrammarVocabulary(sentencepiece)
     ids = vocabulary.encode(text.encode())
     assert b"".join(vocabulary[token] for token in ids) == text.encode()

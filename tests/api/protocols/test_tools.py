@@ -77,7 +77,7 @@ def test_a_forced_call_fits_its_schema_whatever_the_model_wants(rig, family):
 
 
 @every_family
-def test_calls_may_follow_a_thought_and_a_cut_call_ends_with_length(rig, family):
+def test_calls_may_follow_reasoning_and_a_cut_call_ends_with_length(rig, family):
     if family.template:
         choice = chat(rig, f"<think>\nA <tool_call> helps.\n</think>\n\n{family.said}")
         assert (choice.message.reasoning_content, calls_of(choice)) == (
@@ -146,7 +146,7 @@ def test_the_prompt_has_the_ids_of_transformers_and_typed_special_tokens_stay_te
     [({}, "<think>\nHm.\n</think>\n\n"), ({"eager": True}, "Hm.\n</think>\n\n")],
 )
 @pytest.mark.parametrize("extra", [{}, {"guided_regex": "[0-9]+"}])
-def test_a_thought_is_split_off_and_is_free_of_the_answers_shape(
+def test_reasoning_is_split_off_and_is_not_held_to_the_structured_output(
     rig, family, variables, said, extra
 ):
     fields = {"tools": [], "extra_body": extra | {"chat_template_kwargs": variables}}
@@ -236,7 +236,7 @@ STRING = {"type": "string", "maxLength": 3}
         STRING | {"pattern": "^a$|b"},
     ],
 )
-def test_a_bare_xml_value_fits_its_schema_however_that_is_written(rig, family, parameter):
+def test_an_unquoted_xml_value_fits_its_schema_however_that_is_written(rig, family, parameter):
     schema = {"properties": {"a": parameter, "other": STRING}, "required": ["a"]}
     asked = {"model": "any", "messages": QUESTION, "n": 6, "seed": 0, "reasoning_effort": "none"}
     tools = [{"type": "function", "function": {"name": "weather", "parameters": schema}}]

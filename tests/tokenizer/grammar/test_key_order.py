@@ -11,8 +11,8 @@ from llguidance import LLMatcher, LLTokenizer
 
 from octavo.errors import RequestError
 from octavo.tokenizer.chat_formats import HERMES
-from octavo.tokenizer.grammar.compiler import GrammarJob, write_grammar
-from octavo.tokenizer.types import StructuredOutput, Tools
+from octavo.tokenizer.grammar.compiler import GrammarJob, compile_grammar
+from octavo.tokenizer.types import OutputSyntax, StructuredOutput, Tools
 from tests.support.schemas import SCHEMAS
 
 BYTES = LLTokenizer("byte")
@@ -26,8 +26,8 @@ def beside(third, **definitions):
 
 
 def grammar_of(schema, strict=False, lenient=False):
-    shape = StructuredOutput("json", schema, "schema", lenient, strict)
-    return write_grammar(GrammarJob(shape, None, HERMES, "none"))[0]
+    output = StructuredOutput("json", schema, "schema", lenient, strict)
+    return compile_grammar(GrammarJob(output, None, HERMES, OutputSyntax()))[0]
 
 
 def matcher_of(schema, strict=False, lenient=False):
@@ -95,7 +95,7 @@ def test_a_schema_that_is_too_much_work_keeps_its_order_and_spoils_no_other_tool
     specs = [
         {"function": {"name": n, "parameters": s}} for n, s in {"f": ring(80), "g": PAIR}.items()
     ]
-    grammar = write_grammar(GrammarJob(None, Tools(specs), HERMES, "none"))[0]
+    grammar = compile_grammar(GrammarJob(None, Tools(specs), HERMES, OutputSyntax()))[0]
     assert len(grammar) < 2 * len(json.dumps(specs))
     matcher = LLMatcher(BYTES, grammar, log_level=0)
     for name, arguments in ("f", {"p1": {"a1": "x"}}), ("g", B_FIRST):
@@ -104,7 +104,7 @@ def test_a_schema_that_is_too_much_work_keeps_its_order_and_spoils_no_other_tool
 
 
 def test_rules_that_are_too_many_for_llguidance_give_way_to_the_schemas_order(monkeypatch):
-    monkeypatch.setattr("octavo.tokenizer.grammar.any_order._MAX_STEPS", 10**9)
+    monkeypatch.setattr("octavo.tokenizer.grammar.key_order._MAX_STEPS", 10**9)
     matcher = matcher_of(ring(80))
     assert accepts(matcher, {"p0": {}, "p1": {}}) and not accepts(matcher, {"p1": {}, "p0": {}})
 

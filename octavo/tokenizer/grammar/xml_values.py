@@ -1,4 +1,9 @@
-"""How the XML format of tool calls writes a parameter: a string goes bare, without quotes."""
+"""Decides how an XML tool call encodes each parameter's value.
+
+A string is written without quotes, so only the schema can tell the parser whether `1` is a string
+or a number. llguidance's JSON schemas cannot describe such a string, so its constraints are written
+as regexes.
+"""
 
 import json
 from typing import Any
@@ -6,14 +11,16 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from octavo.tokenizer.grammar import schemas
-from octavo.tokenizer.tool_parser import Spelling
-from octavo.tokenizer.types import Json
+from octavo.tokenizer.types import Json, ValueEncoding
 
-_UNWRITABLE = {"anyOf", "oneOf", "allOf", "$ref"}
+_COMBINATORS = {"anyOf", "oneOf", "allOf", "$ref"}  # a branch that still has one is encoded as JSON
 
 
-def spelling_of(node: Json, root: Json) -> tuple[Spelling, list[Json]]:
-    """With the schemas that a string may fit, if the value is one. Anything doubtful is JSON."""
+def encoding_of(node: Json, root: Json) -> tuple[ValueEncoding, list[Json]]:
+    """Returns a value's encoding and, for a string, the schemas of which it must fit one.
+
+    A value that may be anything but a string or null is JSON, and so is any doubtful one.
+    """
     node = schemas.resolved(node, root)
     shared = {key: value for key, value in node.items() if key != "anyOf"}
     branches = [schemas.merged(shared, schemas.resolved(b, root)) for b in node.get("anyOf", [{}])]
@@ -25,18 +32,19 @@ def spelling_of(node: Json, root: Json) -> tuple[Spelling, list[Json]]:
     return "nullable" if "null" in every else "text", strings
 
 
-def is_possible(node: Json | bool) -> bool:
-    """False for a schema that plainly allows no value."""
+def is_satisfiable(node: Json | bool) -> bool:
+    """Returns False for a schema that plainly allows no value."""
     return node if isinstance(node, bool) else node.get("enum") != []
 
 
 def conditions_on(string: Json) -> list[str]:
-    """Lark terminals, each of which a bare string must match. ANY is any text."""
+    """Returns the Lark terminals that an unquoted string must all match. ANY is any text."""
     conditions = []
     if values := _values(string):
         conditions.append(" | ".join(json.dumps(v) for v in values if isinstance(v, str)))
     if pattern := string.get("pattern"):
-        # A schema searches for its pattern. A whole match is always a find.
+        # A schema's pattern may match anywhere in the string, but a terminal matches all of it.
+        # If the pattern may have an anchor, nothing is allowed on that side, which is always safe.
         before = "" if "^" in pattern.replace("[^", "") else "ANY"
         after = "" if "$" in pattern else "ANY"
         conditions.append(f"{before} /(?:{regex_to_lark(pattern, 'dw')})/ {after}")
@@ -47,14 +55,16 @@ def conditions_on(string: Json) -> list[str]:
 
 
 def _values(node: Json) -> list[Any]:
+    """Returns the values that `const` or `enum` lists."""
     return [node["const"]] if "const" in node else node.get("enum", [])
 
 
 def _kinds(node: Json) -> set[str]:
-    if node.keys() & _UNWRITABLE:
+    """Returns the types that a schema allows. Only "string" and "null" are told exactly."""
+    if node.keys() & _COMBINATORS:
         return {"other"}
     listed = {{str: "string", type(None): "null"}.get(type(v), "other") for v in _values(node)}
     if "type" not in node:
         return listed or {"other"}
-    typed = set(node["type"]) if isinstance(node["type"], list) else {node["type"]}
+    typed = set(schemas.type_list(node["type"]))
     return typed if not listed or typed - {"string", "null"} else typed & listed

@@ -1,3 +1,5 @@
+"""An answer is split into the same reasoning, text and tool calls however it is streamed."""
+
 import itertools
 import json
 
@@ -5,21 +7,22 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from octavo.tokenizer import chat_formats as formats
-from octavo.tokenizer.tool_parser import OutputParser, Syntax
-
-FORMATS = formats.HERMES, formats.QWEN_XML, formats.LLAMA, *formats.MISTRAL
+from octavo.tokenizer.chat_formats import TOOL_CALL_FORMATS
+from octavo.tokenizer.parsers.output_parser import OutputParser
+from octavo.tokenizer.types import OutputSyntax
 
 
 def parsed(syntax, text, cuts=()):
     parser, edges = OutputParser(syntax), [0, *sorted(cuts), len(text)]
     pieces = [piece for a, b in itertools.pairwise(edges) for piece in parser.feed(text[a:b])]
     runs = itertools.groupby(pieces + parser.feed("", final=True), lambda piece: piece.kind)
-    return [(kind, "".join(piece.text for piece in run)) for kind, run in runs], parser.called
+    return [
+        (kind, "".join(piece.text for piece in run)) for kind, run in runs
+    ], parser.has_tool_calls
 
 
 @pytest.mark.parametrize(
-    ("thought", "text", "expected"),
+    ("reasoning", "text", "expected"),
     [
         ("optional", "\n<think>\nhm\n</think>\n\nHi ", [("reasoning", "hm"), ("text", "Hi ")]),
         ("optional", "<think>\n\n</think>\n\nHi", [("text", "Hi")]),
@@ -30,25 +33,27 @@ def parsed(syntax, text, cuts=()):
         ("none", "<think>a</think>", [("text", "<think>a</think>")]),
     ],
 )
-def test_only_a_leading_thought_is_reasoning(thought, text, expected):
-    assert parsed(Syntax(thought), text, range(len(text)))[0] == expected
+def test_only_a_leading_think_block_is_reasoning(reasoning, text, expected):
+    assert parsed(OutputSyntax(reasoning), text, range(len(text)))[0] == expected
 
 
 fragments = [*'{}"\\ \nxé', "null", "<think>", "</think>", "<parameter=k>\n", "\n</parameter>"]
 fragments += [
-    part for f in FORMATS for part in (*f.triggers, f.lead, f.after_name, f.after_arguments)
+    part
+    for f in TOOL_CALL_FORMATS
+    for part in (*f.triggers, f.lead, f.after_name, f.after_arguments)
 ]
 
 
 @settings(max_examples=500)
 @given(
-    st.sampled_from([None, *FORMATS]),
+    st.sampled_from([None, *TOOL_CALL_FORMATS]),
     st.sampled_from(["none", "optional", "open"]),
     st.lists(st.sampled_from(fragments), max_size=14).map("".join),
     st.lists(st.integers(0, 120)),
 )
-def test_the_pieces_do_not_depend_on_where_the_text_is_cut(form, thought, text, cuts):
-    syntax = Syntax(thought, form)
+def test_the_pieces_do_not_depend_on_where_the_text_is_cut(form, reasoning, text, cuts):
+    syntax = OutputSyntax(reasoning, form)
     assert parsed(syntax, text, [min(cut, len(text)) for cut in cuts]) == parsed(syntax, text)
     assert parsed(syntax, text, range(len(text))) == parsed(syntax, text)
 
@@ -60,11 +65,12 @@ values = st.recursive(
 
 
 @given(
-    st.sampled_from([f for f in FORMATS if not f.xml]), st.dictionaries(texts, values, max_size=3)
+    st.sampled_from([f for f in TOOL_CALL_FORMATS if not f.xml]),
+    st.dictionaries(texts, values, max_size=3),
 )
 def test_arguments_come_whole_whatever_their_strings_hold(form, arguments):
     call = f"f{form.after_name}{json.dumps(arguments)}{form.after_arguments}"
     opening = form.triggers[0] + form.lead
-    text = opening + call + (form.joint or opening) + call + form.end
+    text = opening + call + (form.separator or opening) + call + form.end
     expected = [("call", "f"), ("arguments", json.dumps(arguments))] * 2
-    assert parsed(Syntax("none", form), text, range(len(text))) == (expected, True)
+    assert parsed(OutputSyntax("none", form), text, range(len(text))) == (expected, True)
