@@ -1,4 +1,7 @@
-"""The errors that octavo raises. Each message is one line. api/errors.py maps them to HTTP."""
+"""The errors that octavo raises. Each message is one line.
+
+They know nothing of HTTP: `octavo/api/errors.py` gives each its status and its JSON body.
+"""
 
 from dataclasses import dataclass
 
@@ -8,7 +11,7 @@ class StartupError(Exception):
 
 
 class NotNativeError(StartupError):
-    """The native back end lacks something that transformers may have."""
+    """The native back end cannot run this model, though the transformers back end may."""
 
 
 @dataclass
@@ -24,6 +27,7 @@ class RequestError(Exception):
     overflow: tuple[int, int] | None = None  # a prompt's tokens, and the most that it may have
 
     def __post_init__(self) -> None:
+        """Sets the exception's `args`, from which pickle rebuilds it in another process."""
         super().__init__(self.message, self.param, self.code, self.overflow)
 
     def __str__(self) -> str:
@@ -55,14 +59,17 @@ class InternalError(RequestError):
 
 
 def invalid_field(field: str, reason: str) -> RequestError:
-    """The error for a field whose value cannot be served."""
+    """Makes the error for a field whose value cannot be served."""
     return RequestError(f"{field}: {reason}", field)
 
 
 def context_exceeded(
     field: str, tokens: int, context_length: int, exact: bool = True, cause: str = ""
 ) -> RequestError:
-    """The error for a prompt that leaves no room for an answer."""
+    """Makes the error for a prompt that leaves no room for an answer.
+
+    `exact` is false if `tokens` is only a lower bound. `cause` says what shortened the context.
+    """
     message = (
         f"This model's maximum context length is {context_length} tokens{cause}, but {field} has "
         f"{'' if exact else 'at least '}{tokens} and the answer needs at least one more."
@@ -72,4 +79,5 @@ def context_exceeded(
 
 
 def one_line(error: BaseException | str) -> str:
+    """Returns the error's message on one line, or its class's name if the message is empty."""
     return " ".join(str(error).split()) or type(error).__name__

@@ -1,4 +1,4 @@
-"""Puts the routes together, behind their guards."""
+"""Builds the FastAPI application: its routes, its middleware and its error handlers."""
 
 from collections.abc import Awaitable, Callable
 
@@ -8,12 +8,14 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
 import octavo
-from octavo.api.errors import HttpError
-from octavo.api.middleware.auth import CheckAccess
-from octavo.api.middleware.body_limit import ReadBody, error_response
+from octavo.api.errors import HttpError, error_response
+from octavo.api.middleware.auth import AuthenticationMiddleware
+from octavo.api.middleware.body_limit import BodyLimitMiddleware
 from octavo.api.middleware.drain import Drain
-from octavo.api.middleware.request_logging import LogRequests
-from octavo.api.routes import inference, observability, status
+from octavo.api.middleware.request_logging import RequestLoggingMiddleware
+from octavo.api.routes.inference import MODEL_PATHS, add_inference_routes
+from octavo.api.routes.observability import Observability, add_observability_routes
+from octavo.api.routes.status import add_status_routes
 from octavo.config.api_keys import KeyStore
 from octavo.config.settings import Settings
 from octavo.errors import InternalError, RequestError
@@ -22,25 +24,28 @@ from octavo.frontend.model_registry import ModelRegistry
 
 def create_app(
     registry: ModelRegistry,
-    observatory: observability.Observability,
+    observability: Observability,
     settings: Settings,
     cancel_anywhere: Callable[[str, str | None], Awaitable[bool]],
     keys: KeyStore,
     drain: Drain,
 ) -> FastAPI:
+    """Builds an ingress's application.
+
+    `cancel_anywhere(request_id, tenant)` aborts a request on whichever ingress owns it.
+    """
     # The documentation pages would load their scripts from another host.
     app = FastAPI(title="octavo", version=octavo.__version__, docs_url=None, redoc_url=None)
-    inference.add(app, registry, cancel_anywhere)
-    status.add(app, registry, drain)
-    observability.add(app, registry, observatory, keys)
+    add_inference_routes(app, registry, cancel_anywhere)
+    add_status_routes(app, registry, drain)
+    add_observability_routes(app, registry, observability, keys)
 
-    app.add_middleware(ReadBody)
+    # A request meets these in reverse order: the last one added runs first.
+    app.add_middleware(BodyLimitMiddleware)
     app.add_middleware(drain.middleware)
     open_paths = {"/health", "/metrics"} if settings.public_metrics else {"/health"}
-    app.add_middleware(CheckAccess, keys=keys, settings=settings, open_paths=open_paths)
-    app.add_middleware(
-        LogRequests, stat_logger=observatory.stat_logger, counted=inference.MODEL_PATHS
-    )
+    app.add_middleware(AuthenticationMiddleware, keys, settings, open_paths)
+    app.add_middleware(RequestLoggingMiddleware, observability.stat_logger, counted=MODEL_PATHS)
     app.add_middleware(
         CORSMiddleware,
         allow_origins=settings.allowed_origins,
@@ -50,18 +55,18 @@ def create_app(
     )
 
     @app.exception_handler(RequestError)
-    async def refused(request: Request, error: RequestError) -> Response:
+    async def on_request_error(request: Request, error: RequestError) -> Response:
         return error_response(request.scope, error)
 
     @app.exception_handler(HTTPException)
-    async def misrouted(request: Request, error: HTTPException) -> Response:
+    async def on_routing_error(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {request.method} {request.scope['path']}"
         response = error_response(request.scope, HttpError(message, status=error.status_code))
         response.headers.update(error.headers or {})
         return response
 
     @app.exception_handler(Exception)
-    async def broke(request: Request, error: Exception) -> Response:
+    async def on_unexpected_error(request: Request, error: Exception) -> Response:
         failure = InternalError("The server failed; its log has the cause.")
         return error_response(request.scope, failure)
 

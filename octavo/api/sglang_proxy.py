@@ -1,6 +1,7 @@
-"""`octavo route`: each request goes to a prefill and a decode worker of SGLang's at once.
+"""The proxy behind `octavo route`: prefill/decode disaggregation over SGLang's workers.
 
-The two move the KV cache between themselves, and find each other by the `bootstrap_*` fields.
+Each request goes to a prefill worker and a decode worker at once. The two do the KV transfer
+between themselves, and find each other by the `bootstrap_*` fields that the proxy adds.
 """
 
 import asyncio
@@ -12,6 +13,7 @@ import time
 import urllib.parse
 from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import aiohttp
@@ -23,9 +25,9 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from octavo.api.body import read_json
-from octavo.api.errors import HttpError, status_of
-from octavo.api.middleware.auth import CheckAccess
-from octavo.api.middleware.body_limit import ReadBody, error_response
+from octavo.api.errors import HttpError, error_response, status_of
+from octavo.api.middleware.auth import AuthenticationMiddleware
+from octavo.api.middleware.body_limit import BodyLimitMiddleware
 from octavo.api.middleware.drain import Drain
 from octavo.api.streaming import ScopedResponse
 from octavo.config.api_keys import KeyStore
@@ -34,10 +36,11 @@ from octavo.errors import DeadlineError, RequestError, invalid_field, one_line
 from octavo.routing.policies import OwnMemory, Policy, PolicyName, read_route
 
 _PATHS = "/v1/chat/completions", "/v1/completions", "/generate"
-_PROMPTS = "messages", "prompt", "text", "input_ids"
-_ATTEMPTS, _CONNECT_SECONDS = 3, 10
-_GRACE_SECONDS, _SHUNNED_SECONDS, _PROBE_SECONDS = 5, 10, 30
-_UNFORWARDED = {
+_PROMPT_FIELDS = "messages", "prompt", "text", "input_ids"
+_ATTEMPTS, _CONNECT_SECONDS, _PROBE_SECONDS = 3, 10, 30
+_GRACE_SECONDS = 5  # how long one worker of a pair gets to finish after the other has
+_COOLDOWN_SECONDS = 10  # how long a worker that failed is avoided
+_UNFORWARDED_HEADERS = {
     *("host", "connection", "keep-alive", "proxy-authorization", "te", "trailer", "upgrade"),
     *("transfer-encoding", "content-length", "content-encoding", "accept-encoding", "expect"),
     *("date", "server"),
@@ -46,6 +49,8 @@ _UNFORWARDED = {
 
 @dataclass(frozen=True)
 class Workers:
+    """The workers' URLs, the routing policy of each pool, and a request's time limit."""
+
     prefill: Mapping[str, int | None]  # each URL's bootstrap port
     decode: tuple[str, ...]
     prefill_policy: PolicyName
@@ -53,23 +58,28 @@ class Workers:
     timeout_seconds: float
 
 
-class _Side:
+class _WorkerPool:
+    """The prefill or the decode workers, with their routing policy and a circuit breaker."""
+
     def __init__(self, name: str, urls: list[str], policy: PolicyName) -> None:
         self.name, self.urls = name, urls
         self._open: collections.Counter[str] = collections.Counter()
-        self._shunned: dict[str, float] = {}
+        self._avoid_until: dict[str, float] = {}
         self._policy = Policy(policy, OwnMemory(len(urls)), self._open.__getitem__)
 
     async def choose(self, headers: Mapping[str, str], body: dict[str, Any]) -> str:
-        usable = [url for url in self.urls if self._shunned.get(url, 0) < time.monotonic()]
-        prompt = next((body[key] for key in _PROMPTS if body.get(key)), "")
+        """Picks a worker's URL. One that failed lately is left out, unless all did."""
+        usable = [url for url in self.urls if self._avoid_until.get(url, 0) < time.monotonic()]
+        prompt = next((body[key] for key in _PROMPT_FIELDS if body.get(key)), "")
         return await self._policy.choose(
             self.urls, usable or self.urls, read_route(headers), lambda: json.dumps(prompt).encode()
         )
 
     def body(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Returns the body for this pool: without `smg_*` fields, and with its own priority."""
         body = {key: value for key, value in given.items() if not key.startswith("smg_")}
-        if (priority := given.get(field := f"smg_{self.name}_priority")) is not None:
+        field = f"smg_{self.name}_priority"
+        if (priority := given.get(field)) is not None:
             if type(priority) is not int:
                 raise invalid_field(field, "Input should be an integer")
             body["priority"] = priority
@@ -77,6 +87,7 @@ class _Side:
 
     @contextlib.contextmanager
     def busy(self, url: str) -> Iterator[None]:
+        """Counts a request as open on the worker, for the policies that go by load."""
         self._open[url] += 1
         try:
             yield
@@ -84,46 +95,47 @@ class _Side:
             self._open[url] -= 1
 
     def failure(self, url: str, cause: BaseException | str) -> RequestError:
-        self._shunned[url] = time.monotonic() + _SHUNNED_SECONDS
+        """Starts the worker's cooldown, and returns the 502 to raise."""
+        self._avoid_until[url] = time.monotonic() + _COOLDOWN_SECONDS
         message = f"The {self.name} worker at {url} failed: {one_line(cause)}"
         return HttpError(message, code="worker_failed", status=502)
 
 
-class _Relayed(Response):
-    """A worker's answer, whose first piece has been read."""
+class _ProxiedResponse(Response):
+    """Streams a worker's response on to the client. Its first chunk has already been read."""
 
-    def __init__(self, answer: aiohttp.ClientResponse, first: bytes) -> None:
-        super().__init__(status_code=answer.status)
-        self._answer, self._first = answer, first
+    def __init__(self, upstream: aiohttp.ClientResponse, first: bytes) -> None:
+        super().__init__(status_code=upstream.status)
+        self._upstream, self._first = upstream, first
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        given = ((name.lower(), value) for name, value in self._answer.raw_headers)
-        headers = [(name, value) for name, value in given if name.decode() not in _UNFORWARDED]
+        given = ((name.lower(), value) for name, value in self._upstream.raw_headers)
+        headers = [pair for pair in given if pair[0].decode() not in _UNFORWARDED_HEADERS]
         await send({"type": "http.response.start", "status": self.status_code, "headers": headers})
-        piece = self._first
-        while piece:
-            await send({"type": "http.response.body", "body": piece, "more_body": True})
-            piece = await self._answer.content.readany()
+        chunk = self._first
+        while chunk:
+            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            chunk = await self._upstream.content.readany()
         await send({"type": "http.response.body"})
 
 
-class Relay:
-    """Made on the event loop that it is to run on."""
+class SglangProxy:
+    """Holds the proxy's ASGI `app`. Make it on the event loop that it is to run on."""
 
     def __init__(self, workers: Workers, settings: Settings, keys: KeyStore) -> None:
         self._workers, self.drain = workers, Drain()
-        self._prefill = _Side("prefill", list(workers.prefill), workers.prefill_policy)
-        self._decode = _Side("decode", list(workers.decode), workers.decode_policy)
+        self._prefill = _WorkerPool("prefill", list(workers.prefill), workers.prefill_policy)
+        self._decode = _WorkerPool("decode", list(workers.decode), workers.decode_policy)
         self.session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
             cookie_jar=aiohttp.DummyCookieJar(),
         )
-        routes = [Route(path, self._generating(path), methods=["POST"]) for path in _PATHS]
-        routes += [Route("/v1/models", self._models), Route("/health_generate", self._probe)]
-        routes += [Route("/health", self._health)]
+        routes = [Route(p, partial(self._generate, p), methods=["POST"]) for p in _PATHS]
+        routes += [Route("/v1/models", self._models), Route("/health", self._health)]
+        routes += [Route("/health_generate", self._health_generate)]
         handlers: Any = {RequestError: lambda request, error: error_response(request.scope, error)}
-        access = Middleware(CheckAccess, keys=keys, settings=settings, open_paths={"/health"})
-        middleware = [access, Middleware(self.drain.middleware), Middleware(ReadBody)]
+        access = Middleware(AuthenticationMiddleware, keys, settings, open_paths={"/health"})
+        middleware = [access, Middleware(self.drain.middleware), Middleware(BodyLimitMiddleware)]
         self.app = Starlette(False, routes, middleware, handlers)
 
     async def _health(self, request: Request) -> Response:
@@ -131,25 +143,25 @@ class Relay:
             return JSONResponse({"status": "draining"}, 503)
         return JSONResponse({"status": "ok"})
 
-    def _generating(self, path: str) -> Any:
-        async def endpoint(request: Request) -> Response:
-            body = read_json(await request.body())
-            return ScopedResponse(lambda: self._answer(path, request.headers, body))
-
-        return endpoint
+    async def _generate(self, path: str, request: Request) -> Response:
+        body = read_json(await request.body())
+        return ScopedResponse(lambda: self._with_retries(path, request.headers, body))
 
     @contextlib.asynccontextmanager
-    async def _answer(
+    async def _with_retries(
         self, path: str, headers: Mapping[str, str], body: dict[str, Any]
     ) -> AsyncIterator[Response]:
-        """Leaving an attempt closes both its legs, on which the workers free their blocks."""
+        """Gives the response, and tries another pair of workers if one of a pair fails.
+
+        Leaving an attempt closes both its connections, on which the workers free their KV blocks.
+        """
         deadline = time.monotonic() + self._workers.timeout_seconds
-        for left in reversed(range(_ATTEMPTS)):
+        for retries_left in reversed(range(_ATTEMPTS)):
             async with contextlib.AsyncExitStack() as stack:
                 try:
                     response, prefill = await self._attempt(stack, path, headers, body, deadline)
                 except RequestError as error:
-                    if status_of(error) == 502 and left:
+                    if status_of(error) == 502 and retries_left:
                         continue
                     raise
                 yield response
@@ -164,44 +176,46 @@ class Relay:
         given: dict[str, Any],
         deadline: float,
     ) -> tuple[Response, asyncio.Task[Response]]:
-        sides = self._prefill, self._decode
-        bodies = [side.body(given) for side in sides]
-        urls = [await side.choose(headers, given) for side in sides]
-        meeting = {
+        """Calls one pair of workers. Returns the client's response and the prefill call's task."""
+        pools = self._prefill, self._decode
+        bodies = [pool.body(given) for pool in pools]
+        urls = [await pool.choose(headers, given) for pool in pools]
+        bootstrap = {
             "bootstrap_host": urllib.parse.urlsplit(urls[0]).hostname,
             "bootstrap_port": self._workers.prefill[urls[0]],
             "bootstrap_room": secrets.randbits(63),
         }
 
-        async def leg(side: _Side, url: str, body: dict[str, Any]) -> Response:
+        async def call(pool: _WorkerPool, url: str, body: dict[str, Any]) -> Response:
             left = max(deadline - time.monotonic(), 0.001)
             try:
                 post = self.session.post(
                     url + path,
-                    json=body | meeting,
-                    headers=_forwarded(headers),
+                    json=body | bootstrap,
+                    headers=_forwarded_headers(headers),
                     allow_redirects=False,
                     timeout=aiohttp.ClientTimeout(total=left, sock_connect=_CONNECT_SECONDS),
                 )
-                answer = await stack.enter_async_context(post)
-                if side is self._decode:  # a stream's head comes before the KV cache has
-                    return _Relayed(answer, await answer.content.readany())
-                content = await answer.read()
+                upstream = await stack.enter_async_context(post)
+                if pool is self._decode:  # it sends a stream's headers before it has the KV cache
+                    return _ProxiedResponse(upstream, await upstream.content.readany())
+                content = await upstream.read()
             except aiohttp.ClientError as error:
-                raise side.failure(url, error) from None
+                raise pool.failure(url, error) from None
             except TimeoutError:
                 message = f"The request took over {self._workers.timeout_seconds:g} s."
                 raise DeadlineError(message, code="timeout") from None
-            if answer.status >= 500:
-                raise side.failure(url, f"status {answer.status}")
-            return Response(content, answer.status, media_type=answer.content_type)
+            if upstream.status >= 500:
+                raise pool.failure(url, f"status {upstream.status}")
+            return Response(content, upstream.status, media_type=upstream.content_type)
 
-        prefill, decode = legs = list(map(asyncio.create_task, map(leg, sides, urls, bodies)))
-        for side, url, task in zip(sides, urls, legs, strict=True):
-            stack.enter_context(side.busy(url))
+        prefill, decode = calls = list(map(asyncio.create_task, map(call, pools, urls, bodies)))
+        for pool, url, task in zip(pools, urls, calls, strict=True):
+            stack.enter_context(pool.busy(url))
             stack.callback(task.cancel)
+            # Retrieves the exception, so that asyncio does not log one that nobody awaits.
             task.add_done_callback(lambda task: task.cancelled() or task.exception())
-        await asyncio.wait(legs, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(calls, return_when=asyncio.FIRST_COMPLETED)
         if not decode.done() and prefill.result().status_code >= 400:
             # The decode worker will refuse it too, or else wait in vain.
             await asyncio.wait([decode], timeout=_GRACE_SECONDS)
@@ -215,34 +229,34 @@ class Relay:
         except (aiohttp.ClientError, TimeoutError) as error:
             raise self._prefill.failure(url, error) from None
 
-    async def _probe(self, request: Request) -> Response:
-        async def fault(url: str) -> str | None:
+    async def _health_generate(self, request: Request) -> Response:
+        """Asks every worker's own /health_generate, and reports those that fail."""
+
+        async def check(url: str) -> str | None:
             try:
                 status = (await self._get(f"{url}/health_generate", request)).status_code
             except (aiohttp.ClientError, TimeoutError) as error:
                 return one_line(error)
             return None if status == 200 else f"status {status}"
 
-        sides = self._prefill, self._decode
-        workers = [(side.name, *entry) for side in sides for entry in enumerate(side.urls)]
-        faults = await asyncio.gather(*(fault(url) for _, _, url in workers))
+        pools = self._prefill, self._decode
+        workers = [(pool.name, *entry) for pool in pools for entry in enumerate(pool.urls)]
+        errors = await asyncio.gather(*(check(url) for _, _, url in workers))
         replicas = [
             {"pool": pool, "index": index, "id": url, "error": error}
-            for (pool, index, url), error in zip(workers, faults, strict=True)
+            for (pool, index, url), error in zip(workers, errors, strict=True)
         ]
         failed = [replica["id"] for replica in replicas if replica["error"]]
         report = {"status": "failed" if failed else "ok", "failed": failed, "replicas": replicas}
         return JSONResponse(report, 503 if failed else 200)
 
     async def _get(self, url: str, request: Request) -> Response:
-        headers = _forwarded(request.headers)
-        async with (
-            asyncio.timeout(_PROBE_SECONDS),
-            self.session.get(url, headers=headers) as answer,
-        ):
-            return Response(await answer.read(), answer.status, media_type=answer.content_type)
+        headers = _forwarded_headers(request.headers)
+        async with asyncio.timeout(_PROBE_SECONDS), self.session.get(url, headers=headers) as got:
+            return Response(await got.read(), got.status, media_type=got.content_type)
 
 
-def _forwarded(headers: Mapping[str, str]) -> dict[str, str]:
-    """Such as the API key, which the workers check."""
-    return {k: v for k, v in headers.items() if k not in _UNFORWARDED and k != "content-type"}
+def _forwarded_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    """Returns the client's headers that go on to a worker, such as the API key that it checks."""
+    dropped = _UNFORWARDED_HEADERS | {"content-type"}
+    return {name: value for name, value in headers.items() if name not in dropped}

@@ -1,4 +1,4 @@
-"""HTTP plumbing that no dialect has a say in."""
+"""The response classes for streaming. They are the same for every protocol."""
 
 import asyncio
 import time
@@ -17,7 +17,11 @@ _STREAM_HEADERS = [
 
 
 class ScopedResponse(Response):
-    """A response that holds something for exactly as long as it is being made and sent."""
+    """A response that is made, and sent, inside an async context manager.
+
+    The context holds a resource, such as a generation, until the last byte is sent or the request
+    is cancelled.
+    """
 
     def __init__(self, scoped: Callable[[], AbstractAsyncContextManager[Response]]) -> None:
         super().__init__()
@@ -29,44 +33,42 @@ class ScopedResponse(Response):
 
 
 class EventStream(Response):
-    """Each item is one write of whole events.
+    """A stream of server-sent events (SSE). Each item of `events` is one write of whole events.
 
-    A silence is filled with what `keep_alive` gives, or else with a comment, so that neither
-    proxies nor clients hang up.
+    After `seconds` of silence it writes what `keep_alive` returns, so that neither proxies nor
+    clients hang up.
     """
 
     def __init__(
         self,
         events: AsyncIterator[str],
+        keep_alive: Callable[[], str],
         seconds: float | None = None,
-        comment: str = "keep-alive",
-        keep_alive: Callable[[], str] | None = None,
     ) -> None:
         super().__init__()
-        self._seconds = seconds or _KEEP_ALIVE_SECONDS
-        self._filler = keep_alive or (lambda: f": {comment}\n\n")
+        self._keep_alive, self._seconds = keep_alive, seconds or _KEEP_ALIVE_SECONDS
         self._events, self._written_at = events, time.monotonic()
         self._writing = asyncio.Lock()  # numbered events must leave in the order they were made
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]})
-        pulse = asyncio.create_task(self._keep_alive(send))
+        heartbeat = asyncio.create_task(self._fill_silences(send))
         try:
             async for text in self._events:
                 if text:
                     await self._write(send, text)
         finally:
-            pulse.cancel()
+            heartbeat.cancel()
         await send({"type": "http.response.body"})
 
-    async def _keep_alive(self, send: Send) -> None:
+    async def _fill_silences(self, send: Send) -> None:
         while True:
             if (wait := self._written_at + self._seconds - time.monotonic()) > 0:
                 await asyncio.sleep(wait)
             elif self._writing.locked():  # the client is slow, and the write may be the last
                 await asyncio.sleep(self._seconds)
             else:
-                await self._write(send, self._filler())
+                await self._write(send, self._keep_alive())
 
     async def _write(self, send: Send, text: str) -> None:
         async with self._writing:

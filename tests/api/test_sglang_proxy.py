@@ -13,7 +13,7 @@ import pytest
 import uvicorn
 from typer.testing import CliRunner
 
-from octavo.api.sglang_proxy import Relay, Workers
+from octavo.api.sglang_proxy import SglangProxy, Workers
 from octavo.cli.main import app
 from octavo.config.api_keys import KeyStore
 from octavo.config.settings import Settings
@@ -82,7 +82,7 @@ def relay(prefill, decode, policies=("round_robin", "manual"), seconds=60, envir
     async def main():
         ports = {worker.url: 9000 + index for index, worker in enumerate(prefill)}
         workers = Workers(ports, tuple(worker.url for worker in decode), *policies, seconds)
-        made = Relay(workers, Settings(), KeyStore(environ=environ or {}))
+        made = SglangProxy(workers, Settings(), KeyStore(environ=environ or {}))
         loop = asyncio.get_running_loop()
         relay.drain = lambda seconds: asyncio.run_coroutine_threadsafe(made.drain(seconds), loop)
         servers.append(uvicorn.Server(uvicorn.Config(made.app, log_config=None)))

@@ -1,4 +1,4 @@
-"""Graceful shutdown: refuses new requests, and lets the open ones finish for a while."""
+"""Graceful shutdown: refuses new requests, and gives the open ones a grace period to finish."""
 
 import asyncio
 import contextlib
@@ -7,80 +7,82 @@ from collections.abc import Callable
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from octavo.api.middleware.body_limit import error_response, path_of
-from octavo.api.protocols.openai import response as openai_response
+from octavo.api.errors import error_response, openai_error
+from octavo.api.scope import path_of
 from octavo.errors import RequestError, UnavailableError
 
-_ERROR_SECONDS = 1  # for the requests that are failed to write their error
+_ERROR_SECONDS = 1  # how long a request that was failed gets to send its error
 
 
-def shutting_down() -> RequestError:
+def _shutting_down() -> RequestError:
     return UnavailableError("The server is shutting down. Try again.", code="shutting_down")
 
 
 class Drain:
-    """Tracks an ingress's open POST requests, so that it can wait for them and then end them."""
+    """Tracks an ingress's open POST requests. Calling it drains them; `begun` is then true."""
 
     def __init__(self, fail_all: Callable[[RequestError], None] = lambda error: None) -> None:
-        """`fail_all` ends each generation with the error, which its protocol then words."""
+        """`fail_all` ends every generation with an error, which each protocol then writes."""
         self.begun, self._fail_all = False, fail_all
-        self._open: set[asyncio.Timeout] = set()
+        self._open: set[asyncio.Timeout] = set()  # one for each open request, to cancel it by
         self._idle = asyncio.Event()
 
     async def __call__(self, grace_seconds: float) -> int:
-        """Returns once no request is open, with how many there were."""
+        """Waits for the open requests, fails those that are left, and returns how many it found."""
         self.begun, count = True, len(self._open)
         await self._wait(grace_seconds)
-        self._fail_all(shutting_down())
+        self._fail_all(_shutting_down())
         await self._wait(_ERROR_SECONDS)
-        for limit in self._open:
-            limit.reschedule(0)
+        for timeout in self._open:  # requests that `fail_all` does not reach, and stuck ones
+            timeout.reschedule(0)
         await self._wait(_ERROR_SECONDS)
         return count
 
     def middleware(self, app: ASGIApp) -> ASGIApp:
+        """Wraps `app` so that each POST but an abort is tracked, or refused during a drain."""
+
         async def tracked(scope: Scope, receive: Receive, send: Send) -> None:
-            is_work = scope.get("method") == "POST" and not path_of(scope).startswith("/abort/")
-            if not is_work:
+            is_tracked = scope.get("method") == "POST" and not path_of(scope).startswith("/abort/")
+            if not is_tracked:
                 await app(scope, receive, send)
             elif self.begun:
-                await error_response(scope, shutting_down())(scope, receive, send)
+                await error_response(scope, _shutting_down())(scope, receive, send)
             else:
                 await self._run(app, scope, receive, send)
 
         return tracked
 
     async def _wait(self, seconds: float) -> None:
+        """Waits until no request is open, but no longer than `seconds`."""
         if self._open:
             self._idle.clear()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._idle.wait(), seconds)
 
     async def _run(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+        """Runs one request. If the drain cancels it, sends a 503 or ends its stream in an error."""
         content_type: bytes | None = None  # until the response has begun
 
-        async def noting(message: Message) -> None:
+        async def send_and_note_start(message: Message) -> None:
             nonlocal content_type
             if message["type"] == "http.response.start":
                 content_type = dict(message["headers"]).get(b"content-type", b"")
             await send(message)
 
-        limit = asyncio.timeout(None)
+        timeout = asyncio.timeout(None)
         try:
-            async with limit:
-                self._open.add(limit)
-                await app(scope, receive, noting)
+            async with timeout:
+                self._open.add(timeout)
+                await app(scope, receive, send_and_note_start)
         except TimeoutError:
-            if limit.expired() and content_type is None:
-                await error_response(scope, shutting_down())(scope, receive, send)
-            elif limit.expired() and content_type and b"text/event-stream" in content_type:
-                error = json.dumps(openai_response.error_body(shutting_down()))
-                await send(
-                    {"type": "http.response.body", "body": f"\n\ndata: {error}\n\n".encode()}
-                )
+            if timeout.expired() and content_type is None:
+                await error_response(scope, _shutting_down())(scope, receive, send)
+            elif timeout.expired() and content_type and b"text/event-stream" in content_type:
+                event = f"\n\ndata: {json.dumps(openai_error(_shutting_down()))}\n\n"
+                await send({"type": "http.response.body", "body": event.encode()})
             else:
                 raise
         finally:
-            self._open.discard(limit)
+            self._open.discard(timeout)
             if not self._open:
                 self._idle.set()

@@ -3,12 +3,12 @@
 import re
 import time
 
+from octavo.api.errors import openai_error
 from octavo.api.protocols.common.events import DONE, data
 from octavo.api.protocols.common.field_types import NOT_BOOL, Count, Messages
 from octavo.api.protocols.common.fields import Asking, Sampling
 from octavo.api.protocols.openai import messages as openai_messages
 from octavo.api.protocols.openai.messages import Message
-from octavo.api.protocols.openai.response import error_body
 from octavo.config.sampling_fields import with_sampling_fields
 from octavo.errors import RequestError
 from octavo.frontend.types import Delta, Generation, GenerationRequest
@@ -65,7 +65,7 @@ class PlainChatWriter:
         return DONE
 
     def error(self, error: RequestError) -> str:
-        return f"event: error\n{data(error_body(error))}"
+        return f"event: error\n{data(openai_error(error))}"
 
 
 @with_sampling_fields(NOT_BOOL, temperature=1.0, top_p=1.0, top_k=-1)
@@ -99,4 +99,4 @@ class PromptWriter:
         return DONE
 
     def error(self, error: RequestError) -> str:
-        return data(error_body(error))
+        return data(openai_error(error))

@@ -6,6 +6,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import AliasChoices, BeforeValidator, Field, PlainValidator
 
 from octavo.api.body import agreed
+from octavo.api.errors import openai_error
 from octavo.api.protocols.common import fields
 from octavo.api.protocols.common.events import DONE, data
 from octavo.api.protocols.common.field_types import (
@@ -18,7 +19,6 @@ from octavo.api.protocols.common.field_types import (
     read_prompts,
 )
 from octavo.api.protocols.common.fields import Asking, Sampling
-from octavo.api.protocols.openai.response import error_body
 from octavo.errors import RequestError, invalid_field
 from octavo.frontend.types import Delta, Generation, GenerationRequest
 from octavo.tokenizer.types import Json, Prompt
@@ -145,7 +145,7 @@ class SglangWriter:
         return DONE
 
     def error(self, error: RequestError) -> str:
-        return data(error_body(error))
+        return data(openai_error(error))
 
     def _answer(self, choice: Delta) -> Json:
         generation, usage, reason = self._generation, choice.usage, choice.finish_reason

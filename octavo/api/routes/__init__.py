@@ -1,1 +1,1 @@
-"""The HTTP routes."""
+"""The HTTP routes: `inference` (every POST), `status` and `observability`."""

@@ -12,8 +12,7 @@ from pydantic.json_schema import models_json_schema
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from octavo.api.body import Schema, read_json, validate
-from octavo.api.errors import HttpError
-from octavo.api.middleware.body_limit import CALLER, REQUEST_STATS
+from octavo.api.errors import HttpError, openai_error
 from octavo.api.protocols import native, sglang
 from octavo.api.protocols.anthropic import response as anthropic_response
 from octavo.api.protocols.anthropic.request import CountBody, MessagesBody
@@ -25,6 +24,7 @@ from octavo.api.protocols.openai.request import ChatBody, CompletionBody
 from octavo.api.protocols.responses import response as responses_response
 from octavo.api.protocols.responses.request import ResponsesBody
 from octavo.api.protocols.tokenize import DetokenizeBody, TokenizeBody
+from octavo.api.scope import CALLER, REQUEST_STATS
 from octavo.api.streaming import EventStream, ScopedResponse
 from octavo.errors import RequestError
 from octavo.frontend.model_registry import ChatEntry, ModelRegistry
@@ -51,7 +51,7 @@ _GENERATING: dict[str, dict[type[Asking], Callable[[Any, Generation], Writer]]] 
 MODEL_PATHS = {*_GENERATING, "/v1/embeddings"}
 
 
-def add(
+def add_inference_routes(
     app: FastAPI,
     registry: ModelRegistry,
     cancel_anywhere: Callable[[str, str | None], Awaitable[bool]],
@@ -84,7 +84,11 @@ def add(
                 async with opened as generation:
                     writer = writers[type(body)](body, generation)
                     if body.streamed:
-                        filler = writer.keep_alive if isinstance(writer, KeepsAlive) else None
+                        filler = (
+                            writer.keep_alive
+                            if isinstance(writer, KeepsAlive)
+                            else lambda: ": keep-alive\n\n"
+                        )
                         yield EventStream(_events(writer, generation), keep_alive=filler)
                     else:
                         yield await _whole(writer, await generation.whole())
@@ -156,14 +160,14 @@ def _decline_websockets(app: FastAPI, path: str) -> None:
 
     @app.websocket(path)
     async def handshake(websocket: WebSocket) -> None:
-        await websocket.send_denial_response(JSONResponse(openai_response.error_body(error), 426))
+        await websocket.send_denial_response(JSONResponse(openai_error(error), 426))
 
     # Where no WebSocket library is installed, uvicorn passes a handshake on as a plain request.
     @app.get(path, include_in_schema=False)
     async def plain_handshake(request: Request) -> Response:
         if request.headers.get("upgrade", "").lower() != "websocket":
             raise HTTPException(405, headers={"Allow": "POST"})
-        return JSONResponse(openai_response.error_body(error), 426)
+        return JSONResponse(openai_error(error), 426)
 
 
 async def _read(

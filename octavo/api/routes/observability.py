@@ -1,4 +1,4 @@
-"""The routes that show the server at work: events and metrics."""
+"""The routes that show the server at work: /metrics, /engine/events and /engine/snapshot."""
 
 import asyncio
 import contextlib
@@ -8,9 +8,9 @@ from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.responses import JSONResponse, Response
 
-from octavo.api.middleware.auth import identify
-from octavo.api.middleware.body_limit import CALLER
-from octavo.api.routes import status
+from octavo.api.middleware.auth import identify_caller
+from octavo.api.routes.status import gather_health, worst_status
+from octavo.api.scope import CALLER
 from octavo.api.streaming import EventStream, ScopedResponse
 from octavo.config.api_keys import KeyStore
 from octavo.config.settings import Settings
@@ -26,7 +26,11 @@ _KEEP_ALIVE_SECONDS = 15
 
 
 class Observability:
-    """An ingress's share of it all. Made on the event loop that it is to run on."""
+    """One ingress's stat logger, event hub and recorder.
+
+    Make it on the event loop that it is to run on. `post` sends this ingress's metrics to the
+    aggregator, and returns the totals over all ingresses.
+    """
 
     def __init__(
         self,
@@ -34,46 +38,53 @@ class Observability:
         post: Callable[[MetricsUpdate], Awaitable[Totals]],
         settings: Settings,
     ) -> None:
-        journal, shows_text = EventLog(replicas.name), settings.events_show_text
-        self.stat_logger = StatLogger(journal, post, shows_text)
-        self.hub = EventHub(replicas, journal, shows_text)
+        event_log, shows_text = EventLog(replicas.name), settings.events_show_text
+        self.stat_logger = StatLogger(event_log, post, shows_text)
+        self.hub = EventHub(replicas, event_log, shows_text)
         self._recorder = settings.record and Recorder(settings.record, self.hub)
         if settings.request_log:
             self.stat_logger.log_to(settings.request_log)
 
 
-def add(app: FastAPI, registry: ModelRegistry, observatory: Observability, keys: KeyStore) -> None:
-    stat_logger, hub = observatory.stat_logger, observatory.hub
+def add_observability_routes(
+    app: FastAPI, registry: ModelRegistry, observability: Observability, keys: KeyStore
+) -> None:
+    stat_logger, hub = observability.stat_logger, observability.hub
 
     @app.get("/engine/snapshot")
     async def snapshot(request: Request) -> Response:
+        """Returns the present state of every engine, as far as the caller's key may see it."""
         return JSONResponse(await hub.snapshot(request.scope[CALLER].only_tenant))
 
     @app.get("/engine/events", response_class=Response)
     async def events(request: Request) -> Response:
+        """Streams the engines' events, for as long as the caller's key is valid."""
         caller = request.scope[CALLER]
 
-        async def texts(rounds: AsyncIterator[list[str]]) -> AsyncIterator[str]:
-            async for lines in rounds:
-                if identify(keys, request.headers) != caller:  # the key files have changed
+        async def texts(batches: AsyncIterator[list[str]]) -> AsyncIterator[str]:
+            async for lines in batches:
+                if identify_caller(keys, request.headers) != caller:  # the key files have changed
                     return
                 yield "".join(f"data: {line}\n\n" for line in lines)
 
         @contextlib.asynccontextmanager
         async def respond() -> AsyncIterator[Response]:
-            async with contextlib.aclosing(hub.watch(tenant=caller.only_tenant)) as rounds:
-                yield EventStream(texts(rounds), _KEEP_ALIVE_SECONDS, "keepalive")
+            async with contextlib.aclosing(hub.watch(tenant=caller.only_tenant)) as batches:
+                yield EventStream(texts(batches), lambda: ": keepalive\n\n", _KEEP_ALIVE_SECONDS)
 
         return ScopedResponse(respond)
 
     @app.get("/metrics", response_class=Response)
     async def metrics(request: Request) -> Response:
+        """Returns the metrics in Prometheus's text format, or as JSON if that is asked for."""
         totals, found, deployments = await asyncio.gather(
-            stat_logger.books.totals(), status.look(registry.everything), hub.replicas.deployments()
+            stat_logger.books.totals(),
+            gather_health(registry.everything),
+            hub.replicas.deployments(),
         )
-        generators = {o.model.name: found[o.model.name].generators for o in registry.chat_models}
+        generators = {m.model.name: found[m.model.name].generators for m in registry.chat_models}
         reading = Reading(
-            totals, list(registry.named), generators, deployments, status.worst(found)
+            totals, list(registry.named), generators, deployments, worst_status(found)
         )
         wanted = request.query_params.get("format") or request.headers.get("accept", "")
         if wanted == "json" or "application/json" in wanted:

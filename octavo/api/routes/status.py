@@ -1,4 +1,4 @@
-"""The routes that say what is served, and how it is doing."""
+"""The routes that say what is served and whether it works: /, /v1/models and the health checks."""
 
 import asyncio
 import dataclasses
@@ -10,99 +10,108 @@ from fastapi import FastAPI, Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 
 import octavo
-from octavo.api.middleware.body_limit import wants_page
 from octavo.api.middleware.drain import Drain
+from octavo.api.scope import wants_page
 from octavo.frontend.model_registry import ChatEntry, EmbeddingEntry, Health, ModelRegistry
 from octavo.web import page
 
 
-def add(app: FastAPI, registry: ModelRegistry, drain: Drain) -> None:
+def add_status_routes(app: FastAPI, registry: ModelRegistry, drain: Drain) -> None:
     started = time.time()
 
-    def entry(name: str) -> dict[str, Any]:
-        offer = registry.find_any(name)
-        name = name if name in registry.named else offer.model.name
+    def model_card(name: str) -> dict[str, Any]:
+        """Describes a model or a LoRA adapter, in OpenAI's and Anthropic's fields at once."""
+        entry = registry.find_any(name)
+        name = name if name in registry.named else entry.model.name
         return {
             "id": name,
             "object": "model",
             "created": int(started),
             "owned_by": "octavo",
-            "parent": None if name == offer.model.name else offer.model.name,
-            "max_model_len": offer.model.context_length,
-            "quantization": offer.model.quantization if isinstance(offer, ChatEntry) else "none",
+            "parent": None if name == entry.model.name else entry.model.name,
+            "max_model_len": entry.model.context_length,
+            "quantization": entry.model.quantization if isinstance(entry, ChatEntry) else "none",
             # Anthropic's clients ask at the same path.
             "type": "model",
             "display_name": name,
             "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(started)),
         }
 
-    def asked_for(request: Request) -> list[ChatEntry | EmbeddingEntry]:
+    def requested_models(request: Request) -> list[ChatEntry | EmbeddingEntry]:
+        """Returns the model that `?model=` names, or else all of them."""
         name = request.query_params.get("model")
         return [registry.find_any(name)] if name else registry.everything
 
     @app.get("/")
     async def root(request: Request) -> Response:
+        """Gives a browser the web page, and any other client the model, version and status."""
         varies = {"Vary": "Accept"}
         if wants_page(request.scope):
-            live = page.render()
-            return HTMLResponse(live.html, headers=live.headers | varies)
-        name, status = registry.chat_models[0].model.name, worst(await look(registry.everything))
+            rendered = page.render()
+            return HTMLResponse(rendered.html, headers=rendered.headers | varies)
+        name = registry.chat_models[0].model.name
+        status = worst_status(await gather_health(registry.everything))
         about = {"model": name, "version": octavo.__version__, "status": status}
         return JSONResponse(about, headers=varies)
 
     @app.get("/v1/models")
     async def models() -> Response:
-        entries = list(map(entry, registry.named))
+        """Lists the models and LoRA adapters that are served."""
+        entries = list(map(model_card, registry.named))
         return JSONResponse({"object": "list", "data": entries, "has_more": False})
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
-        return JSONResponse(entry(name)) if name else await models()
+        """Describes one model or LoRA adapter."""
+        return JSONResponse(model_card(name)) if name else await models()
 
     @app.get("/health")
     async def health(request: Request) -> Response:
-        found = await look(chat_models := asked_for(request))
+        """Reports the models' status without generating. Any status but `ok` is a 503."""
+        entries = requested_models(request)
+        first, found = entries[0], await gather_health(entries)
         stats = (stats for each in found.values() for _, stats in each.generators)
-        briefs = {
+        by_model = {
             name: {"status": it.status, "runtime": it.runtime and dataclasses.asdict(it.runtime)}
             for name, it in found.items()
         }
-        settings = (
-            chat_models[0] if isinstance(chat_models[0], ChatEntry) else registry.chat_models[0]
-        ).settings
+        settings = (first if isinstance(first, ChatEntry) else registry.chat_models[0]).settings
         report = {
-            "status": "draining" if drain.begun else worst(found),
-            "model": chat_models[0].model.name,
+            "status": "draining" if drain.begun else worst_status(found),
+            "model": first.model.name,
             "uptime_seconds": round(time.time() - started, 3),
-            "requests_served": sum(offer.pipeline.served for offer in chat_models),
+            "requests_served": sum(entry.pipeline.served for entry in entries),
             "max_batch_size": settings.max_batch_size,
             "batch_wait_ms": settings.batch_wait_ms,
             "cuda_allocated_gib": round(sum(s.cuda_allocated_bytes for s in stats) / 2**30, 3),
-            "runtime": briefs[chat_models[0].model.name]["runtime"],
+            "runtime": by_model[first.model.name]["runtime"],
         }
-        report |= {"models": briefs} if len(chat_models) > 1 else {}
+        if len(entries) > 1:
+            report["models"] = by_model
         return JSONResponse(report, 200 if report["status"] == "ok" else 503)
 
     @app.get("/health_generate")
     async def health_generate(request: Request) -> Response:
-        chat_models = asked_for(request)
-        checks = await asyncio.gather(*(offer.probe.generate() for offer in chat_models))
+        """Has every running generator make one token, and reports those that fail."""
+        entries = requested_models(request)
+        checks = await asyncio.gather(*(entry.probe.generate() for entry in entries))
         replicas = [
-            {"model": offer.model.name, "pool": pool, "index": index, "id": name, "error": error}
-            for offer, found in zip(chat_models, checks, strict=True)
+            {"model": entry.model.name, "pool": pool, "index": index, "id": name, "error": error}
+            for entry, found in zip(entries, checks, strict=True)
             for pool, index, name, error in found
         ]
         failed = [replica["id"] for replica in replicas if replica["error"]]
-        status = "failed" if failed else worst(await look(chat_models))
+        status = "failed" if failed else worst_status(await gather_health(entries))
         status = "draining" if drain.begun else status
         report = {"status": status, "failed": failed, "replicas": replicas}
         return JSONResponse(report, 200 if status == "ok" else 503)
 
 
-async def look(chat_models: Sequence[ChatEntry | EmbeddingEntry]) -> dict[str, Health]:
-    found = await asyncio.gather(*(offer.probe.look() for offer in chat_models))
-    return {offer.model.name: health for offer, health in zip(chat_models, found, strict=True)}
+async def gather_health(entries: Sequence[ChatEntry | EmbeddingEntry]) -> dict[str, Health]:
+    """Returns each model's health, by its name."""
+    found = await asyncio.gather(*(entry.probe.look() for entry in entries))
+    return {entry.model.name: health for entry, health in zip(entries, found, strict=True)}
 
 
-def worst(found: Mapping[str, Health]) -> str:
+def worst_status(found: Mapping[str, Health]) -> str:
     return max((health.status for health in found.values()), key=["ok", "loading", "failed"].index)

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from octavo.api.body import parse
 from octavo.api.errors import status_of
 from octavo.api.protocols.openai.request import ChatBody, CompletionBody
 from octavo.errors import RequestError
+from tests.support.bodies import parse
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -34,7 +34,7 @@ def test_every_spelling_of_content_is_accepted(content, text):
 
 
 def test_fields_that_ask_for_nothing_are_accepted_and_unknown_ones_logged_once(caplog, monkeypatch):
-    monkeypatch.setattr("octavo.api.body._logged", set())
+    monkeypatch.setattr("octavo.api.body._logged_fields", set())
     neutral = {"n": 1, "logprobs": False, "best_of": 1, "tools": [], "top_p": None}
     assert chat(**neutral, **{"new\nfield": 1}) == chat(**{"new\nfield": 1}) == chat()
     assert caplog.messages == [r"ignoring the unknown request field 'new\nfield'"]

@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from octavo.api.body import parse
 from octavo.api.errors import status_of
 from octavo.api.protocols.anthropic.request import MessagesBody
 from octavo.api.protocols.native import PlainChatBody, PromptBody
@@ -12,6 +11,7 @@ from octavo.api.protocols.openai.request import ChatBody, CompletionBody
 from octavo.api.protocols.responses.request import ResponsesBody
 from octavo.api.protocols.sglang import SglangBody
 from octavo.errors import RequestError
+from tests.support.bodies import parse
 from tests.support.live_server import QUESTION, events_of, fetch
 
 # Each route's path, schema and least body.

@@ -1,6 +1,6 @@
 """The answers and errors of /v1/messages."""
 
-from octavo.api.errors import status_of
+from octavo.api.errors import anthropic_error
 from octavo.api.protocols.anthropic.request import MessagesBody
 from octavo.api.protocols.common.events import Block, Blocks, named
 from octavo.api.protocols.common.fields import read_arguments
@@ -8,16 +8,6 @@ from octavo.errors import RequestError
 from octavo.frontend.types import Delta, Generation, Usage
 from octavo.tokenizer.types import Json
 
-_ERROR_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
-    500: "api_error",
-    503: "overloaded_error",
-    504: "timeout_error",
-}
 _STOP_REASONS = {
     "stop": "end_turn",
     "length": "max_tokens",
@@ -29,15 +19,6 @@ _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "call": ("input_json_delta", "partial_json"),
 }
-
-
-def error_body(error: RequestError) -> Json:
-    message = error.message
-    if error.overflow:  # Claude Code compacts its conversation on exactly these words
-        message = "prompt is too long: {} tokens > {} maximum".format(*error.overflow)
-    kind = _ERROR_TYPES.get(status_of(error), "invalid_request_error")
-    inner = {"type": kind, "message": message}
-    return {"type": "error", "error": inner, "detail": error.message}
 
 
 class MessagesWriter:
@@ -74,7 +55,7 @@ class MessagesWriter:
         return named("message_stop")
 
     def error(self, error: RequestError) -> str:
-        return named("error", error=error_body(error)["error"])
+        return named("error", error=anthropic_error(error)["error"])
 
     def _start(self, usage: Usage) -> str:
         """The opening event, if it is still to be sent."""

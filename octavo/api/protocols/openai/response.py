@@ -1,6 +1,6 @@
 """OpenAI's chat and text completions, and its errors."""
 
-from octavo.api.errors import status_of
+from octavo.api.errors import openai_error
 from octavo.api.protocols.common.events import DONE, Block, Blocks, data
 from octavo.api.protocols.common.fields import read_arguments
 from octavo.api.protocols.openai.request import ChatBody, Completion
@@ -8,21 +8,6 @@ from octavo.api.protocols.openai.tools import CUSTOM_INPUT
 from octavo.errors import RequestError
 from octavo.frontend.types import Delta, Generation, TokenLogprob, Usage
 from octavo.tokenizer.types import Json
-
-_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-
-
-def error_body(error: RequestError) -> Json:
-    kind = "invalid_request_error" if status_of(error) < 500 else "server_error"
-    return {
-        "error": {
-            "message": error.message,
-            "type": _ERROR_TYPES.get(status_of(error), kind),
-            "param": error.param,
-            "code": error.code,
-        },
-        "detail": error.message,
-    }
 
 
 def chat_logprobs(scores: list[TokenLogprob]) -> list[Json]:
@@ -59,7 +44,7 @@ class CompletionWriter:
         return data(self._envelope(self._chunk, []) | usage) + DONE
 
     def error(self, error: RequestError) -> str:
-        return data(error_body(error))
+        return data(openai_error(error))
 
     def _content(self, delta: Delta) -> Json:
         content: Json = {"text": delta.text()} | self._token_ids(delta.tokens)

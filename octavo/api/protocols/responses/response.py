@@ -4,9 +4,8 @@ import itertools
 import time
 from typing import Any
 
-from octavo.api.errors import status_of
+from octavo.api.errors import openai_error, status_of
 from octavo.api.protocols.common.events import Block, Blocks, named
-from octavo.api.protocols.openai.response import error_body
 from octavo.api.protocols.responses.echo import echo
 from octavo.api.protocols.responses.output_items import CALLS, Event, Message, OutputItem, Reasoning
 from octavo.api.protocols.responses.request import ResponsesBody
@@ -65,7 +64,7 @@ class ResponsesWriter:
 
     def error(self, error: RequestError) -> str:
         """The official clients raise on `error`, and Codex reads only `response.failed`."""
-        start, inner = self._start(), error_body(error)["error"]
+        start, inner = self._start(), openai_error(error)["error"]
         # OpenAI's schema has these fields at the top, and that of Open Responses under `error`.
         fields = {key: inner[key] for key in ("code", "message", "param")}
         event = named("error", sequence_number=next(self._numbers), error=inner, **fields)

@@ -22,7 +22,7 @@ def test_keep_alives_stay_in_order_and_never_follow_the_last_event(seed):
         await asyncio.sleep(delays.choice([0, 0.01]))
         sent.extend(filter(None, [message.get("body", b"").split()]))
 
-    stream = EventStream(events(), 0.002, keep_alive=lambda: f"{next(numbers)} filler")
+    stream = EventStream(events(), lambda: f"{next(numbers)} filler", 0.002)
     asyncio.run(stream({}, None, send))
     assert [int(number) for number, _ in sent] == list(range(len(sent)))
     assert sent[-1][1] == b"event" and len(sent) > 9
