@@ -1,4 +1,4 @@
-"""A small chat beside one large request, over the real routes and a real engine."""
+"""One large request does not starve a small chat, over the real routes and a real engine."""
 
 import contextlib
 import json

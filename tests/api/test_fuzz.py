@@ -1,4 +1,4 @@
-"""schemathesis, on the server's own OpenAPI document."""
+"""Fuzzes every route with schemathesis, from the server's own OpenAPI document."""
 
 import re
 import subprocess
@@ -7,7 +7,7 @@ from tests.support.live_server import BIN, fetch
 from tests.support.server import MINILM, serving
 
 
-def test_no_request_draws_a_5xx_and_the_server_answers_afterwards(wide, tmp_path):
+def test_no_request_gets_a_5xx_and_the_server_answers_afterwards(wide, tmp_path):
     options = "--checks not_a_server_error --phases fuzzing --max-examples 12 --seed 1"
     options += " --suppress-health-check all --generation-database none --no-color"
     options += " --exclude-path /engine/events"  # which never ends

@@ -75,7 +75,7 @@ def workers():
 
 
 @contextlib.contextmanager
-def relay(prefill, decode, policies=("round_robin", "manual"), seconds=60, environ=None):
+def proxy(prefill, decode, policies=("round_robin", "manual"), seconds=60, environ=None):
     listener, servers = socket.create_server(("127.0.0.1", 0)), []
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
 
@@ -84,7 +84,7 @@ def relay(prefill, decode, policies=("round_robin", "manual"), seconds=60, envir
         workers = Workers(ports, tuple(worker.url for worker in decode), *policies, seconds)
         made = SglangProxy(workers, Settings(), KeyStore(environ=environ or {}))
         loop = asyncio.get_running_loop()
-        relay.drain = lambda seconds: asyncio.run_coroutine_threadsafe(made.drain(seconds), loop)
+        proxy.drain = lambda seconds: asyncio.run_coroutine_threadsafe(made.drain(seconds), loop)
         servers.append(uvicorn.Server(uvicorn.Config(made.app, log_config=None)))
         async with made.session:
             await servers[0].serve([listener])
@@ -99,7 +99,9 @@ def relay(prefill, decode, policies=("round_robin", "manual"), seconds=60, envir
         thread.join(30)
 
 
-def test_the_command_sends_each_request_to_both_legs_and_streams_the_decode_workers_answer(workers):
+def test_the_command_sends_each_request_to_both_workers_and_streams_the_decode_workers_answer(
+    workers,
+):
     prefill, other, decode, _ = workers
     port = free_port()
     flags = ["--prefill", prefill.url, 8998, "--decode", decode.url, "--prefill", other.url, "none"]
@@ -141,11 +143,11 @@ def test_headers_choose_the_workers(workers):
         return fetch(f"{url}/generate", {}, named)[1]["id"]
 
     workers[2].prefills = workers[3].prefills = workers[:2]
-    with relay(workers[:2], workers[2:]) as url:
+    with proxy(workers[:2], workers[2:]) as url:
         first = [decoded_by(url, routing_key=str(key)) for key in range(24)]
         assert [decoded_by(url, routing_key=str(key)) for key in range(24)] == first
         assert len(set(first)) == 2 and len(workers[0].got) == 24
-    with relay(workers[:2], workers[2:], ["consistent_hashing"] * 2) as url:
+    with proxy(workers[:2], workers[2:], ["consistent_hashing"] * 2) as url:
         assert [decoded_by(url, target_worker="1") for _ in range(9)] == [workers[3].url] * 9
         assert len(workers[0].got) == 24
 
@@ -153,7 +155,7 @@ def test_headers_choose_the_workers(workers):
 def test_the_client_gets_the_decode_workers_status_and_our_own_for_a_bad_body(workers):
     prefill, _, decode, _ = workers
     prefill.status = decode.status = 422
-    with relay([prefill], [decode]) as url:
+    with proxy([prefill], [decode]) as url:
         assert fetch(f"{url}/generate", {})[:2] == (422, {"id": decode.url})
         assert fetch(f"{url}/generate", b"[")[1]["error"]["code"] == "invalid_json"
         refusal = fetch(f"{url}/generate", {"smg_decode_priority": "high"})[1]["error"]
@@ -164,7 +166,7 @@ def test_the_client_gets_the_decode_workers_status_and_our_own_for_a_bad_body(wo
 
 
 @pytest.mark.parametrize("failing", [0, 2], ids=["prefill", "decode"])
-def test_when_one_leg_fails_the_other_is_closed_and_the_request_is_retried(workers, failing):
+def test_when_one_worker_fails_the_other_is_closed_and_the_request_is_retried(workers, failing):
     broken, waiting = workers[failing], workers[2 - failing]
     broken.RequestHandlerClass = type(
         "Cut",
@@ -172,44 +174,44 @@ def test_when_one_leg_fails_the_other_is_closed_and_the_request_is_retried(worke
         {"do_POST": lambda _: eventually(lambda: len(waiting.got) > waiting.hung_up)},
     )
     waiting.hangs = True
-    with relay(workers[:1], workers[2:3]) as url:
+    with proxy(workers[:1], workers[2:3]) as url:
         status, refusal, _ = fetch(f"{url}/generate", {})
         assert status == 502 and broken.url in refusal["detail"]
         assert eventually(lambda: waiting.hung_up == len(waiting.got)) and waiting.got
     broken.RequestHandlerClass, waiting.hangs = type("Cut", (Handler,), {"do_POST": id}), False
-    with relay(workers[:2], workers[2:], ["round_robin"] * 2) as url:
+    with proxy(workers[:2], workers[2:], ["round_robin"] * 2) as url:
         assert [fetch(f"{url}/generate", {})[0] for _ in range(4)] == [200] * 4
 
 
-def test_the_router_asks_for_its_key_or_checks_the_host(workers):
-    with relay(workers[:1], workers[2:3], environ={"OCTAVO_API_KEY": "k"}) as url:
+def test_the_proxy_asks_for_its_key_or_checks_the_host(workers):
+    with proxy(workers[:1], workers[2:3], environ={"OCTAVO_API_KEY": "k"}) as url:
         headers = {}, {"Authorization": "Bearer k"}
         assert [fetch(f"{url}/generate", {}, each)[0] for each in headers] == [401, 200]
-    with relay(workers[:1], workers[2:3]) as url:
+    with proxy(workers[:1], workers[2:3]) as url:
         assert fetch(f"{url}/generate", {}, {"Host": "rebound.example"})[0] == 403
 
 
 def test_a_stream_that_outlasts_the_grace_period_gets_an_error_event(workers):
     with (
-        relay(workers[:1], workers[2:3]) as url,
+        proxy(workers[:1], workers[2:3]) as url,
         urllib.request.urlopen(f"{url}/generate", b'{"stream": true}') as stream,
     ):
-        assert relay.drain(0).result() == 1 and fetch(f"{url}/health")[0] == 503
+        assert proxy.drain(0).result() == 1 and fetch(f"{url}/health")[0] == 503
         first, last = stream.read().decode().split("data: ")[1:]
     workers[2].read_on.set()
     assert first.strip() == "one" and json.loads(last)["error"]["code"] == "shutting_down"
 
 
-def test_a_timeout_or_a_client_that_leaves_closes_both_legs(workers):
-    legs = workers[0], workers[2]
-    for worker in legs:
+def test_a_timeout_or_a_client_that_leaves_closes_both_workers(workers):
+    pair = workers[0], workers[2]
+    for worker in pair:
         worker.hangs = True
-    with relay(legs[:1], legs[1:], seconds=0.5) as url:
+    with proxy(pair[:1], pair[1:], seconds=0.5) as url:
         assert fetch(f"{url}/generate", {})[0] == 504
-    with relay(legs[:1], legs[1:]) as url:
+    with proxy(pair[:1], pair[1:]) as url:
         with pytest.raises(TimeoutError):
             urllib.request.urlopen(f"{url}/generate", b"{}", timeout=1)
-        assert eventually(lambda: [worker.hung_up for worker in legs] == [2, 2])
+        assert eventually(lambda: [worker.hung_up for worker in pair] == [2, 2])
 
 
 @pytest.mark.parametrize(
@@ -221,5 +223,5 @@ def test_a_timeout_or_a_client_that_leaves_closes_both_legs(workers):
         ("--prefill http://a 1 --decode http://b --decode-policy sticky", "'manual'"),
     ],
 )
-def test_a_mistake_is_named(flags, named):
+def test_a_wrong_flag_is_named_in_the_error(flags, named):
     assert named in str(CliRunner().invoke(app, ["route", *flags.split()]).exception)

@@ -1,4 +1,4 @@
-"""Keep-alive events beside a client that reads slowly."""
+"""`EventStream` keeps its keep-alive events in order, even for a client that reads slowly."""
 
 import asyncio
 import itertools

@@ -1,4 +1,4 @@
-"""Steers a random model through a task, and checks answers against the published schemas."""
+"""Scripts a random model's replies, and checks responses against the published schemas."""
 
 import contextlib
 import json
@@ -72,13 +72,17 @@ def named_events(text):
 
 
 def post(rig, path, body):
+    """Posts a body, checks that the status is 200, and returns the response."""
     status, answer, _ = fetch(rig.url + path, body)
     assert status == 200, answer
     return answer
 
 
 def checked_response(response, open_schema=True):
-    """Open Responses has no custom tools, no tool search and no JSON schema in `text`."""
+    """Checks a /v1/responses object against OpenAI's types and, if `open_schema`, Open Responses.
+
+    Open Responses has no custom tools, no tool search and no JSON schema in `text`.
+    """
     Response.model_validate(response, strict=True)
     if open_schema:
         open_responses.ResponseResource.model_validate(response)
@@ -86,6 +90,7 @@ def checked_response(response, open_schema=True):
 
 
 def checked_response_events(text, open_schema=True):
+    """Parses a /v1/responses stream, and checks its events' types, numbers and order."""
     events = named_events(text)
     for event in events:
         _OPENAI_EVENT.validate_python(event, strict=True)
@@ -98,6 +103,7 @@ def checked_response_events(text, open_schema=True):
 
 
 def checked_message_events(text):
+    """Parses a /v1/messages stream, and checks its events against Anthropic's types."""
     events = named_events(text)
     for event in events:
         if event["type"] not in ("ping", "error"):  # the client has no types for these

@@ -1,4 +1,4 @@
-"""Seeded streams that are kept going while something is done to their server."""
+"""Streaming clients that keep a server busy while a test kills, drains or scales it."""
 
 import itertools
 import json
@@ -12,6 +12,8 @@ from typing import Any, Self
 
 @dataclass
 class Answer:
+    """One streamed completion: its body, and what has come back so far. Times are monotonic."""
+
     body: dict[str, Any]
     sent: float = field(default_factory=time.monotonic)
     arrivals: list[float] = field(default_factory=list)
@@ -23,7 +25,7 @@ class Answer:
     error: str | None = None
 
     def read(self, url: str, headers: Mapping[str, str] | None = None) -> Self:
-        """Its fields fill in as the stream comes."""
+        """Sends the request and reads its stream. The fields fill in as the events come."""
         try:
             for event in _events(url, self.body, headers or {}):
                 if "error" in event:
@@ -41,6 +43,7 @@ class Answer:
 
     @property
     def gaps(self) -> list[float]:
+        """The inter-token latencies, in seconds."""
         return [later - earlier for earlier, later in itertools.pairwise(self.arrivals)]
 
 
@@ -53,7 +56,7 @@ def _events(url: str, body: dict[str, Any], headers: Mapping[str, str]) -> Itera
 
 
 class Traffic:
-    """Each stream asks again as soon as it has its answer, until the block is left."""
+    """Keeps `streams` requests open until the `with` block ends. `body_of(n)` is the nth body."""
 
     def __init__(self, url: str, streams: int, body_of: Callable[[int], dict[str, Any]]) -> None:
         self.answers: list[Answer] = []
@@ -72,9 +75,11 @@ class Traffic:
             thread.join()
 
     def open(self) -> list[Answer]:
+        """Returns the answers that have neither finished nor failed."""
         return [answer for answer in self.answers if not (answer.finish_reason or answer.error)]
 
     def flowing_since(self, moment: float) -> int:
+        """Returns how many open streams have had a token since `moment`."""
         return sum(bool(answer.arrivals and answer.arrivals[-1] > moment) for answer in self.open())
 
     def errors(self) -> list[str]:

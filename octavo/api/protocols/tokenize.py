@@ -1,4 +1,4 @@
-"""/tokenize and /detokenize, in vLLM's shapes."""
+"""The bodies of /tokenize and /detokenize, in vLLM's form."""
 
 from typing import Annotated, ClassVar
 
@@ -7,14 +7,16 @@ from pydantic import Field
 from octavo.api.body import Schema
 from octavo.api.protocols.common.field_types import Messages, TokenIds
 from octavo.api.protocols.openai.messages import Message
-from octavo.api.protocols.openai.request import Talk
+from octavo.api.protocols.openai.request import ConversationFields
 from octavo.errors import invalid_field
 from octavo.tokenizer.types import EncodeJob
 
 
-class TokenizeBody(Talk):
+class TokenizeBody(ConversationFields):
+    """The body of /tokenize: a prompt, or messages that go through the chat template."""
+
     ignored = frozenset({"response_format", "media_io_kwargs", "mm_processor_kwargs"})
-    # llama.cpp's, whose answer has another shape.
+    # Fields of llama.cpp's /tokenize, whose response has another form.
     unsupported: ClassVar = {"content": (), "with_pieces": (False,), "parse_special": (True,)}
 
     model: str | None = None
@@ -24,6 +26,7 @@ class TokenizeBody(Talk):
     return_token_strs: bool = False
 
     def job(self) -> EncodeJob:
+        """Returns the tokenizer's job, which may be empty or longer than the context."""
         prompt = self.conversation(self.messages) if self.messages else self.prompt
         if prompt is None or (self.messages and self.prompt is not None):
             raise invalid_field("prompt", "give either it or messages")
@@ -40,6 +43,8 @@ class TokenizeBody(Talk):
 
 
 class DetokenizeBody(Schema):
+    """The body of /detokenize."""
+
     unsupported: ClassVar = {"skip_special_tokens": (False,)}
 
     model: str | None = None

@@ -1,4 +1,4 @@
-"""Who is let in, and what tenants see of one another."""
+"""The API key, Host and Origin checks, and what tenants see of one another."""
 
 import json
 import threading
@@ -53,20 +53,20 @@ def test_a_removed_key_stops_working_and_its_event_stream_ends(shared):
         eventually(lambda: status(shared, ALICE) == 200 and watcher.ended, 10)
 
 
-def test_keys_and_salts_share_no_cached_prompt(shared):
+def test_keys_and_salts_share_no_prefix_cache(shared):
     assert [cached(shared, key, 50) for key in (ALICE, BOB, ALICE, ADMIN)] == [0, 0, 32, 0]
     salts = [{"cache_salt": "a"}, {"cache_salt": "b"}, {}, {"cache_salt": "a"}]
     assert [cached(shared, ALICE, 51, **salt) for salt in salts] == [0, 0, 0, 32]
     assert cached(shared, BOB, 51, cache_salt="a") == 0
 
 
-def test_a_setting_joins_the_caches_of_keys_but_not_of_salts(wide):
+def test_share_prefix_cache_shares_it_between_keys_but_not_between_salts(wide):
     with serving(wide, ["alice", "bob"], share_prefix_cache=True) as rig:
         assert [cached(rig, key, 50) for key in (ALICE, BOB)] == [0, 32]
         assert cached(rig, BOB, 50, cache_salt="a") == 0
 
 
-def test_only_an_admin_key_goes_ahead_of_the_default_priority(shared):
+def test_only_an_admin_key_may_raise_its_priority_above_the_default(shared):
     for key, asked, given in [(ALICE, -5, 0), (ALICE, 7, 7), (ADMIN, -5, -5)]:
         assert status(shared, key, SHORT | {"priority": asked}) == 200
         assert shared.stages.admitted[-1].priority == given
@@ -112,7 +112,7 @@ def test_a_key_watches_and_aborts_only_its_own_requests(shared, monkeypatch):
         *((host, 403) for host in ("REBOUND.example.:8000", "[", "notinternal.example")),
     ],
 )
-def test_with_no_key_a_name_that_a_stranger_could_own_is_refused(rig, host, expected):
+def test_with_no_key_a_host_that_allows_dns_rebinding_is_refused(rig, host, expected):
     paths = "/v1/models", "/health", "/engine/snapshot"
     assert {fetch(rig.url + path, headers={"Host": host})[0] for path in paths} == {expected}
 

@@ -1,4 +1,4 @@
-"""The key, CORS, the limits on bodies, and keep-alive comments."""
+"""The paths that need an API key, CORS, the limits on bodies, and keep-alive comments."""
 
 import contextlib
 import http.client
@@ -99,7 +99,7 @@ def test_large_bodies_cannot_pile_up_and_small_ones_still_pass(rig, monkeypatch)
     eventually(lambda: status(100_000) == 200)
 
 
-def test_one_keys_uploads_refuse_no_other_keys(locked, monkeypatch):
+def test_one_keys_large_bodies_do_not_block_another_keys(locked, monkeypatch):
     monkeypatch.setattr("octavo.api.middleware.body_limit._MAX_HELD", 4_000_000)
 
     def status(key):

@@ -68,7 +68,7 @@ def test_echo_scores_every_token_of_a_cached_prompt_but_the_first(rig, wide, as_
         assert token.startswith("bytes:") or text.startswith(token, offset)
 
 
-def test_an_end_token_has_its_entry_since_harnesses_drop_the_last(rig):
+def test_an_eos_token_has_its_entry_since_harnesses_drop_the_last(rig):
     asked = {"prompt": [5, 6], "max_tokens": 1, "echo": True, "logprobs": 1, "temperature": 0}
     with rig.stages.saying(""):
         (choice,) = rig.openai.completions.create(model="any", **asked).choices
@@ -93,7 +93,9 @@ def test_a_masked_token_is_minus_9999(rig):
         ({"max_completion_tokens": 1}, "one", "length"),
     ],
 )
-def test_the_further_fields_end_and_spell_an_answer(rig, extra, text, reason):
+def test_the_extra_fields_decide_where_an_answer_ends_and_what_its_text_keeps(
+    rig, extra, text, reason
+):
     with rig.stages.saying("one<|im_start|>[ARGS] two three"):
         answer = rig.openai.chat.completions.create(model="", messages=QUESTION, extra_body=extra)
     assert (answer.choices[0].message.content, answer.choices[0].finish_reason) == (text, reason)

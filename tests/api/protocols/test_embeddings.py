@@ -161,7 +161,7 @@ def behind_slow(rig, **given):
     return slow, EmbeddingPipeline(slow, resolve_embedding(settings), settings)
 
 
-def test_a_huge_request_lets_others_pass_and_stops_when_its_client_leaves(both, monkeypatch):
+def test_a_huge_request_does_not_block_others_and_stops_when_its_client_leaves(both, monkeypatch):
     monkeypatch.setattr("octavo.frontend.embeddings._MAX_HELD", 3000)
 
     async def main():
@@ -183,7 +183,7 @@ def test_a_huge_request_lets_others_pass_and_stops_when_its_client_leaves(both, 
 
 
 @pytest.mark.parametrize("code", ["timeout", "start_failed", "replica_lost"])
-def test_a_request_that_no_embedder_answers_ends(both, monkeypatch, code):
+def test_a_request_fails_if_no_embedder_answers(both, monkeypatch, code):
     monkeypatch.setattr("octavo.frontend.stage_calls._LOOK_SECONDS", 0.01)
 
     async def main():

@@ -114,7 +114,7 @@ SEARCHED = {"type": "web_search_result", "title": "On kiwis", "encrypted_content
         ([turn("assistant", {"type": "invented_later", "body": "Mind it"}), *QUESTION], "Mind it"),
     ],
 )
-def test_any_part_of_a_history_becomes_its_text_or_a_note(rig, turns, shown):
+def test_any_part_of_a_history_becomes_its_text_or_a_placeholder(rig, turns, shown):
     prompt = prompt_of(rig, [*QUESTION, *turns])
     assert shown in prompt and "QUJD" not in prompt
 
@@ -185,7 +185,7 @@ def test_the_end_of_the_context_is_told_in_anthropics_words(wide, options, most)
     assert (full.stop_reason, cut.stop_reason) == ("model_context_window_exceeded", "max_tokens")
 
 
-def test_a_silence_is_filled_with_events_and_the_usage_still_adds_up(rig, monkeypatch):
+def test_an_idle_stream_gets_keep_alive_events_and_the_usage_still_adds_up(rig, monkeypatch):
     asked = {"model": "any", "messages": QUESTION * 3, "max_tokens": 1}
     post(rig, PATH, asked)
     usage = rig.anthropic.messages.create(**asked).usage
@@ -243,6 +243,6 @@ def test_thinking_is_off_unless_the_request_asks_for_it(fields, on):
     assert request.prompt.variables["enable_thinking"] is on
 
 
-def test_the_answer_follows_a_last_turn_that_is_only_a_thought(rig):
+def test_the_answer_follows_a_last_turn_that_is_only_reasoning(rig):
     thought = turn("assistant", {"type": "thinking", "thinking": "Surely Paris.", "signature": ""})
     assert prompt_of(rig, [*QUESTION, thought]).endswith("Surely Paris.</think>")

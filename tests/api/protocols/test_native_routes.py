@@ -36,7 +36,7 @@ def test_a_streamed_chat_has_the_same_line_breaks_however_it_is_cut(chunks):
     body = StreamedChatBody(messages=QUESTION)
     writer = PlainChatWriter(body, Generation(body.translate(), "any", streamed=True))
     deltas = (Delta(0, Usage(1), [Piece("text", chunk)]) for chunk in chunks)
-    stream = "".join(map(writer.event, deltas)).encode()
+    stream = "".join(map(writer.stream_delta, deltas)).encode()
     pieces = [event.data for event in SSEDecoder().iter_bytes(iter([stream]))]
     assert "".join(pieces) == io.StringIO("".join(chunks), newline=None).read()
     assert "[DONE]" not in pieces
@@ -53,7 +53,7 @@ def test_generate_with_a_prompt_streams_new_text_unless_told_not_to(rig):
     assert rig.stages.admitted[0].sampling.max_tokens == 64
 
 
-def test_generate_in_sglangs_shape_takes_batches_and_streams_cumulatively(rig):
+def test_generate_in_sglangs_form_takes_batches_and_streams_cumulatively(rig):
     ids = rig.stages.tokenizer.encode("one two three")
     settings = [{"stop": " thr"}, {"max_new_tokens": 1}, {}]
     with rig.stages.saying("one two three"):

@@ -1,3 +1,5 @@
+"""How the bodies of chat and text completions are read, translated or refused, with no server."""
+
 import json
 
 import pytest

@@ -36,7 +36,7 @@ PLANS = {
 }
 SEARCH = {"type": "tool_search", "execution": "client", "parameters": COMMAND}
 WEB = {"type": "web_search", "external_web_access": False}
-UNTHINKING = {"reasoning": {"effort": "none"}}  # a random model would never close its thought
+UNTHINKING = {"reasoning": {"effort": "none"}}  # a random model would never end its reasoning
 
 
 def message(role, *parts):
@@ -120,7 +120,7 @@ def test_codexs_kinds_of_tool_are_called_and_the_calls_go_back(rig):
 
 @given(st.text(st.characters(codec="utf-8")), st.booleans(), st.integers(1, 7))
 def test_a_custom_tools_deltas_join_to_its_input_however_it_is_cut(text, ascii_only, size):
-    from octavo.api.protocols.common.events import Block
+    from octavo.api.protocols.common.writer import Block
     from octavo.api.protocols.responses.output_items import CustomCall
     from octavo.api.protocols.responses.tools import ClientTool
 
@@ -221,7 +221,7 @@ NOTE = "[image omitted: this model reads only text]"
         ([{"type": "item_reference", "id": "rs_1"}], "Go<|im_end|>"),
     ],
 )
-def test_any_part_of_a_history_becomes_its_text_or_a_note(rig, items, shown):
+def test_any_part_of_a_history_becomes_its_text_or_a_placeholder(rig, items, shown):
     prompt = prompt_of(rig, [message("user", "Go"), *items])
     assert shown in prompt and "QUJD" not in prompt
 
@@ -251,7 +251,7 @@ def test_a_json_schema_is_repeated_as_openai_does(rig):
     assert whole["text"]["format"].items() >= form.items()
 
 
-def test_a_silence_is_filled_with_events(rig, monkeypatch):
+def test_an_idle_stream_gets_keep_alive_events(rig, monkeypatch):
     slow_down(rig, monkeypatch)
     with rig.stages.saying("Yes"):
         text = post(rig, PATH, {"input": "Hi", "stream": True})

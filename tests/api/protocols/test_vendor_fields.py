@@ -14,7 +14,7 @@ from octavo.errors import RequestError
 from tests.support.bodies import parse
 from tests.support.live_server import QUESTION, events_of, fetch
 
-# Each route's path, schema and least body.
+# Each route's path, schema and smallest valid body.
 ROUTES = {
     "chat": ("/v1/chat/completions", ChatBody, {"messages": QUESTION}),
     "responses": ("/v1/responses", ResponsesBody, {"input": "a"}),
@@ -326,7 +326,7 @@ def test_an_effort_or_a_budget_alone_reaches_the_template(route):
 
 
 @pytest.mark.parametrize("route", CHATS[:3])
-def test_an_assistants_calls_and_thought_are_read_in_chats_form(route):
+def test_an_assistants_calls_and_reasoning_are_read_in_chats_form(route):
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
     said = {"role": "assistant", "content": None, "tool_calls": [call], "reasoning_content": "Hm"}
     history = [*QUESTION, said, *QUESTION]
@@ -381,7 +381,7 @@ def test_a_tools_result_reaches_the_model_as_its_text_or_json(route):
 
 
 @pytest.mark.parametrize("route", CHATS[:3])
-def test_images_that_follow_a_tools_result_become_notes(route):
+def test_images_that_follow_a_tools_result_become_placeholders(route):
     shown = {"role": "user", "content": [{"type": "image_url"}]}
     for later in ([shown], [shown, shown]):
         assert "image_url omitted" in after_a_call(route, "ok", *later)[-1]["content"]

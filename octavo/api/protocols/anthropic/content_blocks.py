@@ -3,100 +3,92 @@
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag
+from pydantic import BeforeValidator
 
 from octavo.api.body import Schema
 from octavo.api.protocols.anthropic.tools import ToolChange
-from octavo.api.protocols.common.field_types import ToolList
-from octavo.api.protocols.common.placeholders import (
-    Unknown,
-    by_type,
-    omitted,
-    result_parts,
-    result_text,
-)
+from octavo.api.protocols.common import placeholders
+from octavo.api.protocols.common.field_types import FailFastList, ToolList, from_string
+from octavo.api.protocols.common.placeholders import Unknown, result_text, type_tag
 from octavo.tokenizer.types import Json
 
 
-class Cacheable(Schema):
-    # Every prefix is cached anyway.
+class BaseBlock(Schema):
+    """The base of the content blocks. It ignores `cache_control`: every prefix is cached anyway."""
+
     ignored = frozenset({"cache_control", "citations", "signature", "data", "caller"})
 
 
-class TextBlock(Cacheable):
+class TextBlock(BaseBlock):
+    """A block of text."""
+
     ignored = frozenset({"parsed_output"})
 
     type: Literal["text"]
     text: str
 
 
-def _as_blocks(content: object) -> object:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+def _as_blocks(text: str) -> list[Json]:
+    return [{"type": "text", "text": text}]
 
 
-_TextList = Annotated[list[TextBlock], Field(fail_fast=True)]
-Texts = Annotated[_TextList, BeforeValidator(_as_blocks, str | _TextList)]
-_PlainList = Annotated[
-    list[
-        Annotated[
-            Annotated[TextBlock, Tag("text")] | Annotated[Unknown, Tag("unknown")],
-            Discriminator(by_type({"text"})),
-        ]
-    ],
-    Field(fail_fast=True),
-]
+_TextList = FailFastList[TextBlock]
+Texts = Annotated[_TextList, from_string(_as_blocks, str | _TextList)]
+_PlainList = FailFastList[Annotated[TextBlock | Unknown, placeholders.by_type()]]
 
 
 class DocumentSource(Schema):
+    """Where a document's content is. Only the types `text` and `content` can be read."""
+
     ignored = frozenset({"media_type", "url", "file_id"})
 
     type: str = ""
     data: str = ""
-    content: Annotated[_PlainList, BeforeValidator(_as_blocks, str | _PlainList)] = []
+    content: Annotated[_PlainList, from_string(_as_blocks, str | _PlainList)] = []
 
 
-class Document(Cacheable):
+class Document(BaseBlock):
+    """A document, with its title and context."""
+
     type: Literal["document"]
     source: DocumentSource = DocumentSource()
     title: str | None = None
     context: str | None = None
 
 
-class SearchResult(Cacheable):
+class SearchResult(BaseBlock):
+    """One result of a search that the client ran."""
+
     type: Literal["search_result"]
     source: str = ""
     title: str = ""
     content: Texts = []
 
 
-class ToolReference(Cacheable):
+class ToolReference(BaseBlock):
+    """The name of a tool that a tool search found."""
+
     type: Literal["tool_reference"]
     tool_name: str
 
 
 _RESULT_TYPES = {"text", "document", "search_result", "tool_reference"}
-_ResultBlock = (
-    Annotated[TextBlock, Tag("text")]
-    | Annotated[Document, Tag("document")]
-    | Annotated[SearchResult, Tag("search_result")]
-    | Annotated[ToolReference, Tag("tool_reference")]
-    | Annotated[Unknown, Tag("unknown")]
-)
-_ResultList = Annotated[
-    list[Annotated[_ResultBlock, Discriminator(by_type(_RESULT_TYPES))]], Field(fail_fast=True)
-]
+_ResultBlock = TextBlock | Document | SearchResult | ToolReference | Unknown
+_ResultList = FailFastList[Annotated[_ResultBlock, placeholders.by_type()]]
 
 
 def _as_result_blocks(content: object) -> object:
-    """A tool's result may be any JSON. What is no block of a known type becomes a text block."""
-    tag = by_type(_RESULT_TYPES)
-    return [
-        {"type": "text", "text": result_text(part)} if tag(part) == "unknown" else part
-        for part in result_parts(content)
-    ]
+    """Reads a tool's result, which may be any JSON. A part of no known type becomes text."""
+    blocks: list[object] = []
+    for part in placeholders.result_parts(content):
+        is_block = type_tag(part, _RESULT_TYPES) != "unknown"
+        blocks += [part] if is_block else _as_blocks(result_text(part))
+    return blocks
 
 
-class ToolResult(Cacheable):
+class ToolResult(BaseBlock):
+    """The result of a tool call."""
+
     ignored = frozenset({"status", "toolset_name"})
 
     type: Literal["tool_result"]
@@ -105,19 +97,25 @@ class ToolResult(Cacheable):
     is_error: bool = False
 
 
-class ToolUse(Cacheable):
+class ToolUse(BaseBlock):
+    """A past tool call."""
+
     type: Literal["tool_use"]
     id: str
     name: str
     input: Json = {}
 
 
-class ThinkingBlock(Cacheable):
+class ThinkingBlock(BaseBlock):
+    """The model's past reasoning. A redacted block has no text."""
+
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
 
 
-class Compaction(Cacheable):
+class Compaction(BaseBlock):
+    """A summary that replaces earlier turns, with the changes that those made to the tools."""
+
     ignored = frozenset({"encrypted_content"})
 
     type: Literal["compaction"]
@@ -125,25 +123,14 @@ class Compaction(Cacheable):
     tool_changes: ToolList[ToolChange] = []
 
 
-_TYPES = _RESULT_TYPES | {"tool_result", "tool_use", "thinking", "redacted_thinking", "compaction"}
-_TYPES |= {"tool_addition", "tool_removal"}
-ContentBlock = Annotated[
-    _ResultBlock
-    | Annotated[ToolResult, Tag("tool_result")]
-    | Annotated[ToolUse, Tag("tool_use")]
-    | Annotated[ThinkingBlock, Tag("thinking")]
-    | Annotated[ThinkingBlock, Tag("redacted_thinking")]
-    | Annotated[Compaction, Tag("compaction")]
-    | Annotated[ToolChange, Tag("tool_addition")]
-    | Annotated[ToolChange, Tag("tool_removal")],
-    Discriminator(by_type(_TYPES)),
-]
-_BlockList = Annotated[list[ContentBlock], Field(fail_fast=True)]
-Content = Annotated[_BlockList, BeforeValidator(_as_blocks, str | _BlockList)]
+_Block = _ResultBlock | ToolResult | ToolUse | ThinkingBlock | Compaction | ToolChange
+ContentBlock = Annotated[_Block, placeholders.by_type()]
+_BlockList = FailFastList[ContentBlock]
+Content = Annotated[_BlockList, from_string(_as_blocks, str | _BlockList)]
 
 
 def text_of(block: ContentBlock) -> str:
-    """The block's own text, or a note in its place. Calls and thoughts have none."""
+    """Returns the block's text, or a placeholder. Tool calls and reasoning have none."""
     match block:
         case TextBlock():
             return block.text
@@ -151,13 +138,12 @@ def text_of(block: ContentBlock) -> str:
             text = "\n".join(map(text_of, block.content))
             return f"Error: {text}" if block.is_error else text
         case Document(source=source):
-            readable = source.data if source.type == "text" else omitted("document")
+            readable = source.data if source.type == "text" else placeholders.omitted("document")
             body = map(text_of, source.content) if source.type == "content" else [readable]
             return "\n".join(filter(None, [block.title, block.context, *body]))
         case SearchResult():
-            return "\n".join(
-                filter(None, [block.title, block.source, *map(text_of, block.content)])
-            )
+            body = map(text_of, block.content)
+            return "\n".join(filter(None, [block.title, block.source, *body]))
         case ToolReference():
             return f"[The tool {block.tool_name} is available]"
         case ToolChange():
@@ -171,7 +157,7 @@ def text_of(block: ContentBlock) -> str:
 
 
 def unreadable_types(block: ContentBlock) -> Iterator[str]:
-    """The types of what a user would be asking about in vain, in this block."""
+    """Yields the type of each thing in this block that the model cannot read."""
     match block:
         case Unknown() if not block.type.endswith("_result"):
             yield block.type

@@ -1,9 +1,9 @@
-"""The answers and errors of /v1/messages."""
+"""Writes the response and the stream of Anthropic's /v1/messages."""
 
 from octavo.api.errors import anthropic_error
 from octavo.api.protocols.anthropic.request import MessagesBody
-from octavo.api.protocols.common.events import Block, Blocks, named
-from octavo.api.protocols.common.fields import read_arguments
+from octavo.api.protocols.common.tools import read_arguments
+from octavo.api.protocols.common.writer import Block, Blocks, Writer, sse_event
 from octavo.errors import RequestError
 from octavo.frontend.types import Delta, Generation, Usage
 from octavo.tokenizer.types import Json
@@ -14,6 +14,7 @@ _STOP_REASONS = {
     "tool_calls": "tool_use",
     "abort": None,  # Anthropic has no word for it
 }
+# For each kind of block, the type of its deltas and the key of their text.
 _DELTAS = {
     "text": ("text_delta", "text"),
     "reasoning": ("thinking_delta", "thinking"),
@@ -21,55 +22,59 @@ _DELTAS = {
 }
 
 
-class MessagesWriter:
-    def __init__(self, body: MessagesBody, generation: Generation) -> None:
-        self._generation, self._blocks = generation, Blocks()
-        self._started = False
+class MessagesWriter(Writer[MessagesBody]):
+    """Writes a message, with a content block for each block of the answer, or its events."""
 
-    def whole(self, choices: list[Delta]) -> Json:
+    def __init__(self, body: MessagesBody, generation: Generation) -> None:
+        super().__init__(body, generation)
+        self._blocks, self._started = Blocks(), False
+
+    def response(self, choices: list[Delta]) -> Json:
         (choice,) = choices
         content = {"content": list(map(_content, Blocks.of(choice)))}
         return self._message(choice.usage) | content | self._ending(choice)
 
-    def event(self, delta: Delta) -> str:
+    def stream_delta(self, delta: Delta) -> str:
         events = [self._start(delta.usage)]
         for change, block, text in self._blocks.add(delta):
             if change == "open":
                 start = {"index": block.index, "content_block": _content(block)}
-                events.append(named("content_block_start", **start))
+                events.append(sse_event("content_block_start", **start))
             elif change == "grow":
                 kind, key = _DELTAS[block.kind]
-                growth = {"type": kind, key: text}
-                events.append(named("content_block_delta", index=block.index, delta=growth))
+                added = {"type": kind, key: text}
+                events.append(sse_event("content_block_delta", index=block.index, delta=added))
             else:
-                events.append(named("content_block_stop", index=block.index))
+                events.append(sse_event("content_block_stop", index=block.index))
         if delta.finish_reason:
             ending = self._ending(delta)
-            events.append(named("message_delta", delta=ending, usage=_usage(delta.usage)))
+            events.append(sse_event("message_delta", delta=ending, usage=_usage(delta.usage)))
         return "".join(events)
 
-    def keep_alive(self) -> str:
-        return self._start(self._generation.usage) + named("ping")
+    def stream_keep_alive(self) -> str:
+        """Returns a real event, since this API's clients time out despite comments."""
+        return self._start(self.generation.usage) + sse_event("ping")
 
-    def end(self) -> str:
-        return named("message_stop")
+    def stream_end(self) -> str:
+        return sse_event("message_stop")
 
-    def error(self, error: RequestError) -> str:
-        return named("error", error=anthropic_error(error)["error"])
+    def stream_error(self, error: RequestError) -> str:
+        return sse_event("error", error=anthropic_error(error)["error"])
 
     def _start(self, usage: Usage) -> str:
-        """The opening event, if it is still to be sent."""
+        """Returns the opening event, if it is still to be sent."""
         if self._started:
             return ""
         self._started = True
-        return named("message_start", message=self._message(usage))
+        return sse_event("message_start", message=self._message(usage))
 
     def _message(self, usage: Usage) -> Json:
+        """Returns the message as it begins, with no content."""
         return {
-            "id": f"msg_{self._generation.id}",
+            "id": f"msg_{self.generation.id}",
             "type": "message",
             "role": "assistant",
-            "model": self._generation.model,
+            "model": self.generation.model,
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
@@ -77,10 +82,11 @@ class MessagesWriter:
         }
 
     def _ending(self, delta: Delta) -> Json:
-        if delta.finish_reason == "stop" and delta.stop in self._generation.requests[0].stops:
+        """Returns the `stop_reason` and the `stop_sequence` of a finished choice."""
+        if delta.finish_reason == "stop" and delta.stop in self.generation.requests[0].stops:
             return {"stop_reason": "stop_sequence", "stop_sequence": delta.stop}
         reason = _STOP_REASONS[delta.finish_reason or "stop"]
-        allowed = self._generation.sampling.max_tokens
+        allowed = self.generation.sampling.max_tokens
         if delta.finish_reason == "length" and delta.usage.completion_tokens < allowed:
             reason = "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": None}
@@ -96,7 +102,7 @@ def _content(block: Block) -> Json:
 
 
 def _usage(usage: Usage) -> Json:
-    """Anthropic counts cached tokens apart from the input."""
+    """Returns the usage in Anthropic's form, where cached tokens are not part of `input_tokens`."""
     return {
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,
         "cache_read_input_tokens": usage.cached_tokens,

@@ -1,1 +1,1 @@
-"""The fields and events that several protocols share."""
+"""What the protocols share: base classes, request fields, and the parts of a chat history."""

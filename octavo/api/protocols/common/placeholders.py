@@ -1,14 +1,15 @@
-"""Text that stands in for the parts of a history that a text model cannot take as they are.
+"""Text that stands in for the parts of a chat history that a text model cannot read.
 
-A client sends its whole history with every turn, so refusing one part would refuse all later turns.
+A client sends its whole history with every turn, so refusing one old part, such as an image or an
+item of an unknown type, would refuse all later turns. The model gets a short note instead.
 """
 
 import json
 import re
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Collection
+from typing import Annotated, Any, Union, get_args
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Discriminator, GetPydanticSchema, Tag
 
 TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _MEDIA_PARTS = "image_url", "audio_url", "video_url", "input_image", "input_audio", "input_file"
@@ -24,16 +25,18 @@ _ENCODED = re.compile(r"data:[^\s,]*;base64,.*|[A-Za-z0-9+/_=-]{200,}", re.DOTAL
 
 
 class Unknown(BaseModel):
-    # An item or block of a type that has no schema here, such as a hosted tool's call.
+    """An item, block or tool of a type that has no schema here, such as a hosted tool's call."""
+
     model_config = ConfigDict(extra="allow")
 
     type: str
 
     def field(self, name: str) -> Any:
+        """Returns one of its other fields, or None."""
         return (self.model_extra or {}).get(name)
 
     def note(self) -> str:
-        """Its type, and its fields but for ids and encoded data. Media gets only its type."""
+        """Returns its type and fields as text, without ids and encoded data. Media gets a note."""
         if self.type in MEDIA_TYPES:
             return omitted(self.type)
         own = (self.model_extra or {}).items()
@@ -44,47 +47,67 @@ class Unknown(BaseModel):
         return f"[{self.type[:64]}{details}]"
 
 
+def by_type(default: str = "unknown") -> GetPydanticSchema:
+    """Annotates a union of schemas, so that an object's `type` decides which of them reads it.
+
+    Each member names its types in the `Literal` of its `type` field. `Unknown` must be a member,
+    and takes all other types. An object without a `type` counts as one of the `default` type.
+    """
+
+    def tagged(union: Any, handler: Any) -> Any:
+        members = {
+            tag: Annotated[member, Tag(tag)]
+            for member in get_args(union)
+            for tag in get_args(member.model_fields["type"].annotation) or ["unknown"]
+        }
+        choose = Discriminator(lambda value: type_tag(value, members, default))
+        return handler.generate_schema(Annotated[Union[*members.values()], choose])
+
+    return GetPydanticSchema(tagged)
+
+
+def type_tag(value: Any, known: Collection[str], default: str = "unknown") -> str:
+    """Returns an object's `type` if it is `known`, `default` if it has none, or else "unknown"."""
+    kind = value.get("type") if isinstance(value, dict) else None
+    if kind is None:
+        return default
+    return kind if isinstance(kind, str) and kind in known else "unknown"
+
+
 def omitted(kind: str) -> str:
-    """The note for an image, a sound or a file."""
+    """Returns the note that stands in for an image, a sound or a file."""
     return f"[{kind.removeprefix('input_')[:64]} omitted: this model reads only text]"
 
 
+def unreadable_reason(kind: str) -> str:
+    """Words the refusal of such a part in the turn that is being answered."""
+    return f"a part of type {kind[:32]!r} is not supported: this model reads text"
+
+
 def result_parts(result: Any) -> list[Any]:
-    """A tool's result as a list of parts. JSON that is no list of strings and objects is one."""
+    """Splits a tool's result into parts. Only a list of strings and objects has several."""
     several = isinstance(result, list) and all(isinstance(part, str | dict) for part in result)
     return result if several else [result]
 
 
 def result_text(result: Any) -> str:
-    """What the model reads of a tool's result: each part's text, a note for media, or its JSON."""
+    """Returns a tool's result as text: for each part its text, a note for media, or its JSON."""
     return "" if result is None else "\n".join(map(_part_text, result_parts(result)))
 
 
 def type_of(part: dict[str, Any]) -> str | None:
-    """A part's type, which clients may leave out where its one key tells."""
+    """Returns a part's type. Clients may leave `type` out where the part's only key tells it."""
     if isinstance(kind := part.get("type"), str):
         return kind
     return next((key for key in ("text", *MEDIA_TYPES) if part.keys() == {key}), None)
 
 
 def resource_text(part: dict[str, Any]) -> str | None:
-    """The text of an MCP resource, if the part is one that has text."""
+    """Returns the text of an MCP resource, or None if the part is not one that has text."""
     match part:
         case {"type": "resource", "resource": {"text": str(text)}}:
             return text
     return None
-
-
-def by_type(known: Collection[str], default: str = "unknown") -> Callable[[Any], str]:
-    """Makes a union's discriminator, which gives the tag `unknown` to the types it lacks."""
-
-    def tag(value: Any) -> str:
-        kind = value.get("type") if isinstance(value, dict) else None
-        if kind is None:
-            return default
-        return kind if isinstance(kind, str) and kind in known else "unknown"
-
-    return tag
 
 
 def _part_text(part: Any) -> str:
@@ -108,6 +131,7 @@ def _holds_media(kind: str, part: dict[str, Any]) -> bool:
 
 
 def _without_data(value: Any) -> Any:
+    """Copies JSON without its encrypted fields, and with a note in place of base64 data."""
     if isinstance(value, dict):
         return {key: _without_data(each) for key, each in value.items() if key not in _ENCRYPTED}
     if isinstance(value, list):

@@ -37,74 +37,76 @@ _SYNONYMS = (
 
 
 def spellings(field: str) -> str | AliasChoices:
-    """Every name under which a declared field may be sent."""
+    """Returns every name under which a declared field may be sent."""
     for names in _SYNONYMS:
         if field in names:
             return AliasChoices(field, *(name for name in names if name != field))
     return field
 
 
-def _never(*names: str) -> Unsupported:
+def never(*names: str) -> Unsupported:
+    """Refuses these fields, whatever their value."""
     return dict.fromkeys(names, ())
 
 
-def _only(neutral: object, *names: str) -> Unsupported:
+def only(neutral: object, *names: str) -> Unsupported:
+    """Refuses these fields, unless their value is `neutral`."""
     return dict.fromkeys(names, (neutral,))
 
 
+# Some routes declare and obey these. The others must not drop them in silence.
 _ON_SOME_ROUTES: Unsupported = {
-    **_only(1, "n", "n_cmpl", "best_of"),
-    **_only(0, "top_logprobs", "n_probs"),
-    **_only(False, "logprobs", "echo", "return_token_ids", "continue_final_message"),
-    **_only([], "tools", "functions"),
-    "tool_choice": ("none", "auto"),
-    "function_call": ("none", "auto"),
+    **only(1, "n", "n_cmpl", "best_of"),
+    **only(0, "top_logprobs", "n_probs"),
+    **only(False, "logprobs", "echo", "return_token_ids", "continue_final_message"),
+    **only([], "tools", "functions"),
+    **dict.fromkeys(["tool_choice", "function_call"], ("none", "auto")),
     "add_generation_prompt": (True,),
-    **_only("", "system", "instructions", "prompt", "input"),
-    **_only([], "messages", "mcp_servers"),
+    **only("", "system", "instructions", "prompt", "input"),
+    **only([], "messages", "mcp_servers"),
     "text": ("", {}, {"format": {"type": "text"}}),
-    **_never("input_ids", "sampling_params", "output_format"),
-    **_never("previous_response_id", "conversation"),
+    **never("input_ids", "sampling_params", "output_format"),
+    **never("previous_response_id", "conversation"),
 }
 _OPENAI: Unsupported = {
     "suffix": ("",),
     "modalities": (["text"], []),
-    **_never("audio", "web_search_options", "moderation"),
+    **never("audio", "web_search_options", "moderation"),
 }
 _VLLM: Unsupported = {
-    **_only(False, "use_beam_search", "watermarking", "enable_response_messages"),
-    **_only(False, "return_tokens_as_token_ids", "return_prompt_text", "return_weight_versions"),
-    **_only([], "documents", "logprob_token_ids", "logits_processors", "previous_input_messages"),
-    **_only({}, "vllm_xargs", "kv_transfer_params", "ec_transfer_params", "repetition_detection"),
+    **only(False, "use_beam_search", "watermarking", "enable_response_messages"),
+    **only(False, "return_tokens_as_token_ids", "return_prompt_text", "return_weight_versions"),
+    **only([], "documents", "logprob_token_ids", "logits_processors", "previous_input_messages"),
+    **only({}, "vllm_xargs", "kv_transfer_params", "ec_transfer_params", "repetition_detection"),
     "length_penalty": (1,),
-    **_only(True, "include_reasoning", "detokenize"),
-    **_never("prompt_logprobs", "prompt_embeds", "truncate_prompt_tokens", "allowed_token_ids"),
-    **_never("chat_template", "structural_tag", "guided_whitespace_pattern"),
+    **only(True, "include_reasoning", "detokenize"),
+    **never("prompt_logprobs", "prompt_embeds", "truncate_prompt_tokens", "allowed_token_ids"),
+    **never("chat_template", "structural_tag", "guided_whitespace_pattern"),
 }
 _SGLANG: Unsupported = {
-    **_only(False, "return_logprob", "return_hidden_states", "return_routed_experts"),
-    **_only(False, "return_prompt_token_ids", "return_meta_info", "return_sampling_mask"),
-    **_only(False, "return_input_ids_in_sglext", "return_output_ids_in_sglext", "return_entropy"),
-    **_only(False, "return_indexer_topk", "return_bytes", "require_reasoning", "background"),
-    **_only(False, "watermark", "ebnf_full_assistant"),
-    **_only(True, "separate_reasoning", "stream_reasoning"),
-    **_only([], "image_data", "video_data", "audio_data", "stop_regex", "token_ids_logprob"),
-    **_only({}, "custom_params", "session_params"),
-    **_only(False, "return_cached_tokens_details", "return_spec_tokens_details"),
-    **_never("token_ids_logprob_rows", "multi_item_delimiter_indices", "token_indices_to_pool"),
-    **_never("decision_layout", "stop_strs", "stop_regex_strs"),
+    **only(False, "return_logprob", "return_hidden_states", "return_routed_experts"),
+    **only(False, "return_prompt_token_ids", "return_meta_info", "return_sampling_mask"),
+    **only(False, "return_input_ids_in_sglext", "return_output_ids_in_sglext", "return_entropy"),
+    **only(False, "return_indexer_topk", "return_bytes", "require_reasoning", "background"),
+    **only(False, "watermark", "ebnf_full_assistant"),
+    **only(True, "separate_reasoning", "stream_reasoning"),
+    **only([], "image_data", "video_data", "audio_data", "stop_regex", "token_ids_logprob"),
+    **only({}, "custom_params", "session_params"),
+    **only(False, "return_cached_tokens_details", "return_spec_tokens_details"),
+    **never("token_ids_logprob_rows", "multi_item_delimiter_indices", "token_indices_to_pool"),
+    **never("decision_layout", "stop_strs", "stop_regex_strs"),
     "top_logprobs_num": (0,),
     "beam_width": (1,),
-    **_never("input_embeds", "positional_embed_overrides", "bidir_prefix_len", "task"),
-    **_never("lora_path", "lora_id", "custom_logit_processor"),
+    **never("input_embeds", "positional_embed_overrides", "bidir_prefix_len", "task"),
+    **never("lora_path", "lora_id", "custom_logit_processor"),
 }
 _LLAMA_CPP: Unsupported = {
-    **_only(0, "mirostat", "mirostat_mode", "dynatemp_range", "dry_multiplier", "xtc_probability"),
-    **_only(1, "typical_p", "typ_p", "tfs_z"),
-    **_only(False, "return_tokens", "post_sampling_probs", "grammar_lazy", "reasoning_control"),
-    **_only([], "lora", "grammar_triggers", "preserved_tokens", "response_fields"),
-    **_only("", "generation_prompt", "reasoning_budget_message", "system_prompt"),
-    **_only("", "input_prefix", "input_suffix"),
+    **only(0, "mirostat", "mirostat_mode", "dynatemp_range", "dry_multiplier", "xtc_probability"),
+    **only(1, "typical_p", "typ_p", "tfs_z"),
+    **only(False, "return_tokens", "post_sampling_probs", "grammar_lazy", "reasoning_control"),
+    **only([], "lora", "grammar_triggers", "preserved_tokens", "response_fields"),
+    **only("", "generation_prompt", "reasoning_budget_message", "system_prompt"),
+    **only("", "input_prefix", "input_suffix"),
     "top_n_sigma": (-1, 0),
     "adaptive_target": (-1,),
     "min_keep": (0, 1),
@@ -113,12 +115,13 @@ _LLAMA_CPP: Unsupported = {
     "reasoning_format": ("auto", "deepseek"),
     "parse_tool_calls": (True,),
     "penalize_nl": (True,),
-    **_never("samplers", "chat_format", "chat_parser", "reasoning_budget_start_tag"),
-    **_never("reasoning_budget_end_tag", "reasoning_budget_end_tags"),
+    **never("samplers", "chat_format", "chat_parser", "reasoning_budget_start_tag"),
+    **never("reasoning_budget_end_tag", "reasoning_budget_end_tags"),
 }
 UNSUPPORTED = _ON_SOME_ROUTES | _OPENAI | _VLLM | _SGLANG | _LLAMA_CPP
 
-BOOKKEEPING = frozenset(
+# These are for a vendor's own accounts and storage.
+_BOOKKEEPING = frozenset(
     {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
     | {"prompt_cache_retention", "prompt_cache_options"}
 )
@@ -136,4 +139,4 @@ _OPERATIONAL = frozenset(
     | {"cache_prompt", "id_slot", "n_cache_reuse", "n_keep", "n_discard", "backend_sampling"}
     | {"timings_per_token", "return_progress", "sse_ping_interval", "verbose"}
 )
-WITHOUT_EFFECT = BOOKKEEPING | _TUNING | _OPERATIONAL
+WITHOUT_EFFECT = _BOOKKEEPING | _TUNING | _OPERATIONAL

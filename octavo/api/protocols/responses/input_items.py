@@ -1,79 +1,79 @@
-"""The input items of /v1/responses, and the chat messages that they become."""
+"""Translates the input items of /v1/responses into the chat template's messages."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag
 
-from octavo.api.body import Schema
-from octavo.api.protocols.common import fields
-from octavo.api.protocols.common.field_types import Object, ToolList, unreadable
-from octavo.api.protocols.common.output_format import ResponseFormat
-from octavo.api.protocols.common.placeholders import Unknown, by_type, result_text
+from octavo.api.body import Schema, without_nulls
+from octavo.api.protocols.common import placeholders
+from octavo.api.protocols.common.field_types import FailFastList, JsonObject, ToolList
+from octavo.api.protocols.common.placeholders import Unknown, result_text
+from octavo.api.protocols.common.structured_output import ResponseFormat
 from octavo.api.protocols.common.thinking import ReasoningObject
+from octavo.api.protocols.common.tools import CUSTOM_INPUT, read_arguments, tool_call
 from octavo.api.protocols.openai.messages import ChatFields
-from octavo.api.protocols.openai.tools import CUSTOM_INPUT
-from octavo.api.protocols.responses.tools import (
-    TOOL_SEARCH,
-    Definition,
-    ToolSet,
-    ToolUpdate,
-    full_name,
-)
+from octavo.api.protocols.responses.tools import Definition, ToolSet, ToolUpdate, full_name
 from octavo.errors import invalid_field
 from octavo.tokenizer.types import Json
 
-_TEXTS = {"text", "input_text", "output_text", "summary_text", "reasoning_text"}
+_TEXT_TYPES = {"text", "input_text", "output_text", "summary_text", "reasoning_text"}
 
 
 class TextPart(Schema):
+    """A part of an item's content that is text, of any of the API's text types."""
+
     ignored = frozenset({"type", "annotations", "logprobs", "parsed", "prompt_cache_breakpoint"})
 
     text: str
 
 
 class RefusalPart(Schema):
+    """A past refusal, which the model reads as text."""
+
     ignored = frozenset({"type"})
 
     text: str = Field(alias="refusal")
 
 
 def _part_tag(part: Any) -> str:
-    tag = by_type(_TEXTS | {"refusal"}, default="text")(part)
-    return "text" if tag in _TEXTS else tag
+    tag = placeholders.type_tag(part, _TEXT_TYPES | {"refusal"}, default="text")
+    return "text" if tag in _TEXT_TYPES else tag
 
 
 def _as_parts(content: object) -> object:
+    """Reads a string, or a single part, as a list of parts."""
     if isinstance(content, str):
         return [{"text": content}]
     return [content] if isinstance(content, dict) else content
 
 
-_PartList = Annotated[
-    list[
-        Annotated[
-            Annotated[TextPart, Tag("text")]
-            | Annotated[RefusalPart, Tag("refusal")]
-            | Annotated[Unknown, Tag("unknown")],
-            Discriminator(_part_tag),
-        ]
-    ],
-    Field(fail_fast=True),
-]
+_Part = (
+    Annotated[TextPart, Tag("text")]
+    | Annotated[RefusalPart, Tag("refusal")]
+    | Annotated[Unknown, Tag("unknown")]
+)
+_PartList = FailFastList[Annotated[_Part, Discriminator(_part_tag)]]
 Parts = Annotated[_PartList, BeforeValidator(_as_parts, str | _PartList)]
 
 
 class TextFormat(ResponseFormat):
+    """The `text.format` field, which asks for plain text or for JSON."""
+
     name: str = "response"
     description: str | None = None
 
 
 class TextOptions(Schema):
+    """The `text` field."""
+
     ignored = frozenset({"verbosity"})
 
     format: TextFormat = TextFormat(type="text")
 
 
 class Item(Schema):
+    """The base of the input items. It ignores the ids and statuses that clients send back."""
+
     ignored = frozenset(
         {"id", "status", "phase", "encrypted_content", "caller", "created_by", "execution"}
         | {"parsed_arguments", "internal_chat_message_metadata_passthrough"}
@@ -81,48 +81,63 @@ class Item(Schema):
 
 
 class InputMessage(Item, ChatFields):
+    """A message of any role."""
+
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: Parts = []
 
 
-class FunctionCall(Item):
+class CallItem(Item):
+    """The base of the items that are a tool call or its output."""
+
+    call_id: str = ""  # pairs a call with its output
+
+
+class FunctionCall(CallItem):
+    """A past call of a function."""
+
     type: Literal["function_call"]
-    call_id: str = ""
     name: str
     namespace: str | None = None
-    arguments: str | Object = ""
+    arguments: str | JsonObject = ""
 
 
-class CustomCall(Item):
+class CustomCall(CallItem):
+    """A past call of a custom tool, with its free-text input."""
+
     type: Literal["custom_tool_call"]
-    call_id: str = ""
     name: str
     namespace: str | None = None
     input: str = ""
 
 
-class SearchCall(Item):
+class SearchCall(CallItem):
+    """A past call of the tool search."""
+
     type: Literal["tool_search_call"]
-    call_id: str = ""
-    arguments: str | Object = ""
+    arguments: str | JsonObject = ""
 
 
-class CallOutput(Item):
+class CallOutput(CallItem):
+    """The result of a call of a function or a custom tool."""
+
     ignored = frozenset({"name", "namespace"})
 
     type: Literal["function_call_output", "custom_tool_call_output"]
-    call_id: str = ""
     output: Any = None  # a string, parts, or any JSON
 
 
-class SearchOutput(Item):
+class SearchOutput(CallItem):
+    """The tools that a tool search found, which the model may call from then on."""
+
     type: Literal["tool_search_output"]
-    call_id: str = ""
     tools: ToolList[Definition] = []
 
 
 class AdditionalTools(Item):
+    """Tools that are added in mid-conversation."""
+
     ignored = frozenset({"role"})
 
     type: Literal["additional_tools"]
@@ -130,6 +145,8 @@ class AdditionalTools(Item):
 
 
 class ConfigurationUpdate(Item):
+    """A change of the reasoning effort, the text format or the tools in mid-conversation."""
+
     type: Literal["configuration_update"]
     reasoning: ReasoningObject = ReasoningObject()
     text: TextOptions | None = None
@@ -137,105 +154,93 @@ class ConfigurationUpdate(Item):
 
 
 class Reasoning(Item):
+    """The model's past reasoning, or its summary."""
+
     type: Literal["reasoning"]
     content: Parts = []
     summary: Parts = []
 
 
 class ItemReference(Schema):
+    """The id of a stored item. Nothing is stored here, so it is refused unless it is reasoning."""
+
     type: Literal["item_reference"] = "item_reference"
     id: str
 
 
-_tag_of_type = by_type(
-    {"message", "function_call", "custom_tool_call", "tool_search_call", "function_call_output"}
-    | {"custom_tool_call_output", "tool_search_output", "additional_tools", "reasoning"}
-    | {"configuration_update", "item_reference"},
-    default="message",
-)
+def _mark_reference(item: Any) -> Any:
+    """Gives its type to an item that has only an id, which makes it a reference."""
+    only_an_id = isinstance(item, dict) and without_nulls(item).keys() == {"id"}
+    return item | {"type": "item_reference"} if only_an_id else item
 
 
-def _item_tag(item: Any) -> str:
-    only_an_id = isinstance(item, dict) and [k for k, v in item.items() if v is not None] == ["id"]
-    return "item_reference" if only_an_id else _tag_of_type(item)
-
-
+_Call = FunctionCall | CustomCall | SearchCall
+_Change = SearchOutput | AdditionalTools | ConfigurationUpdate  # to the tools or the settings
+_Item = InputMessage | _Call | CallOutput | _Change | Reasoning | ItemReference | Unknown
 InputItem = Annotated[
-    Annotated[InputMessage, Tag("message")]
-    | Annotated[FunctionCall, Tag("function_call")]
-    | Annotated[CustomCall, Tag("custom_tool_call")]
-    | Annotated[SearchCall, Tag("tool_search_call")]
-    | Annotated[CallOutput, Tag("function_call_output")]
-    | Annotated[CallOutput, Tag("custom_tool_call_output")]
-    | Annotated[SearchOutput, Tag("tool_search_output")]
-    | Annotated[AdditionalTools, Tag("additional_tools")]
-    | Annotated[ConfigurationUpdate, Tag("configuration_update")]
-    | Annotated[Reasoning, Tag("reasoning")]
-    | Annotated[ItemReference, Tag("item_reference")]
-    | Annotated[Unknown, Tag("unknown")],
-    Discriminator(_item_tag),
+    _Item, placeholders.by_type(default="message"), BeforeValidator(_mark_reference)
 ]
 
 
-def to_messages(items: list[InputItem], tools: ToolSet) -> list[Json]:
-    """Translates the items, and applies to `tools` the changes that they make.
+def to_template_messages(items: list[InputItem], tools: ToolSet) -> list[Json]:
+    """Returns the chat template's messages, and applies the items' changes to `tools`.
 
-    An assistant's reasoning, text and calls are items here, and one message to a template.
+    An assistant's reasoning, text and calls are separate items here, and one message to a template.
     """
     _check_new_input(items)
     messages: list[Json] = []  # each `content` is a list of texts, until the end
 
-    def turn(unless_it_has: str = "") -> Json:
-        last = messages[-1] if messages else {}
-        if last.get("role") != "assistant" or last.get(unless_it_has):
-            messages.append({"role": "assistant", "content": []})
+    def add(role: str, text: str, **fields: Any) -> None:
+        messages.append({"role": role, "content": [text], **fields})
+
+    def assistant() -> Json:
+        """Returns the assistant's message that is being gathered, or else begins one."""
+        if not messages or messages[-1]["role"] != "assistant":
+            add("assistant", "")
         return messages[-1]
 
-    def call(call_id: str, name: str, arguments: str | Json) -> None:
-        arguments = fields.read_arguments(arguments) if isinstance(arguments, str) else arguments
-        turn().setdefault("tool_calls", []).append(fields.tool_call(call_id, name, arguments))
+    def add_call(call: Json) -> None:
+        assistant().setdefault("tool_calls", []).append(call)
 
-    def result(call_id: str, text: str) -> None:
-        messages.append({"role": "tool", "content": [text], "tool_call_id": call_id})
-
-    for place, item in enumerate(items):
-        field = f"input[{place}]"
+    for index, item in enumerate(items):
+        field = f"input[{index}]"
         match item:
             case InputMessage(role="assistant"):
                 if item.reasoning_content:
-                    turn(unless_it_has="role")["reasoning_content"] = item.reasoning_content
-                turn()["content"].append(_text(item.content))
-                for each in item.tool_calls:
-                    turn().setdefault("tool_calls", []).append(each.translate())
+                    add("assistant", "", reasoning_content=item.reasoning_content)
+                assistant()["content"].append(_text(item.content))
+                for call in item.tool_calls:
+                    add_call(call.translate())
             case InputMessage():
-                role = "user" if item.role == "user" else "system"
-                messages.append({"role": role, "content": [_text(item.content)]})
-            case FunctionCall():
-                call(item.call_id, full_name(item.namespace, item.name), item.arguments)
-            case CustomCall():
-                call(item.call_id, full_name(item.namespace, item.name), {CUSTOM_INPUT: item.input})
-            case SearchCall():
-                call(item.call_id, TOOL_SEARCH, item.arguments)
+                add("user" if item.role == "user" else "system", _text(item.content))
+            case FunctionCall() | CustomCall() | SearchCall():
+                add_call(_translate_call(item))
             case CallOutput():
-                result(item.call_id, result_text(item.output))
+                add("tool", result_text(item.output), tool_call_id=item.call_id)
             case SearchOutput():
                 found = tools.define(item.tools, f"{field}.tools")
-                result(item.call_id, f"Tools found: {', '.join(found) or 'none'}")
+                add("tool", f"Tools found: {', '.join(found) or 'none'}", tool_call_id=item.call_id)
             case AdditionalTools():
                 tools.define(item.tools, f"{field}.tools")
             case ConfigurationUpdate():
                 tools.update(item.tools, f"{field}.tools")
-            case Reasoning() if thought := _text(item.content or item.summary):
-                turn(unless_it_has="role")["reasoning_content"] = thought
-            case ItemReference() if not item.id.startswith("rs_"):  # a past thought can be spared
-                raise invalid_field(
-                    field, "nothing is stored, so send the item, not an item_reference"
-                )
+            case Reasoning() if reasoning := _text(item.content or item.summary):
+                add("assistant", "", reasoning_content=reasoning)  # reasoning begins a new message
+            case ItemReference() if not item.id.startswith("rs_"):  # past reasoning can be left out
+                reason = "nothing is stored, so send the item, not an item_reference"
+                raise invalid_field(field, reason)
             case Unknown() if item.type.endswith("_call"):
-                turn()["content"].append(item.note())
+                assistant()["content"].append(item.note())
             case Unknown():
-                messages.append({"role": "user", "content": [item.note()]})
+                add("user", item.note())
     return [m | {"content": "\n".join(filter(None, m["content"]))} for m in messages]
+
+
+def _translate_call(call: _Call) -> Json:
+    """Returns any kind of call as the call of a function."""
+    name = "tool_search" if isinstance(call, SearchCall) else full_name(call.namespace, call.name)
+    given = {CUSTOM_INPUT: call.input} if isinstance(call, CustomCall) else call.arguments
+    return tool_call(call.call_id, name, read_arguments(given) if isinstance(given, str) else given)
 
 
 def _text(parts: Parts) -> str:
@@ -243,20 +248,22 @@ def _text(parts: Parts) -> str:
 
 
 def _check_new_input(items: list[InputItem]) -> None:
-    """Refuses what the user is asking about right now, if the model cannot read it."""
+    """Refuses the user's newest message if the model cannot read a part of it."""
     question: tuple[int, Parts] | None = None
-    for place in reversed(range(len(items))):
-        match item := items[place]:
+    for index in reversed(range(len(items))):
+        item = items[index]
+        match item:
             case Unknown(type="compaction_trigger") if not question:
-                raise invalid_field(f"input[{place}]", "compaction_trigger is not supported")
+                raise invalid_field(f"input[{index}]", "compaction_trigger is not supported")
             case InputMessage(role="user"):
-                question = question or (place, item.content)
+                question = question or (index, item.content)
             case CallOutput() | SearchOutput():
                 return  # agents pass a tool's image in a user message after the tool's output
             case InputMessage(role="assistant"):
                 break
     if question:
-        place, parts = question
+        index, parts = question
         for part in parts:
             if isinstance(part, Unknown):
-                raise invalid_field(f"input[{place}].content", unreadable(part.type))
+                reason = placeholders.unreadable_reason(part.type)
+                raise invalid_field(f"input[{index}].content", reason)

@@ -3,10 +3,10 @@
 import abc
 import bisect
 
-from octavo.api.protocols.common.events import Block
-from octavo.api.protocols.common.fields import read_arguments
+from octavo.api.body import without_nulls
+from octavo.api.protocols.common.tools import CUSTOM_INPUT, read_arguments
+from octavo.api.protocols.common.writer import Block
 from octavo.api.protocols.openai.response import chat_logprobs
-from octavo.api.protocols.openai.tools import CUSTOM_INPUT
 from octavo.api.protocols.responses.tools import ClientTool
 from octavo.frontend.types import TokenLogprob
 from octavo.tokenizer.types import Json
@@ -15,42 +15,49 @@ Event = tuple[str, Json]  # its type without `response.`, and its own fields
 
 
 class OutputItem(abc.ABC):
-    """A view of one block of the answer, which may still grow."""
+    """One output item: a view of a block of the answer, which may still grow."""
 
-    prefix: str  # of the id
+    id_prefix: str  # of the id
 
     def __init__(self, block: Block) -> None:
-        self.block, self.id = block, f"{self.prefix}_{block.id}"
+        self.block, self.id = block, f"{self.id_prefix}_{block.id}"
         self.status = "in_progress"
 
     def json(self) -> Json:
+        """Returns the item as it is so far."""
         return {"id": self.id, "status": self.status} | self._fields()
 
     def empty_json(self) -> Json:
-        """The item as it is announced, before any of its events."""
+        """Returns the item as it is announced, before any of its events."""
         return self.json()
 
     def opened(self) -> list[Event]:
+        """Returns the events that follow the item's announcement."""
+        return []
+
+    def grown(self, text: str) -> list[Event]:
+        """Returns the events for `text`, which the block has just gained."""
+        return []
+
+    def closed(self) -> list[Event]:
+        """Returns the events that come before the item's `output_item.done`."""
         return []
 
     @abc.abstractmethod
-    def grown(self, text: str) -> list[Event]: ...
-
-    @abc.abstractmethod
-    def closed(self) -> list[Event]: ...
-
-    @abc.abstractmethod
-    def _fields(self) -> Json: ...
+    def _fields(self) -> Json:
+        """Returns the item's fields other than its id and its status."""
 
 
-class Message(OutputItem):
-    prefix = "msg"
+class MessageItem(OutputItem):
+    """The answer's text, with its logprobs."""
 
-    def __init__(self, block: Block, scores: list[TokenLogprob], thought_tokens: int) -> None:
-        """`scores` has those of the whole answer so far, and the writer adds to it."""
+    id_prefix = "msg"
+
+    def __init__(self, block: Block, logprobs: list[TokenLogprob], reasoning_tokens: int) -> None:
+        """`logprobs` has those of the whole answer so far, and the writer appends to it."""
         super().__init__(block)
-        self._scores = scores
-        self._first, self._start = _start_of_text(scores, thought_tokens)
+        self._all_logprobs = logprobs
+        self._first, self._start = _start_of_text(logprobs, reasoning_tokens)
         self._sent_tokens, self._sent_characters = self._first, 0
 
     def empty_json(self) -> Json:
@@ -69,10 +76,8 @@ class Message(OutputItem):
     def closed(self) -> list[Event]:
         part = self._part()
         whole = {"content_index": 0, "text": part["text"], "logprobs": part["logprobs"]}
-        return [
-            ("output_text.done", whole),
-            ("content_part.done", {"content_index": 0, "part": part}),
-        ]
+        done = {"content_index": 0, "part": part}
+        return [("output_text.done", whole), ("content_part.done", done)]
 
     def _fields(self) -> Json:
         return {"type": "message", "role": "assistant", "content": [self._part()]}
@@ -82,25 +87,30 @@ class Message(OutputItem):
         return {"type": "output_text", "text": self.block.text} | extras
 
     def _logprobs(self, first: int, length: int) -> list[Json]:
-        """Of the tokens from `first` on that begin within the text's first `length` characters."""
-        end = bisect.bisect_left(self._scores, self._start + length, key=lambda score: score.offset)
-        return chat_logprobs(self._scores[first:end])
+        """Returns those of the tokens from `first` on that begin before character `length`."""
+        end = bisect.bisect_left(
+            self._all_logprobs, self._start + length, key=lambda each: each.offset
+        )
+        return chat_logprobs(self._all_logprobs[first:end])
 
 
-def _start_of_text(scores: list[TokenLogprob], thought_tokens: int) -> tuple[int, int]:
-    """The text's first token and character in the answer, past a thought and the space after it."""
-    if not thought_tokens:
+def _start_of_text(logprobs: list[TokenLogprob], reasoning_tokens: int) -> tuple[int, int]:
+    """Returns the text's first token and character, after any reasoning and white space."""
+    if not reasoning_tokens:
         return 0, 0
-    for place, score in enumerate(scores[thought_tokens:], thought_tokens):
-        if visible := score.token.lstrip():
-            return place, score.offset + len(score.token) - len(visible)
-    return len(scores), 0
+    for index, each in enumerate(logprobs[reasoning_tokens:], reasoning_tokens):
+        if visible := each.token.lstrip():
+            return index, each.offset + len(each.token) - len(visible)
+    return len(logprobs), 0
 
 
-class Reasoning(OutputItem):
-    """Streams as a summary: OpenAI and Open Responses differ on the events of `content`."""
+class ReasoningItem(OutputItem):
+    """The model's reasoning.
 
-    prefix = "rs"
+    It streams as a summary, because OpenAI and Open Responses differ on the events of `content`.
+    """
+
+    id_prefix = "rs"
 
     def empty_json(self) -> Json:
         return self.json() | {"summary": [], "content": []}
@@ -126,16 +136,18 @@ class Reasoning(OutputItem):
 
 
 class Call(OutputItem):
+    """The base of the items that are a tool call."""
+
     def __init__(self, block: Block, tool: ClientTool) -> None:
         super().__init__(block)
         self._call_id = f"call_{block.id}"
-        self._names = {"name": tool.name} | (
-            {"namespace": tool.namespace} if tool.namespace else {}
-        )
+        self._names = without_nulls({"name": tool.name, "namespace": tool.namespace})
 
 
 class FunctionCall(Call):
-    prefix = "fc"
+    """A call of a function. Its arguments stream as JSON text."""
+
+    id_prefix = "fc"
 
     def grown(self, text: str) -> list[Event]:
         return [("function_call_arguments.delta", {"delta": text})]
@@ -150,9 +162,9 @@ class FunctionCall(Call):
 
 
 class CustomCall(Call):
-    """The model writes the input as a JSON string, and the client gets it unquoted."""
+    """A call of a custom tool. The model writes a JSON string, and the client gets it unquoted."""
 
-    prefix = "ctc"
+    id_prefix = "ctc"
     _sent = 0  # characters
 
     def grown(self, text: str) -> list[Event]:
@@ -164,6 +176,7 @@ class CustomCall(Call):
         return [*self._deltas(whole), ("custom_tool_call_input.done", {"input": whole})]
 
     def _deltas(self, known: str) -> list[Event]:
+        """Returns the event for the part of `known` that has not been sent, if there is any."""
         new = known[self._sent :]
         self._sent += len(new)
         return [("custom_tool_call_input.delta", {"delta": new})] if new else []
@@ -177,22 +190,16 @@ class CustomCall(Call):
 
 
 class SearchCall(Call):
-    """Its arguments have no events of their own."""
+    """A call of the tool search. Its arguments have no events of their own."""
 
-    prefix = "tsc"
-
-    def grown(self, text: str) -> list[Event]:
-        return []
-
-    def closed(self) -> list[Event]:
-        return []
+    id_prefix = "tsc"
 
     def _fields(self) -> Json:
         call = {"call_id": self._call_id, "arguments": read_arguments(self.block.text)}
         return {"type": "tool_search_call", "execution": "client"} | call
 
 
-CALLS: dict[str, type[Call]] = {
+CALL_ITEMS: dict[str, type[Call]] = {
     "function": FunctionCall,
     "custom": CustomCall,
     "tool_search": SearchCall,

@@ -1,14 +1,16 @@
-"""The answers of /v1/responses."""
+"""Writes the response and the stream of /v1/responses."""
 
 import itertools
 import time
 from typing import Any
 
 from octavo.api.errors import openai_error, status_of
-from octavo.api.protocols.common.events import Block, Blocks, named
-from octavo.api.protocols.responses.echo import echo
-from octavo.api.protocols.responses.output_items import CALLS, Event, Message, OutputItem, Reasoning
+from octavo.api.protocols.common.writer import Block, Blocks, Writer, sse_event
+from octavo.api.protocols.responses import output_items
+from octavo.api.protocols.responses.input_items import TextFormat
+from octavo.api.protocols.responses.output_items import Event, OutputItem
 from octavo.api.protocols.responses.request import ResponsesBody
+from octavo.engine.sampling_params import SamplingParams
 from octavo.errors import RequestError
 from octavo.frontend.types import Delta, Finish, Generation, TokenLogprob
 from octavo.tokenizer.types import Json
@@ -19,106 +21,115 @@ _STATUSES: dict[Finish, str] = {
     "length": "incomplete",
     "abort": "cancelled",
 }
+_EFFORTS = "none", "low", "medium", "high", "xhigh"  # all that Open Responses allows
+_BARE_FUNCTION = {"type": "function", "description": None, "parameters": None, "strict": False}
 
 
-class ResponsesWriter:
+class ResponsesWriter(Writer[ResponsesBody]):
+    """Writes a response object, with an output item for each block, or its numbered events."""
+
     def __init__(self, body: ResponsesBody, generation: Generation) -> None:
-        self._generation, self._tools = generation, body.resolved.tools.defined
-        self._echo = echo(body, generation.sampling)
-        self._blocks, self._numbers = Blocks(), itertools.count()
+        super().__init__(body, generation)
+        self._echo = _echo(body, generation.sampling)
+        self._blocks, self._sequence_numbers = Blocks(), itertools.count()
         self._items: list[OutputItem] = []
-        self._scores: list[TokenLogprob] = []
+        self._all_logprobs: list[TokenLogprob] = []
         self._finish: Finish | None = None
         self._status, self._started = "in_progress", False
 
-    def whole(self, choices: list[Delta]) -> Json:
+    def response(self, choices: list[Delta]) -> Json:
         (choice,) = choices
-        self._note(choice)
+        self._record(choice)
         for block in Blocks.of(choice):
             self._close(self._add_item(block))
         return self._response()
 
-    def event(self, delta: Delta) -> str:
+    def stream_delta(self, delta: Delta) -> str:
         events = [self._start()]
-        self._note(delta)
+        self._record(delta)
         for change, block, text in self._blocks.add(delta):
             if change == "open":
                 item = self._add_item(block)
-                events += [self._whole_item("added", item, item.empty_json())]
-                events += self._about(item, item.opened())
+                events += [self._item_event("added", item, item.empty_json())]
+                events += self._events_of(item, item.opened())
             elif change == "grow":
-                events += self._about(self._items[-1], self._items[-1].grown(text))
+                events += self._events_of(self._items[-1], self._items[-1].grown(text))
             else:
                 item = self._items[-1]
                 self._close(item)
-                events += self._about(item, item.closed())
-                events += [self._whole_item("done", item, item.json())]
+                events += self._events_of(item, item.closed())
+                events += [self._item_event("done", item, item.json())]
         return "".join(events)
 
-    def keep_alive(self) -> str:
+    def stream_keep_alive(self) -> str:
+        """Returns a real event, since this API's clients time out despite comments."""
         return self._start() or self._event("in_progress", response=self._response())
 
-    def end(self) -> str:
+    def stream_end(self) -> str:
         kind = "completed" if self._status == "completed" else "incomplete"
         return self._event(kind, response=self._response())
 
-    def error(self, error: RequestError) -> str:
-        """The official clients raise on `error`, and Codex reads only `response.failed`."""
+    def stream_error(self, error: RequestError) -> str:
+        """Returns `error`, on which the official clients raise, and `response.failed` for Codex."""
         start, inner = self._start(), openai_error(error)["error"]
         # OpenAI's schema has these fields at the top, and that of Open Responses under `error`.
         fields = {key: inner[key] for key in ("code", "message", "param")}
-        event = named("error", sequence_number=next(self._numbers), error=inner, **fields)
+        event = sse_event(
+            "error", sequence_number=next(self._sequence_numbers), error=inner, **fields
+        )
         self._status = "failed"
-        for item in self._items[-1:]:
-            item.status = "incomplete"
+        if self._items:
+            self._items[-1].status = "incomplete"
         failure = {"error": {"code": _failure_code(error), "message": error.message}}
         return start + event + self._event("failed", response=self._response() | failure)
 
     def _start(self) -> str:
-        """The opening events, if they are still to be sent."""
+        """Returns the opening events, if they are still to be sent."""
         if self._started:
             return ""
         self._started = True
-        return "".join(
-            self._event(k, response=self._response()) for k in ("created", "in_progress")
-        )
+        response = self._response()
+        return "".join(self._event(kind, response=response) for kind in ("created", "in_progress"))
 
-    def _note(self, delta: Delta) -> None:
-        self._scores += delta.logprobs
+    def _record(self, delta: Delta) -> None:
+        """Keeps the delta's logprobs, and its finish reason as the response's status."""
+        self._all_logprobs += delta.logprobs
         self._finish = delta.finish_reason
         if delta.finish_reason:
             self._status = _STATUSES[delta.finish_reason]
 
     def _add_item(self, block: Block) -> OutputItem:
         if block.kind == "call":
-            tool = self._tools[block.name]
-            self._items.append(CALLS[tool.type](block, tool))
+            tool = self.body.resolved.tools.defined[block.name]
+            self._items.append(output_items.CALL_ITEMS[tool.type](block, tool))
         elif block.kind == "reasoning":
-            self._items.append(Reasoning(block))
+            self._items.append(output_items.ReasoningItem(block))
         else:
-            self._items.append(
-                Message(block, self._scores, self._generation.usage.reasoning_tokens)
-            )
+            skipped = self.generation.usage.reasoning_tokens
+            self._items.append(output_items.MessageItem(block, self._all_logprobs, skipped))
         return self._items[-1]
 
     def _close(self, item: OutputItem) -> None:
+        """Gives a finished item its status."""
         block = item.block
         if block.last and block.kind == "call" and self._finish == "stop":
             self._status = "incomplete"  # a whole call would have ended with `tool_calls`
         item.status = "incomplete" if block.last and self._status != "completed" else "completed"
 
-    def _whole_item(self, stage: str, item: OutputItem, json: Json) -> str:
+    def _item_event(self, stage: str, item: OutputItem, json: Json) -> str:
         return self._event(f"output_item.{stage}", output_index=item.block.index, item=json)
 
-    def _about(self, item: OutputItem, events: list[Event]) -> list[str]:
-        place = {"item_id": item.id, "output_index": item.block.index}
-        return [self._event(kind, **place, **fields) for kind, fields in events]
+    def _events_of(self, item: OutputItem, events: list[Event]) -> list[str]:
+        where = {"item_id": item.id, "output_index": item.block.index}
+        return [self._event(kind, **where, **fields) for kind, fields in events]
 
     def _event(self, kind: str, **fields: Any) -> str:
-        return named(f"response.{kind}", sequence_number=next(self._numbers), **fields)
+        return sse_event(f"response.{kind}", sequence_number=next(self._sequence_numbers), **fields)
 
     def _response(self) -> Json:
-        generation, status = self._generation, self._status
+        """Returns the response object as it is so far."""
+        generation, status = self.generation, self._status
+        incomplete = {"reason": "max_output_tokens"} if self._finish == "length" else None
         return {
             "id": f"resp_{generation.id}",
             "object": "response",
@@ -127,15 +138,13 @@ class ResponsesWriter:
             "model": generation.model,
             "status": status,
             "error": None,
-            "incomplete_details": {"reason": "max_output_tokens"}
-            if self._finish == "length"
-            else None,
+            "incomplete_details": incomplete,
             "output": [item.json() for item in self._items],
             "usage": self._usage(),
         } | self._echo
 
     def _usage(self) -> Json:
-        usage = self._generation.usage
+        usage = self.generation.usage
         return {
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
@@ -146,7 +155,55 @@ class ResponsesWriter:
 
 
 def _failure_code(error: RequestError) -> str:
-    """One of the few that OpenAI's schema allows. Codex retries all but `invalid_prompt`."""
+    """Returns one of the few codes of OpenAI's schema. Codex retries all but `invalid_prompt`."""
     if status_of(error) == 429:
         return "rate_limit_exceeded"
     return "invalid_prompt" if status_of(error) < 500 else "server_error"
+
+
+def _echo(body: ResponsesBody, sampling: SamplingParams) -> Json:
+    """Returns the fields that repeat the request, in forms that every published schema takes."""
+    resolved = body.resolved
+    effort = resolved.effort if resolved.effort in _EFFORTS else None
+    return {
+        "instructions": body.instructions,
+        "tools": [_BARE_FUNCTION | spec["function"] for spec in resolved.tools.specs],
+        "tool_choice": _echo_tool_choice(body),
+        "parallel_tool_calls": body.parallel_tool_calls,
+        "text": {"format": _echo_format(resolved.format)},
+        "reasoning": {"effort": effort, "summary": None},
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
+        "top_logprobs": body.top_logprobs,
+        "max_output_tokens": body.max_output_tokens,
+        "max_tool_calls": body.max_tool_calls,
+        "metadata": body.metadata,
+        "prompt_cache_key": body.prompt_cache_key,
+        "safety_identifier": body.safety_identifier,
+        "previous_response_id": None,
+        "truncation": "disabled",
+        "store": False,
+        "background": False,
+        "service_tier": "default",
+    }
+
+
+def _echo_tool_choice(body: ResponsesBody) -> str | Json:
+    choice, allowed_tools = body.tool_choice, body.resolved.allowed_tools
+    if not (allowed_tools and allowed_tools.names):
+        return choice.mode
+    functions = [{"type": "function", "name": name} for name in allowed_tools.names]
+    if choice.type != "allowed_tools" and len(functions) == 1:
+        return functions[0]
+    mode = "required" if allowed_tools.required else "auto"
+    return {"type": "allowed_tools", "mode": mode, "tools": functions}
+
+
+def _echo_format(form: TextFormat) -> Json:
+    if form.type != "json_schema":
+        return {"type": form.type}
+    named = form.json_schema or form
+    about = {"name": form.name, "description": form.description or ""}
+    return {"type": form.type, "schema": named.schema_, "strict": bool(named.strict)} | about

@@ -1,94 +1,104 @@
-"""The tools of /v1/responses. The model sees each one that the client runs as a function."""
+"""Translates the tools of /v1/responses. The model sees each client-run tool as a function."""
 
 from collections.abc import Iterable, Iterator
 from typing import Annotated, ClassVar, Literal, NamedTuple
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag
+from pydantic import Field
 
 from octavo.api.body import Schema
-from octavo.api.protocols.common import fields
-from octavo.api.protocols.common.field_types import MAX_TOOLS, Object, ToolList, ToolName
+from octavo.api.protocols.common import field_types
 from octavo.api.protocols.common.placeholders import Unknown, by_type
-from octavo.api.protocols.openai import tools as openai_tools
-from octavo.api.protocols.openai.tools import Function, Named, mode_as_object
+from octavo.api.protocols.common.tools import (
+    check_tool_count,
+    choose_tools,
+    hosted_tool_required,
+    tool_spec,
+)
+from octavo.api.protocols.openai.tools import CustomTool, Function, NamedTool, mode_as_object
 from octavo.errors import invalid_field
 from octavo.tokenizer.types import Json, Tools
 
-TOOL_SEARCH = "tool_search"
 # The client runs these, but their schemas are known only to OpenAI's models.
 _BUILT_IN = "local_shell", "shell", "apply_patch", "computer"
-_NAMED = "function", "custom", "namespace"
-_MAX_REFERENCES = 2 * MAX_TOOLS
-_NO_BEARING = frozenset({"defer_loading", "allowed_callers", "output_schema", "async"})
+_NAMED_TYPES = "function", "custom", "namespace"
+_MAX_REFERENCES = 2 * field_types.MAX_TOOLS  # each may take a pass over all tools
+_IGNORED = frozenset({"defer_loading", "allowed_callers", "output_schema", "async"})
 
 
 class FunctionTool(Function):
-    ignored = _NO_BEARING
+    """A function that the model may call."""
+
+    ignored = _IGNORED
 
     type: Literal["function"]
 
 
-class CustomTool(openai_tools.CustomTool):
-    ignored = _NO_BEARING
+class FreeformTool(CustomTool):
+    """A custom tool, which takes free text."""
+
+    ignored = _IGNORED
 
     type: Literal["custom"]
 
-    @property
-    def parameters(self) -> Json:
-        return dict(self.spec()["function"]["parameters"])
-
 
 class Namespace(Schema):
+    """A named group of tools. The model knows each as `namespace.name`."""
+
     type: Literal["namespace"]
-    name: ToolName
+    name: field_types.ToolName
     description: str | None = None
-    tools: ToolList[Annotated[FunctionTool | CustomTool, Field(discriminator="type")]]
+    tools: field_types.ToolList[Annotated[FunctionTool | FreeformTool, Field(discriminator="type")]]
 
 
 class ToolSearch(Schema):
+    """The tool that finds more tools. It is left out unless the client runs it."""
+
     type: Literal["tool_search"]
     execution: Literal["server", "client"] = "server"
     description: str | None = None
-    parameters: Object | None = None
+    parameters: field_types.JsonObject | None = None
 
 
-Definition = Annotated[
-    Annotated[FunctionTool, Tag("function")]
-    | Annotated[CustomTool, Tag("custom")]
-    | Annotated[Namespace, Tag("namespace")]
-    | Annotated[ToolSearch, Tag(TOOL_SEARCH)]
-    | Annotated[Unknown, Tag("unknown")],
-    Discriminator(by_type({"function", "custom", "namespace", TOOL_SEARCH}, default="function")),
-]
+_Tool = FunctionTool | FreeformTool | Namespace | ToolSearch | Unknown
+Definition = Annotated[_Tool, by_type(default="function")]
 
 
-class Reference(Named):
+class Reference(NamedTool):
+    """A reference to a tool, to a namespace, or to all tools of a type."""
+
     ignored = frozenset({"server_label"})
 
     namespace: str | None = None
 
 
-class ToolChoice(Reference):
+class ResponsesToolChoice(Reference):
+    """A `tool_choice` object: one tool that must be called, or a set of allowed tools."""
+
     unsupported: ClassVar = {"allowed_tools": ()}  # chat's form
 
-    mode: Literal["none", "auto", "required"] = "auto"
-    tools: Annotated[ToolList[Reference], Field(min_length=1)] | None = None
+    mode: field_types.ToolMode = "auto"
+    tools: Annotated[field_types.ToolList[Reference], Field(min_length=1)] | None = None
 
 
-ChoiceOfTool = Annotated[
-    ToolChoice, BeforeValidator(mode_as_object, Literal["none", "auto", "required"] | ToolChoice)
+ToolChoiceOrMode = Annotated[
+    ResponsesToolChoice,
+    field_types.from_string(mode_as_object, field_types.ToolMode | ResponsesToolChoice),
 ]
 
 
 class Addition(Schema):
+    """A tool to add: a new definition, or a reference to one that was removed."""
+
     definition: Definition | None = None
     reference: Reference | None = None
 
 
 class ToolUpdate(Schema):
-    add: ToolList[Addition] = []
-    remove: ToolList[Reference] = []
-    replace: ToolList[Addition] | None = None
+    """The changes that a `configuration_update` item makes to the tools."""
+
+    add: field_types.ToolList[Addition] = []
+    remove: field_types.ToolList[Reference] = []
+    replace: field_types.ToolList[Addition] | None = None
 
 
 class ClientTool(NamedTuple):
@@ -101,7 +111,7 @@ class ClientTool(NamedTuple):
 
 
 def full_name(namespace: str | None, name: str) -> str:
-    """The name by which the model knows a tool."""
+    """Returns the name by which the model knows a tool."""
     return f"{namespace}.{name}" if namespace else name
 
 
@@ -117,6 +127,7 @@ class ToolSet:
 
     @property
     def specs(self) -> list[Json]:
+        """The tools that have not been removed, in the chat template's form."""
         return [tool.spec for name, tool in self.defined.items() if name not in self._removed]
 
     def define(self, definitions: Iterable[Definition], field: str) -> list[str]:
@@ -127,12 +138,12 @@ class ToolSet:
                 if (name := full_name(tool.namespace, tool.name)) in added:
                     raise invalid_field(field, f"two are named {name}")
                 added[name] = self.defined[name] = tool
-                if len(self.defined) > MAX_TOOLS:
-                    raise invalid_field(field, f"a request may have {MAX_TOOLS} tools at most")
+                check_tool_count(len(self.defined), field)
         self._removed.difference_update(added)
         return list(added)
 
     def update(self, update: ToolUpdate, field: str) -> None:
+        """Applies a `configuration_update` item's changes. `field` is its name in errors."""
         if update.replace is not None:
             self._removed = set(self.defined)
         for reference in update.remove:
@@ -143,35 +154,39 @@ class ToolSet:
             elif addition.reference:
                 self._removed.difference_update(self._find(addition.reference))
 
-    def offer(self, choice: ToolChoice, parallel: bool) -> Tools | None:
-        """What the model may call. Hosted tools are left out, so a call of one cannot be forced."""
+    def resolve(self, choice: ResponsesToolChoice, parallel: bool) -> Tools | None:
+        """Returns what the model may call. Hosted tools are left out, so none can be forced."""
         forced = choice.type != "allowed_tools"
         mode, specs = "required" if forced else choice.mode, self.specs
         names: list[str] | None = None
         hosted = self._hosted
-        if references := [choice] if forced else choice.tools:
+        references = [choice] if forced else choice.tools
+        if references:
             names = list(dict.fromkeys(name for each in references for name in self._chosen(each)))
             hosted = [each.type for each in references]
         if not (specs if names is None else names):
             if mode == "required" and hosted:
-                reason = f"a call of {hosted[0][:64]!r} is required, but this server cannot run it"
-                raise invalid_field("tool_choice", reason)
+                raise hosted_tool_required(hosted[0])
             specs = []
-        return fields.offer(specs, mode, names, parallel and not forced)
+        return choose_tools(specs, mode, names, parallel and not forced)
 
     def _chosen(self, reference: Reference) -> list[str]:
-        """A tool may be chosen without its namespace. An unknown name is kept, to be refused."""
-        if (found := self._find(reference)) or reference.type not in _NAMED:
+        """Returns the full names of the tools that `tool_choice` means by this reference.
+
+        A tool may be chosen without its namespace. An unknown name is kept, to be refused later.
+        """
+        found = self._find(reference)
+        if found or reference.type not in _NAMED_TYPES:
             return found
         wanted = full_name(reference.namespace, reference.tool)
         return [name for name, tool in self.defined.items() if tool.name == wanted] or [wanted]
 
     def _find(self, reference: Reference) -> list[str]:
+        """Returns the full names of the defined tools that a reference means."""
         self._references += 1
         if self._references > _MAX_REFERENCES:
-            raise invalid_field(
-                "tools", f"a request may refer to them {_MAX_REFERENCES} times at most"
-            )
+            reason = f"a request may refer to them {_MAX_REFERENCES} times at most"
+            raise invalid_field("tools", reason)
         tools = self.defined.items()
         if reference.type == "namespace":
             return [name for name, tool in tools if tool.namespace == reference.name]
@@ -181,34 +196,34 @@ class ToolSet:
         return [wanted] if wanted in self.defined else []
 
     def _client_tools(self, definition: Definition, field: str) -> Iterator[ClientTool]:
+        """Yields a definition's client-run tools. Notes a hosted one, and refuses any other."""
         match definition:
-            case FunctionTool() | CustomTool():
+            case FunctionTool() | FreeformTool():
                 yield _as_function(definition)
             case Namespace():
-                for place, member in enumerate(definition.tools):
-                    preface = None if place else definition.description  # once is enough
+                for index, member in enumerate(definition.tools):
+                    preface = None if index else definition.description  # once is enough
                     yield _as_function(member, definition.name, preface)
             case ToolSearch(execution="client"):
-                about, parameters = definition.description, definition.parameters
-                spec = fields.tool_spec(TOOL_SEARCH, about, parameters, None)
-                yield ClientTool(TOOL_SEARCH, TOOL_SEARCH, None, spec)
+                spec = tool_spec("tool_search", definition.description, definition.parameters, None)
+                yield ClientTool("tool_search", "tool_search", None, spec)
             case Unknown() if not _is_hosted(definition):
                 reason = f"a tool of type {definition.type[:64]!r} is not supported"
-                raise invalid_field(
-                    field, f"{reason}: declare it as a function, with its parameters"
-                )
+                advice = "declare it as a function, with its parameters"
+                raise invalid_field(field, f"{reason}: {advice}")
             case _:
                 self._hosted.append(definition.type)
 
 
 def _as_function(
-    tool: FunctionTool | CustomTool, namespace: str | None = None, preface: str | None = None
+    tool: FunctionTool | FreeformTool, namespace: str | None = None, preface: str | None = None
 ) -> ClientTool:
+    """Describes a tool as a function. `preface` is the description of its namespace."""
     about = tool.description
     if preface:
         about = f"(About all of {namespace}: {preface})\n{about or ''}"
     strict = tool.strict if isinstance(tool, FunctionTool) else None
-    spec = fields.tool_spec(full_name(namespace, tool.name), about, tool.parameters, strict)
+    spec = tool_spec(full_name(namespace, tool.name), about, tool.parameters, strict)
     return ClientTool(tool.type, tool.name, namespace, spec)
 
 

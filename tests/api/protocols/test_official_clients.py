@@ -81,7 +81,7 @@ def test_a_cut_response_is_incomplete_and_may_have_logprobs(rig):
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
     ],
 )
-def test_what_needs_state_or_sight_is_refused_by_name(rig, fields, named):
+def test_stored_state_and_images_are_refused_by_name(rig, fields, named):
     with pytest.raises(openai.BadRequestError, match=named):
         rig.openai.responses.create(**{"model": "any", "input": "Hi"} | fields)
 
@@ -146,13 +146,13 @@ def test_errors_have_anthropics_shape(rig, content, words):
     assert (body["type"], body["error"]["type"]) == ("error", "invalid_request_error")
 
 
-@pytest.mark.parametrize("dialect", ["chat", "responses", "messages"])
-def test_an_error_in_mid_stream_is_raised_by_the_official_client(rig, dialect):
+@pytest.mark.parametrize("protocol", ["chat", "responses", "messages"])
+def test_an_error_in_mid_stream_is_raised_by_the_official_client(rig, protocol):
     create, asked, error = {
         "chat": (rig.openai.chat.completions.create, ASKED, openai.APIError),
         "responses": (rig.openai.responses.create, {"model": "", "input": "Hi"}, openai.APIError),
         "messages": (rig.anthropic.messages.create, ASKED, anthropic.APIError),
-    }[dialect]
+    }[protocol]
     stream = create(**asked, stream=True, extra_body={"ignore_eos": True, "max_tokens": 2000})
     rig.stages.broken = True
     try:
