@@ -51,9 +51,7 @@ class RequestLoggingMiddleware:
                 if new_id:
                     message["headers"] = [*message["headers"], (b"x-request-id", new_id.encode())]
             elif not message.get("more_body"):
-                close(
-                    status
-                )  # before the send, so that a client with its response finds it counted
+                close(status)  # first, so that a client with its response finds it counted
             await send(message)
 
         try:

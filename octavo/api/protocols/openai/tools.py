@@ -102,7 +102,7 @@ def _with_fields_moved_in(tool: Json) -> Json:
     return {k: v for k, v in tool.items() if k not in moved} | {"function": function | moved}
 
 
-class FunctionName(Schema):
+class Name(Schema):
     """An object that holds only a tool's name."""
 
     name: str
@@ -115,8 +115,8 @@ class NamedTool(Schema):
     """
 
     type: str = "function"
-    function: FunctionName | None = None
-    custom: FunctionName | None = None
+    function: Name | None = None
+    custom: Name | None = None
     name: str = ""
 
     @property
@@ -167,7 +167,7 @@ class ToolFields(Schema):
     parallel_tool_calls: bool = True
     # OpenAI's older spelling of the first two. The answer then has one `function_call`.
     functions: field_types.ToolList[Function] = []
-    function_call: FunctionName | Literal["none", "auto"] = "auto"
+    function_call: Name | Literal["none", "auto"] = "auto"
 
     @property
     def custom_tools(self) -> set[str]:
@@ -179,7 +179,7 @@ class ToolFields(Schema):
         if self.tools and (self.functions or self.function_call != "auto"):
             field = "functions" if self.functions else "function_call"
             raise invalid_field(field, "it cannot be given together with tools")
-        if not (self.functions or isinstance(self.function_call, FunctionName)):
+        if not (self.functions or isinstance(self.function_call, Name)):
             specs = [tool._spec for tool in self.tools if tool._spec]
             return self.tool_choice.resolve(specs, self.parallel_tool_calls)
         specs = [tool_spec(f.name, f.description, f.parameters, f.strict) for f in self.functions]
