@@ -1,19 +1,82 @@
-"""How many generators to run. Serve sees one call for a whole carrier, so the engines count."""
+"""Autoscaling: the signal that each generator reports, and the policy that acts on it.
+
+Serve's default signal is the number of ongoing calls. That suits the other deployments, but one
+call to a generator (an output stream) carries any number of requests. So each generator measures
+its engine's load with `AutoscalingMetrics`, and `by_engine_load` adds the figures up.
+"""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from ray.serve.config import AutoscalingContext
 
-from octavo.replica.autoscaling_metrics import KINDS
+from octavo.config.settings import Settings
+from octavo.config.types import Range
+from octavo.engine.types import EngineStats, Request, RuntimeInfo
+
+_TARGET_KV_USAGE = 0.8  # the share of the KV cache that a fully loaded replica uses
+_TARGET_WAITING_STEPS = 8  # the steps' worth of prompt tokens that wait at one
+_MIN_LOAD_IN_USE = 0.01  # above zero, so that a replica in use is not scaled away
+
+
+class AutoscalingMetrics:
+    """Measures one engine's load in three ways: requests, waiting prompt tokens and KV blocks.
+
+    Each figure is in replicas: 1 means the load that one replica should carry.
+    """
+
+    def __init__(self, runtime: RuntimeInfo, target_requests: int, step_tokens: int) -> None:
+        self._runtime, self._target_requests = runtime, target_requests
+        self._target_tokens = _TARGET_WAITING_STEPS * step_tokens
+        self._admitted = 0
+
+    def __call__(self, stats: EngineStats, in_prefill: Sequence[Request] = ()) -> dict[str, float]:
+        """Returns the three figures.
+
+        The requests `in_prefill` are left out. They wait for the prefill pool, which more replicas
+        of this pool would not speed up.
+        """
+        waiting = max(0, stats.waiting_tokens - sum(len(request.prompt) for request in in_prefill))
+        blocks = stats.used_blocks + waiting / self._runtime.block_size
+        requests = (stats.running + stats.waiting - len(in_prefill)) / self._target_requests
+        # Short requests may all come and go between two samples.
+        floor = _MIN_LOAD_IN_USE if in_prefill or stats.admitted > self._admitted else 0.0
+        self._admitted = stats.admitted
+        return {
+            "requests": max(requests, floor),
+            "waiting_tokens": (waiting + stats.uncomputed_tokens) / self._target_tokens,
+            "kv": blocks / (_TARGET_KV_USAGE * self._runtime.num_blocks),
+        }
 
 
 def by_engine_load(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
-    """Enough for whichever kind of pressure asks for most."""
+    """Returns how many generators a pool needs: enough for the largest of the three loads.
+
+    This is a Serve autoscaling policy. It runs in the controller, which applies the delays and the
+    bounds to its answer.
+    """
     reported: Any = context.aggregated_metrics or {}
-    needs = {kind: sum(reported.get(kind, {}).values()) for kind in KINDS}
+    requests, tokens, kv = (
+        sum(reported.get(name, {}).values()) for name in ("requests", "waiting_tokens", "kv")
+    )
     config: Any = context.config
-    # Once a generator runs, calls only pass through the queue, and a watcher's would keep it up.
+    # Calls queued in Serve count only until a generator runs. After that they just pass through
+    # the queue, and the polling for events would keep an idle generator up.
     if not (context.running_replicas and reported):
-        needs["requests"] += (context.total_queued_requests or 0) / config.target_ongoing_requests
-    return math.ceil(max(needs.values())), {}
+        requests += (context.total_queued_requests or 0) / config.target_ongoing_requests
+    return math.ceil(max(requests, tokens, kv)), {}
+
+
+def autoscaling_config(settings: Settings, replicas: Range, target: float) -> dict[str, Any]:
+    """Returns Serve's autoscaling options for a deployment with `target` requests a replica."""
+    window = min(max(settings.upscale_delay_s, 1.5), 30)  # seconds
+    return {
+        "min_replicas": replicas.least,
+        "max_replicas": replicas.most,
+        "target_ongoing_requests": target,
+        "upscale_delay_s": settings.upscale_delay_s,
+        "downscale_delay_s": settings.downscale_delay_s,
+        "look_back_period_s": window,
+        "metrics_interval_s": window / 3,
+    }

@@ -1,27 +1,32 @@
-"""Token ids to text, for many streams of one model in one call."""
+"""The detokenizer deployment: token ids to text, for many streams of one model in one call."""
 
-from deployments.model_cache import Loaded
-from deployments.replica_setup import set_up_replica
+from deployments.ray_compat import set_up_replica
 from octavo.models.loader.source import ModelSource
 from octavo.models.loader.tokenizer import load_tokenizer
+from octavo.replica.model_cache import ModelCache
 from octavo.tokenizer.detokenizer import Decoded, DecodeJob, IncrementalDetokenizer
 from octavo.tokenizer.vocabulary import keep_torch_out
 
 
 class Detokenizer:
+    """Decodes token ids for every served model.
+
+    It keeps nothing between calls, so any replica can take any call.
+    """
+
     def __init__(self, sources: list[ModelSource]) -> None:
         set_up_replica()
         keep_torch_out()
-        self._decoders = Loaded({source: _load(source) for source in set(sources)})
+        self._decoders = ModelCache({source: _load(source) for source in set(sources)})
 
     async def ping(self) -> None:
         """Does nothing. `/health` calls it to detect a frozen replica."""
 
     async def __call__(self, source: ModelSource, jobs: list[DecodeJob]) -> list[Decoded]:
-        return list(map(await self._decoders.get(source, lambda: _load(source)), jobs))
+        decode = await self._decoders.get(source, lambda: _load(source))
+        return [decode(job) for job in jobs]
 
 
 def _load(source: ModelSource) -> IncrementalDetokenizer:
-    return IncrementalDetokenizer(
-        load_tokenizer(source.folder(), source.trust_remote_code).backend_tokenizer
-    )
+    tokenizer = load_tokenizer(source.folder(), source.trust_remote_code)
+    return IncrementalDetokenizer(tokenizer.backend_tokenizer)

@@ -1,11 +1,11 @@
-"""Texts to token ids, and those to vectors. `serve.batch` joins what arrives during a pass."""
+"""The embedder deployment: texts to token ids, and those to vectors."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 from ray import serve
 
-from deployments.replica_setup import set_up_replica
+from deployments.ray_compat import set_up_replica
 from octavo import machine
 from octavo.errors import RequestError, UnavailableError
 from octavo.models.loader.source import ModelSource
@@ -14,17 +14,21 @@ from octavo.models.pooling.inputs import EmbedJob, Passage, ReadJob
 
 
 class Embedder:
-    """A call names its model: during a redeploy, no answer may hold another's vectors."""
+    """Runs the embedding model. `serve.batch` joins the calls that arrive during a forward pass.
 
-    def __init__(self, config: EmbeddingConfig, on_gpu: bool, sharing: int) -> None:
-        # Here, because whatever builds the graph imports this module and has no use for torch.
+    Each call names the model that it wants, so that during a redeploy no answer holds the vectors
+    of another model.
+    """
+
+    def __init__(self, config: EmbeddingConfig, on_gpu: bool, models_per_machine: int) -> None:
+        # Imported here, because the process that builds the graph has no use for torch.
         import torch
 
         from octavo.engine.startup.resolution import require_gpu
         from octavo.models.pooling.model import EmbeddingModel
 
         set_up_replica()
-        torch.set_num_threads(max(1, machine.usable_cores() // sharing))
+        torch.set_num_threads(max(1, machine.usable_cores() // models_per_machine))
         if on_gpu:
             require_gpu()
         device = "cuda" if on_gpu else "cpu"
@@ -37,20 +41,22 @@ class Embedder:
         """Does nothing. `/health` calls it to detect a frozen replica."""
 
     async def read(self, source: ModelSource, job: ReadJob) -> list[Passage] | RequestError:
+        """Tokenizes a request's inputs."""
         if source != self._source:
-            return _of_another_model()
+            return _wrong_model_error()
         return await asyncio.wrap_future(self._readers.submit(self._model.read, job))
 
     async def embed(self, source: ModelSource, job: EmbedJob) -> list[bytes] | RequestError:
+        """Returns one vector for each of the job's inputs."""
         if source != self._source:
-            return _of_another_model()
-        return await self._together(job)
+            return _wrong_model_error()
+        return await self._embed_batch(job)
 
     @serve.batch(max_batch_size=32, batch_wait_timeout_s=0)
-    async def _together(self, jobs: list[EmbedJob]) -> list[list[bytes] | RequestError]:
+    async def _embed_batch(self, jobs: list[EmbedJob]) -> list[list[bytes] | RequestError]:
         return await asyncio.wrap_future(self._runner.submit(self._model.embed, jobs))
 
 
-def _of_another_model() -> RequestError:
+def _wrong_model_error() -> RequestError:
     message = "The embedding model is being replaced. Try again."
     return UnavailableError(message, code="replica_lost")

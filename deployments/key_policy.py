@@ -1,4 +1,7 @@
-"""Decides once, for the whole application, whether requests need an API key."""
+"""Decides at start-up, for the whole application, whether requests need an API key.
+
+The check of each request's key is in octavo/api/middleware/auth.py.
+"""
 
 import contextlib
 from typing import Any
@@ -16,7 +19,10 @@ _ASK_SECONDS = 60
 
 
 def needed_variables(settings: Settings) -> list[str]:
-    """The key variables that any live node has, and so every ingress needs. For the builder."""
+    """Returns the key variables that any live node has, and that every ingress must then have.
+
+    Called while the application is built. Raises if the server would be open to the network.
+    """
     files = {VARIABLE: settings.api_key_file, ADMIN_VARIABLE: settings.admin_key_file}
     needed = sorted(name for name in key_variables() | _on_other_nodes() if not files[name])
     _check_exposure(settings, bool(needed) or any(files.values()))
@@ -24,7 +30,7 @@ def needed_variables(settings: Settings) -> list[str]:
 
 
 def load_keys(settings: Settings, needed: list[str]) -> KeyStore:
-    """This node's keys, for an ingress. Raises if serving with them would leave the API open."""
+    """Loads this node's keys for an ingress. Raises if they would leave the API open."""
     keys = KeyStore(settings.api_key_file, settings.admin_key_file)
     if missing := sorted({*needed} - key_variables()):
         raise StartupError(
@@ -36,6 +42,7 @@ def load_keys(settings: Settings, needed: list[str]) -> KeyStore:
 
 
 def _check_exposure(settings: Settings, has_key: bool) -> None:
+    """Raises if Serve listens beyond loopback with no key, unless the settings allow that."""
     if (host := ray_compat.http_host()) is not None:
         try:
             check_exposure(host, has_key, settings.allow_unauthenticated)
@@ -45,6 +52,7 @@ def _check_exposure(settings: Settings, has_key: bool) -> None:
 
 
 def _on_other_nodes() -> set[str]:
+    """Asks every other live node which key variables are set there."""
     own = ray.get_runtime_context().get_node_id()
     others = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["NodeID"] != own]
     ask: Any = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(key_variables)

@@ -1,4 +1,7 @@
-"""Runs an application on a Ray of its own, for `octavo serve` and `octavo route`."""
+"""Starts a private Ray on this machine and runs an application, for `octavo serve` and `route`.
+
+Ray is imported inside the functions, because it reads `RAY_DEFAULTS` as it is imported.
+"""
 
 import contextlib
 import logging
@@ -28,7 +31,7 @@ if TYPE_CHECKING:
 RAY_DEFAULTS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this binds Ray to loopback
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or each worker builds a second environment
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # otherwise each worker builds a second environment
     "RAY_SERVE_LOG_TO_STDERR": "0",
     # These feed a dashboard, a driver's console and other nodes. Here there are none of those, and
     # each wake-up takes a core from the kernels.
@@ -41,15 +44,15 @@ RAY_DEFAULTS = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
 }
-_LONGEST_TEMP = 30  # Ray adds about 70 characters to it, and a socket's path ends at 103
+_MAX_TEMP_PATH = 30  # Ray adds about 70 characters, and a socket's path may have 103
 _APPLICATION = "octavo"
 _DRAIN_SLACK_SECONDS = 5
-_SMALL_STORE = 100 << 20
+_SMALL_STORE_BYTES = 100 << 20
 _PATH_VARIABLES = "HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PATH", "XDG_CACHE_HOME"
 
 
 class Running:
-    """An application that is up. From now on SIGTERM makes `wait` drain it and return."""
+    """An application that is up. Once this exists, SIGTERM makes `wait` drain it and return."""
 
     def __init__(self, logs: Path, ingress: str, grace_seconds: float) -> None:
         self.logs, self._ingress, self._grace_seconds = logs, ingress, grace_seconds
@@ -83,20 +86,27 @@ def serving(
     port: int,
     progress: Callable[[int, int], None],
 ) -> Iterator[Running]:
-    """Yields once every deployment is up."""
-    each = settings.each_model()
-    moves_blocks = any(len(own.pools) > 1 for own in each)  # through the object store
-    _check_capacity(each, "CPU", machine.usable_threads())
-    with _own_ray(None if moves_blocks else _SMALL_STORE) as logs:
+    """Runs the model server, and yields once every deployment is up.
+
+    `progress` is called with the work done and the total while weights load.
+    """
+    per_model = settings.each_model()
+    transfers_kv = any(len(own.pools) > 1 for own in per_model)  # through the object store
+    cpus = sum(own.most_ranks * (own.threads or 1) for own in per_model)
+    _check_capacity(per_model, "CPU", cpus, machine.usable_threads())
+    with _own_ray(None if transfers_kv else _SMALL_STORE_BYTES) as logs:
         import ray
 
         from deployments.app import assemble
 
-        _check_capacity(each, "GPU", ray.cluster_resources().get("GPU", 0))
+        gpus = ray.cluster_resources().get("GPU", 0)
+        on_gpu = {"cuda", "auto"} if gpus else {"cuda"}
+        needed = sum(own.most_ranks for own in per_model if own.device in on_gpu)
+        _check_capacity(per_model, "GPU", needed, gpus)
         with tempfile.TemporaryDirectory() as folder:
             progress_file = Path(folder, "progress")
             application = assemble(settings, models, embedding, 1, progress_file)
-            for _ in _starting(application, host, port):
+            for _ in _deploy(application, host, port):
                 with contextlib.suppress(OSError, ValueError):  # not there, or half written
                     done, total = map(int, progress_file.read_text().split())
                     progress(done, total)
@@ -105,19 +115,20 @@ def serving(
 
 @contextlib.contextmanager
 def routing(workers: "Workers", settings: Settings, host: str, port: int) -> Iterator[Running]:
-    with _own_ray(_SMALL_STORE) as logs:
+    """Runs the proxy in front of SGLang workers, and yields once it is up."""
+    with _own_ray(_SMALL_STORE_BYTES) as logs:
         from deployments.sglang_proxy import assemble
 
-        list(_starting(assemble(workers, settings), host, port))
+        list(_deploy(assemble(workers, settings), host, port))
         yield Running(logs, "Router", settings.shutdown_grace_s)
 
 
 @contextlib.contextmanager
 def _own_ray(object_store_bytes: int | None) -> Iterator[Path]:
-    """Ctrl-C leaves no process behind."""
+    """Runs a new local Ray and yields its log folder. No process outlives it, even on Ctrl-C."""
     for name, value in RAY_DEFAULTS.items():
         os.environ.setdefault(name, value)
-    if len(tempfile.gettempdir()) > _LONGEST_TEMP:
+    if len(tempfile.gettempdir()) > _MAX_TEMP_PATH:
         os.environ.setdefault("RAY_TMPDIR", "/tmp")
     import ray
 
@@ -140,7 +151,7 @@ def _own_ray(object_store_bytes: int | None) -> Iterator[Path]:
             logging_level=logging.ERROR,
             log_to_driver=False,
         )
-        _on_signals(lambda *_: sys.exit(0))  # Ray put in its own
+        _on_signals(lambda *_: sys.exit(0))  # Ray has installed its own handlers
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         yield Path(context["session_dir"], "logs")
     finally:
@@ -154,25 +165,23 @@ def _own_ray(object_store_bytes: int | None) -> Iterator[Path]:
 
 
 def _on_signals(handler: Any) -> None:
+    """Sets the handler of the signals that end the server. Under nohup, SIGHUP stays ignored."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
             signal.signal(number, handler)
 
 
-def _check_capacity(each: list[Settings], kind: str, there: float) -> None:
-    on_gpu = {"cuda", "auto"} if there else {"cuda"}
-    needed = sum(
-        own.most_ranks * (own.threads or 1 if kind == "CPU" else own.device in on_gpu)
-        for own in each
-    )
-    if needed > there:
-        replicas = sum(pool.replicas.most for own in each for pool in own.pools)
+def _check_capacity(per_model: list[Settings], kind: str, needed: int, available: float) -> None:
+    """Raises if the generators need more CPUs or GPUs than this machine has."""
+    if needed > available:
+        replicas = sum(pool.replicas.most for own in per_model for pool in own.pools)
         raise StartupError(
-            f"{replicas} generator(s) need {needed} {kind}(s), but this machine has {there:.0f}"
+            f"{replicas} generator(s) need {needed} {kind}(s), but this machine has {available:.0f}"
         )
 
 
-def _starting(application: Any, host: str, port: int) -> Iterator[None]:
+def _deploy(application: Any, host: str, port: int) -> Iterator[None]:
+    """Starts Serve and deploys the application. Yields repeatedly until it is running."""
     from ray import serve
 
     from deployments.app import CONTROLLER_ENV
@@ -187,24 +196,23 @@ def _starting(application: Any, host: str, port: int) -> Iterator[None]:
     serve.run_many(
         [serve.RunTarget(application, _APPLICATION)], wait_for_applications_running=False
     )
-    while not _is_up():
+    while not _is_up(serve.status().applications[_APPLICATION]):
         yield
         time.sleep(0.2)
 
 
-def _is_up() -> bool:
-    from ray import serve
-
-    application = serve.status().applications[_APPLICATION]
+def _is_up(application: Any) -> bool:
+    """Reads Serve's status of the application. Raises `StartupError` if it has failed."""
     for name, deployment in application.deployments.items():
         if deployment.status == "DEPLOY_FAILED":
-            raise StartupError(_cause(name, deployment.message))
+            raise StartupError(_failure_message(name, deployment.message))
     if application.status == "DEPLOY_FAILED":
-        raise StartupError(_cause("application", application.message))
+        raise StartupError(_failure_message("application", application.message))
     return bool(application.status == "RUNNING")
 
 
-def _cause(name: str, traceback: str) -> str:
+def _failure_message(name: str, traceback: str) -> str:
+    """Cuts the traceback of a failed start down to one line."""
     if ours := re.findall(r"StartupError: (.*)", traceback):
         return str(ours[-1])
     return f"the {name} failed to start: {traceback.strip().splitlines()[-1]}"

@@ -1,6 +1,7 @@
-"""Serve's request router for every pool of generators. The caller's seat makes the choice.
+"""Serve's request router for every pool of generators.
 
-Serve pickles this module by value, so it keeps no state of its own.
+Serve pickles this module by value, so its globals are not those of the process that runs it. That
+is why `ROUTERS` lives in replica_pool.py, and is imported late.
 """
 
 from typing import Any
@@ -8,8 +9,11 @@ from typing import Any
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
 
-class SeatRouter(RequestRouter):
+class SelectorRouter(RequestRouter):
+    """Sends each call to the replica that its `selector` argument chooses, or else to any."""
+
     def initialize_state(self, **options: Any) -> None:
+        """Registers this router, from which a `ReplicaPool` learns which replicas run."""
         from deployments.replica_pool import ROUTERS
 
         ROUTERS[options["pool"]] = self
@@ -21,12 +25,13 @@ class SeatRouter(RequestRouter):
     ) -> list[list[RunningReplica]]:
         if pending_request is None:
             return [candidate_replicas]
-        pending_request.routing_context.should_backoff = True  # or Serve retries without a pause
-        if (seat := pending_request.kwargs.get("seat")) is None:
+        # Otherwise, given no candidate, Serve asks again without a pause and blocks the event loop.
+        pending_request.routing_context.should_backoff = True
+        if (selector := pending_request.kwargs.get("selector")) is None:
             return [candidate_replicas]
-        name = await seat.choose()
+        name = await selector.choose()
         return [[r for r in self.curr_replicas.values() if r.replica_id.unique_id == name]]
 
     def on_request_routed(self, pending_request: PendingRequest, *where: Any, **named: Any) -> None:
-        if seat := pending_request.kwargs.get("seat"):
-            seat.routed = True
+        if selector := pending_request.kwargs.get("selector"):
+            selector.routed = True

@@ -1,17 +1,19 @@
-"""The application behind `octavo route`."""
+"""The application behind `octavo route`: a proxy in front of SGLang prefill and decode workers."""
 
 from ray import serve
 from starlette.types import ASGIApp
 
-from deployments.app import stage
+from deployments.app import deployment
 from deployments.back_pressure import BackPressure
-from deployments.replica_setup import set_up_replica
+from deployments.ray_compat import set_up_replica
 from octavo.api.sglang_proxy import Relay, Workers
 from octavo.config.api_keys import KeyStore
 from octavo.config.settings import Settings
 
 
 class Router:
+    """The proxy's one deployment. The logic is in octavo/api/sglang_proxy.py."""
+
     async def __init__(self, workers: Workers, settings: Settings) -> None:  # type: ignore[misc]
         set_up_replica()
         self._relay = Relay(workers, settings, KeyStore(settings.api_key_file))
@@ -24,6 +26,6 @@ class Router:
 
 
 def assemble(workers: Workers, settings: Settings) -> serve.Application:
-    router = stage(serve.ingress()(Router), workers.timeout_seconds, attempts=1)
+    router = deployment(serve.ingress()(Router), workers.timeout_seconds, attempts=1)
     application: serve.Application = router.bind(workers, settings)
     return application

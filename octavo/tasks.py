@@ -1,9 +1,10 @@
-"""Starts asyncio tasks that belong to no one HTTP request."""
+"""Runs asyncio tasks that belong to no single HTTP request."""
 
 import asyncio
 import contextvars
-from collections.abc import Coroutine
-from typing import Any, TypeVar
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -21,3 +22,27 @@ def detach(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     _running.add(task)
     task.add_done_callback(_running.discard)
     return task
+
+
+class SingleFlight(Generic[T]):
+    """Runs a coroutine function as a detached task, at most one at a time, for all its callers.
+
+    A finished run's result is reused until `cache_seconds` after that run began.
+    """
+
+    def __init__(
+        self, work: Callable[[], Coroutine[Any, Any, T]], cache_seconds: float = 0
+    ) -> None:
+        self._work, self._cache_seconds, self._expires_at = work, cache_seconds, 0.0
+        self._task: asyncio.Task[T] | None = None
+
+    def start(self) -> asyncio.Task[T]:
+        """Starts a run unless one is under way or still cached, and returns the current one."""
+        if self._task is None or (self._task.done() and time.monotonic() >= self._expires_at):
+            self._expires_at = time.monotonic() + self._cache_seconds
+            self._task = detach(self._work())
+        return self._task
+
+    async def __call__(self) -> T:
+        """Waits for the current run. A caller that is cancelled leaves it running for the rest."""
+        return await asyncio.shield(self.start())

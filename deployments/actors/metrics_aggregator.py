@@ -1,4 +1,4 @@
-"""The metrics' ledger, in an actor on the head that outlives every replica and every redeploy."""
+"""Runs the metrics aggregator in an actor on the head, which outlives replicas and redeploys."""
 
 import asyncio
 import time
@@ -6,6 +6,7 @@ from typing import Any
 
 import ray
 
+from deployments.ray_compat import ON_HEAD_NODE
 from octavo.observability.metrics_aggregator import (
     HEARTBEAT_SECONDS,
     MetricsAggregator,
@@ -13,43 +14,49 @@ from octavo.observability.metrics_aggregator import (
     Totals,
 )
 
-_PATIENCE_SECONDS = 5
-_ALONE_SECONDS = 10 * HEARTBEAT_SECONDS  # after which its application must be gone
+_TIMEOUT_SECONDS = 5
+_IDLE_SECONDS = 10 * HEARTBEAT_SECONDS  # with no update for so long, the application is gone
 
 
-@ray.remote(num_cpus=0, resources={"node:__internal_head__": 0.001})
-class LedgerActor:
+@ray.remote(num_cpus=0, resources=ON_HEAD_NODE)
+class MetricsAggregatorActor:
+    """Holds one application's `MetricsAggregator`."""
+
     def __init__(self) -> None:
-        self._ledger = MetricsAggregator()
+        self._aggregator = MetricsAggregator()
 
-    async def post(self, sheet: MetricsUpdate) -> Totals:
-        return self._ledger.post(sheet)
+    async def post(self, update: MetricsUpdate) -> Totals:
+        return self._aggregator.post(update)
 
-    async def expire(self) -> None:
-        while (left := self._ledger.heard_at + _ALONE_SECONDS - time.monotonic()) > 0:
+    async def exit_when_idle(self) -> None:
+        """Ends the actor once no ingress reports. It is detached, so nothing else would end it."""
+        while (left := self._aggregator.updated_at + _IDLE_SECONDS - time.monotonic()) > 0:
             await asyncio.sleep(left)
         ray.actor.exit_actor()
 
 
-class SharedLedger:
-    """The first ingress with something to count starts it, so it adds nothing to a start."""
+class MetricsAggregatorClient:
+    """Posts an ingress's updates to the actor, and starts the actor if there is none.
+
+    That happens at the first update, so it adds nothing to the server's start-up time.
+    """
 
     def __init__(self, application: str) -> None:
-        self._name = f"ledger-1-{application}"  # with the version of its messages
+        self._name = f"metrics-aggregator-2-{application}"  # 2 is the version of its messages
         self._actor: Any = None
 
-    async def __call__(self, sheet: MetricsUpdate) -> Totals:
+    async def post(self, update: MetricsUpdate) -> Totals:
         try:
-            async with asyncio.timeout(_PATIENCE_SECONDS):
-                self._actor = self._actor or await asyncio.to_thread(self._find)
-                totals: Totals = await self._actor.post.remote(sheet)
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
+                self._actor = self._actor or await asyncio.to_thread(self._get_or_create)
+                totals: Totals = await self._actor.post.remote(update)
         except ray.exceptions.RayError:
             self._actor = None
             raise
         return totals
 
-    def _find(self) -> Any:
+    def _get_or_create(self) -> Any:
         options = {"name": self._name, "namespace": "octavo", "lifetime": "detached"}
-        actor = LedgerActor.options(get_if_exists=True, **options).remote()  # type: ignore[attr-defined]
-        actor.expire.remote()
+        actor = MetricsAggregatorActor.options(get_if_exists=True, **options).remote()  # type: ignore[attr-defined]
+        actor.exit_when_idle.remote()
         return actor

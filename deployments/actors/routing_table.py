@@ -1,7 +1,6 @@
-"""The routing tables that all replicas of one deployment share, in an actor that Serve keeps up."""
+"""Shares the routing tables among a deployment's replicas, in an actor that Serve keeps up."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -10,55 +9,61 @@ import ray
 from ray import serve
 from ray.exceptions import RayError
 
-from octavo.routing.routing_table import Tables
+from deployments.ray_compat import serve_logger
+from octavo.routing.routing_table import RoutingTable
 
-logger = logging.getLogger("ray.serve")
-
-NAME = "directory"
-_PATIENCE_SECONDS, _REST_SECONDS = 2, 3
+ACTOR_NAME = "routing_table"
+_TIMEOUT_SECONDS, _RETRY_SECONDS = 2, 3
 
 
 @ray.remote
-class Directory:
-    def __init__(self, pools: dict[str, int]) -> None:
-        self._tables = {pool: Tables(most_replicas) for pool, most_replicas in pools.items()}
+class RoutingTableActor:
+    """Holds a `RoutingTable` for each pool. `pools` gives each pool's most replicas, by name."""
 
-    def ask(self, pool: str, method: str, *arguments: Any) -> Any:
+    def __init__(self, pools: dict[str, int]) -> None:
+        self._tables = {pool: RoutingTable(max_replicas) for pool, max_replicas in pools.items()}
+
+    def call(self, pool: str, method: str, *arguments: Any) -> Any:
         return getattr(self._tables[pool], method)(*arguments)
 
 
-class SharedMemory:
-    """While the actor is away it remembers nothing, and requests go by load."""
+class SharedRoutingTable:
+    """One pool's routing table, as calls to the actor.
+
+    While the actor does not answer, this acts as an empty table, so requests are routed by load.
+    """
 
     def __init__(self, pool: str) -> None:
-        self._pool, self._failed_at = pool, -float(_REST_SECONDS)
+        self._pool, self._failed_at = pool, -float(_RETRY_SECONDS)
         self._actor: Any = None
 
     async def claim(self, key: bytes, proposed: str, running: Collection[str]) -> str:
-        return await self._ask("claim", key, proposed, running) or proposed
+        return await self._call("claim", key, proposed, running) or proposed
 
-    async def longest(self, marks: Sequence[int]) -> dict[str, int]:
-        return await self._ask("longest", marks) or {}
+    async def longest(self, prefixes: Sequence[int]) -> dict[str, int]:
+        return await self._call("longest", prefixes) or {}
 
-    def note(self, marks: Sequence[int], replica: str) -> None:
-        self._send("note", marks, replica)
+    def record(self, prefixes: Sequence[int], replica: str) -> None:
+        self._send("record", prefixes, replica)
 
-    async def _ask(self, *call: Any) -> Any:
+    async def _call(self, *arguments: Any) -> Any:
+        """Returns the actor's answer, or None if there is none in time."""
         try:
-            answer = self._send(*call)
-            return answer and await asyncio.wait_for(answer, _PATIENCE_SECONDS)
+            answer = self._send(*arguments)
+            return answer and await asyncio.wait_for(answer, _TIMEOUT_SECONDS)
         except (RayError, TimeoutError) as error:
             return self._give_up(error)
 
-    def _send(self, *call: Any) -> Any:
-        if time.monotonic() - self._failed_at < _REST_SECONDS:
+    def _send(self, *arguments: Any) -> Any:
+        """Starts a call and returns its reference, or None if the actor failed a moment ago."""
+        if time.monotonic() - self._failed_at < _RETRY_SECONDS:
             return None
         try:
-            self._actor = self._actor or serve.get_deployment_actor(NAME)
+            self._actor = self._actor or serve.get_deployment_actor(ACTOR_NAME)
         except ValueError as error:
             return self._give_up(error)
-        return self._actor.ask.remote(self._pool, *call)
+        return self._actor.call.remote(self._pool, *arguments)
 
     def _give_up(self, error: Exception) -> Any:
-        logger.warning("routing by load, since the routing tables do not answer: %r", error)
+        serve_logger.warning("routing by load, since the routing tables do not answer: %r", error)
         self._actor, self._failed_at = None, time.monotonic()

@@ -1,4 +1,7 @@
-"""A tensor-parallel replica is rank 0. The other ranks are its actors, in its placement group."""
+"""The ranks of a tensor-parallel generator other than rank 0.
+
+The Serve replica is rank 0. It starts the others as actors in its placement group.
+"""
 
 import threading
 import time
@@ -15,13 +18,14 @@ if TYPE_CHECKING:
     from octavo.engine.distributed.collectives import TensorParallelGroup
 
 
-class Rank:
+class TensorParallelWorker:
     """One rank other than 0. It has two threads: one follows rank 0, and one answers pings."""
 
     def ping(self) -> None:
         """Does nothing. Rank 0's health check calls it to detect a frozen rank."""
 
     def follow(self, config: EngineConfig, rank: int, host: str, port: int) -> None:
+        """Loads this rank's shard of the model, then runs each step that rank 0 sends, for ever."""
         from octavo.engine.distributed.collectives import find_meeting
         from octavo.engine.distributed.tensor_parallel_runner import TensorParallelRunner
         from octavo.engine.startup.build import load_engine
@@ -37,38 +41,39 @@ class Rank:
 def start_workers(
     config: EngineConfig, on_loss: Callable[[str], None]
 ) -> tuple["TensorParallelGroup", list[Any]]:
-    """Starts the other ranks, and returns their actors too.
+    """Starts the other ranks, and returns the tensor-parallel group and their actors.
 
-    The actors end with this process. If one ends first, a thread calls `on_loss`.
+    The actors end with this process. If one ends first, a thread calls `on_loss` with the reason.
     """
     from octavo.engine.distributed.collectives import open_meeting
 
     host, group = ray.util.get_node_ip_address(), ray.util.get_current_placement_group()
     assert group is not None
-    meeting, actors, lives = open_meeting(host), [], []
+    store, actors, runs = open_meeting(host), [], []
     for rank, bundle in enumerate(group.bundle_specs[1:], 1):
-        actor_class: Any = ray.remote(Rank).options(
+        actor_class: Any = ray.remote(TensorParallelWorker).options(
             num_cpus=bundle.get("CPU", 0),
             num_gpus=bundle.get("GPU", 0),
             max_concurrency=2,
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank),
         )
-        actors.append(actor := actor_class.remote())
-        lives.append(actor.follow.remote(config, rank, host, meeting.port))
+        actors.append(actor_class.remote())
+        runs.append(actors[-1].follow.remote(config, rank, host, store.port))
 
-    def watch(kept_alive: object) -> None:
-        (ended,), _ = ray.wait(lives)
+    def watch(actors_to_keep_alive: object) -> None:
+        (ended,), _ = ray.wait(runs)
         try:
             cause = ray.get(ended)
         except Exception as error:
             cause = one_line(error)
-        on_loss(f"rank {lives.index(ended) + 1} has ended: {cause}")
+        on_loss(f"rank {runs.index(ended) + 1} has ended: {cause}")
 
     threading.Thread(target=watch, args=[actors], name="ranks", daemon=True).start()
-    return _join(config, meeting, 0), actors
+    return _join(config, store, 0), actors
 
 
-def _join(config: EngineConfig, meeting: Any, rank: int) -> "TensorParallelGroup":
+def _join(config: EngineConfig, store: Any, rank: int) -> "TensorParallelGroup":
+    """Joins the tensor-parallel group as `rank`."""
     from octavo.engine.distributed.collectives import TensorParallelGroup
     from octavo.engine.startup.resolution import require_gpu
     from octavo.models.loader.sharding import Shard
@@ -76,4 +81,4 @@ def _join(config: EngineConfig, meeting: Any, rank: int) -> "TensorParallelGroup
     if on_gpu := config.device == "cuda":
         require_gpu()
     shard = Shard(rank, config.tensor_parallel_size)
-    return TensorParallelGroup(meeting, ray.util.get_node_ip_address(), shard, on_gpu)
+    return TensorParallelGroup(store, ray.util.get_node_ip_address(), shard, on_gpu)

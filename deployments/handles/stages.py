@@ -1,130 +1,129 @@
-"""One model's stages, as the ingress reaches them."""
+"""The front end's stages, implemented as Ray Serve handle calls."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator
-from typing import Any
+from collections.abc import AsyncGenerator, Coroutine
+from typing import Any, TypeVar
 
 import grpc
 from ray.exceptions import RayActorError
 from ray.serve.exceptions import DeploymentUnavailableError
 
 from deployments.handles.health import HealthProbe
-from deployments.replica_pool import Pool, PoolLink
+from deployments.ray_compat import caller_is_cancelled, with_transport
+from deployments.replica_pool import PoolHandle, ReplicaPool
 from octavo.config.served_model import ServedModel
 from octavo.engine.types import Ack, Output, Request
 from octavo.errors import RequestError, one_line
 from octavo.models.pooling.config import EmbeddingConfig
 from octavo.models.pooling.inputs import EmbedJob, Passage, ReadJob
-from octavo.tasks import detach
+from octavo.tasks import SingleFlight, detach
 from octavo.tokenizer.detokenizer import Decoded, DecodeJob
 from octavo.tokenizer.types import Encoded, EncodeJob
 
+T = TypeVar("T")
+Call = Coroutine[Any, Any, T]
+
 _RETRY_PAUSES = 0, 0.5, 2  # seconds
-# A call to a node that is cut off gets no error. The tokenizer's may wait behind large texts.
+# Timeouts, since a call to a node that is cut off gets no error. The tokenizer's is long because a
+# call may wait behind large texts.
 _DECODE_SECONDS, _ENCODE_SECONDS, _EMBED_SECONDS = 10, 60, 120
 
 
-class Handles:
+class StageHandles:
+    """The front end's `Stages` for one chat model, as calls to the other deployments."""
+
     def __init__(
         self,
         model: ServedModel,
-        alone: bool,
+        is_only_model: bool,
         tokenizer: Any,
         detokenizer: Any,
-        pools: list[PoolLink],
+        pools: list[PoolHandle],
     ) -> None:
         """The last of `pools` takes the requests. Any before it is its prefill pool."""
-        self._model, self.pools = model, list(map(Pool, pools))
-        # During a redeploy a pool may hold another model. A lone one answers to any name.
-        self._wanted = {"vocabulary": model.vocabulary} | ({} if alone else {"name": model.name})
-        self._tokenizer = tokenizer.options(_by_reference=False)
-        self._detokenizer = detokenizer.options(_by_reference=False)
+        self._model, self.pools = model, list(map(ReplicaPool, pools))
+        # During a redeploy a pool may hold another model, so each call says what it requires.
+        self._required = {"vocabulary": model.vocabulary}
+        if not is_only_model:  # a lone model answers to any name
+            self._required["name"] = model.name
+        self._tokenizer, self._detokenizer = with_transport(tokenizer), with_transport(detokenizer)
         self._detokenize = self._tokenizer.options(method_name="detokenize")
-        self._waking: asyncio.Task[None] | None = None
+        self._prefill_waker = SingleFlight(self._wake_prefill)
         self.health = HealthProbe(
             {"Tokenizer": self._tokenizer, "Detokenizer": self._detokenizer}, self.pools
         )
 
-    async def encode(self, jobs: list[EncodeJob]) -> list[Encoded] | RequestError:
-        encoded: list[Encoded] | RequestError = await _call_stateless(
-            self._tokenizer, _ENCODE_SECONDS, self._model, jobs
-        )
-        return encoded
+    def encode(self, jobs: list[EncodeJob]) -> Call[list[Encoded] | RequestError]:
+        return _call_stateless(self._tokenizer, _ENCODE_SECONDS, self._model, jobs)
 
-    async def detokenize(self, ids: list[int]) -> str | RequestError:
-        text: str | RequestError = await _call_stateless(
-            self._detokenize, _ENCODE_SECONDS, self._model, ids
-        )
-        return text
+    def detokenize(self, ids: list[int]) -> Call[str | RequestError]:
+        return _call_stateless(self._detokenize, _ENCODE_SECONDS, self._model, ids)
 
     def generate(self, requests: list[Request]) -> AsyncGenerator[Ack | list[Output], None]:
         if len(self.pools) > 1 and not any(pool.running() for pool in self.pools):
-            self._wake_prefill()
-        return self.pools[-1].generate(self._wanted, requests)
+            self._prefill_waker.start()
+        return self.pools[-1].generate(self._required, requests)
 
     async def abort(self, ids: list[str]) -> None:
         await self.pools[-1].abort(ids)
 
-    async def decode(self, jobs: list[DecodeJob]) -> list[Decoded]:
-        decoded: list[Decoded] = await _call_stateless(
-            self._detokenizer, _DECODE_SECONDS, self._model.source, jobs
-        )
-        return decoded
+    def decode(self, jobs: list[DecodeJob]) -> Call[list[Decoded]]:
+        return _call_stateless(self._detokenizer, _DECODE_SECONDS, self._model.source, jobs)
 
     async def failed(self, stage: str) -> bool:
         return await self.health.failed(stage)
 
-    def _wake_prefill(self) -> None:
-        """Otherwise it would begin to load only once a decode replica is up to call it."""
-
-        async def call() -> None:
-            with contextlib.suppress(RayActorError, grpc.RpcError, DeploymentUnavailableError):
-                await self.pools[0].handle.describe.remote()
-
-        if self._waking is None or self._waking.done():
-            self._waking = detach(call())
+    async def _wake_prefill(self) -> None:
+        """Scales the prefill pool up from zero, so that it loads while the decode pool does."""
+        with contextlib.suppress(RayActorError, grpc.RpcError, DeploymentUnavailableError):
+            await self.pools[0].handle.describe.remote()
 
 
 class EmbedderHandles:
+    """The front end's `Embedders`, as calls to the embedder deployment.
+
+    One request makes several calls at once, so each is detached from its context.
+    """
+
     def __init__(self, model: EmbeddingConfig, embedder: Any) -> None:
         self._source = model.source
-        self.health = HealthProbe({"Embedder": embedder.options(_by_reference=False)}, [])
-        self._read = embedder.options(method_name="read", _by_reference=False)
-        self._embed = embedder.options(method_name="embed", _by_reference=False)
+        self.health = HealthProbe({"Embedder": with_transport(embedder)}, [])
+        self._read = with_transport(embedder, method_name="read")
+        self._embed = with_transport(embedder, method_name="embed")
 
-    async def read(self, job: ReadJob) -> list[Passage] | RequestError:
-        passages: list[Passage] | RequestError = await self._call(self._read, job)
-        return passages
+    def read(self, job: ReadJob) -> Call[list[Passage] | RequestError]:
+        return self._call(self._read, job)
 
-    async def embed(self, job: EmbedJob) -> list[bytes] | RequestError:
-        vectors: list[bytes] | RequestError = await self._call(self._embed, job)
-        return vectors
+    def embed(self, job: EmbedJob) -> Call[list[bytes] | RequestError]:
+        return self._call(self._embed, job)
 
     async def failed(self, stage: str) -> bool:
         return await self.health.failed(stage)
 
     async def _call(self, handle: Any, job: ReadJob | EmbedJob) -> Any:
-        # Serve mixes up calls that are made at once in one request's context.
-        call = _call_stateless(handle, _EMBED_SECONDS, self._source, job)
-        return await detach(call)
+        return await detach(_call_stateless(handle, _EMBED_SECONDS, self._source, job))
 
 
 async def _call_stateless(handle: Any, seconds: float, *arguments: object) -> Any:
-    """Serve does not retry a call whose replica dies after taking it."""
+    """Calls a deployment that keeps no state, and calls again if the replica is lost or silent.
+
+    Serve does not retry a call whose replica dies after taking it. Raises `ConnectionError` once
+    `_RETRY_PAUSES` are used up.
+    """
     pauses = list(_RETRY_PAUSES)
     while True:
         response = handle.remote(*arguments)
         try:
             async with asyncio.timeout(seconds):
                 return await response
-        except TimeoutError:  # or it only waits for a replica to start, which is no strike
+        except TimeoutError:  # uses up no retry: a replica may just be starting
             response.cancel()
             seconds *= 1.5
         except (RayActorError, grpc.RpcError, asyncio.CancelledError) as error:
-            if (task := asyncio.current_task()) and task.cancelling():
+            if caller_is_cancelled():
                 response.cancel()
                 raise
-            if not pauses:  # a replica that stops may also cancel its calls
+            if not pauses:
                 raise ConnectionError(one_line(error)) from error
             await asyncio.sleep(pauses.pop(0))

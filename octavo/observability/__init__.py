@@ -1,1 +1,1 @@
-"""What operators see: events, recordings and metrics."""
+"""What operators see: metrics, the request log, events and their recordings."""

@@ -1,4 +1,4 @@
-"""Collects all replicas' events once for all the watchers of an ingress."""
+"""Collects the events of all replicas, and streams them to the clients that watch an ingress."""
 
 import asyncio
 import collections
@@ -13,59 +13,74 @@ from typing import Protocol
 import octavo
 from octavo.observability.event_log import EventLog, EventQuery, EventReport, Json, event
 from octavo.observability.tenants import visible_event, visible_snapshot
-from octavo.tasks import detach
+from octavo.tasks import SingleFlight, detach
 
 logger = logging.getLogger(__name__)
 
 _ROUND_SECONDS = 0.25
-_MAX_ROUNDS = 16  # that a watcher has not read
+_MAX_ROUNDS = 16  # a watcher that falls further behind starts again from a snapshot
 
 
 class Replicas(Protocol):
+    """How the event hub reaches the application's replicas."""
+
     name: str  # of this ingress
 
-    async def deployments(self) -> list[Json]: ...
+    async def deployments(self) -> list[Json]:
+        """Returns each deployment's name, kind, model, status and replica counts."""
 
-    async def generators(self, ask: EventQuery) -> dict[str, EventReport | None]:
-        """Each that runs, with None for one that did not answer in time."""
+    async def generators(self, query: EventQuery) -> dict[str, EventReport | None]:
+        """Returns each running generator's report by its id, or None for one that is late."""
 
-    async def other_ingresses(self, ask: EventQuery) -> list[EventReport] | None:
-        """None if this one is draining."""
+    async def other_ingresses(self, query: EventQuery) -> list[EventReport] | None:
+        """Returns the other ingresses' reports, or None if this ingress is draining."""
 
 
 @dataclass(eq=False)
 class _Watcher:
-    ends: bool  # when this ingress drains
+    """One client of the event stream, with the rounds of lines that it has yet to read."""
+
+    ends_on_drain: bool
     tenant: str | None  # whose requests it sees; None sees all
     rounds: collections.deque[list[str]] | None = None  # None until it gets a snapshot
-    reading: bool = False
+    reading: bool = False  # whether it is waiting for more
     changed: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class EventHub:
-    def __init__(self, replicas: Replicas, journal: EventLog, shows_text: bool) -> None:
-        self.replicas, self._journal, self._shows_text = replicas, journal, shows_text
+    """Polls every replica for events, once for all of this ingress's watchers.
+
+    Each poll is a round. It polls only while someone watches.
+    """
+
+    def __init__(self, replicas: Replicas, event_log: EventLog, shows_text: bool) -> None:
+        self.replicas, self._event_log, self._shows_text = replicas, event_log, shows_text
         self._watchers: set[_Watcher] = set()
-        self._task: asyncio.Task[None] | None = None
+        self._poller = SingleFlight(self._run)
         self._cursors: dict[str, int] = {}
         self._deployments: list[Json] = []
         self._generators: set[str] = set()
 
     async def snapshot(self, tenant: str | None = None) -> Json:
-        async def look() -> Json:
+        """Returns the state of every deployment and generator, as far as `tenant` may see it."""
+
+        async def collect() -> Json:
             generators = await self.replicas.generators(EventQuery(None, True))
             return self._snapshot(await self.replicas.deployments(), generators.values())
 
-        whole = await detach(look())
-        return visible_snapshot(whole, tenant)
+        return visible_snapshot(await detach(collect()), tenant)
 
     async def watch(
-        self, ends: bool = True, tenant: str | None = None
+        self, ends_on_drain: bool = True, tenant: str | None = None
     ) -> AsyncGenerator[list[str], None]:
-        """Lines of JSON. Serve waits for each open response, so it `ends` as the ingress drains."""
-        self._watchers.add(watcher := _Watcher(ends, tenant))
-        if self._task is None or self._task.done():
-            self._task = detach(self._run())
+        """Yields a snapshot and then the events of each round, as lists of JSON lines.
+
+        A client's stream must end when the ingress drains, since Serve waits for each open
+        response.
+        """
+        watcher = _Watcher(ends_on_drain, tenant)
+        self._watchers.add(watcher)
+        self._poller.start()
         try:
             while watcher in self._watchers:
                 if watcher.rounds:
@@ -90,34 +105,36 @@ class EventHub:
         self._cursors.clear()
 
     async def _round(self) -> None:
-        fresh = {
+        """Polls once, and gives each watcher the new events, or a snapshot if it is joining."""
+        joining = {
             watcher for watcher in self._watchers if watcher.rounds is None and watcher.reading
         }
-        ask = EventQuery(self._cursors, bool(fresh))
+        query = EventQuery(self._cursors, bool(joining))
         deployments, generators, others = await asyncio.gather(
             self.replicas.deployments(),
-            self.replicas.generators(ask),
-            self.replicas.other_ingresses(ask),
+            self.replicas.generators(query),
+            self.replicas.other_ingresses(query),
         )
-        ingresses = [self._journal.read(self._cursors), *(others or ())]
+        ingresses = [self._event_log.read(self._cursors), *(others or ())]
         requests = [each for report in ingresses for each in report.events or ()]
         changes = self._changes(deployments, generators)
         merged = list(heapq.merge(changes, requests, key=lambda each: each["timestamp"]))
         lines_for = functools.cache(functools.partial(_lines, merged))
         # A snapshot lacks a generator that is silent, which must therefore appear anew.
-        silent = () if fresh else generators.keys() & self._cursors.keys()
+        silent = () if joining else generators.keys() & self._cursors.keys()
         self._cursors = {name: self._cursors[name] for name in silent}
         self._cursors |= {r.replica: r.cursor for r in (*ingresses, *generators.values()) if r}
-        if fresh:
+        if joining:
             first = event("snapshot", self._snapshot(deployments, generators.values()))
             opening_for = functools.cache(functools.partial(_lines, [first, *requests]))
         for watcher in list(self._watchers):
-            if watcher in fresh:
+            if watcher in joining:
                 watcher.rounds = collections.deque([opening_for(watcher.tenant)])
             elif watcher.rounds is not None and (lines := lines_for(watcher.tenant)):
                 watcher.rounds.append(lines)
-                watcher.rounds = watcher.rounds if len(watcher.rounds) <= _MAX_ROUNDS else None
-            if others is None and watcher.ends:
+                if len(watcher.rounds) > _MAX_ROUNDS:
+                    watcher.rounds = None
+            if others is None and watcher.ends_on_drain:
                 self._watchers.discard(watcher)
             if watcher.rounds or watcher not in self._watchers:
                 watcher.changed.set()
@@ -125,6 +142,7 @@ class EventHub:
     def _changes(
         self, deployments: list[Json], generators: dict[str, EventReport | None]
     ) -> Iterable[Json]:
+        """Yields the generators' events, and events for the changes in what is running."""
         if deployments != self._deployments:
             yield event("deployments", {"deployments": deployments})
         for name in sorted(self._generators - generators.keys()):
@@ -146,5 +164,6 @@ class EventHub:
 
 
 def _lines(events: list[Json], tenant: str | None) -> list[str]:
+    """Returns the events that `tenant` may see, as JSON lines."""
     visible = (visible_event(each, tenant) for each in events)
     return [json.dumps(each, separators=(",", ":")) for each in visible if each]

@@ -1,4 +1,4 @@
-"""A replica's recent events, which are made only while someone keeps asking for them."""
+"""A replica's log of recent events. Events are made only while someone keeps reading them."""
 
 import collections
 import itertools
@@ -13,19 +13,30 @@ _MAX_EVENTS = 4096
 
 
 class EventQuery(NamedTuple):
+    """An event hub's request for the events that it has not seen yet."""
+
     cursors: Mapping[str, int] | None  # by replica, from its last report; None starts no events
     whole: bool  # whether a generator's state is wanted though no event was missed
 
 
 class EventReport(NamedTuple):
+    """One replica's answer to an `EventQuery`."""
+
     replica: str
     cursor: int
     events: list[Json] | None  # since the cursor that was given, or None if any were missed
-    state: Json | None = None
+    state: Json | None = None  # a generator's whole state, if it was asked for or is needed
+
+    def labelled(self, labels: Json) -> "EventReport":
+        """Returns the report with these fields added to its state, if it has one."""
+        return self._replace(state=self.state | labels) if self.state else self
 
 
 class EventLog:
-    """Callers look at `watched` before they build a payload."""
+    """A thread-safe ring buffer of events, which each reader follows with its own cursor.
+
+    Check `watched` before building a payload, so that a server with no watcher pays nothing.
+    """
 
     def __init__(self, replica: str) -> None:
         self.replica, self.lock = replica, threading.RLock()
@@ -34,6 +45,7 @@ class EventLog:
 
     @property
     def watched(self) -> bool:
+        """Whether anyone has read the log in the last few seconds."""
         return time.monotonic() < self._until
 
     def add(self, kind: str, payload: Json, step: int | None = None) -> None:
@@ -42,6 +54,7 @@ class EventLog:
             self._count += 1
 
     def read(self, cursors: Mapping[str, int]) -> EventReport:
+        """Returns the events after this replica's cursor, and keeps the log `watched`."""
         with self.lock:
             if not self.watched:  # what happened meanwhile counts as a missed event
                 self._events.clear()
@@ -55,4 +68,5 @@ class EventLog:
 
 
 def event(kind: str, payload: Json, step: int | None = None) -> Json:
+    """Makes an event in the format that docs/events.md describes."""
     return {"type": kind, "step": step, "timestamp": round(time.time(), 3), "payload": payload}

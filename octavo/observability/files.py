@@ -1,4 +1,4 @@
-"""Checks the files that the server appends to, before it starts."""
+"""Checks before the server starts that it can append to the request log and the recording."""
 
 import json
 import os
@@ -11,7 +11,7 @@ HEADER = json.dumps({"format": FORMAT, "version": VERSION}).encode()
 
 
 def prepare(name: str, setting: str) -> Path:
-    """Makes the file and its folder, if they are missing."""
+    """Makes the file and its folder if they are missing. `setting` names it in an error."""
     path = Path(name).expanduser()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -22,7 +22,10 @@ def prepare(name: str, setting: str) -> Path:
 
 
 def prepare_recording(name: str) -> Path:
-    """A recording's first line may have been cut off."""
+    """Prepares the file as `prepare` does, and refuses one that holds anything but a recording.
+
+    A file with only the start of a header is accepted, since a crash may have cut it off.
+    """
     if not (path := prepare(name, "record")).is_file():
         raise StartupError(f"record: {path} is not a regular file")
     with path.open("rb") as file:

@@ -1,10 +1,15 @@
-"""The metrics' names, mostly vLLM's since gateways read those, and their two forms."""
+"""Declares the metrics, and renders them as Prometheus text or as JSON.
+
+Most have vLLM's names, since gateways and dashboards read those. A metric object holds no values:
+`add` writes into a `Counts` dictionary, which metrics_aggregator.py sums over all ingresses.
+prometheus-client does the formatting.
+"""
 
 import bisect
 import itertools
 import statistics
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,19 +33,23 @@ STAGES = "tokenize", "route", "queue", "prefill", "decode", "detokenize"
 
 @dataclass(frozen=True)
 class Counter:
+    """A Prometheus counter, labelled by model and by at most one more `label`."""
+
     name: str
     help: str
     label: str | None = None
-    values: tuple[str, ...] = ("",)  # of that label, which are there from the start
+    values: tuple[str, ...] = ("",)  # of that label, exported even while they count zero
 
     def add(self, counts: Counts, model: str, amount: float = 1, value: str = "") -> None:
         if amount:
             counts[self.name, model, value] += amount
 
-    def total(self, counts: Counts, least: str = "") -> int:
-        return int(sum(n for (name, _, v), n in counts.items() if name == self.name and v >= least))
+    def total(self, counts: Counts, where: Callable[[str], bool] = lambda value: True) -> int:
+        """Sums over all models, and over the values of the label for which `where` holds."""
+        return int(sum(n for (name, _, v), n in counts.items() if name == self.name and where(v)))
 
     def family(self, counts: Counts, models: Iterable[str]) -> Metric:
+        """Returns the counter for export, with a zero for each of `models` that has no count."""
         labels = ["model_name", *filter(None, [self.label])]
         family = CounterMetricFamily(self.name, self.help, labels=labels)
         found = {key[1:]: count for key, count in counts.items() if key[0] == self.name}
@@ -51,11 +60,14 @@ class Counter:
 
 @dataclass(frozen=True)
 class Histogram:
+    """A Prometheus histogram of seconds, labelled by model. `bounds` are its buckets' limits."""
+
     name: str
     help: str
     bounds: tuple[float, ...]
 
     def add(self, counts: Counts, model: str, seconds: float, times: int = 1) -> None:
+        """Counts an observation so many `times`, under its bucket's index and under "sum"."""
         counts[self.name, model, str(bisect.bisect_left(self.bounds, seconds))] += times
         counts[self.name, model, "sum"] += seconds * times
 
@@ -69,6 +81,7 @@ class Histogram:
         return family
 
 
+# Histogram buckets' upper bounds, in seconds.
 _SHORT = 0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10
 _LONG = *_SHORT, 20, 40, 80, 160, 320, 640, 1800
 
@@ -87,25 +100,29 @@ REQUESTS = Counter("octavo_requests", "Requests that have ended.", "status", ("2
 FAILOVERS = Counter("octavo_failovers", "Times that a request lost its generator and went on.")
 STAGE = Counter("octavo_stage_seconds", "The time of requests in each stage.", "stage", STAGES)
 LOST_LOG_LINES = Counter("octavo_request_log_lost_lines", "Lines that could not be written.")
-FIRST_TOKEN = Histogram("vllm:time_to_first_token_seconds", "From arrival.", _LONG)
-BETWEEN = Histogram("vllm:inter_token_latency_seconds", "A chunk's wait, over its tokens.", _SHORT)
+# TTFT is the time to first token, and ITL the inter-token latency.
+TTFT = Histogram("vllm:time_to_first_token_seconds", "From arrival.", _LONG)
+ITL = Histogram("vllm:inter_token_latency_seconds", "A chunk's wait, over its tokens.", _SHORT)
 LATENCY = Histogram("vllm:e2e_request_latency_seconds", "From arrival to the last byte.", _LONG)
 QUEUE = Histogram("vllm:request_queue_time_seconds", "At a generator, before its turn.", _LONG)
-_KEPT = (
+_PER_MODEL = (
     *(PROMPT, GENERATED, QUERIES, HITS, PREEMPTIONS, SUCCESSES, REQUESTS, FAILOVERS, STAGE),
-    *(FIRST_TOKEN, BETWEEN, LATENCY, QUEUE),
+    *(TTFT, ITL, LATENCY, QUEUE),
 )
 
 
 @dataclass(frozen=True)
-class Reading:
-    totals: Totals | None  # None while the ledger is away
+class MetricsSnapshot:
+    """Everything that one answer of `/metrics` is made from."""
+
+    totals: Totals | None  # None while the aggregator does not answer
     names: Sequence[str]  # of models and adapters
     generators: Mapping[str, Generators]  # by model
     deployments: Sequence[Json]
     status: str
 
     def as_text(self) -> bytes:
+        """Returns Prometheus's text format. Without `totals` it has only the gauges."""
         collector: Any = self
         return generate_latest(collector)
 
@@ -113,7 +130,7 @@ class Reading:
         if not (totals := self.totals):
             raise UnavailableError("The counters cannot be read just now. Try again.")
         counts = totals.counts
-        speeds = [round(each.tokens_per_second, 2) for each in totals.recent if each[1]][-50:]
+        speeds = [round(speed, 2) for _, speed in totals.recent if speed][-50:]
         latency = statistics.fmean([each.seconds for each in totals.recent] or [0])
         return {
             "uptime_seconds": round(time.time() - totals.started, 3),
@@ -124,17 +141,18 @@ class Reading:
             "average_latency_ms": round(1e3 * latency, 2),
             "last_tokens_per_second": speeds[-1] if speeds else 0,
             "tps_history": speeds,
-            "errors": REQUESTS.total(counts, "400") - _left(counts),
+            "errors": REQUESTS.total(counts, _is_error),
             "model_loaded": self.status == "ok",
             "model_loading": self.status == "loading",
             "requests_per_minute": totals.last_minute,
         }
 
     def collect(self) -> Iterator[Metric]:
+        """Yields every metric. This makes the snapshot a collector for prometheus-client."""
         yield from self._gauges()
         if self.totals:
             yield GaugeMetricFamily("octavo_active_requests", "Open.", self.totals.active)
-            yield from (metric.family(self.totals.counts, self.names) for metric in _KEPT)
+            yield from (metric.family(self.totals.counts, self.names) for metric in _PER_MODEL)
             lost = LOST_LOG_LINES.total(self.totals.counts)
             yield CounterMetricFamily(LOST_LOG_LINES.name, LOST_LOG_LINES.help, lost)
 
@@ -166,6 +184,6 @@ class Reading:
         return iter([running, waiting, usage, cache, replicas])
 
 
-def _left(counts: Counts) -> int:
-    """A client that leaves is no error."""
-    return int(sum(n for key, n in counts.items() if key[::2] == (REQUESTS.name, "499")))
+def _is_error(status: str) -> bool:
+    """Whether an HTTP status counts as an error. 499, for a client that left, does not."""
+    return int(status) >= 400 and status != "499"

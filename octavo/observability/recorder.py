@@ -1,4 +1,4 @@
-"""Appends the events to a file, as one more watcher."""
+"""Records the event stream to a file, for `octavo replay`."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,10 @@ _LOCK_SECONDS, _RETRY_SECONDS = 0.5, 10
 
 
 class Recorder:
-    """Of the ingresses that share a file, the one with its lock writes, and the others wait."""
+    """Watches the event hub, and appends every event to a file.
+
+    Of the ingresses that share a file, the one that holds its lock writes, and the others wait.
+    """
 
     def __init__(self, path: str, hub: EventHub) -> None:
         self._path, self._hub = prepare_recording(path), hub
@@ -38,7 +41,7 @@ class Recorder:
         size = os.fstat(file.fileno()).st_size
         cut_off = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
         await asyncio.to_thread(_write, file, b"\n" + HEADER if cut_off else HEADER)
-        async with contextlib.aclosing(self._hub.watch(ends=False)) as rounds:
+        async with contextlib.aclosing(self._hub.watch(ends_on_drain=False)) as rounds:
             async for lines in rounds:
                 await asyncio.to_thread(_write, file, "\n".join(lines).encode())
 

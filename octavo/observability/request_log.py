@@ -13,7 +13,11 @@ _MAX_QUEUED_LINES = 10_000
 
 
 class RequestLogFile(logging.Handler):
-    """Appends each record as a line. It opens the file for each write, so rotation just works."""
+    """A logging handler that appends each record to a file as one line.
+
+    It opens the file for each write, so the log can be rotated. Lines that cannot be written are
+    dropped and counted.
+    """
 
     def __init__(self, path: str, on_loss: Callable[[int], object]) -> None:
         """`on_loss` gets the number of lines that were not written. Any thread may call it."""

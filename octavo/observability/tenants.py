@@ -1,10 +1,13 @@
-"""Cuts events down to what one tenant may see: its own requests, and the totals of all."""
+"""Filters events down to what one tenant may see: its own requests, and the totals of all."""
 
 from octavo.observability.event_log import Json
 
 
 def visible_event(event: Json, tenant: str | None) -> Json | None:
-    """The event with no `tenant` fields, or None if it is another's. No tenant means an admin."""
+    """Returns the event without `tenant` fields, or None if it is about another tenant.
+
+    A `tenant` of None is an admin, who sees every request.
+    """
     payload = event["payload"]
     if "tenant" in payload:
         own = _own([payload], tenant)
@@ -29,6 +32,7 @@ def _visible_generator(state: Json, tenant: str | None) -> Json:
 
 
 def _own(entries: list[Json], tenant: str | None) -> list[Json]:
+    """Returns the entries that `tenant` may see, without their `tenant` fields."""
     return [
         {name: value for name, value in entry.items() if name != "tenant"}
         for entry in entries

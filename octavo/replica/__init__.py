@@ -1,1 +1,4 @@
-"""What serves one engine to many ingresses: output streams, KV transfer and load reports."""
+"""The insides of a replica, without Ray: above all, what serves one engine to many ingresses.
+
+engine_replica.py joins the engine's thread, the output streams and KV transfer.
+"""

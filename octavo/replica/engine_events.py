@@ -1,4 +1,4 @@
-"""Describes an engine's blocks and queues to those who watch it."""
+"""Makes the events that describe an engine's KV blocks and queues. docs/events.md lists them."""
 
 import time
 from array import array
@@ -13,66 +13,77 @@ from octavo.engine.core import Engine
 from octavo.engine.sequence import Sequence
 from octavo.observability.event_log import EventLog, EventQuery, EventReport, Json
 
-_EVENT_SECONDS = 0.1
-_MAX_WAITING = 64  # that are described
+_EVENT_SECONDS = 0.1  # the least time between two step events of a busy engine
+_MAX_WAITING = 64  # waiting sequences that an event lists
 
 
 class _View(NamedTuple):
+    """A copy of the engine's state at one moment."""
+
     step: int
-    states: NDArray[np.uint8]
-    tables: dict[str, "array[int]"]
+    states: NDArray[np.uint8]  # a letter for each block
+    tables: dict[str, "array[int]"]  # the block table of each running sequence
     summary: Json
 
 
-class Observer:
-    """An event is the difference between two views, so the engine keeps no books for it.
+class EngineObserver:
+    """Turns an engine's steps into events, while someone watches them.
 
-    `report` may be called from any thread. It may then see half a step, which the next event mends.
+    An event is the difference between two views of the engine, so the engine records nothing for
+    it. `report` may be called from any thread. It may then see half a step, which the next event
+    corrects.
     """
 
     def __init__(self, engine: Engine, replica: str, arriving: Callable[[], int]) -> None:
-        self._engine, self._arriving, self._journal = engine, arriving, EventLog(replica)
+        """`arriving` counts the requests that are admitted but not yet with the scheduler."""
+        self._engine, self._arriving, self._event_log = engine, arriving, EventLog(replica)
         self._step = self._steps = self._generated = self._prefilled = 0
-        self._seconds = self._noted_at = 0.0
+        self._seconds = self._last_event_at = 0.0
         self._last: _View | None = None
         engine.scheduler.on_preempt = self._preempted
 
-    def stepped(self, seconds: float, drawn: int) -> None:
+    def stepped(self, seconds: float, sampled: int) -> None:
+        """Counts a step that took `seconds` and sampled so many tokens."""
         self._step += 1
-        if self._journal.watched:
-            with self._journal.lock:
+        if self._event_log.watched:
+            with self._event_log.lock:
                 self._steps, self._seconds = self._steps + 1, self._seconds + seconds
-                self._generated += drawn
+                self._generated += sampled
             self.changed()
 
     def changed(self) -> None:
-        if self._journal.watched and (
-            not self._engine.busy or time.monotonic() - self._noted_at >= _EVENT_SECONDS
+        """Adds a step event if one is due: at once for an idle engine, else at an interval."""
+        if self._event_log.watched and (
+            not self._engine.busy or time.monotonic() - self._last_event_at >= _EVENT_SECONDS
         ):
-            with self._journal.lock:
-                self._note()
+            with self._event_log.lock:
+                self._add_step_event()
 
-    def report(self, ask: EventQuery) -> EventReport:
-        """The state is that of the last event, which the next one will be the difference from."""
-        journal = self._journal
-        if ask.cursors is None:
-            return EventReport(journal.replica, 0, None, self._describe(self._look()))
-        with journal.lock:
-            if self._last is None or not journal.watched:
-                self._begin(self._look())
-            report, view = journal.read(ask.cursors), self._last
-        if view and (ask.whole or report.events is None):
+    def report(self, query: EventQuery) -> EventReport:
+        """Returns the events since the query's cursor, and the whole state if that is needed.
+
+        The state is as of the last event, since the next event will be a difference from it.
+        """
+        event_log = self._event_log
+        if query.cursors is None:
+            return EventReport(event_log.replica, 0, None, self._describe(self._view()))
+        with event_log.lock:
+            if self._last is None or not event_log.watched:
+                self._reset(self._view())
+            report, view = event_log.read(query.cursors), self._last
+        if view and (query.whole or report.events is None):
             return report._replace(state=self._describe(view))
         return report
 
-    def _begin(self, view: _View) -> None:
-        self._last, self._noted_at = view, time.monotonic()
+    def _reset(self, view: _View) -> None:
+        """Makes `view` the base of the next event."""
+        self._last, self._last_event_at = view, time.monotonic()
         self._steps, self._generated, self._seconds = 0, 0, 0.0
         self._prefilled = self._engine.prefilled_tokens
 
-    def _note(self) -> None:
+    def _add_step_event(self) -> None:
         assert self._last
-        last, view = self._last, self._look()
+        last, view = self._last, self._view()
         if not self._steps and view.summary == last.summary:
             return
         changed = np.flatnonzero(view.states != last.states)
@@ -92,15 +103,15 @@ class Observer:
             "changes": {letter: blocks for letter, blocks in changes.items() if blocks},
             "tables": tables,
         }
-        self._journal.add("step", view.summary | work, view.step)
-        self._begin(view)
+        self._event_log.add("step", view.summary | work, view.step)
+        self._reset(view)
 
-    def _look(self) -> _View:
+    def _view(self) -> _View:
         scheduler = self._engine.scheduler
         running, states = scheduler.running[:], scheduler.pool.states()
         counts = {name: int(np.count_nonzero(states == ord(s))) for s, name in STATES.items()}
         summary = {
-            "replica": self._journal.replica,
+            "replica": self._event_log.replica,
             "blocks": {"total": len(states)} | counts,
             "preemptions": scheduler.preemptions,
             "running": [_entry(sequence, sequence.computed) for sequence in running],
@@ -110,6 +121,7 @@ class Observer:
         return _View(self._step, states, {s.id: s.blocks[:] for s in running}, summary)
 
     def _describe(self, view: _View) -> Json:
+        """Returns a view as the whole state of a generator, in the events' format."""
         runtime = self._engine.runtime
         return view.summary | {
             "device": runtime.device,
@@ -122,17 +134,18 @@ class Observer:
         }
 
     def _preempted(self, sequence: Sequence) -> None:
-        if self._journal.watched:
-            payload = {"replica": self._journal.replica, "computed_tokens": sequence.computed}
-            self._journal.add("preempt", _names(sequence) | payload, self._step)
+        if self._event_log.watched:
+            payload = {"replica": self._event_log.replica, "computed_tokens": sequence.computed}
+            self._event_log.add("preempt", _identity(sequence) | payload, self._step)
 
 
-def _names(sequence: Sequence) -> Json:
+def _identity(sequence: Sequence) -> Json:
     return {"id": sequence.id, "request": sequence.id.partition("-")[0], "tenant": sequence.tenant}
 
 
 def _entry(sequence: Sequence, computed: int) -> Json:
-    return _names(sequence) | {
+    """Returns a sequence as an entry of an event's `running` or `waiting` list."""
+    return _identity(sequence) | {
         "prompt_tokens": sequence.prompt_length,
         "cached_tokens": sequence.cached,
         "computed_tokens": computed,

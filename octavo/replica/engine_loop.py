@@ -1,4 +1,4 @@
-"""The engine's thread: a bounded queue in, paced output out."""
+"""The engine's thread, with a bounded queue of requests before it and paced output after it."""
 
 import logging
 import queue
@@ -13,15 +13,21 @@ from octavo.engine.fair_queue import group_of
 from octavo.engine.queue_limits import Queued, fits_beside_largest
 from octavo.engine.types import MAX_WAITING, EngineStats, Output, Request
 from octavo.errors import OverloadedError, RequestError
-from octavo.replica.engine_events import Observer
+from octavo.replica.engine_events import EngineObserver
 
 logger = logging.getLogger(__name__)
 
-_QUEUED_STEPS = 512
+_QUEUED_STEPS = 512  # the queue's default size, in steps' worth of tokens
+_STALL_FACTOR = 20  # a step may take this many times the slowest so far, beyond the timeout
 
 
 class EngineLoop:
-    """`deliver` and `on_death` are called on the engine's thread."""
+    """Steps an engine on a thread of its own, and takes requests and aborts from an event loop.
+
+    `deliver` gets the outputs, at most once each `interval` seconds but for first and last tokens.
+    It and `on_death` are called on the engine's thread. A step that takes far over `step_timeout`
+    seconds is a `fault`. `replica` is the name that the events give.
+    """
 
     def __init__(
         self,
@@ -30,24 +36,24 @@ class EngineLoop:
         on_death: Callable[[], None],
         interval: float,
         max_queued_tokens: int | None = None,
-        patience: float = 120,
+        step_timeout: float = 120,
         replica: str = "",
     ) -> None:
         self._engine, self._deliver, self._on_death = engine, deliver, on_death
-        self._interval, self._patience = interval, patience
-        self._most_queued = max_queued_tokens or _QUEUED_STEPS * engine.scheduler.limits.max_tokens
+        self._interval, self._timeout = interval, step_timeout
+        self._capacity = max_queued_tokens or _QUEUED_STEPS * engine.scheduler.limits.max_tokens
         # Requests to add, ids to abort, or None to stop.
         self._inbox: queue.SimpleQueue[list[Request] | set[str] | None] = queue.SimpleQueue()
-        self._lock = threading.Lock()  # over a request's move from the inbox to the scheduler
+        self._lock = threading.Lock()  # held while a request moves from inbox to scheduler
         self._reserved: dict[str, Request] = {}  # those that the scheduler does not have yet
         self._inbox_requests = self._inbox_tokens = self._admitted = self._admissions = 0
         self._step_started: float | None = None
         self._slowest_step = 0.0
         self.answered_steps = 0  # those that gave a token
-        self._held: dict[str, Output] = {}
-        self._unanswered: set[str] = set()
+        self._held: dict[str, Output] = {}  # what waits for the next interval, by request id
+        self._awaiting_first_token: set[str] = set()
         self._sent_at = 0.0
-        self.observer = Observer(engine, replica, lambda: self._inbox_requests)
+        self.observer = EngineObserver(engine, replica, lambda: self._inbox_requests)
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
@@ -56,22 +62,27 @@ class EngineLoop:
         return not (self._engine.busy or self._inbox_requests)
 
     def submit(self, calls: list[list[Request]]) -> list[RequestError | None]:
-        """Queues all of each call's requests, or says why none."""
+        """Queues each call's requests, all or none. Returns each call's refusal, or None."""
         refusals = self.reserve(calls)
         taken = (requests for requests, refusal in zip(calls, refusals, strict=True) if not refusal)
         self.enter([request for requests in taken for request in requests])
         return refusals
 
     def reserve(self, calls: list[list[Request]]) -> list[RequestError | None]:
-        """Takes places in the queue, each of which `enter` or `withdraw` must follow."""
+        """Takes places in the queue for each call's requests, or returns why not.
+
+        Each request that gets a place must later be passed to `enter` or `withdraw`.
+        """
         self._admissions += 1
         with self._lock:
             return [self._reserve(requests) for requests in calls]
 
     def enter(self, requests: list[Request]) -> None:
+        """Hands requests that have a reserved place to the engine."""
         self._inbox.put(requests)
 
     def withdraw(self, request: Request) -> None:
+        """Gives up a request's reserved place."""
         with self._lock:
             self._leave_inbox(request)
 
@@ -83,11 +94,15 @@ class EngineLoop:
         self._thread.join()
 
     def fault(self) -> str | None:
+        """Returns why the engine is dead or stuck, or None if it is healthy."""
         if not self._thread.is_alive():
             return "the engine's thread has ended"
         started = self._step_started
-        # A large model on a few cores takes long over an honest step.
-        if started and time.monotonic() - started > self._patience + 20 * self._slowest_step:
+        # A large model on a few cores takes long over a healthy step.
+        if (
+            started
+            and time.monotonic() - started > self._timeout + _STALL_FACTOR * self._slowest_step
+        ):
             return f"the engine has been in one step for {time.monotonic() - started:.0f} s"
         return None
 
@@ -127,22 +142,24 @@ class EngineLoop:
         return None
 
     def _has_room(self, requests: list[Request], tokens: int) -> bool:
-        """An empty queue takes any number of tokens."""
+        """Whether the queue takes these requests, which have so many prompt `tokens`.
+
+        An empty queue takes any number of tokens. A full one still takes a small sender's requests
+        if a larger tenant or request has filled it.
+        """
         scheduler = self._engine.scheduler
         queued = scheduler.waiting_tokens + self._inbox_tokens
         count_fits = len(scheduler.waiting) + self._inbox_requests + len(requests) <= MAX_WAITING
-        tokens_fit = not queued or queued + tokens <= self._most_queued
+        tokens_fit = not queued or queued + tokens <= self._capacity
         if count_fits and tokens_fit:
             return True
         queue = [Queued(s.tenant, s.group, len(s.tokens)) for s in scheduler.waiting[:]]
         queue += [Queued(r.tenant, group_of(r), len(r.prompt)) for r in self._reserved.values()]
-        asker = requests[0].tenant, group_of(requests[0])
-        if not (
-            tokens_fit or fits_beside_largest(Queued(*asker, tokens), queue, self._most_queued)
-        ):
+        sender = requests[0].tenant, group_of(requests[0])
+        if not (tokens_fit or fits_beside_largest(Queued(*sender, tokens), queue, self._capacity)):
             return False
         ones = (Queued(tenant, group, 1) for tenant, group, _ in queue)
-        return count_fits or fits_beside_largest(Queued(*asker, len(requests)), ones, MAX_WAITING)
+        return count_fits or fits_beside_largest(Queued(*sender, len(requests)), ones, MAX_WAITING)
 
     def _run(self) -> None:
         try:
@@ -151,27 +168,29 @@ class EngineLoop:
                 outputs = self._engine.step()
                 self._step_started, seconds = None, time.monotonic() - started
                 self._slowest_step = max(self._slowest_step, seconds)
-                drawn = sum(len(output.tokens) for output in outputs)  # pacing merges them
-                self.answered_steps += any(not output.error for output in outputs)
-                self._pace(outputs)
-                self.observer.stepped(seconds, drawn)
+                sampled = sum(len(output.tokens) for output in outputs)  # before they are merged
+                if any(not output.error for output in outputs):
+                    self.answered_steps += 1
+                self._send(outputs)
+                self.observer.stepped(seconds, sampled)
         except BaseException:
             logger.exception("the engine's thread died")
             self._on_death()
 
     def _read_inbox(self) -> bool:
+        """Applies the waiting messages, and blocks while the engine is idle. False means stop."""
         while not (self._engine.busy and self._inbox.empty()):
             message = self._inbox.get()
             if message is None:
                 return False
             if isinstance(message, set):
-                self._pace([output for key in message for output in self._engine.abort(key)])
+                self._send([output for key in message for output in self._engine.abort(key)])
                 self.observer.changed()
                 continue
             for request in message:
-                with self._lock:  # not around them all: the event loop may be waiting for it
+                with self._lock:  # taken for each, since the event loop may be waiting for it
                     self._engine.add(request)
-                    self._unanswered.add(request.id)
+                    self._awaiting_first_token.add(request.id)
                     self._leave_inbox(request)
         return True
 
@@ -180,8 +199,11 @@ class EngineLoop:
         self._inbox_requests -= 1
         self._inbox_tokens -= len(request.prompt)
 
-    def _pace(self, outputs: list[Output]) -> None:
-        """Holding tokens back here thins every later hop. First and last tokens go at once."""
+    def _send(self, outputs: list[Output]) -> None:
+        """Delivers first and last tokens at once, and merges the rest until the interval is over.
+
+        Holding tokens back here saves messages on every later hop.
+        """
         now, due = time.monotonic(), []
         for output in outputs:
             if earlier := self._held.get(output.id):
@@ -189,8 +211,8 @@ class EngineLoop:
                 if earlier.logprobs:
                     output = output._replace(logprobs=earlier.logprobs + output.logprobs)
             self._held[output.id] = output
-            if output.finish_reason or output.id in self._unanswered:
-                self._unanswered.discard(output.id)
+            if output.finish_reason or output.id in self._awaiting_first_token:
+                self._awaiting_first_token.discard(output.id)
                 due.append(self._held.pop(output.id))
         if now - self._sent_at >= self._interval and (due or self._held):
             due += self._held.values()

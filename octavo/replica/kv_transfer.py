@@ -1,7 +1,8 @@
-"""A decode replica's way in: each prompt goes to a prefill replica, and comes back as KV blocks.
+"""KV transfer for disaggregated prefill: a decode replica gets each prompt's KV blocks computed.
 
-The blocks cover all tokens but the last, which is this engine's first step of decoding. So the
-prefill replica draws no token, and losing it or its blocks can change no answer.
+The decode replica sends the prompt to a prefill replica, and the blocks come back as a KV payload.
+They cover all tokens but the last, which is this engine's first decode step. So the prefill replica
+samples no token, and losing it or its blocks can change no answer.
 """
 
 import asyncio
@@ -19,161 +20,180 @@ from octavo.engine.types import KVPayload, Output, Request
 from octavo.errors import OverloadedError, RequestError, UnavailableError
 from octavo.replica.engine_loop import EngineLoop
 from octavo.routing.retries import RETRY_SECONDS, Retries
-from octavo.tasks import detach
+from octavo.tasks import SingleFlight
 
 logger = logging.getLogger(__name__)
 
-_GATE_SECONDS = 0.02
-_UNPACKED_STEPS = 8  # the tokens that may wait in parcels, which take the host's memory
-_MAX_AWAY_PER_GROUP = 64  # calls to prefill, which Serve sends in order of arrival
+_POLL_SECONDS = 0.02
+_MAX_PAYLOAD_STEPS = 8  # steps' worth of tokens that may wait as payloads in host memory
+_MAX_CALLS_PER_GROUP = 64  # Serve sends calls in order of arrival, which is not fair
+
+# Runs a request on a prefill replica. It returns a refusal, and raises if the replica is lost.
+Prefill = Callable[[Request], Awaitable[Output | RequestError]]
 
 
 @dataclass(eq=False)
-class _Leg:
-    """One prefill, for the choices that have the same tokens."""
+class _Transfer:
+    """One call to the prefill pool, shared by a request's choices that have the same tokens."""
 
-    tokens: list[int]  # but the last
+    tokens: list[int]  # all but the last
     rank: Rank
     tenant: str
     group: str
     requests: dict[str, Request] = field(default_factory=dict)
     task: asyncio.Task[None] | None = None
 
+    def as_queued(self) -> Queued:
+        return Queued(self.tenant, self.group, len(self.tokens))
+
 
 class KVTransfers:
-    """Stands in for the loop's `submit` and `abort`, on the event loop that calls them."""
+    """A decode replica's intake: holds each request until its KV blocks have arrived.
+
+    It has the `submit` and `abort` of `EngineLoop`, and passes requests on to one. Transfers start
+    in fair order, and only while this replica has room for their blocks. Not thread-safe: use it
+    from one event loop.
+    """
 
     def __init__(
         self,
         loop: EngineLoop,
         scheduler: Scheduler,
-        prefill: Callable[[Request], Awaitable[Output | RequestError]],
+        prefill: Prefill,
         deliver: Callable[[list[Output]], None],
     ) -> None:
         self._loop, self._scheduler = loop, scheduler
         self._prefill, self._deliver = prefill, deliver
-        self._legs: dict[str, _Leg] = {}  # by the id of each request that is not yet in the engine
-        self._gated: FairQueue[_Leg] = FairQueue()  # those that are away count as running
-        self._away: set[_Leg] = set()
-        self._gate: asyncio.Task[None] | None = None
+        self._transfers: dict[str, _Transfer] = {}  # by request id, until it enters the engine
+        self._queue: FairQueue[_Transfer] = FairQueue()  # one in prefill counts as running
+        self._in_prefill: set[_Transfer] = set()
+        self._dispatcher = SingleFlight(self._dispatch)
         self._quarantine = asyncio.Lock()
 
-    def away(self) -> list[Request]:
-        """The requests that wait for the prefill pool, and not for this replica."""
-        return [request for leg in self._away for request in leg.requests.values()]
+    def in_prefill(self) -> list[Request]:
+        """Returns the requests that wait for the prefill pool, and not for this replica."""
+        return [request for transfer in self._in_prefill for request in transfer.requests.values()]
 
     def submit(self, calls: list[list[Request]]) -> list[RequestError | None]:
         refusals = self._loop.reserve(calls)
         for requests, refusal in zip(calls, refusals, strict=True):
             if not refusal:
-                self._sort(requests)
-        if self._gated and (self._gate is None or self._gate.done()):
-            self._gate = detach(self._let_through())
+                self._enqueue(requests)
+        if self._queue:
+            self._dispatcher.start()
         return refusals
 
     def abort(self, ids: Iterable[str]) -> None:
-        self._loop.abort(ids := list(ids))
-        stopped = [key for key in set(ids) if key in self._legs]
-        for key in stopped:
-            leg = self._legs.pop(key)
-            self._loop.withdraw(leg.requests.pop(key))
-            if not leg.requests and leg.task:
-                leg.task.cancel()
-                self._leave_away(leg)
-            elif not leg.requests:
-                self._gated.withdraw(leg)
-        self._deliver([Output(key, [], finish_reason="abort") for key in stopped])
+        ids = set(ids)
+        self._loop.abort(ids)
+        stopped = ids & self._transfers.keys()
+        for request_id in stopped:
+            transfer = self._transfers.pop(request_id)
+            self._loop.withdraw(transfer.requests.pop(request_id))
+            if not transfer.requests and transfer.task:
+                transfer.task.cancel()
+                self._end_prefill(transfer)
+            elif not transfer.requests:
+                self._queue.withdraw(transfer)
+        self._deliver([Output(request_id, [], finish_reason="abort") for request_id in stopped])
 
-    def _sort(self, requests: list[Request]) -> None:
-        legs: dict[object, _Leg] = {}
+    def _enqueue(self, requests: list[Request]) -> None:
+        """Queues one transfer for each distinct prompt among a call's requests."""
+        transfers: dict[object, _Transfer] = {}
         for request in requests:
-            if request.sampling.prompt_logprobs:  # it needs the logits, which no parcel has
+            if request.sampling.prompt_logprobs:  # it needs the logits, which no KV payload has
                 self._loop.enter([request])
                 continue
             same = id(request.prompt), request.output_tokens, request.adapter, request.cache_salt
-            if same not in legs:
+            if same not in transfers:
                 tokens = [*request.prompt, *request.output_tokens][:-1]
-                legs[same] = _Leg(tokens, Rank.of(request), request.tenant, group_of(request))
-                self._gated.add(legs[same])
-            legs[same].requests[request.id] = request
-            self._legs[request.id] = legs[same]
+                new = _Transfer(tokens, Rank.of(request), request.tenant, group_of(request))
+                transfers[same] = new
+                self._queue.add(new)
+            transfers[same].requests[request.id] = request
+            self._transfers[request.id] = transfers[same]
 
-    async def _let_through(self) -> None:
-        while self._gated:
-            leg = next(filter(self._may_call, self._gated.heads()), None)
-            if leg is None or not (self._has_room(leg) or self._is_crowded_out(leg)):
-                await asyncio.sleep(_GATE_SECONDS)
+    async def _dispatch(self) -> None:
+        """Starts the queued transfers as room appears, until none is left."""
+        while self._queue:
+            transfer = next(filter(self._may_call, self._queue.heads()), None)
+            if transfer is None or not (self._has_room(transfer) or self._is_crowded_out(transfer)):
+                await asyncio.sleep(_POLL_SECONDS)
                 continue
-            self._gated.start(leg)
-            self._away.add(leg)
-            leg.task = asyncio.create_task(self._fetch(leg))
+            self._queue.start(transfer)
+            self._in_prefill.add(transfer)
+            transfer.task = asyncio.create_task(self._fetch(transfer))
 
-    def _may_call(self, leg: _Leg) -> bool:
-        return len(self._gated.running_in_group(leg)) < _MAX_AWAY_PER_GROUP
+    def _may_call(self, transfer: _Transfer) -> bool:
+        return len(self._queue.running_in_group(transfer)) < _MAX_CALLS_PER_GROUP
 
-    def _has_room(self, leg: _Leg) -> bool:
+    def _has_room(self, transfer: _Transfer) -> bool:
+        """Whether the KV cache can take this transfer's blocks, after those already promised."""
         limits, waiting = self._scheduler.limits, self._scheduler.waiting_tokens
-        promised = waiting + sum(len(other.tokens) for other in self._away)
-        fits = promised + len(leg.tokens) <= self._scheduler.pool.available * limits.block_size
-        return not promised or (fits and waiting <= _UNPACKED_STEPS * limits.max_tokens)
+        promised = waiting + sum(len(other.tokens) for other in self._in_prefill)
+        fits = promised + len(transfer.tokens) <= self._scheduler.pool.available * limits.block_size
+        return not promised or (fits and waiting <= _MAX_PAYLOAD_STEPS * limits.max_tokens)
 
-    def _is_crowded_out(self, leg: _Leg) -> bool:
-        """Whether a larger tenant or request has the room. The scheduler will then make some."""
+    def _is_crowded_out(self, transfer: _Transfer) -> bool:
+        """Whether a larger tenant or request has the room. If so, the scheduler will make some."""
         promised = [Queued(s.tenant, s.group, len(s.tokens)) for s in self._scheduler.waiting[:]]
-        promised += [Queued(other.tenant, other.group, len(other.tokens)) for other in self._away]
-        if any(other.group == leg.group for other in promised):
+        promised += [other.as_queued() for other in self._in_prefill]
+        if any(other.group == transfer.group for other in promised):
             return False
-        limit = _UNPACKED_STEPS * self._scheduler.limits.max_tokens
-        return fits_beside_largest(Queued(leg.tenant, leg.group, len(leg.tokens)), promised, limit)
+        limit = _MAX_PAYLOAD_STEPS * self._scheduler.limits.max_tokens
+        return fits_beside_largest(transfer.as_queued(), promised, limit)
 
-    def _leave_away(self, leg: _Leg) -> None:
-        if leg in self._away:
-            self._away.remove(leg)
-            self._gated.finish(leg)
+    def _end_prefill(self, transfer: _Transfer) -> None:
+        if transfer in self._in_prefill:
+            self._in_prefill.remove(transfer)
+            self._queue.finish(transfer)
 
-    async def _fetch(self, leg: _Leg) -> None:
+    async def _fetch(self, transfer: _Transfer) -> None:
+        """Runs a transfer, and then hands its requests to the engine or fails them."""
         try:
-            kv_payload = await self._order(leg)
+            kv_payload = await self._call_prefill(transfer)
         except RequestError as error:
-            for request in self._close(leg):
+            for request in self._close(transfer):
                 self._loop.withdraw(request)
                 self._deliver([Output(request.id, [], 0, "error", error.message, type(error))])
         else:
-            self._loop.enter(
-                [replace(request, kv_payload=kv_payload) for request in self._close(leg)]
-            )
+            requests = self._close(transfer)
+            self._loop.enter([replace(request, kv_payload=kv_payload) for request in requests])
 
-    def _close(self, leg: _Leg) -> list[Request]:
-        self._leave_away(leg)
-        for key in leg.requests:
-            del self._legs[key]
-        return list(leg.requests.values())
+    def _close(self, transfer: _Transfer) -> list[Request]:
+        """Forgets a transfer that has ended, and returns the requests that still want it."""
+        self._end_prefill(transfer)
+        for request_id in transfer.requests:
+            del self._transfers[request_id]
+        return list(transfer.requests.values())
 
-    async def _order(self, leg: _Leg) -> KVPayload | None:
-        """None leaves the prompt to this replica."""
-        size, asker = self._scheduler.limits.block_size, next(iter(leg.requests.values()))
-        priority = asker.route.prefill_priority
-        priority = asker.priority if priority is None else priority
-        order = Request(
+    async def _call_prefill(self, transfer: _Transfer) -> KVPayload | None:
+        """Returns the blocks that the prefix cache lacks, or None to compute the prompt here.
+
+        It waits out a busy prefill pool, and retries after a lost replica as `Retries` allows.
+        """
+        size, first = self._scheduler.limits.block_size, next(iter(transfer.requests.values()))
+        priority = first.route.prefill_priority
+        prefill_request = Request(
             "",
-            leg.tokens,
+            transfer.tokens,
             SamplingParams(0),
-            priority,
-            route=asker.route,
-            adapter=asker.adapter,
-            group=asker.group,
-            tenant=asker.tenant,
-            cache_salt=asker.cache_salt,
+            first.priority if priority is None else priority,
+            route=first.route,
+            adapter=first.adapter,
+            group=first.group,
+            tenant=first.tenant,
+            cache_salt=first.cache_salt,
         )
-        cached = self._scheduler.cached_blocks(Sequence(order))
-        if len(leg.tokens) - cached * size < size:
+        cached = self._scheduler.cached_blocks(Sequence(prefill_request))
+        if len(transfer.tokens) - cached * size < size:
             return None
         retries, may_retry = Retries(self._quarantine), True
         while may_retry:
             try:
                 async with retries.attempt():
-                    name = f"{asker.id}.{uuid.uuid4().hex}"  # events show whose it is
-                    attempt = replace(order, id=name, export_from=cached)
+                    name = f"{first.id}.{uuid.uuid4().hex}"  # events show whose it is
+                    attempt = replace(prefill_request, id=name, export_from=cached)
                     answer = await self._prefill(attempt)
             except Exception as error:
                 logger.warning("a prompt lost its prefill replica: %r", error)

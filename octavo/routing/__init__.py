@@ -1,1 +1,1 @@
-"""Which replica takes a request."""
+"""Load balancing: which replica takes a request, and when a request is retried on another."""

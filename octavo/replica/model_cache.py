@@ -1,4 +1,4 @@
-"""What a text stage keeps for each model."""
+"""Keeps what a tokenizer or detokenizer replica has loaded for each model."""
 
 import asyncio
 from collections.abc import Callable, Hashable
@@ -7,15 +7,18 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 
-class Loaded(Generic[T]):
-    """During a redeploy an ingress may be older or newer than this replica, and ask for a model
-    that it did not start with. That one is loaded then, so that its streams keep their text.
+class ModelCache(Generic[T]):
+    """Holds one loaded object for each model, and loads a missing one on first use.
+
+    During a redeploy an ingress may be older or newer than this replica, and ask for a model that
+    the replica did not start with. Loading it then lets that ingress's streams go on.
     """
 
     def __init__(self, ready: dict[Hashable, T]) -> None:
         self._ready, self._lock = ready, asyncio.Lock()
 
     async def get(self, key: Hashable, load: Callable[[], T]) -> T:
+        """Returns the object for `key`. If it is missing, `load` runs once, on another thread."""
         if key not in self._ready:
             async with self._lock:
                 if key not in self._ready:

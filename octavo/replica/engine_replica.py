@@ -1,0 +1,62 @@
+"""Joins the parts that serve one engine. The `Generator` deployment and the tests both use it."""
+
+import asyncio
+from collections.abc import Callable
+
+from octavo.config.settings import Settings
+from octavo.engine.core import Engine
+from octavo.engine.sample.structured_output import Grammars
+from octavo.engine.types import Output
+from octavo.replica.engine_loop import EngineLoop
+from octavo.replica.kv_transfer import KVTransfers, Prefill
+from octavo.replica.output_streams import Admit, OutputStreams
+from octavo.replica.unary_requests import UnaryRequests
+from octavo.tokenizer.vocabulary import GrammarVocabulary
+
+
+class EngineReplica:
+    """One engine on its thread, with the ways that requests come in and outputs go out.
+
+    A request comes through `output_streams` or `unary_requests`, which pass it to `admit`. The
+    owner supplies `admit`, so that it can batch arrivals, and must hand them to `intake.submit`.
+    With `prefill`, this is a decode replica, whose intake first gets each prompt's KV blocks.
+
+    Make it on the event loop that will use it.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        settings: Settings,
+        vocabulary: Callable[[], GrammarVocabulary],
+        replica_id: str,
+        fingerprint: str,
+        admit: Admit,
+        on_death: Callable[[], None],
+        prefill: Prefill | None = None,
+    ) -> None:
+        self.grammars = Grammars(vocabulary, engine.runner.logits.width)
+        # Indexing the vocabulary takes host memory, which a GPU replica has to spare, and doing it
+        # later would pause the engine for many of its short steps.
+        if engine.runtime.device == "cuda":
+            self.grammars.prepare()
+        event_loop = asyncio.get_running_loop()
+        self.loop = EngineLoop(
+            engine,
+            deliver=lambda outputs: event_loop.call_soon_threadsafe(self._deliver, outputs),
+            on_death=on_death,
+            interval=settings.stream_interval_ms / 1e3,
+            max_queued_tokens=settings.max_queued_tokens,
+            replica=replica_id,
+        )
+        self.kv_transfers = None
+        if prefill:
+            self.kv_transfers = KVTransfers(self.loop, engine.scheduler, prefill, self._deliver)
+        self.intake = self.kv_transfers or self.loop
+        self.output_streams = OutputStreams(
+            self.grammars.attach, admit, self.intake.abort, fingerprint
+        )
+        self.unary_requests = UnaryRequests(self.loop)
+
+    def _deliver(self, outputs: list[Output]) -> None:
+        self.output_streams.deliver(self.unary_requests.resolve(outputs))
