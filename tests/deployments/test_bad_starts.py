@@ -8,7 +8,8 @@ import sys
 import pytest
 import torch
 
-from octavo.cli.main import main
+from deployments import local_cluster
+from octavo.cli import main
 from tests.support.engines import MODEL, ROOT, edit_config
 from tests.support.live_server import BIN, PATIENCE, Process
 from tests.support.waiting import free_port
@@ -44,7 +45,7 @@ def last_words(*arguments):
 def test_a_mistake_ends_in_one_line_before_ray_starts(smol, monkeypatch, capfd, arguments, named):
     monkeypatch.setattr(sys, "argv", ["octavo", "serve", "--port", str(free_port()), *arguments])
     monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.setattr(main.embedded, "_own_ray", lambda _: pytest.fail("it starts Ray"))
+    monkeypatch.setattr(local_cluster, "_own_ray", lambda _: pytest.fail("it starts Ray"))
     with pytest.raises(SystemExit) as ended:
         main.main()
     assert named in last_line(ended.value.code, "".join(capfd.readouterr()))

@@ -1,5 +1,6 @@
 """`octavo serve`, as its users and their clients meet it."""
 
+import contextlib
 import ipaddress
 import json
 import os
@@ -18,6 +19,7 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from octavo.web.recording import read_events
 from tests.support import browser as steps
 from tests.support.engines import KERNELS, MODEL, eventually
 from tests.support.live_server import (
@@ -29,9 +31,10 @@ from tests.support.live_server import (
     events_of,
     fetch,
     health,
+    shared_server,
     title,
 )
-from tests.support.observability import Metrics, needs, prometheus
+from tests.support.observability import Metrics, generators_after, needs, prometheus
 from tests.support.server import MINILM, minilm
 from tests.support.waiting import free_port
 
@@ -54,10 +57,9 @@ class Weather(pydantic.BaseModel):
     city: Literal["Paris", "Rome"]
 
 
-@pytest.fixture(scope="module")
-def server(smol, tmp_path_factory):
-    """Started in a hostile spot: a long TMPDIR, a read-only folder with a package of our name."""
-    folder = tmp_path_factory.mktemp("t" * 80)
+@contextlib.contextmanager
+def start(folder):
+    """Starts it in a hostile spot: a long TMPDIR, a read-only folder with a package of our name."""
     (folder / "here/deployments").mkdir(parents=True)
     (folder / "here/deployments/__init__.py").write_text("raise ImportError('not octavo')")
     (folder / "here").chmod(0o555)
@@ -72,6 +74,17 @@ def server(smol, tmp_path_factory):
         process.files = folder / "files"
         process.wait_for("octavo is ready")
         yield process
+
+
+@pytest.fixture(scope="module")
+def running(smol, tmp_path_factory):
+    with shared_server(lambda: start(tmp_path_factory.mktemp("t" * 80))) as running:
+        yield running
+
+
+@pytest.fixture
+def server(running):
+    return running()
 
 
 @pytest.fixture
@@ -421,17 +434,17 @@ def test_a_replicas_warnings_reach_the_log(server):
     eventually(lambda: "unknown request field 'hue'" in server.logs)
 
 
-def test_ctrl_c_leaves_no_process_behind(server):
-    family = server.family()
-    assert len(family) > 8
-    assert server.interrupt() == 0
-    assert [p for p in family if p.is_running() and p.status() != psutil.STATUS_ZOMBIE] == []
-    assert "Traceback" not in server.output
-
-
 @needs("chromium")
 def test_its_recording_plays_from_a_file(server, tmp_path):
-    command = BIN / "octavo", "replay", server.files / "run.jsonl", "--export", tmp_path
+    recording = server.files / "run.jsonl"
+
+    def ends_idle_with_cached_blocks():
+        generators = generators_after(read_events(recording)).values()
+        return any(each["blocks"]["cached"] and not each["running"] for each in generators)
+
+    server.ask("/v1/completions", {"prompt": [5] * 40, "max_tokens": 1})
+    eventually(ends_idle_with_cached_blocks, 30)
+    command = BIN / "octavo", "replay", recording, "--export", tmp_path
     subprocess.run(command, check=True)
     with (
         steps.chromium() as browser,
@@ -440,3 +453,11 @@ def test_its_recording_plays_from_a_file(server, tmp_path):
         page.get_by_label("Position").press("End")
         steps.blocks(page, r"0 in use, 0 shared, [1-9]")
         assert page.locator("#graph strong").count() == 5
+
+
+def test_ctrl_c_leaves_no_process_behind(server):
+    family = server.family()
+    assert len(family) > 8
+    assert server.interrupt() == 0
+    assert [p for p in family if p.is_running() and p.status() != psutil.STATUS_ZOMBIE] == []
+    assert "Traceback" not in server.output

@@ -1,4 +1,8 @@
-"""serve_config.yaml on a cluster from `ray start --head`. Each test deploys over the last."""
+"""serve_config.yaml on a cluster from `ray start --head`.
+
+The tests share the cluster. Each says through a fixture what must be deployed before it starts, and
+the fixture deploys that only if it is not there already.
+"""
 
 import json
 import os
@@ -29,7 +33,7 @@ URL = "http://127.0.0.1:8000"
 
 
 @pytest.fixture(scope="module")
-def cluster(smol):
+def head(smol):
     own = {"RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     made = Cluster(os.environ | FRUGAL | own | {"PYTHONUNBUFFERED": "1"})
     command = "start --head --block --disable-usage-stats --num-cpus 2 --num-gpus 0"
@@ -41,6 +45,47 @@ def cluster(smol):
         yield made
         made.leave()
         process.patience = 0  # `ray start` takes half a minute to stop in good order
+
+
+@pytest.fixture
+def cluster(head):
+    """The cluster, with whatever is deployed on it, and with no node but the head."""
+    eventually(lambda: head.live_nodes() == 1, PATIENCE)
+    return head
+
+
+@pytest.fixture
+def no_serve(cluster):
+    stop_serve(cluster)
+
+
+@pytest.fixture
+def any_application(cluster):
+    if health(URL) != (200, "ok"):
+        run_shipped_file(cluster)
+
+
+@pytest.fixture
+def shipped_application(cluster):
+    args = yaml.safe_load(SHIPPED.read_text())["applications"][0]["args"]
+    if health(URL) != (200, "ok") or cluster.status()["deployed_app_config"]["args"] != args:
+        run_shipped_file(cluster)
+
+
+def stop_serve(cluster):
+    cluster.shut_down()
+    eventually(lambda: health(URL) is None, PATIENCE)
+
+
+def run_shipped_file(cluster):
+    """Starts Serve afresh with `serve run`. Returns every answer that /health gave on the way."""
+    stop_serve(cluster)
+    command = "run", SHIPPED, "--non-blocking", "--address", f"127.0.0.1:{cluster.ray_port}"
+    with Process(BIN / "serve", *command, env=cluster.environment) as running:
+        seen = set()
+        eventually(lambda: seen.add(health(URL)) or (200, "ok") in seen, PATIENCE)
+        assert running.popen.wait(60) == 0
+    return seen
 
 
 def serve_deploy(cluster, file):
@@ -63,17 +108,13 @@ def stats_of(cluster):
 
 
 def test_serve_run_runs_the_shipped_file(cluster):
-    command = "run", SHIPPED, "--non-blocking", "--address", f"127.0.0.1:{cluster.ray_port}"
-    with Process(BIN / "serve", *command, env=cluster.environment) as running:
-        seen = set()
-        eventually(lambda: seen.add(health(URL)) or (200, "ok") in seen, PATIENCE)
-        assert running.popen.wait(60) == 0
+    seen = run_shipped_file(cluster)
     assert seen - {None} == {(503, "loading"), (200, "ok")}
     assert "models" not in fetch(f"{URL}/health")[1]
     check_chats_and_streams(URL)
 
 
-def test_serve_deploy_makes_the_same_of_it(cluster):
+def test_serve_deploy_makes_the_same_of_it(cluster, shipped_application):
     before, then = cluster.replicas("Generator"), cluster.status()["last_deployed_time_s"]
     serve_deploy(cluster, SHIPPED)
     eventually(
@@ -96,7 +137,9 @@ def test_serve_deploy_makes_the_same_of_it(cluster):
     assert after.admissions - before.admissions < 16
 
 
-def test_a_generator_that_cannot_start_is_not_restarted_for_ever(cluster, tmp_path):
+def test_a_generator_that_cannot_start_is_not_restarted_for_ever(
+    cluster, any_application, tmp_path
+):
     with Watcher(URL) as watcher:  # or the old ingress would wait for it
         serve_deploy(cluster, changed(tmp_path, num_blocks=10**9))
         eventually(lambda: watcher.ended, PATIENCE)
@@ -138,7 +181,7 @@ def test_a_client_that_leaves_frees_its_blocks(cluster, tmp_path):
             assert seconds_until(lambda stats: stats.used_blocks == 0) < 3
 
 
-def test_a_watcher_does_not_hold_up_a_shutdown(cluster):
+def test_a_watcher_does_not_hold_up_a_shutdown(cluster, any_application):
     with Watcher(URL) as watcher, ThreadPoolExecutor(1) as pool:
         ingress = cluster.replicas("Ingress").values()
         pool.submit(cluster.shut_down)
@@ -156,7 +199,9 @@ def failure(cluster, deployment=None):
     return eventually(message, PATIENCE)
 
 
-def test_serving_the_network_takes_a_key_even_after_a_redeploy_to_loopback(cluster, tmp_path):
+def test_serving_the_network_takes_a_key_even_after_a_redeploy_to_loopback(
+    cluster, no_serve, tmp_path
+):
     """Ray keeps the host that Serve started with."""
     for host, seed in [("0.0.0.0", 1), ("127.0.0.1", 2)]:
         serve_deploy(cluster, changed(tmp_path, host, seed=seed))
@@ -179,7 +224,7 @@ signal.pause()
 """
 
 
-def test_a_node_without_the_key_or_with_an_unusable_gpu_does_not_serve(cluster, tmp_path):
+def test_a_node_without_the_key_or_with_an_unusable_gpu_does_not_serve(cluster, no_serve, tmp_path):
     """The key is on the node that joins, and the ingress is on the head."""
     env = cluster.environment | {"OCTAVO_API_KEY": "key", "CUDA_VISIBLE_DEVICES": "99"}
     with Process(sys.executable, "-c", JOIN, f"127.0.0.1:{cluster.ray_port}", env=env) as node:

@@ -1,5 +1,6 @@
 """`octavo serve` when its replicas freeze, and when it is told to stop."""
 
+import contextlib
 import os
 import signal
 import threading
@@ -10,15 +11,15 @@ import pytest
 from benchmarks.common.servers import replica
 from octavo.machine import usable_threads
 from tests.support.engines import eventually
-from tests.support.live_server import BIN, Process, health
+from tests.support.live_server import BIN, Process, health, shared_server
 from tests.support.streams import Answer
 from tests.support.waiting import free_port
 
 BODIES = [{"prompt": "Once", "seed": n, "max_tokens": 48, "ignore_eos": True} for n in range(16)]
 
 
-@pytest.fixture(scope="module")
-def server(smol):
+@contextlib.contextmanager
+def start():
     """Its generator holds every CPU, so no other can start until that one is gone."""
     port = free_port()
     flags = f"--port {port} --threads {usable_threads()} --max-model-len 512 --shutdown-grace-s 200"
@@ -28,6 +29,17 @@ def server(smol):
         process.wait_for("octavo is ready")
         process.calm = texts(begin(process.url))
         yield process
+
+
+@pytest.fixture(scope="module")
+def running(smol):
+    with shared_server(start) as running:
+        yield running
+
+
+@pytest.fixture
+def server(running):
+    return running()
 
 
 def begin(url):

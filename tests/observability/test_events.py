@@ -13,12 +13,12 @@ import pytest
 from octavo.errors import StartupError
 from octavo.observability import event_hub, event_log, recorder
 from octavo.observability.files import HEADER, prepare, prepare_recording
-from octavo.replica.engine_events import Observer
+from octavo.replica.engine_events import EngineObserver
 from octavo.web.recording import read_events
 from tests.support.engines import eventually
 from tests.support.live_server import fetch
 from tests.support.observability import Watcher, generators_after
-from tests.support.server import Alone, serving
+from tests.support.server import SingleReplica, serving
 
 SECRET = "Zanzibar"
 
@@ -106,7 +106,7 @@ def test_no_event_is_built_before_a_watcher_comes_or_after_it_has_left(wide, mon
     def counted(real):
         return lambda *arguments: built.append(arguments) or real(*arguments)
 
-    for owner, name in (event_log, "event"), (event_hub, "event"), (Observer, "_look"):
+    for owner, name in (event_log, "event"), (event_hub, "event"), (EngineObserver, "_view"):
         monkeypatch.setattr(owner, name, counted(getattr(owner, name)))
     monkeypatch.setattr(event_log, "_LEASE_SECONDS", 1)
 
@@ -137,7 +137,7 @@ def quick(rig, monkeypatch):
     """A hub of its own, as another ingress has."""
     monkeypatch.setattr(event_hub, "_ROUND_SECONDS", 0.001)
     monkeypatch.setattr("octavo.replica.engine_events._EVENT_SECONDS", 0)
-    return lambda: event_hub.EventHub(Alone(rig.stages), event_log.EventLog("other"), False)
+    return lambda: event_hub.EventHub(SingleReplica(rig.stages), event_log.EventLog("other"), False)
 
 
 def test_a_slow_watcher_gets_a_snapshot_and_holds_up_nobody(rig, quick):
@@ -165,7 +165,7 @@ def test_a_slow_watcher_gets_a_snapshot_and_holds_up_nobody(rig, quick):
 
 
 def test_a_generator_whose_events_were_missed_is_sent_whole(rig, quick, monkeypatch):
-    monkeypatch.setattr(rig.stages.loop.observer._journal, "_events", collections.deque(maxlen=9))
+    monkeypatch.setattr(rig.stages.loop.observer._event_log, "_events", collections.deque(maxlen=9))
 
     async def main():
         async with contextlib.aclosing(quick().watch()) as rounds:

@@ -150,29 +150,29 @@ def test_a_stream_counts_as_it_goes_and_a_client_that_leaves_is_no_error(small, 
 
 
 def test_counts_from_several_ingresses_arrive_once_whatever_is_lost_on_the_way():
-    chance, ledger, key = random.Random(0), MetricsAggregator(), ("tokens", "", "")
+    chance, aggregator, key = random.Random(0), MetricsAggregator(), ("tokens", "", "")
 
-    async def post(sheet):
+    async def post(update):
         if (fate := chance.choice(["lost", "unanswered", "fine", "fine"])) != "lost":
-            totals = ledger.post(sheet)
+            totals = aggregator.post(update)
         if fate != "fine":
             raise ConnectionError
         return totals
 
     async def main():
-        keepers, seen = [MetricsReporter(post, lambda: 0) for _ in range(3)], []
+        reporters, seen = [MetricsReporter(post, lambda: 0) for _ in range(3)], []
         for _ in range(300):
-            (keeper := chance.choice(keepers)).sheet.counts[key] += 1
-            seen += [totals.counts[key]] if (totals := await keeper.totals()) else []
-        for keeper in keepers:
-            while not (totals := await keeper.totals()):
+            (reporter := chance.choice(reporters)).pending.counts[key] += 1
+            seen += [totals.counts[key]] if (totals := await reporter.totals()) else []
+        for reporter in reporters:
+            while not (totals := await reporter.totals()):
                 pass
         assert seen == sorted(seen) and 50 < len(seen) < 250 and totals.counts == {key: 300}
 
     asyncio.run(main())
 
 
-def test_without_the_ledger_the_gauges_stay_and_no_counter_is_given(small, monkeypatch):
+def test_without_the_aggregator_the_gauges_stay_and_no_counter_is_given(small, monkeypatch):
     before = Metrics(small.url).counters()
     with monkeypatch.context() as patch:
         patch.setattr(MetricsAggregator, "post", None)

@@ -1,3 +1,5 @@
+"""The engine's thread: paced output, the bounded queue, and faults."""
+
 import random
 import threading
 from dataclasses import replace
@@ -136,7 +138,7 @@ def test_no_order_of_arrivals_makes_the_queue_more_than_three_times_its_limit():
 
 
 def test_a_stalled_step_is_a_fault_and_idleness_is_not(rig):
-    stuck = rig(patience=0.05)
+    stuck = rig(step_timeout=0.05)
     threading.Event().wait(0.1)
     assert stuck.loop.fault() is None
     stuck.gate.clear()

@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from deployments.autoscaling import AutoscalingMetrics
 from octavo.config.served_model import resolve
 from octavo.config.settings import Settings
 from octavo.engine.types import RoutingHints
@@ -14,8 +15,6 @@ from octavo.frontend.pipeline import Pipeline
 from octavo.frontend.types import GenerationRequest
 from octavo.models.loader.source import ModelSource
 from octavo.models.loader.tokenizer import load_tokenizer
-from octavo.replica.autoscaling_metrics import AutoscalingMetrics
-from octavo.replica.kv_transfer import KVTransfers
 from octavo.tokenizer.types import StructuredOutput
 from tests.support.engines import KERNELS, random_ids
 from tests.support.server import Stages, save_adapter
@@ -30,21 +29,19 @@ def anyio_backend():
 
 class Pools:
     def __init__(self, folder, tokenizer, **engine):
-        self.single, self.prefill, self.decode = (
-            Stages(folder, tokenizer, threads=1, **engine) for _ in range(3)
+        self.single, self.prefill = (
+            Stages(folder, tokenizer, threads=1, **engine) for _ in range(2)
         )
-        self.settings, self.orders, self.mishap = Settings(model=str(folder)), [], self.none
-        self.model, decode = resolve(self.settings), self.decode
-        decode.way_in = KVTransfers(
-            decode.loop, decode.engine.scheduler, self.order, decode.deliver
-        )
+        self.decode = Stages(folder, tokenizer, prefill=self.call_prefill, threads=1, **engine)
+        self.settings, self.prefills, self.fault = Settings(model=str(folder)), [], self.none
+        self.model = resolve(self.settings)
 
     async def none(self, request):
         return None
 
-    async def order(self, request):
-        self.orders.append(request)
-        return await self.mishap(request) or await self.prefill.unary_requests.run(
+    async def call_prefill(self, request):
+        self.prefills.append(request)
+        return await self.fault(request) or await self.prefill.unary_requests.run(
             request, self.prefill.admit
         )
 
@@ -101,7 +98,7 @@ async def test_two_pools_answer_as_one_does_and_decode_computes_no_prompt(pools,
     made = pools(**engine)
     requests = [asked(length, length, n=1 + length % 3) for length in (33, 47, 48, 49, 50, 200)]
     expected = await made.answers(made.single, *requests)
-    assert await made.answers(made.decode, *requests) == expected and len(made.orders) == 6
+    assert await made.answers(made.decode, *requests) == expected and len(made.prefills) == 6
     stats = made.decode.loop.stats()
     assert stats.received_blocks > 10 and (stats.prefilled_tokens == 0 or stats.preemptions)
 
@@ -112,7 +109,7 @@ async def test_each_adapter_gets_blocks_that_were_computed_under_it(pools, tmp_p
         request = asked(60, top_logprobs=1)
         found += await made.answers(made.single, request, adapter=adapter)
         assert await made.answers(made.decode, request, adapter=adapter) == found[-1:]
-    assert found[0] != found[1] and [order.adapter for order in made.orders] == [None, "sql"]
+    assert found[0] != found[1] and [each.adapter for each in made.prefills] == [None, "sql"]
     assert made.decode.loop.stats().prefilled_tokens == 0
 
 
@@ -129,7 +126,7 @@ async def test_every_kind_of_answer_is_the_same(pools, wide):
     ]
     expected = await made.answers(made.single, *requests)
     assert await made.answers(made.decode, *requests) == expected
-    assert not any(isinstance(each, Exception) for each in expected) and len(made.orders) == 3
+    assert not any(isinstance(each, Exception) for each in expected) and len(made.prefills) == 3
 
 
 async def test_only_the_blocks_that_decode_lacks_are_moved(pools):
@@ -138,7 +135,7 @@ async def test_only_the_blocks_that_decode_lacks_are_moved(pools):
     await made.answers(made.decode, turn)
     assert await made.answers(made.decode, longer) == await made.answers(made.single, longer)
     await made.answers(made.decode, longer)
-    assert [order.export_from for order in made.orders] == [0, 6]
+    assert [each.export_from for each in made.prefills] == [0, 6]
     assert made.decode.loop.stats().received_blocks == 7 + 4
 
 
@@ -151,26 +148,26 @@ async def test_blocks_that_are_evicted_while_the_rest_travel_are_computed_again(
         pool = made.decode.engine.scheduler.pool
         pool.release([pool.allocate() for _ in range(pool.size)])
 
-    made.mishap = evict
+    made.fault = evict
     assert await made.answers(made.decode, longer) == await made.answers(made.single, longer)
 
 
-async def test_a_failed_prefill_is_retried_and_a_deadly_prompt_fails_alone(pools, monkeypatch):
+async def test_a_failed_prefill_is_retried_and_a_poison_request_fails_alone(pools, monkeypatch):
     monkeypatch.setattr("octavo.replica.kv_transfer.RETRY_SECONDS", 0.01)
     made, requests = pools(), [asked(40 + seed, seed) for seed in range(4)]
     busy = [OverloadedError("busy")] * 9
 
-    async def mishap(request):
-        if len(request.prompt) == 39 or len(made.orders) <= 4:
+    async def fault(request):
+        if len(request.prompt) == 39 or len(made.prefills) <= 4:
             raise ConnectionError
         return (
             UnavailableError("other weights") if len(request.prompt) == 40 else busy and busy.pop()
         )
 
-    made.mishap = mishap
+    made.fault = fault
     error, *found = await made.answers(made.decode, *requests)
     assert found == await made.answers(made.single, *requests[1:]) and error.code == "replica_lost"
-    assert sum(len(order.prompt) == 39 for order in made.orders) == 4
+    assert sum(len(each.prompt) == 39 for each in made.prefills) == 4
     assert made.decode.loop.stats().prefilled_tokens == 40
 
 
@@ -181,19 +178,19 @@ async def test_a_client_that_leaves_frees_both_pools(pools):
     pipeline, stats = Pipeline(made.decode, made.model, made.settings), made.decode.loop.stats
     async with pipeline.open([asked(1200)], True), pipeline.open([asked(1200, 1)], True):
         await until(lambda: made.prefill.loop.stats().used_blocks)
-        away = made.decode.way_in.away()
-        assert len(away) == 1  # the other has no room yet
-        felt = AutoscalingMetrics(made.decode.engine.runtime, 1, 100)(stats(), away)
-        assert felt == {"requests": 1, "waiting_tokens": 1.5, "kv": 75 / 64}
+        in_prefill = made.decode.replica.kv_transfers.in_prefill()
+        assert len(in_prefill) == 1  # the other has no room yet
+        load = AutoscalingMetrics(made.decode.engine.runtime, 1, 100)(stats(), in_prefill)
+        assert load == {"requests": 1, "waiting_tokens": 1.5, "kv": 75 / 64}
     await made.settled()
     assert made.prefill.loop.stats().prefilled_tokens < 1199 and not stats().received_blocks
 
 
-async def test_each_leg_has_its_own_priority(pools):
+async def test_prefill_and_decode_each_have_their_own_priority(pools):
     made = pools()
     await made.answers(made.decode, asked(40, priority=3), route=RoutingHints(b"key", 1, -7))
-    assert (made.orders[0].priority, made.decode.admitted[0].priority) == (-7, 3)
-    assert made.orders[0].route.key == b"key"
+    assert (made.prefills[0].priority, made.decode.admitted[0].priority) == (-7, 3)
+    assert made.prefills[0].route.key == b"key"
 
 
 async def test_neither_pool_shares_blocks_between_salts(pools):
@@ -202,7 +199,7 @@ async def test_neither_pool_shares_blocks_between_salts(pools):
         pipeline = Pipeline(made.decode, made.model, made.settings)
         async with pipeline.open([asked(100, cache_salt=salt)], False) as generation:
             cached += [choice.usage.cached_tokens for choice in await generation.whole()]
-    assert cached == [0, 0, 96] and [order.export_from for order in made.orders] == [0, 0]
+    assert cached == [0, 0, 96] and [each.export_from for each in made.prefills] == [0, 0]
     assert made.prefill.loop.stats().prefilled_tokens == 2 * 98
 
 
@@ -215,10 +212,10 @@ async def test_a_small_request_reaches_prefill_beside_a_large_one_that_waits_for
         if len(request.prompt) == 39:
             await asyncio.Event().wait()
 
-    made.mishap, pipeline = hold_the_large, Pipeline(made.decode, made.model, made.settings)
+    made.fault, pipeline = hold_the_large, Pipeline(made.decode, made.model, made.settings)
     async with pipeline.open([asked(40, seed) for seed in range(300)], True):
-        await until(lambda: made.orders)
+        await until(lambda: made.prefills)
         async with asyncio.timeout(20), pipeline.open([small], True) as generation:
             (choice,) = await generation.whole()
-    assert choice.tokens == expected[0][1] and len(made.orders) <= 65
+    assert choice.tokens == expected[0][1] and len(made.prefills) <= 65
     await made.settled()

@@ -1,3 +1,5 @@
+"""The routing policies and the routing table."""
+
 import asyncio
 import collections
 import random
@@ -8,16 +10,16 @@ from hypothesis import strategies as st
 
 from octavo.engine.types import RoutingHints
 from octavo.routing import routing_table
-from octavo.routing.policies import OwnMemory, Policy, read_route
-from octavo.routing.routing_table import UNIT, Tables, marks_of
+from octavo.routing.policies import LocalRoutingTable, Policy, read_route
+from octavo.routing.routing_table import UNIT_BYTES, RoutingTable, prefix_hashes
 
 
 class Caller:
     """Each request that it places stays in its replica's load."""
 
-    def __init__(self, policy, replicas="abc", memory=None):
+    def __init__(self, policy, replicas="abc", table=None):
         self.replicas, self.loads = list(replicas), collections.Counter()
-        self.policy = Policy(policy, memory or OwnMemory(4), self.loads.__getitem__)
+        self.policy = Policy(policy, table or LocalRoutingTable(4), self.loads.__getitem__)
 
     def __call__(self, prompt=b"", usable=None, **headers):
         route = read_route({f"x-smg-{k.replace('_', '-')}": str(v) for k, v in headers.items()})
@@ -27,7 +29,7 @@ class Caller:
 
 
 def text(seed, units):
-    return random.Random(seed).randbytes(units * UNIT)
+    return random.Random(seed).randbytes(units * UNIT_BYTES)
 
 
 def test_round_robin_takes_turns_whatever_the_load():
@@ -56,8 +58,8 @@ def test_with_no_usable_header_load_decides(policy, headers):
 
 
 def test_a_key_sticks_for_every_caller_until_its_replica_is_gone():
-    memory = OwnMemory(4)
-    one, other = Caller("manual", "ab", memory), Caller("manual", "abcd", memory)
+    table = LocalRoutingTable(4)
+    one, other = Caller("manual", "ab", table), Caller("manual", "abcd", table)
     first = [one(routing_key=key) for key in range(20)]
     assert first.count("a") == 10 and [other(routing_key=key) for key in range(20)] == first
     key = first.index("a")
@@ -89,23 +91,23 @@ def test_the_longest_prefix_wins_until_its_replica_is_overloaded():
 
 @given(st.integers(0, 3000), st.integers(0, 3000))
 def test_a_shared_prefix_is_found_to_within_a_sixth(shared, rest):
-    known, memory = marks_of(text(1, shared) + text(2, rest)), Tables(1)
-    memory.note(list(known), "a")
-    asked = marks_of(text(1, shared) + text(3, rest))
-    found = asked.get(memory.longest(list(asked)).get("a"), 0)
+    known, table = prefix_hashes(text(1, shared) + text(2, rest)), RoutingTable(1)
+    table.record(list(known), "a")
+    asked = prefix_hashes(text(1, shared) + text(3, rest))
+    found = asked.get(table.longest(list(asked)).get("a"), 0)
     assert shared * 6 / 7 <= found <= shared and len(known) < 60
 
 
 def test_the_tables_are_bounded_and_keep_what_is_in_use(monkeypatch):
     monkeypatch.setattr(routing_table, "MAX_KEYS", 10)
-    monkeypatch.setattr(routing_table, "MARKS_PER_REPLICA", 10)
-    memory = Tables(1)
+    monkeypatch.setattr(routing_table, "PREFIXES_PER_REPLICA", 10)
+    table = RoutingTable(1)
     for number in range(100):
-        memory.claim(bytes([number]), "a", "ab")
-        assert memory.claim(b"busy", "b" if number else "a", "ab") == "a"
-        memory.note([-1, number], "a")
-    assert [memory.claim(bytes([n]), "b", "ab") for n in (99, 90)] == ["a", "b"]
-    assert [memory.longest([mark]) for mark in (-1, 99, 90)] == [{"a": -1}, {"a": 99}, {}]
+        table.claim(bytes([number]), "a", "ab")
+        assert table.claim(b"busy", "b" if number else "a", "ab") == "a"
+        table.record([-1, number], "a")
+    assert [table.claim(bytes([n]), "b", "ab") for n in (99, 90)] == ["a", "b"]
+    assert [table.longest([mark]) for mark in (-1, 99, 90)] == [{"a": -1}, {"a": 99}, {}]
     assert (
         len(read_route({"x-smg-routing-key": "k" * 60000}).key) == 16
         and read_route({}) == RoutingHints()

@@ -36,6 +36,8 @@ _STORE_BYTES = 512 << 20
 
 
 class Cluster:
+    """A client for a test cluster: deploys through Ray's dashboard, and finds its processes."""
+
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.ray_port, self.dashboard_port, self.port = free_port(), free_port(), free_port()
         self.url, self.environment = f"http://127.0.0.1:{self.port}", environment
@@ -61,11 +63,17 @@ class Cluster:
             self._driver.terminate()
         self._driver = None
 
+    def live_nodes(self) -> int:
+        """Counts the nodes that Ray takes to be alive. It is slow to notice that one was killed."""
+        nodes = self._ask("api/v0/nodes")["data"]["result"]["result"]
+        return sum(node["state"] == "ALIVE" for node in nodes)
+
     def status(self) -> dict[str, Any]:
         found: dict[str, Any] = self._ask("api/serve/applications/")["applications"]["octavo"]
         return found
 
     def settled(self) -> bool:
+        """Whether every deployment has all its replicas, and only those. Raises if one failed."""
         status = self.status()
         if status["status"] == "DEPLOY_FAILED":
             raise RuntimeError(json.dumps(status, indent=1).replace("\\n", "\n"))
@@ -76,7 +84,7 @@ class Cluster:
         )
 
     def replicas(self, deployment: str) -> dict[str, psutil.Process]:
-        """Those that run, by id."""
+        """Returns the processes of a deployment's running replicas, by replica id."""
         found = {}
         for replica in self.status()["deployments"].get(deployment, {}).get("replicas", []):
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -87,9 +95,8 @@ class Cluster:
     def stats(self, deployment: str = "Generator") -> dict[str, EngineStats]:
         spawn = multiprocessing.get_context("spawn")
         self._driver = self._driver or spawn.Pool(1, _connect, (self.ray_port, self.environment))
-        return self._driver.apply_async(_describe, (deployment, [*self.replicas(deployment)])).get(
-            90
-        )
+        replicas = list(self.replicas(deployment))
+        return self._driver.apply_async(_describe, (deployment, replicas)).get(90)
 
     def workers(self) -> list[psutil.Process]:
         """The raylet of each node but the head."""
@@ -97,10 +104,12 @@ class Cluster:
         return [raylet for raylet in raylets if raylet.ppid() != self.process.pid]
 
     def titled(self, title: str) -> list[psutil.Process]:
+        """Returns the cluster's processes whose title contains `title`."""
         found = []
         for process in self.process.children(recursive=True):
             with contextlib.suppress(psutil.Error):
-                found += [process] * (title in "".join(process.cmdline()[:1]))
+                if title in "".join(process.cmdline()[:1]):
+                    found.append(process)
         return found
 
     def _ask(self, path: str, method: str = "GET", body: bytes | None = None) -> Any:
@@ -120,7 +129,10 @@ def cluster(
     gpus: int = 1,
     variables: Mapping[str, str] | None = None,
 ) -> Iterator[Cluster]:
-    """From no worker up to `workers`, each with so many `gpus`. Every node has the `variables`."""
+    """Starts a cluster that scales from 0 to `workers` nodes, each with so many `gpus`.
+
+    Every node has the environment `variables`.
+    """
     shared = {
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -151,10 +163,7 @@ def cluster(
         **{f"{kind}setup_commands": [] for kind in ("", "head_", "worker_")},
     }
     with tempfile.TemporaryDirectory() as folder:
-        made, log = (
-            Cluster(os.environ | shared | dict(variables or {})),
-            Path(folder, "log"),
-        )
+        made, log = Cluster(os.environ | shared | dict(variables or {})), Path(folder, "log")
         config["provider"] = _PROVIDER | {"gcs_address": f"127.0.0.1:{made.ray_port}"}
         (file := Path(folder, "cluster.yaml")).write_text(yaml.dump(config))
         command = [str(Path(sysconfig.get_path("scripts"), "ray")), "start", "--head", "--block"]
@@ -197,7 +206,10 @@ def _connect(port: int, environment: Mapping[str, str]) -> None:
 def _describe(deployment: str, replicas: list[str]) -> dict[str, EngineStats]:
     from ray import serve
 
-    from deployments.replica_pool import Seat
+    from deployments.replica_pool import ReplicaSelector
 
     handle: Any = serve.get_deployment_handle(deployment, "octavo")
-    return {name: handle.describe.remote(seat=Seat(name)).result()[1] for name in replicas}
+    return {
+        name: handle.describe.remote(selector=ReplicaSelector(name)).result()[1]
+        for name in replicas
+    }

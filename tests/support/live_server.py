@@ -33,7 +33,7 @@ FRUGAL = {
 
 
 class Process:
-    """A command whose descendants end with it."""
+    """Runs a command, keeps its output, and ends all its descendants on exit."""
 
     patience = 30  # seconds, after Ctrl-C
 
@@ -84,11 +84,31 @@ class Process:
         return [p for p in self.family() if title(p).endswith(f":{name}")]
 
     def interrupt(self):
-        """As a terminal does on Ctrl-C."""
+        """Sends SIGINT to the process group as Ctrl-C does, and returns the exit status."""
         if self.popen.poll() is None:
             os.killpg(self.popen.pid, signal.SIGINT)
         with contextlib.suppress(subprocess.TimeoutExpired):
             return self.popen.wait(self.patience)
+
+
+@contextlib.contextmanager
+def shared_server(start):
+    """Gives a function that returns a running server, for tests that share one.
+
+    `start` is a context manager that gives a `Process`. It is entered again whenever a test has
+    stopped the server, so the tests may run in any order.
+    """
+    with contextlib.ExitStack() as stack:
+        process = None
+
+        def running():
+            nonlocal process
+            if process is None or process.popen.poll() is not None:
+                stack.close()
+                process = stack.enter_context(start())
+            return process
+
+        yield running
 
 
 def title(process):
@@ -99,7 +119,10 @@ def title(process):
 
 
 def fetch(url, body=None, headers=None, method=None):
-    """The status, the JSON (or else the text) and the headers. Like `curl -d`, it claims a form."""
+    """Returns the status, the JSON or else the text, and the headers.
+
+    Like `curl -d`, it sends a body with the content type of a form.
+    """
     data = json.dumps(body).encode() if isinstance(body, dict) else body
     request = urllib.request.Request(url, data, headers or {}, method=method)
     try:

@@ -1,4 +1,4 @@
-"""The real stages and the real routes, joined in one process without Ray."""
+"""A server in the tests' own process: production's `ApiServer` and `EngineReplica`, without Ray."""
 
 import asyncio
 import contextlib
@@ -13,29 +13,19 @@ import torch
 import uvicorn
 from safetensors.torch import save_file
 
-from octavo.api.app import create_app
-from octavo.api.middleware.drain import Drain
-from octavo.api.routes.observability import Observability
+from deployments.api_server import ApiServer
 from octavo.config.api_keys import KeyStore
 from octavo.config.embedding_model import resolve_embedding
 from octavo.config.served_model import resolve
 from octavo.config.settings import Settings
-from octavo.engine.sample.structured_output import Grammars
 from octavo.engine.startup.build import load_engine
-from octavo.frontend.embeddings import EmbeddingPipeline
 from octavo.frontend.model_registry import (
-    ChatEntry,
-    EmbeddingEntry,
     Health,
-    ModelRegistry,
     ReplicaCheck,
 )
-from octavo.frontend.pipeline import Pipeline
 from octavo.models.loader.tokenizer import load_tokenizer
 from octavo.observability.metrics_aggregator import MetricsAggregator
-from octavo.replica.engine_loop import EngineLoop
-from octavo.replica.output_streams import OutputStreams
-from octavo.replica.unary_requests import UnaryRequests
+from octavo.replica.engine_replica import EngineReplica
 from octavo.tokenizer.detokenizer import IncrementalDetokenizer
 from octavo.tokenizer.tokenizer import PromptTokenizer
 from octavo.tokenizer.tokenizer_pool import TokenizerPool
@@ -47,7 +37,7 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def minilm():
-    """As the library itself loads it."""
+    """Loads the embedding model as sentence-transformers itself does."""
     from sentence_transformers import SentenceTransformer
 
     config = resolve_embedding(Settings(embedding_model=MINILM))
@@ -55,7 +45,7 @@ def minilm():
 
 
 def save_adapter(folder, width):
-    """For a model from `save_tiny`. It changes the second layer's keys and values."""
+    """Saves a LoRA adapter for a `save_tiny` model. It changes the second layer's KV."""
     (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2}))
     layer, seeded = "base_model.model.model.layers.0.mlp.up_proj", torch.Generator().manual_seed(0)
     tensors = {
@@ -67,35 +57,41 @@ def save_adapter(folder, width):
 
 
 class Stages:
-    def __init__(self, folder, tokenizer, context=2048, config=None, **engine):
+    """The front end's `Stages` in this process: production's `EngineReplica` and text stages.
+
+    Tests stage faults through its attributes. `broken` fails each output stream, `aborts_to_lose`
+    drops that many aborts, clearing `started` holds admission, and `given_up` is a failed start.
+    """
+
+    def __init__(self, folder, tokenizer, context=2048, config=None, prefill=None, **engine):
         self.tokenizer, self.context = tokenizer, context
         self.use_template(None)
         self.decoder = IncrementalDetokenizer(tokenizer.backend_tokenizer)
         self.engine = (
             load_engine(config) if config else load(folder, disable_speculation=False, **engine)
         )
-        self.grammars = Grammars(lambda: GrammarVocabulary(folder), self.engine.runner.logits.width)
-        self.output_streams = OutputStreams(
-            self.grammars.attach, self.admit, lambda ids: self.way_in.abort(ids), "fingerprint"
+        self.replica = replica = EngineReplica(
+            self.engine,
+            Settings(stream_interval_ms=0),
+            lambda: GrammarVocabulary(folder),
+            replica_id="only",
+            fingerprint="fingerprint",
+            admit=self.admit,
+            on_death=print,
+            prefill=prefill,
         )
-        call = asyncio.get_running_loop().call_soon_threadsafe
-        self.way_in = self.loop = EngineLoop(
-            self.engine, lambda o: call(self.deliver, o), print, 0, replica="only"
-        )
-        self.unary_requests = UnaryRequests(self.loop)
+        self.loop, self.grammars = replica.loop, replica.grammars
+        self.output_streams, self.unary_requests = replica.output_streams, replica.unary_requests
         self.aborts_to_lose, self.broken, self.decodes, self.calls = 0, False, 0, 0
         self.given_up, self.started, self.admitted = False, asyncio.Event(), []
         self.started.set()
-
-    def deliver(self, outputs):
-        self.output_streams.deliver(self.unary_requests.take_own(outputs))
 
     def use_template(self, template):
         self.lanes = TokenizerPool(PromptTokenizer(self.tokenizer, self.context, template))
 
     @contextlib.contextmanager
     def saying(self, text):
-        """The model all but insists on this text and then its end. A grammar can still stop it."""
+        """Biases the model to say this text and then end. A grammar can still stop it."""
         runner, ids = self.engine.runner, self.tokenizer.encode(text) + [2] * 99
         forward = runner.forward
 
@@ -119,7 +115,7 @@ class Stages:
         await self.started.wait()
         await asyncio.sleep(0.01)
         self.admitted = requests
-        return self.way_in.submit([requests])[0]
+        return self.replica.intake.submit([requests])[0]
 
     async def encode(self, jobs):
         return await self.lanes.encode(jobs)
@@ -142,7 +138,7 @@ class Stages:
     async def abort(self, ids):
         self.aborts_to_lose -= 1
         if self.aborts_to_lose < 0:
-            self.way_in.abort(ids)
+            self.replica.intake.abort(ids)
 
     async def decode(self, jobs):
         self.decodes += 1
@@ -153,6 +149,8 @@ class Stages:
 
 
 class Probe:
+    """The health probe of a `Stages`."""
+
     def __init__(self, stages):
         self.stages = stages
 
@@ -164,35 +162,29 @@ class Probe:
         return [ReplicaCheck("generator", 0, "only", await self.stages.unary_requests.probe())]
 
 
-class Alone:
-    """The replicas, as a hub of events sees them."""
+class SingleReplica:
+    """The event hub's `Replicas`, for one ingress and one generator."""
 
     name = "ingress"
 
     def __init__(self, stages, model="org/wide"):
-        self.observer, self.names = (
-            stages.loop.observer,
-            {"deployment": "Generator", "model": model},
-        )
-        self.ledger = MetricsAggregator()
+        self.observer = stages.loop.observer
+        self.labels = {"deployment": "Generator", "model": model}
 
     async def deployments(self):
         up = {"status": "HEALTHY", "replicas": {"RUNNING": 1}}
-        return [{"name": "Generator", "kind": "generator", "model": self.names["model"]} | up]
+        return [{"name": "Generator", "kind": "generator", "model": self.labels["model"]} | up]
 
-    async def generators(self, ask):
-        report = self.observer.report(ask)
-        return {report.replica: report._replace(state=report.state and report.state | self.names)}
+    async def generators(self, query):
+        report = self.observer.report(query)
+        return {report.replica: report.labelled(self.labels)}
 
-    async def other_ingresses(self, ask):
+    async def other_ingresses(self, query):
         return []
-
-    async def post(self, sheet):
-        return self.ledger.post(sheet)
 
 
 class Embedders:
-    """The embedder and its probe."""
+    """The embedding stage and its health probe."""
 
     def __init__(self, config):
         from octavo.models.pooling.model import EmbeddingModel
@@ -219,6 +211,7 @@ class Embedders:
 
 @contextlib.contextmanager
 def serving(folder, keys=(), **given):
+    """Serves the model in `folder` on a thread, and gives its URL, clients and `stages`."""
     defaults = {"served_model_name": "org/wide", "device": "cpu", "num_blocks": 256}
     settings = Settings(model=str(folder), **defaults | given)
     listener = socket.create_server(("127.0.0.1", 0))
@@ -232,24 +225,26 @@ def serving(folder, keys=(), **given):
             source=model.source, lora_modules=model.adapters, draft_model=model.draft
         )
         rig.stages = stages = Stages(folder, load_tokenizer(folder), model.context_length, config)
-        offer = ChatEntry(model, settings, Pipeline(stages, model, settings), Probe(stages))
-        if embedding := resolve_embedding(settings):
-            rig.embedders = embedders = Embedders(embedding)
-            pipeline = EmbeddingPipeline(embedders, embedding, settings)
-            embedding = EmbeddingEntry(embedding, pipeline, embedders)
-        registry = ModelRegistry([offer], embedding)
+        embedding = None
+        if embedding_config := resolve_embedding(settings):
+            rig.embedders = Embedders(embedding_config)
+            embedding = embedding_config, rig.embedders, rig.embedders
+        aggregator = MetricsAggregator()
+
+        async def post(update):
+            return aggregator.post(update)
 
         async def cancel(name, tenant):
-            return registry.cancel(name, tenant)
+            return api.registry.cancel(name, tenant)
 
-        alone = Alone(stages, model.name)
         environ = {"OCTAVO_API_KEY": "\n".join(keys)} if keys else {}
         store = KeyStore(settings.api_key_file, settings.admin_key_file, environ)
-        drain, loop = Drain(registry.fail_all), asyncio.get_running_loop()
-        rig.drain = lambda seconds: asyncio.run_coroutine_threadsafe(drain(seconds), loop)
-        observatory = Observability(alone, alone.post, settings)
-        app = create_app(registry, observatory, settings, cancel, store, drain)
-        rig.server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False))
+        chat = [(model, settings, stages, Probe(stages))]
+        replicas = SingleReplica(stages, model.name)
+        api = ApiServer(settings, store, chat, embedding, replicas, post, cancel)
+        loop = asyncio.get_running_loop()
+        rig.drain = lambda seconds: asyncio.run_coroutine_threadsafe(api.drain(seconds), loop)
+        rig.server = uvicorn.Server(uvicorn.Config(api.app, log_config=None, access_log=False))
         await rig.server.serve([listener])
         stages.loop.stop()
 

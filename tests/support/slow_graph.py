@@ -1,4 +1,4 @@
-"""The graph with engines that rest in each step, so that a tiny model's streams last a while."""
+"""The application with engines that sleep in each step, so that a tiny model's streams last."""
 
 import time
 
@@ -6,7 +6,7 @@ from deployments import app
 from tests.support.cpu_generators import CpuGenerator
 
 
-class Braked(CpuGenerator):
+class SlowGenerator(CpuGenerator):
     async def __init__(self, *arguments):
         from octavo.engine.core import Engine
 
@@ -16,5 +16,5 @@ class Braked(CpuGenerator):
 
 
 def build(args):
-    app.Generator = Braked
+    app.Generator = SlowGenerator
     return app.build(args)

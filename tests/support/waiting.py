@@ -1,4 +1,4 @@
-"""For whoever starts a server: a port for it, and patience."""
+"""Finds a free port for a server, and waits for a condition."""
 
 import contextlib
 import random
@@ -11,6 +11,7 @@ T = TypeVar("T")
 
 
 def until(condition: Callable[[], T | None], seconds: float = 300) -> T:
+    """Polls `condition` until it is true, and returns its value."""
     start = time.monotonic()
     while not (value := condition()):
         if (waited := time.monotonic() - start) > seconds:
@@ -20,7 +21,7 @@ def until(condition: Callable[[], T | None], seconds: float = 300) -> T:
 
 
 def free_port() -> int:
-    """From a range that neither Ray nor the system hands out while the server starts."""
+    """Returns a port from a range that neither Ray nor the system hands out meanwhile."""
     while True:
         port = random.SystemRandom().randrange(20_000, 32_768)
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
