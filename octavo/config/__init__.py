@@ -1,1 +1,4 @@
-"""Settings, flags, API keys, and the models that they resolve to."""
+"""The server's configuration. Start at settings.py, which declares every setting.
+
+flags.py turns the settings into flags, and served_model.py resolves them against a model's files.
+"""

@@ -1,6 +1,7 @@
-"""Reads the API keys, and tells whose a key is.
+"""Reads the API keys from files or the environment, and identifies a caller by its key.
 
-Keys are read in the process that checks them, since Ray logs whatever it passes on.
+Keys are read in the process that checks them, since Ray logs whatever it passes on. The API key
+check on each HTTP request is in api/middleware/auth.py.
 """
 
 import hashlib
@@ -16,7 +17,7 @@ from octavo.errors import StartupError, one_line
 
 logger = logging.getLogger(__name__)
 
-VARIABLE, ADMIN_VARIABLE = "OCTAVO_API_KEY", "OCTAVO_ADMIN_KEY"
+API_KEY_VARIABLE, ADMIN_KEY_VARIABLE = "OCTAVO_API_KEY", "OCTAVO_ADMIN_KEY"
 _RELOAD_SECONDS = 1
 _MAX_FILE_BYTES = 1 << 20
 _LINE = re.compile(r"""(?:"(?P<double>[^"]*)"|'(?P<single>[^']*)'|(?P<bare>.*?))(?:\s+#.*)?""")
@@ -32,6 +33,7 @@ _MISTAKES = {
 }
 
 _Found = tuple[list[str], str | None]  # the keys, and the first error, which quotes no key
+_Environ = Mapping[str, str]
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,8 @@ ANYONE = Caller("", is_admin=True)
 class KeySource:
     """The keys in a file or, where no file is named, in an environment variable."""
 
-    def __init__(self, setting: str, file: str | None, variable: str, value: str | None) -> None:
+    def __init__(self, setting: str, file: str | None, variable: str, env: _Environ) -> None:
+        value = env.get(variable)
         self._file, self._name = file, f"{setting} {file}" if file else variable
         self._text: str | None = None  # of the file, when it was last parsed
         self.keys, self._problem = self._from_file(file) if file else self._from_variable(value)
@@ -98,24 +101,23 @@ class KeyStore:
         self,
         api_key_file: str | None = None,
         admin_key_file: str | None = None,
-        environ: Mapping[str, str] = os.environ,
+        environ: _Environ = os.environ,
     ) -> None:
-        self._users = KeySource("api_key_file", api_key_file, VARIABLE, environ.get(VARIABLE))
-        self._admins = KeySource(
-            "admin_key_file", admin_key_file, ADMIN_VARIABLE, environ.get(ADMIN_VARIABLE)
-        )
+        self._users = KeySource("api_key_file", api_key_file, API_KEY_VARIABLE, environ)
+        self._admins = KeySource("admin_key_file", admin_key_file, ADMIN_KEY_VARIABLE, environ)
         # Decided at the start, so that emptying a file cannot open the server.
         self.required = bool(self._users.keys or self._admins.keys)
+        # A server's only key is also its admin, for as long as it stays the only one.
         self._only_key = set() if self._admins.keys else {*self._users.keys}
         self._index()
 
     def identify(self, offered: Iterable[str]) -> Caller | None:
-        """The caller whose key is among those that a request offers, or None to refuse it."""
+        """Returns the caller whose key the request offers, or None if it must be refused."""
         if not self.required:
             return ANYONE
         if time.monotonic() - self._read_at > _RELOAD_SECONDS:
             self._reload()
-        # Looking up a hash takes a time that says nothing of the key.
+        # Keys are looked up by their hash, so the time taken reveals nothing about them.
         return next(filter(None, (self._callers.get(_digest(key)) for key in offered)), None)
 
     def _reload(self) -> None:
@@ -127,8 +129,10 @@ class KeyStore:
             self._index()
 
     def _index(self) -> None:
+        """Rebuilds the table of callers from the current keys."""
         users, admins = ({*map(_digest, each.keys)} for each in (self._users, self._admins))
-        # No change to a file promotes a key: the others' requests may still be running.
+        # A key that becomes the only one is not made an admin: the requests of the removed keys
+        # may still be running.
         is_only_key = len(users) == 1 and self._only_key == {*self._users.keys}
         self._only_key = self._only_key if is_only_key else set()
         self._callers = {
@@ -139,8 +143,8 @@ class KeyStore:
 
 
 def key_variables() -> set[str]:
-    """The variables for keys that are set in this process."""
-    return {VARIABLE, ADMIN_VARIABLE} & os.environ.keys()
+    """Returns the names of the key variables that are set in this process."""
+    return {API_KEY_VARIABLE, ADMIN_KEY_VARIABLE} & os.environ.keys()
 
 
 def _read_text(path: Path) -> str:
@@ -155,7 +159,7 @@ def _read_text(path: Path) -> str:
 
 
 def _parse(text: str, name: str) -> _Found:
-    """The keys on the valid lines of a key file, and the error for its first invalid line."""
+    """Returns the keys on a key file's valid lines, and the error for its first invalid line."""
     keys, problems = [], []
     numbered = enumerate(map(str.strip, text.splitlines()), 1)
     lines = [(number, line) for number, line in numbered if line and not line.startswith("#")]
@@ -173,6 +177,7 @@ def _parse(text: str, name: str) -> _Found:
 
 
 def _mistake(bare: str) -> str | None:
+    """Says why an unquoted line is probably not meant as a key, or returns None."""
     for pattern, problem in _MISTAKES.items():
         if re.fullmatch(pattern, bare):
             return f"{problem}. Write one key a line, start a comment with #, or quote the key"
@@ -180,6 +185,7 @@ def _mistake(bare: str) -> str | None:
 
 
 def _unusable(key: str) -> str | None:
+    """Says why a key cannot be used, quoted or not, or returns None."""
     if not key:
         return "has an empty key"
     if key.startswith("#"):
@@ -194,7 +200,7 @@ def _unusable(key: str) -> str | None:
 
 
 def _unquoted(text: str) -> str:
-    """Docker's and Kubernetes' env files leave the quotes in a value."""
+    """Strips the quotes that Docker's and Kubernetes' env files leave around a value."""
     is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "\"'"
     return text[1:-1].strip() if is_quoted else text
 

@@ -1,4 +1,4 @@
-"""The embedding model, read and checked once before any deployment starts."""
+"""Reads and checks the embedding model's config, once, before any deployment starts."""
 
 from dataclasses import replace
 
@@ -8,6 +8,7 @@ from octavo.models.pooling.config import EmbeddingConfig, read_embedding_config
 
 
 def resolve_embedding(settings: Settings) -> EmbeddingConfig | None:
+    """Returns the config of `settings.embedding_model`, or None if there is no such model."""
     if not (name := settings.embedding_model):
         return None
     source = replace(settings.source_of(name), trust_remote_code=settings.trust_remote_code)

@@ -10,7 +10,10 @@ from octavo.errors import StartupError
 
 
 def shell_exports(path: Path) -> str:
-    """No `$` is expanded and no command is run. No message quotes a value."""
+    """Returns one `export` command for each variable in the file.
+
+    No `$` is expanded and no command is run. Values may be secret, so no error quotes one.
+    """
     try:
         with path.open(encoding="utf-8-sig") as file:
             entries = list(parse_stream(file))
@@ -24,12 +27,9 @@ def shell_exports(path: Path) -> str:
             continue
         # A shell would read `A=1 B=2` as two variables.
         is_two = re.match(r"[^=]*=\s*[^\s'\"#]+[\s;]+(export\s+)?\w+=", original.string)
-        if (
-            failed
-            or is_two
-            or value is None
-            or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", str(name))
-        ):
+        is_name = re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", str(name))
+        if failed or is_two or value is None or not is_name:
+            # The parser's line number is that of the blank lines before the entry.
             blank = original.string.removesuffix(original.string.lstrip()).count("\n")
             raise StartupError(f"{path}, line {original.line + blank}, is not one NAME=VALUE")
         commands.append(f"export {name}={shlex.quote(value)}")

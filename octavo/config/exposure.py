@@ -1,4 +1,7 @@
-"""Who may reach a server that asks for no key: by its address, and by the name in `Host`."""
+"""Protects a server that has no API key.
+
+It may listen only on loopback, and it answers only to `Host` names that DNS rebinding cannot use.
+"""
 
 import ipaddress
 import urllib.parse
@@ -38,7 +41,7 @@ def is_allowed_host(header: str, allowed_hosts: Collection[str] = ()) -> bool:
 
 
 def host_name(authority: str) -> str:
-    """The name in `HOST:PORT` or in a URL, in lower case. Empty if there is none."""
+    """Returns the lower-case name in `HOST:PORT` or in a URL, or "" if there is none."""
     try:
         name = urllib.parse.urlsplit(authority if "//" in authority else f"//{authority}").hostname
     except ValueError:

@@ -1,4 +1,7 @@
-"""The settings as command-line flags, and as the table that running this module prints."""
+"""Derives the command-line flags, and the table in docs/settings.md, from `Settings`.
+
+`python -m octavo.config.flags` prints the table.
+"""
 
 import inspect
 import itertools
@@ -11,28 +14,39 @@ import typer
 from octavo.config.settings import Settings
 
 _ADAPTERS = "--lora-modules"
+Command = Callable[..., None]
 
 
-def takes_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command one flag for each setting, in place of its `**flags`."""
-    own = list(inspect.signature(command).parameters.values())[:-1]
-    signature = inspect.Signature([*own, *map(_option, Settings.model_fields)])
-    command.__signature__ = signature  # type: ignore[attr-defined]
-    return command
+def with_setting_flags(*names: str) -> Callable[[Command], Command]:
+    """Returns a decorator that gives a command one flag for each of the named settings.
+
+    The command's last parameter is `**flags`, and gets None for each flag that is not given.
+    """
+
+    def decorate(command: Command) -> Command:
+        own = list(inspect.signature(command).parameters.values())[:-1]
+        signature = inspect.Signature([*own, *map(_option, names)])
+        command.__signature__ = signature  # type: ignore[attr-defined]
+        return command
+
+    return decorate
 
 
 def join_adapters(arguments: list[str]) -> list[str]:
-    """vLLM's `--lora-modules` may be repeated, and takes several values. Ours takes one list."""
+    """Rewrites a command line so that it has at most one `--lora-modules`, with one value.
+
+    vLLM's flag may be repeated, and takes several values each time. Typer cannot parse that.
+    """
     kept: list[str] = []
     values: list[str] = []
-    place, taking = 0, False
+    place, taking = 0, False  # where the flag goes in `kept`, and whether values may follow
     for previous, argument in itertools.pairwise(["", *arguments]):
         flag, equals, value = argument.partition("=")
-        more = taking and (argument.startswith("{") or (equals and not flag.startswith("-")))
+        is_adapter = argument.startswith("{") or (equals and not flag.startswith("-"))
         if flag == _ADAPTERS:
             place, taking = len(kept), True
             values += [value] if equals else []
-        elif more or (previous == _ADAPTERS and not argument.startswith("--")):
+        elif (taking and is_adapter) or (previous == _ADAPTERS and not argument.startswith("--")):
             values.append(argument)
         else:
             taking = False
@@ -44,17 +58,23 @@ def join_adapters(arguments: list[str]) -> list[str]:
 
 
 def settings_table() -> str:
+    """Returns every setting's key, default and help text as a Markdown table."""
     lines = ["| Key | Default | Meaning |", "|---|---|---|"]
-    for name, field in Settings.model_fields.items():
+    for name in Settings.model_fields:
         default = f"`{value}`" if (value := _default(name)) else ""
         choices = ", ".join(f"`{choice}`" for choice in _choices(name))
-        meaning = f"One of {choices}. {field.description}" if choices else field.description
+        meaning = f"One of {choices}. {_help(name)}" if choices else _help(name)
         lines.append(f"| `{name}` | {default} | {meaning} |")
     return "\n".join(lines)
 
 
+def _help(name: str) -> str:
+    """Returns a setting's docstring as one line."""
+    return " ".join(str(Settings.model_fields[name].description).split())
+
+
 def _default(name: str) -> str | None:
-    """A setting's default as a user would type it, if it has one."""
+    """Returns a setting's default as a user would type it, if it has one."""
     default = Settings.model_fields[name].default
     if isinstance(default, tuple):
         return ",".join(map(str, default))
@@ -69,20 +89,18 @@ def _choices(name: str) -> tuple[str, ...]:
 
 
 def _option(name: str) -> inspect.Parameter:
-    """Values stay text, so that a flag and a config key are read by the same code."""
-    field, flag = Settings.model_fields[name], name.replace("_", "-")
-    switch = field.annotation is bool
-    default = None if switch else _default(name)
-    option = typer.Option(
-        f"--{flag}/--no-{flag}" if switch else f"--{flag}",
-        help=f"{field.description}  [default: {default}]" if default else field.description,
-        show_default=False,
-        metavar=None if switch else "|".join(_choices(name)) or "VALUE",
-    )
-    kind: Any = bool | None if switch else str | None
-    return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option]
-    )
+    """Returns a setting's flag. Its value stays text, to be parsed just as a config key's is."""
+    flag, text = name.replace("_", "-"), _help(name)
+    kind: Any
+    if Settings.model_fields[name].annotation is bool:
+        kind, option = bool, typer.Option(f"--{flag}/--no-{flag}", help=text, show_default=False)
+    else:
+        if default := _default(name):
+            text += f"  [default: {default}]"
+        metavar = "|".join(_choices(name)) or "VALUE"
+        kind, option = str, typer.Option(f"--{flag}", help=text, metavar=metavar)
+    typed = Annotated[kind | None, option]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=typed)
 
 
 if __name__ == "__main__":

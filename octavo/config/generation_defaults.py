@@ -1,4 +1,4 @@
-"""What a model's generation_config.json, or the server, says of fields that a request omits."""
+"""Reads the defaults for fields that a request omits from a model's generation_config.json."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,7 +15,7 @@ _TokenId = Annotated[int, Field(ge=0)]
 
 
 def _only(*neutral: object) -> AfterValidator:
-    """For a key that octavo lacks: takes only null, and the values at which it does nothing."""
+    """Returns a validator for an unsupported key: it accepts only null and the no-op values."""
 
     def check(value: object) -> None:
         if value is not None and value not in neutral:
@@ -47,6 +47,7 @@ class GenerationDefaults(BaseModel):
     bad_words_ids: list[Annotated[list[_TokenId], Field(min_length=1)]] | None = None
     stop_strings: Annotated[list[str] | None, BeforeValidator(_listed)] = None
 
+    # Unsupported. A model that sets one is refused, since it would not answer as it is meant to.
     num_beams: Annotated[Any, _only(1)] = None
     penalty_alpha: Annotated[Any, _only(0)] = None
     dola_layers: Annotated[Any, _only()] = None
@@ -72,7 +73,7 @@ class GenerationDefaults(BaseModel):
 def merge_defaults(
     path: Path, published: dict[str, Any], override: GenerationDefaults | None
 ) -> GenerationDefaults:
-    """The server's `override_generation_config` over `published`, which was read from `path`."""
+    """Applies `override_generation_config` to the `published` config, which came from `path`."""
     own = override.model_dump(exclude_unset=True) if override else {}
     if "temperature" in own:  # whoever sets one wants it used
         own = {"do_sample": True} | own

@@ -16,7 +16,7 @@ _TUNABLE = {field.name: field for field in dataclasses.fields(SamplingParams) if
 def with_sampling_fields(
     *validators: object, **defaults: float
 ) -> Callable[[type[Model]], type[Model]]:
-    """A class decorator that adds each tunable field, with its bounds and these validators.
+    """Returns a class decorator that adds each tunable field, with its bounds and `validators`.
 
     A field that `defaults` does not name defaults to None, which means unset.
     """
@@ -31,5 +31,5 @@ def with_sampling_fields(
 
 
 def sampling_overrides(model: BaseModel) -> dict[str, Any]:
-    """The tunable fields that are set, as keywords for `SamplingParams`."""
+    """Returns the tunable fields that are set, as keywords for `SamplingParams`."""
     return model.model_dump(include=set(_TUNABLE), exclude_none=True)

@@ -1,4 +1,4 @@
-"""What every deployment needs to know of the model, read and checked once before any starts."""
+"""Resolves a model's settings against its files, once, before any deployment starts."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,13 +17,15 @@ from octavo.tokenizer.template_file import read_template
 
 @dataclass(frozen=True)
 class ServedModel:
+    """What every deployment needs to know about one served model."""
+
     name: str
     source: ModelSource
     context_length: int
     eos_token_ids: frozenset[int]
     defaults: GenerationDefaults
     chat_template: str | None  # None for the model's own
-    fingerprint: str  # of what decides an answer outside the generators
+    fingerprint: str  # a hash of everything outside the generators that can change an answer
     vocabulary: str  # a hash of the tokeniser's files, which give the ids their meaning
     quantization: str  # as asked for, or as the checkpoint is stored
     adapters: dict[str, ModelSource]
@@ -31,6 +33,7 @@ class ServedModel:
 
 
 def resolve(settings: Settings) -> ServedModel:
+    """Pins the model's revision, reads its config and tokenizer files, and checks the settings."""
     template = read_template(settings.chat_template) if settings.chat_template else None
     source = settings.source.pinned()
     folder = source.folder()
@@ -44,16 +47,16 @@ def resolve(settings: Settings) -> ServedModel:
     generation = read_json(path) if path.is_file() else {}
     defaults = merge_defaults(path, generation, settings.override_generation_config)
     context_length = plan.context_length
-    ends = frozenset(plan.eos_token_ids + token_ids(generation.get("eos_token_id")))
+    eos_token_ids = frozenset(plan.eos_token_ids + token_ids(generation.get("eos_token_id")))
     limit = min(settings.max_tokens_limit or context_length, context_length)
     files = (file for pattern in TOKENIZER_FILES for file in folder.glob(pattern) if file.is_file())
     vocabulary = fingerprint.of_files(files)
-    text_side = vocabulary, template, defaults.model_dump(), sorted(ends)
+    text_side = vocabulary, template, defaults.model_dump(), sorted(eos_token_ids)
     return ServedModel(
         name=settings.name,
         source=source,
         context_length=context_length,
-        eos_token_ids=ends,
+        eos_token_ids=eos_token_ids,
         defaults=defaults,
         chat_template=template,
         fingerprint=fingerprint.digest(octavo.__version__, text_side, context_length, limit),
@@ -68,7 +71,7 @@ def resolve(settings: Settings) -> ServedModel:
 
 
 def _check_same_tokens(folder: Path, draft: ModelSource) -> None:
-    """Another tokeniser's guesses would do no harm, but would all be wrong."""
+    """Refuses a draft model with another vocabulary, since every draft token would be rejected."""
     files = [place / "tokenizer.json" for place in (folder, draft.folder())]
     if all(file.is_file() for file in files):
         ours, its = (read_json(file).get("model", {}).get("vocab") for file in files)

@@ -1,47 +1,27 @@
-"""Every setting, declared once. Its flag, config key and line in the docs come from here."""
+"""Declares every server setting, once.
 
-import difflib
+To add a setting, add a field to `Settings`, with a docstring under it. The field becomes a flag of
+`octavo serve`, a key of serve_config.yaml and a row of docs/settings.md (see flags.py), and the
+docstring is its help text. It reaches the engine if `EngineConfig` has a field of the same name.
+"""
+
 import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from octavo.config import types
 from octavo.config.generation_defaults import GenerationDefaults
-from octavo.config.types import (
-    POLICY,
-    Count,
-    Milliseconds,
-    Name,
-    Range,
-    Replicas,
-    Seconds,
-    adapter_paths,
-    check_yaml_number,
-    from_json,
-    host_list,
-    model_entries,
-    number_list,
-    origin_list,
-    read_range,
-    words,
-)
+from octavo.config.raw_settings import fallback_variables, normalize_keys
+from octavo.config.types import Count, Milliseconds, Name, ReplicaRange, Replicas, Seconds
 from octavo.engine.config import EngineConfig
 from octavo.errors import StartupError
 from octavo.models.loader.source import DEFAULT_MODEL, ModelSource
 from octavo.routing.policies import REMEMBERING, PolicyName
 
-# Where a setting comes from when neither a flag nor a key gives it.
-VARIABLES = {
-    "model": ("MODEL_PATH", "TINY_VLLM_MODEL"),
-    "device": ("TINY_VLLM_DEVICE",),
-    "dtype": ("TINY_VLLM_DTYPE",),
-    "max_model_len": ("MAX_MODEL_LEN",),
-    "gpu_memory_utilization": ("GPU_MEMORY_UTILIZATION",),
-    "tensor_parallel_size": ("TENSOR_PARALLEL_SIZE",),
-}
-# These belong to the server, and the rest to each model.
+# These apply to the whole server. Every other setting may differ between the entries of `models`.
 _SERVER_WIDE = {
     *("models", "ingress_replicas", "shutdown_grace_s"),
     *("api_key_file", "admin_key_file", "allow_unauthenticated", "public_metrics"),
@@ -49,270 +29,227 @@ _SERVER_WIDE = {
     *("embedding_model", "embedding_replicas", "allow_token_ids"),
     *("record", "events_show_text", "request_log"),
 }
-# vLLM has users name a checkpoint's format. Here it is read from the checkpoint.
-_STORED_FP8 = dict.fromkeys(["compressed-tensors", "fbgemm_fp8", "modelopt"], "fp8")
-_BITSANDBYTES = {"bitsandbytes": "nf4", "bnb_int8": "bnb-int8"}
 
 
 class PoolPlan(NamedTuple):
+    """One pool of generator replicas: what it does, how large it may be, and how it is routed."""
+
     role: Literal["generator", "prefill", "decode"]
-    replicas: Range
+    replicas: ReplicaRange
     policy: PolicyName
 
     @property
     def shares_tables(self) -> bool:
-        return self.policy in REMEMBERING and self.replicas.most > 1
+        """Whether all ingresses must use one routing table to route to this pool."""
+        return self.policy in REMEMBERING and self.replicas.max > 1
 
 
 class Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+    """The validated settings of a server, or of one of its models.
 
-    model: str = Field(
-        default=DEFAULT_MODEL,
-        min_length=1,
-        description="A hub id or a folder.",
-    )
-    models: Annotated[tuple[dict[str, Any], ...], BeforeValidator(model_entries)] = Field(
-        default=(),
-        description="Several models in place of `model`: a list, each with any keys of its own.",
-    )
-    served_model_name: str | None = Field(
-        default=None, description="The name that the API reports, if not `model`."
-    )
-    revision: str | None = Field(default=None, description="A branch, tag or commit on the hub.")
-    download_dir: str | None = Field(
-        default=None, description="Where downloads go, if not to the hub client's cache."
-    )
-    local_files_only: bool = Field(
-        default=False, description="Use only what is downloaded already."
-    )
-    hf_overrides: Annotated[dict[str, Any], BeforeValidator(from_json)] = Field(
-        default={}, description="JSON that is merged into the model's `config.json`."
-    )
-    backend: Annotated[Literal["auto", "native", "transformers", "onnx"], words()] = Field(
-        default="auto", description="`auto` is `native` wherever the model has native code."
-    )
-    trust_remote_code: bool = Field(
-        default=False, description="Run the Python files that come with the model."
-    )
-    onnx_file: Name | None = Field(
-        default=None, description="Runs `onnx/NAME.onnx` of the model with ONNX Runtime."
-    )
-    lora_modules: Annotated[dict[Name, Name], BeforeValidator(adapter_paths)] = Field(
-        default={},
-        description="PEFT adapters, as `NAME=PATH,NAME=PATH` or a mapping. "
-        "A path is a folder or a hub id, and a request names one as its `model`.",
-    )
-    enable_lora: bool = Field(default=True, description="vLLM's switch for `lora_modules`.")
-    embedding_model: Name | None = Field(
-        default=None, description="A sentence-transformers model, for `/v1/embeddings`."
-    )
-    embedding_replicas: Replicas | None = Field(
-        default=None, description="A count, or a range such as `1-4`. By default 1."
-    )
-    allow_token_ids: bool = Field(
-        default=False,
-        description="`/v1/embeddings` takes token ids as the embedding model's own.",
-    )
-    chat_template: str | None = Field(
-        default=None, description="A Jinja file, or `chatml`, in place of the model's template."
-    )
-    override_generation_config: Annotated[GenerationDefaults, BeforeValidator(from_json)] | None = (
-        Field(
-            default=None,
-            description="JSON that replaces keys of the model's `generation_config.json`, such as "
-            "`temperature`, `do_sample`, `max_new_tokens` or `stop_strings`.",
-        )
-    )
-    max_tokens_limit: Count | None = Field(
-        default=None, description="Caps a request's `max_tokens`."
-    )
-    seed: int | None = Field(
-        default=None, description="Seeds the draws for requests that bring no seed."
-    )
-    enable_auto_tool_choice: bool = Field(
-        default=True, description="vLLM's switch for what is always on here."
-    )
-    tool_call_parser: str | None = Field(
-        default=None, description="vLLM's, and not needed: the chat template shows the format."
-    )
-    reasoning_parser: str | None = Field(
-        default=None, description="vLLM's, and not needed: the chat template shows the format."
+    Use `read_settings` to make one from flags or from a config file's keys.
+    """
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, coerce_numbers_to_str=True, use_attribute_docstrings=True
     )
 
-    api_key_file: str | None = Field(
-        default=None,
-        min_length=1,
-        description="A file of API keys, one a line, on every node that runs an ingress.",
-    )
-    admin_key_file: Name | None = Field(
-        default=None,
-        description="A file of keys that may also watch and abort everyone's requests.",
-    )
-    allow_unauthenticated: bool = Field(
-        default=False, description="Serve beyond loopback though there is no API key."
-    )
-    allowed_hosts: Annotated[tuple[str, ...], BeforeValidator(host_list)] = Field(
-        default=(),
-        description="The domain names under which a server with no key answers, such as "
-        "`llm.example.com`, `*.example.com` or `*`.",
-    )
-    share_prefix_cache: bool = Field(
-        default=False, description="Different API keys reuse one another's cached prompts."
-    )
-    public_metrics: bool = Field(default=False, description="`/metrics` needs no API key.")
-    record: Name | None = Field(
-        default=None, description="A file to append the engine's events to, for `octavo replay`."
-    )
-    events_show_text: bool = Field(
-        default=False, description="Events and recordings hold the text of everyone's answers."
-    )
-    request_log: Name | None = Field(
-        default=None, description="A file for each request's line, in place of the ingress's log."
-    )
-    allowed_origins: Annotated[tuple[str, ...], BeforeValidator(origin_list)] = Field(
-        default=(), description="The web origins that may call the API, or `*`. By default none."
-    )
+    # ---- The model and its files
 
-    device: Annotated[Literal["auto", "cpu", "cuda"], words(gpu="cuda", **{"cuda:0": "cuda"})] = (
-        Field(default="auto", description="`auto` takes a GPU where the cluster has one.")
-    )
-    quantization: Annotated[
-        Literal["fp8", "int8", "none", "nf4", "fp4", "bnb-int8"],
-        words(false="none", no="none", off="none", **_STORED_FP8, **_BITSANDBYTES),
-    ] = Field(
-        default="fp8",
-        description="`int8` is for CPUs, and `none` keeps the weights in `dtype`. "
-        "The last three are bitsandbytes'.",
-    )
-    kv_cache_dtype: Annotated[Literal["auto", "fp8"], words(fp8_e4m3="fp8")] = Field(
-        default="auto", description="`fp8` fits twice the tokens in the KV cache, at some accuracy."
-    )
-    enforce_eager: bool = Field(default=False, description="Use no CUDA graphs.")
-    dtype: Annotated[
-        Literal["auto", "bfloat16", "float16", "float32"],
-        words(bf16="bfloat16", fp16="float16", half="float16", fp32="float32", float="float32"),
-    ] = Field(
-        default="auto",
-        description="Of unquantised weights; `auto` is the checkpoint's 16 bits. "
-        "`float32` also makes the KV cache float32.",
-    )
-    tensor_parallel_size: Count = Field(
-        default=1, description="Ranks that share each generator's weights, with a GPU each."
-    )
-    threads: Count | None = Field(
-        default=None,
-        description="For each generator or rank. By default its share of the physical cores.",
-    )
-    max_model_len: Count | None = Field(
-        default=None, description="Prompt and answer together, in tokens. By default the model's."
-    )
-    gpu_memory_utilization: float = Field(
-        default=0.9, gt=0, le=1, description="The share of a GPU for weights and the KV cache."
-    )
-    block_size: Count = Field(
-        default=16, multiple_of=16, description="Tokens in a KV block, a multiple of 16."
-    )
-    num_blocks: Count | None = Field(
-        default=None,
-        description="Blocks in the KV pool. By default, on a CPU, at most half the free memory.",
-    )
-    disable_prefix_caching: bool = Field(default=False, description="Compute every prompt whole.")
-    enable_prefix_caching: bool = Field(
-        default=True, description="vLLM's spelling: `false` is `disable_prefix_caching`."
-    )
-    enable_chunked_prefill: bool = Field(
-        default=True, description="vLLM's switch for what is always on here."
-    )
-    disable_speculation: bool = Field(default=False, description="Guess no tokens ahead.")
-    draft_model: Name | None = Field(
-        default=None, description="A small model with the same tokeniser, to guess tokens ahead."
-    )
-    max_num_seqs: Count = Field(
-        default=256, description="Requests that one generator runs at once."
-    )
-    max_num_batched_tokens: Count | None = Field(
-        default=None,
-        description="Tokens in one step: 384 on a CPU, 2048 on a GPU. "
-        "Fewer shortens the gaps in streams.",
-    )
-    max_queued_tokens: Count | None = Field(
-        default=None,
-        description="Prompt tokens that may wait at one generator before it answers 429. "
-        "By default 512 steps' worth.",
-    )
+    model: Name = DEFAULT_MODEL
+    """The model to serve: a Hugging Face hub id or a local folder."""
+    models: types.ModelEntries = ()
+    """Serve several models in place of `model`. Each entry of the list is a model's name, or a
+    mapping with `model` and the settings that differ for it."""
+    served_model_name: str | None = None
+    """The model's name in the API. By default it is `model`."""
+    revision: str | None = None
+    """The branch, tag or commit to download from the hub."""
+    download_dir: str | None = None
+    """The folder to download models to. By default it is the Hugging Face cache."""
+    local_files_only: bool = False
+    """Download nothing, and use only the files that are already on disk."""
+    hf_overrides: types.JsonObject = Field(default={})
+    """JSON that is merged into the model's `config.json`."""
+    backend: types.Backend = "auto"
+    """What runs the model. `auto` picks `native` if octavo has its own code for the model."""
+    trust_remote_code: bool = False
+    """Run the Python files that come with the model."""
+    onnx_file: Name | None = None
+    """Run the model's `onnx/NAME.onnx` with ONNX Runtime. The value is the `NAME`."""
 
-    max_batch_size: Count = Field(
-        default=16, description="Arrivals that `serve.batch` admits together."
-    )
-    batch_wait_ms: Milliseconds = Field(
-        default=3, description="How long `serve.batch` waits for more, unless the engine is idle."
-    )
-    warmup_batches: Annotated[tuple[Count, ...], BeforeValidator(number_list)] = Field(
-        default=(1, 8, 16), description="Batch sizes to run before serving."
-    )
-    stream_interval_ms: Milliseconds = Field(
-        default=50,
-        description="How long tokens gather into a chunk. A first or last token goes at once.",
-    )
-    min_replicas: int = Field(
-        default=1,
-        ge=0,
-        description="The fewest generators, or a range such as `1-4`, which also sets the most.",
-    )
-    max_replicas: Count | None = Field(
-        default=None, description="The most generators. By default `min_replicas`, and at least 1."
-    )
-    routing_policy: Annotated[PolicyName, POLICY] = Field(
-        default="cache_aware", description="How a request finds its generator."
-    )
-    prefill_replicas: Replicas | None = Field(
-        default=None,
-        description="A count, or a range such as `1-4`. This or the next splits the generators "
-        "into two pools, in place of the three settings above.",
-    )
-    decode_replicas: Replicas | None = Field(
-        default=None,
-        description="A count, or a range such as `1-4`. The pool that is not given has 1.",
-    )
-    prefill_policy: Annotated[PolicyName, POLICY] = Field(
-        default="round_robin", description="For the prefill pool."
-    )
-    decode_policy: Annotated[PolicyName, POLICY] = Field(
-        default="manual", description="For the decode pool."
-    )
-    ingress_replicas: Replicas | None = Field(
-        default=None,
-        description="A count, or a range such as `1-4`. By default from 1 to the most generators.",
-    )
-    upscale_delay_s: Seconds = Field(
-        default=30, description="How long more replicas must be needed before they start."
-    )
-    downscale_delay_s: Seconds = Field(
-        default=600, description="How long fewer must be enough before some stop."
-    )
-    max_surge_percent: int = Field(
-        default=0,
-        ge=0,
-        le=100,
-        description="Extra generators that a redeploy starts before it stops old ones.",
-    )
-    request_timeout_s: Annotated[Seconds, Field(gt=0)] = Field(
-        default=1800, description="A request ends with an error after this long."
-    )
-    shutdown_grace_s: Seconds = Field(
-        default=25, description="How long `octavo serve` lets open requests finish after SIGTERM."
-    )
+    # ---- LoRA adapters and embeddings
+
+    lora_modules: types.AdapterPaths = Field(default={})
+    """LoRA adapters in PEFT's format, as `NAME=PATH,NAME=PATH` or a mapping. A path is a folder
+    or a hub id. A request selects an adapter by giving its name as `model`."""
+    embedding_model: Name | None = None
+    """A sentence-transformers model to serve at `/v1/embeddings`."""
+    embedding_replicas: Replicas | None = None
+    """The number of embedding replicas, or a range such as `1-4`. By default it is 1."""
+    allow_token_ids: bool = False
+    """Let `/v1/embeddings` accept token ids, which must be from the embedding model's tokenizer."""
+
+    # ---- Prompts and sampling
+
+    chat_template: str | None = None
+    """A Jinja file, or `chatml`, to use in place of the model's chat template."""
+    override_generation_config: Annotated[GenerationDefaults, types.FROM_JSON] | None = None
+    """JSON that replaces keys of the model's `generation_config.json`, such as `temperature`,
+    `do_sample`, `max_new_tokens` or `stop_strings`."""
+    max_tokens_limit: Count | None = None
+    """An upper limit on every request's `max_tokens`."""
+    seed: int | None = None
+    """The random seed for requests that have no `seed` of their own."""
+
+    # ---- Access control
+
+    api_key_file: Name | None = None
+    """A file with one API key on each line. It must exist on every node that runs an ingress."""
+    admin_key_file: Name | None = None
+    """A file of admin keys, which may also watch and abort the requests of other keys."""
+    allow_unauthenticated: bool = False
+    """Allow a server with no API key to listen on an address other than loopback."""
+    allowed_hosts: types.Hosts = ()
+    """The domain names that requests may use to reach a server with no API key, such as
+    `llm.example.com`, `*.example.com` or `*`."""
+    allowed_origins: types.Origins = ()
+    """The web origins that may call the API (CORS), or `*` for all. By default none may."""
+    share_prefix_cache: bool = False
+    """Let requests with different API keys reuse one another's prefix cache entries."""
+    public_metrics: bool = False
+    """Serve `/metrics` without asking for an API key."""
+
+    # ---- Logs and recordings
+
+    record: Name | None = None
+    """A file to append the engine's events to, for `octavo replay`."""
+    events_show_text: bool = False
+    """Include the text of every request's answer in events and recordings."""
+    request_log: Name | None = None
+    """A file that gets one line for each request. By default the lines go to the ingress's log."""
+
+    # ---- The device and the weights
+
+    device: types.Device = "auto"
+    """Where the model runs. `auto` picks a GPU if the cluster has one."""
+    quantization: types.Quantization = "fp8"
+    """The format of the weights in memory. `int8` is for CPUs, `none` keeps the weights in
+    `dtype`, and the last three use bitsandbytes."""
+    dtype: types.Dtype = "auto"
+    """The type of unquantised weights. `auto` is the checkpoint's 16-bit type. `float32` also
+    makes the KV cache float32."""
+    tensor_parallel_size: Count = 1
+    """The number of ranks that each generator's weights are split over. Each rank uses one GPU."""
+    threads: Count | None = None
+    """CPU threads for each generator or rank. By default each gets its share of the physical
+    cores."""
+    enforce_eager: bool = False
+    """Run without CUDA graphs."""
+
+    # ---- The KV cache
+
+    max_model_len: Count | None = None
+    """The context length: the most tokens in a prompt and its answer together. By default it is
+    the model's own."""
+    kv_cache_dtype: types.KvCacheDtype = "auto"
+    """The type of the KV cache. `fp8` holds twice as many tokens, and loses some accuracy."""
+    gpu_memory_utilization: float = Field(default=0.9, gt=0, le=1)
+    """The fraction of a GPU's memory to use for the weights and the KV cache."""
+    block_size: Count = Field(default=16, multiple_of=16)
+    """The number of tokens in a KV cache block. It must be a multiple of 16."""
+    num_blocks: Count | None = None
+    """The number of blocks in the KV cache. By default, on a CPU, the cache takes at most half of
+    the free memory."""
+    disable_prefix_caching: bool = False
+    """Turn the prefix cache off, so that every prompt is computed from its start."""
+
+    # ---- The scheduler and speculative decoding
+
+    max_num_seqs: Count = 256
+    """The most sequences that one generator runs at once."""
+    max_num_batched_tokens: Count | None = None
+    """The most tokens in one step, which is also the chunk size of chunked prefill. By default it
+    is 384 on a CPU and 2048 on a GPU. A lower value shortens the pauses in streams."""
+    max_queued_tokens: Count | None = None
+    """The most prompt tokens that may wait at one generator. Beyond that it answers 429. By
+    default it is 512 times `max_num_batched_tokens`."""
+    disable_speculation: bool = False
+    """Turn speculative decoding off."""
+    draft_model: Name | None = None
+    """A small model with the same tokenizer, which proposes the tokens for speculative decoding."""
+
+    # ---- Admission, streaming and time limits
+
+    max_batch_size: Count = 16
+    """The most new requests that `serve.batch` hands to the engine together. This does not limit
+    the running batch: `max_num_seqs` does."""
+    batch_wait_ms: Milliseconds = 3
+    """How long `serve.batch` waits for more requests. It does not wait if the engine is idle."""
+    warmup_batches: types.Counts = (1, 8, 16)
+    """The batch sizes to run once before the server takes requests."""
+    stream_interval_ms: Milliseconds = 50
+    """How long a stream collects tokens before it sends them as one chunk. An answer's first and
+    last tokens are sent at once."""
+    request_timeout_s: Seconds = Field(default=1800, gt=0)
+    """The time after which an unfinished request ends with an error."""
+    shutdown_grace_s: Seconds = 25
+    """How long `octavo serve` or `octavo route` lets open requests finish after SIGTERM."""
+
+    # ---- Replicas, routing and autoscaling
+
+    min_replicas: int = Field(default=1, ge=0)
+    """The fewest generator replicas. A range such as `1-4` also sets `max_replicas`."""
+    max_replicas: Count | None = None
+    """The most generator replicas. By default it is `min_replicas`, and at least 1."""
+    routing_policy: types.Policy = "cache_aware"
+    """How a generator is chosen for each request."""
+    prefill_replicas: Replicas | None = None
+    """The number of prefill replicas, or a range such as `1-4`. Giving this or `decode_replicas`
+    turns on disaggregated prefill, which does not use `min_replicas`, `max_replicas` or
+    `routing_policy`."""
+    decode_replicas: Replicas | None = None
+    """The number of decode replicas, or a range such as `1-4`. If only one of the two pools is
+    given, the other has 1 replica."""
+    prefill_policy: types.Policy = "round_robin"
+    """How a prefill replica is chosen for each request."""
+    decode_policy: types.Policy = "manual"
+    """How a decode replica is chosen for each request."""
+    ingress_replicas: Replicas | None = None
+    """The number of ingress replicas, or a range such as `1-4`. By default it ranges from 1 to
+    the largest number of generators."""
+    upscale_delay_s: Seconds = 30
+    """How long the load must stay high before the autoscaler adds replicas."""
+    downscale_delay_s: Seconds = 600
+    """How long the load must stay low before the autoscaler removes replicas."""
+    max_surge_percent: int = Field(default=0, ge=0, le=100)
+    """How many extra generators a redeploy starts before it stops old ones, as a percentage."""
+
+    # ---- Accepted so that vLLM's command lines work
+
+    enable_prefix_caching: bool = True
+    """Accepted for vLLM compatibility. Turning it off is the same as `disable_prefix_caching`."""
+    enable_chunked_prefill: bool = True
+    """Accepted for vLLM compatibility. Chunked prefill is always on."""
+    enable_lora: bool = True
+    """Accepted for vLLM compatibility. `lora_modules` is enough to turn LoRA on."""
+    enable_auto_tool_choice: bool = True
+    """Accepted for vLLM compatibility. Automatic tool choice is always on."""
+    tool_call_parser: str | None = None
+    """Accepted for vLLM compatibility, and ignored. The format is read from the chat template."""
+    reasoning_parser: str | None = None
+    """Accepted for vLLM compatibility, and ignored. The format is read from the chat template."""
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.min_replicas > self.most_replicas:
+    def _check_combinations(self) -> Self:
+        """Refuses values that are valid alone, but that contradict each other or cannot be met."""
+        if self.max_replicas and self.min_replicas > self.max_replicas:
             raise ValueError(f"min_replicas ({self.min_replicas}) is above max_replicas")
         if not self.enable_chunked_prefill:
             raise ValueError("enable_chunked_prefill cannot be off; raise max_num_batched_tokens")
         if not self.enable_auto_tool_choice:
             raise ValueError("enable_auto_tool_choice cannot be off; send tool_choice none")
-        if self.ingress_replicas and not self.ingress_replicas.least:
+        if self.ingress_replicas and not self.ingress_replicas.min:
             raise ValueError("ingress_replicas must be at least 1")
         if self.lora_modules and not self.enable_lora:
             raise ValueError("lora_modules is given, but enable_lora is off")
@@ -332,48 +269,60 @@ class Settings(BaseModel):
             raise ValueError("give model or models, not both")
         return self
 
-    @property
-    def note(self) -> str | None:
-        """One line on the settings that were given and have no effect."""
-        names = "tool_call_parser", "reasoning_parser"
-        given = [name for name in names if any(getattr(own, name) for own in self.each_model())]
-        if not given:
-            return None
-        flags = " and ".join("--" + name.replace("_", "-") for name in given)
-        return f"{flags}: not needed, since octavo reads the format from the chat template"
+    # ---- Values that follow from the settings
 
     @property
-    def most_replicas(self) -> int:
-        return self.max_replicas or max(self.min_replicas, 1)
+    def name(self) -> str:
+        """The model's name in the API."""
+        return self.served_model_name or self.model
+
+    @property
+    def note(self) -> str | None:
+        """A line that tells the user which of the given settings have no effect, if any."""
+        models, flags = self.each_model(), []
+        if any(model.tool_call_parser for model in models):
+            flags.append("--tool-call-parser")
+        if any(model.reasoning_parser for model in models):
+            flags.append("--reasoning-parser")
+        reason = "not needed, since octavo reads the format from the chat template"
+        return f"{' and '.join(flags)}: {reason}" if flags else None
 
     @property
     def pools(self) -> list[PoolPlan]:
-        """Requests go to the last."""
+        """The model's one pool of generators, or its prefill pool and then its decode pool.
+
+        Requests are sent to the last pool.
+        """
         if not (self.prefill_replicas or self.decode_replicas):
-            replicas = Range(self.min_replicas, self.most_replicas)
+            max_replicas = self.max_replicas or max(self.min_replicas, 1)
+            replicas = ReplicaRange(self.min_replicas, max_replicas)
             return [PoolPlan("generator", replicas, self.routing_policy)]
         return [
-            PoolPlan("prefill", self.prefill_replicas or Range(1, 1), self.prefill_policy),
-            PoolPlan("decode", self.decode_replicas or Range(1, 1), self.decode_policy),
+            PoolPlan("prefill", self.prefill_replicas or ReplicaRange(1, 1), self.prefill_policy),
+            PoolPlan("decode", self.decode_replicas or ReplicaRange(1, 1), self.decode_policy),
         ]
 
     @property
-    def most_ranks(self) -> int:
-        return self.tensor_parallel_size * sum(pool.replicas.most for pool in self.pools)
+    def max_ranks(self) -> int:
+        """The number of tensor-parallel ranks when every pool is at its largest."""
+        return self.tensor_parallel_size * sum(pool.replicas.max for pool in self.pools)
 
     def each_model(self) -> list["Settings"]:
-        """An entry's own keys go over those that all share."""
+        """Returns the settings of each served model.
+
+        An entry of `models` inherits the top-level settings, and its own keys override them.
+        """
         shared = self.model_dump(exclude_unset=True, exclude=_SERVER_WIDE)
         each: list[Settings] = []
         names: set[str] = set()
         for number, entry in enumerate(self.models, 1):
             try:
-                own = _named(entry)
+                own = normalize_keys(entry, Settings.model_fields)
                 if misplaced := sorted(own.keys() & _SERVER_WIDE):
                     raise StartupError(f"{misplaced[0]} is for the whole server, not for one model")
                 if "model" not in own:
                     raise StartupError("it lacks model")
-                settings = _validated(shared | own, {})
+                settings = _validate(shared | own, {})
                 if settings.name in names:
                     raise StartupError(f"{settings.name!r} is taken; give it a served_model_name")
                 if taken := sorted(names & settings.lora_modules.keys()):
@@ -385,19 +334,17 @@ class Settings(BaseModel):
         return each or [self]
 
     @property
-    def name(self) -> str:
-        return self.served_model_name or self.model
-
-    @property
     def source(self) -> ModelSource:
+        """Where the model's files come from."""
         own = self.model_dump(include={"revision", "trust_remote_code", "onnx_file"})
         return replace(self.source_of(self.model), **own)
 
     def source_of(self, model: str) -> ModelSource:
-        """Of an adapter, a draft model or an embedding model."""
+        """Returns where the files of an adapter, a draft model or an embedding model come from."""
         return ModelSource(model, None, self.download_dir, self.local_files_only)
 
     def engine_config(self, **resolved: Any) -> EngineConfig:
+        """Returns the settings that the engine has fields for. `resolved` overrides any of them."""
         shared = self.model_dump(include=set(EngineConfig.__dataclass_fields__))
         shared["disable_prefix_caching"] |= not self.enable_prefix_caching
         shared["source"] = self.source
@@ -407,62 +354,24 @@ class Settings(BaseModel):
 
 
 def read_settings(given: Mapping[str, Any], environ: Mapping[str, str] = os.environ) -> Settings:
-    values = _named(given)
-    origins = {}
-    for name, variables in VARIABLES.items():
-        for variable in variables:
-            listed = name == "model" and values.get("models")
-            if name not in values and not listed and environ.get(variable):
-                values[name], origins[name] = environ[variable], f" (from {variable})"
-    return _validated(values, origins)
+    """Validates flags or config keys. Environment variables fill in some that are not given.
+
+    Raises a `StartupError` whose one line names the first mistake.
+    """
+    values = normalize_keys(given, Settings.model_fields)
+    variables = fallback_variables(values, environ)
+    values |= {name: environ[variable] for name, variable in variables.items()}
+    return _validate(values, variables)
 
 
-def _validated(values: dict[str, Any], origins: Mapping[str, str]) -> Settings:
+def _validate(values: dict[str, Any], variables: Mapping[str, str]) -> Settings:
+    """Builds the settings. An error also names the variable, if the bad value came from one."""
     try:
         return Settings(**values)
     except ValidationError as error:
         problem = error.errors()[0]
         message = problem["msg"].removeprefix("Value error, ")
         if place := [str(part) for part in problem["loc"]]:
-            name = ".".join(place) + origins.get(place[0], "")
-            message = f"setting {name} is {problem['input']!r}: {message}"
+            origin = f" (from {variables[place[0]]})" if place[0] in variables else ""
+            message = f"setting {'.'.join(place)}{origin} is {problem['input']!r}: {message}"
         raise StartupError(message) from None
-
-
-def _named(given: Mapping[str, Any]) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for key, value in given.items():
-        name = str(key).lstrip("-").replace("-", "_")
-        if name not in Settings.model_fields:
-            raise StartupError(_unknown(str(key), name))
-        if name in values:
-            raise StartupError(f"setting {name} is given twice")
-        if value is None and name.endswith("_key_file"):
-            raise StartupError(f"{name} has no value: give it a file, or leave it out")
-        if value is not None:
-            check_yaml_number(name, value)
-            values[name] = value
-    return _with_replica_range(values)
-
-
-def _with_replica_range(values: dict[str, Any]) -> dict[str, Any]:
-    """Turns a range under `min_replicas` into it and `max_replicas`."""
-    given = values.get("min_replicas")
-    if not isinstance(given, str | list) or str(given).strip().isdecimal():
-        return values
-    try:
-        least, most = read_range(given)
-    except ValueError as error:
-        raise StartupError(f"setting min_replicas is {given!r}: {error}") from None
-    if str(values.get("max_replicas", most)) != str(most):
-        raise StartupError(f"min_replicas is the range {given!r}, so leave max_replicas out")
-    return values | {"min_replicas": least, "max_replicas": most}
-
-
-def _unknown(key: str, name: str) -> str:
-    if name in ("host", "port"):
-        return f"{name} belongs under http_options, not under args"
-    if name == "api_key":
-        return "Ray logs args, so api_key cannot be there: use api_key_file or OCTAVO_API_KEY"
-    nearest = difflib.get_close_matches(name.lower(), Settings.model_fields, n=1, cutoff=0)[0]
-    return f"unknown setting {key!r}; the nearest is {nearest!r}"

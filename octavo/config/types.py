@@ -1,40 +1,54 @@
-"""The types of settings, each with the spellings that flags and YAML give it."""
+"""Defines the types of settings, which accept the spellings that flags and YAML give a value.
+
+The types are at the end of the file. Each function before them turns a raw value into what
+pydantic then validates.
+"""
 
 import json
 import re
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
 from octavo.config.exposure import host_name
-from octavo.errors import StartupError
+from octavo.routing.policies import PolicyName
 
-_LIKELY_MAX_REPLICAS = 16
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+# vLLM has users name a checkpoint's format. Here it is read from the checkpoint.
+_STORED_FP8 = dict.fromkeys(["compressed-tensors", "fbgemm_fp8", "modelopt"], "fp8")
+_BITSANDBYTES = {"bitsandbytes": "nf4", "bnb_int8": "bnb-int8"}
 
 
-def from_json(value: object) -> object:
+def _from_json(value: object) -> object:
     return json.loads(value) if isinstance(value, str) else value
 
 
-def number_list(value: object) -> object:
+def _as_list(value: object) -> list[object]:
+    """Wraps a single value in a list. False, which is YAML's `no` and `off`, is the empty list."""
+    if isinstance(value, list | tuple):
+        return list(value)
+    return [] if value is False else [value]
+
+
+def _number_list(value: object) -> object:
+    """Reads one number, a list, or text with commas."""
     if isinstance(value, str):
         return value.strip("[]").replace(",", " ").split()
-    return [] if value is False else [value] if isinstance(value, int) else value
+    return _as_list(value) if isinstance(value, int) else value
 
 
 def _texts(value: object) -> list[str]:
-    """A list, or one as JSON or with commas."""
+    """Reads one name, a list, a list as JSON, or text with commas."""
     if isinstance(value, str) and value.startswith("["):
         value = json.loads(value)
-    entries = value if isinstance(value, list | tuple) else [] if value is False else [value]
+    entries = _as_list(value)
     if not all(isinstance(entry, str) for entry in entries):
         raise ValueError("a list of names is needed")
     return " ".join(map(str, entries)).replace(",", " ").split()
 
 
-def origin_list(value: object) -> list[str]:
-    """Each entry as a browser would send it. One with no scheme means both http and https."""
+def _origin_list(value: object) -> list[str]:
+    """Spells each origin as a browser sends it. One with no scheme means both http and https."""
     origins = []
     for entry in _texts(value):
         scheme, _, rest = entry.lower().rpartition("://")
@@ -49,8 +63,8 @@ def origin_list(value: object) -> list[str]:
     return origins
 
 
-def host_list(value: object) -> list[str]:
-    """Of a URL or `HOST:PORT`, only the name counts."""
+def _host_list(value: object) -> list[str]:
+    """Keeps only the host name of each URL or `HOST:PORT`. `.DOMAIN` means `*.DOMAIN`."""
     names = [re.sub(r"^\.", "*.", host_name(entry)) for entry in _texts(value)]
     if not all(re.fullmatch(r"\*|(\*\.)?[^*]+", name) for name in names):
         raise ValueError("each entry must be a host's name, *.DOMAIN or *")
@@ -58,22 +72,25 @@ def host_list(value: object) -> list[str]:
 
 
 def _not_bool(value: object) -> object:
+    """Refuses YAML's `yes` and `no`, which pydantic would take for 1 and 0."""
     if isinstance(value, bool):
         raise ValueError("a number is needed")
     return value
 
 
-def words(**synonyms: str) -> BeforeValidator:
-    """YAML reads `no` and `off` as False, which arrives here as "false"."""
+def _synonyms(**synonyms: str) -> BeforeValidator:
+    """Lower-cases a word and replaces a synonym. YAML's `no` and `off` arrive as "false"."""
     return BeforeValidator(lambda value: synonyms.get(word := str(value).lower(), word))
 
 
-class Range(NamedTuple):
-    least: int
-    most: int
+class ReplicaRange(NamedTuple):
+    """The bounds, both included, between which a deployment autoscales."""
+
+    min: int
+    max: int
 
 
-def read_range(value: object) -> Range:
+def read_range(value: object) -> ReplicaRange:
     """Reads a count, or a range as `1-4`, `1..4`, `1:4` or `[1, 4]`."""
     ends = value if isinstance(value, list | tuple) else re.split(r"-|\.\.|:", str(value))
     counts = [str(end).strip() for end in ends]
@@ -81,45 +98,27 @@ def read_range(value: object) -> Range:
         raise ValueError("a count or a range such as 1-4 is needed")
     if int(counts[-1]) < max(int(counts[0]), 1):
         raise ValueError("the most must be at least 1, and no less than the fewest")
-    return Range(int(counts[0]), int(counts[-1]))
+    return ReplicaRange(int(counts[0]), int(counts[-1]))
 
 
-def check_yaml_number(name: str, value: object) -> None:
-    """Refuses a number that YAML may have made of something else. Flags arrive as text."""
-    if name == "revision" and type(value) is float:
-        raise StartupError(f"revision is {value}: put it in quotes, since YAML reads 1.10 as 1.1")
-    if isinstance(value, list) and len(value) == 1:
-        value = value[0]
-    if not (name.endswith("_replicas") and type(value) is int):
-        return
-    least, most = divmod(value, 60)  # YAML reads 1:4 in base 60
-    # A high limit on autoscaling is often meant, so only a likely range is refused there.
-    if least >= 1 and (name != "max_replicas" or least <= most <= _LIKELY_MAX_REPLICAS):
-        key = "min_replicas" if name == "max_replicas" else name
-        raise StartupError(
-            f"{name} is {value}, which is also how YAML reads {least}:{most}. "
-            f"For a range write {key}: {min(least, most)}-{max(least, most)}, "
-            f'and for the count use quotes: "{value}"'
-        )
-
-
-def model_entries(value: object) -> object:
-    if isinstance(value := from_json(value), list):
+def _model_entries(value: object) -> object:
+    """Reads a list in which a bare name stands for `{"model": name}`."""
+    value = _from_json(value)
+    if isinstance(value, list):
         return [{"model": entry} if isinstance(entry, str) else entry for entry in value]
     return value
 
 
-def adapter_paths(value: object) -> object:
-    """A mapping, or vLLM's forms: `NAME=PATH` and `{"name": ..., "path": ...}`, one or a list."""
+def _adapter_paths(value: object) -> object:
+    """Reads a mapping, or one or more of vLLM's `NAME=PATH` and `{"name": ..., "path": ...}`."""
     if isinstance(value, str):
         text = value.strip()
-        value = (
-            json.loads(text) if text.startswith(("{", "[")) else re.split(r"[, ]+(?=\S+=)", text)
-        )
+        is_json = text.startswith(("{", "["))
+        value = json.loads(text) if is_json else re.split(r"[, ]+(?=\S+=)", text)
     if isinstance(value, dict) and not {"name", "path"} <= value.keys():
         return value
     named: dict[object, object] = {}
-    for entry in value if isinstance(value, list | tuple) else [] if value is False else [value]:
+    for entry in _as_list(value):
         if isinstance(entry, dict):
             name, path = str(entry.get("name") or ""), entry.get("path")
         else:
@@ -132,9 +131,29 @@ def adapter_paths(value: object) -> object:
     return named
 
 
-Replicas = Annotated[Range, BeforeValidator(read_range)]
-Seconds = Annotated[float, BeforeValidator(_not_bool), Field(ge=0, le=1e7)]
-POLICY = BeforeValidator(lambda value: str(value).lower().replace("-", "_"))
-Count = Annotated[int, BeforeValidator(_not_bool), Field(ge=1)]
 Name = Annotated[str, Field(min_length=1)]
+Count = Annotated[int, BeforeValidator(_not_bool), Field(ge=1)]
+Seconds = Annotated[float, BeforeValidator(_not_bool), Field(ge=0, le=1e7)]
 Milliseconds = Annotated[float, Field(ge=0, le=60_000)]
+Replicas = Annotated[ReplicaRange, BeforeValidator(read_range)]
+
+FROM_JSON = BeforeValidator(_from_json)
+JsonObject = Annotated[dict[str, Any], FROM_JSON]
+Counts = Annotated[tuple[Count, ...], BeforeValidator(_number_list)]
+Hosts = Annotated[tuple[str, ...], BeforeValidator(_host_list)]
+Origins = Annotated[tuple[str, ...], BeforeValidator(_origin_list)]
+ModelEntries = Annotated[tuple[dict[str, Any], ...], BeforeValidator(_model_entries)]
+AdapterPaths = Annotated[dict[Name, Name], BeforeValidator(_adapter_paths)]
+
+Policy = Annotated[PolicyName, BeforeValidator(lambda name: str(name).lower().replace("-", "_"))]
+Backend = Annotated[Literal["auto", "native", "transformers", "onnx"], _synonyms()]
+Device = Annotated[Literal["auto", "cpu", "cuda"], _synonyms(gpu="cuda", **{"cuda:0": "cuda"})]
+KvCacheDtype = Annotated[Literal["auto", "fp8"], _synonyms(fp8_e4m3="fp8")]
+Quantization = Annotated[
+    Literal["fp8", "int8", "none", "nf4", "fp4", "bnb-int8"],
+    _synonyms(false="none", no="none", off="none", **_STORED_FP8, **_BITSANDBYTES),
+]
+Dtype = Annotated[
+    Literal["auto", "bfloat16", "float16", "float32"],
+    _synonyms(bf16="bfloat16", fp16="float16", half="float16", fp32="float32", float="float32"),
+]

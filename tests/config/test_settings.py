@@ -1,3 +1,5 @@
+"""Settings as users write them in YAML, flags and the environment."""
+
 import contextlib
 import itertools
 import json
