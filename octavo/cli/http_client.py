@@ -1,7 +1,5 @@
-"""A server, as its clients reach it."""
+"""The HTTP client that `octavo chat`, `octavo batch` and `octavo bench` share."""
 
-import contextlib
-from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,26 +10,28 @@ from octavo.errors import StartupError, one_line
 
 @dataclass(frozen=True)
 class Server:
+    """The address and the API key of an OpenAI-compatible server."""
+
     address: str
     key: str | None = field(default=None, repr=False)
 
     def url(self, path: str) -> str:
+        """Returns the URL of a path. The address may lack its scheme, and may end in `/v1`."""
         base = self.address if "://" in self.address else f"http://{self.address}"
         return base.rstrip("/").removesuffix("/v1") + path
 
-    @contextlib.asynccontextmanager
-    async def session(self, reuse: bool = True) -> AsyncIterator[aiohttp.ClientSession]:
+    def session(self, reuse: bool = True) -> aiohttp.ClientSession:
+        """Returns a session with no limit on connections. `reuse` keeps idle ones for a moment."""
         idle: Any = {"keepalive_timeout": 2} if reuse else {"force_close": True}
-        async with aiohttp.ClientSession(
+        return aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {self.key}"} if self.key else None,
             connector=aiohttp.TCPConnector(limit=0, **idle),
             timeout=aiohttp.ClientTimeout(sock_connect=30),
             read_bufsize=1 << 20,
-        ) as session:
-            yield session
+        )
 
     async def first_model(self) -> str:
-        """Also shows that the address and the key are right."""
+        """Returns the id of the server's first model, which also checks the address and the key."""
         url = self.url("/v1/models")
         try:
             async with self.session() as session, session.get(url) as response:
@@ -44,7 +44,7 @@ class Server:
 
 
 def error_of(body: Any) -> tuple[str | None, str]:
-    """The code and the message of an error's body."""
+    """Returns the code and the message of an error response, in OpenAI's form or any other."""
     error = body.get("error") if isinstance(body, dict) else None
     if isinstance(error, dict):
         return error.get("code"), str(error.get("message"))

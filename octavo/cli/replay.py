@@ -1,4 +1,4 @@
-"""Hands out the page with a recording in it: from a small server, or as a file."""
+"""`octavo replay`: serves the web page with a recording in it, or writes that page to a file."""
 
 import socket
 import socketserver
@@ -7,17 +7,51 @@ import urllib.parse
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from octavo.config.exposure import is_allowed_host
+from typer import Argument, Option
+
+from octavo.cli import options
+from octavo.cli.startup import http_url
+from octavo.config.exposure import is_allowed_host, is_loopback
+from octavo.config.settings import read_settings
 from octavo.errors import StartupError
-from octavo.web.page import Page
+from octavo.web import recording
+from octavo.web.page import Page, render
 
-_OURS = b'<meta name="generator" content="octavo">'
+_EXPORT_MARK = b'<meta name="generator" content="octavo">'
+
+
+def replay(
+    file: Annotated[Path, Argument(metavar="FILE", help="A recording, as written by --record.")],
+    host: options.Host = "127.0.0.1",
+    port: options.Port = 8001,
+    folder: Annotated[
+        Path | None, Option("--export", metavar="DIR", help="Write a page that needs no server.")
+    ] = None,
+    allow_unauthenticated: Annotated[
+        bool, Option("--allow-unauthenticated", help="Allow an address other than loopback.")
+    ] = False,
+    allowed_hosts: Annotated[str | None, Option(help="Domain names to answer to: A,B.")] = None,
+) -> None:
+    """Play a recording in the browser."""
+    page = render(recording.pack(file))
+    if folder:
+        print(f"Wrote {export(page, folder)}")
+        return
+    if not (is_loopback(host) or allow_unauthenticated):
+        raise StartupError(
+            f"anyone who reaches {host} could read the recording: "
+            "give --allow-unauthenticated if that is meant"
+        )
+    hosts = read_settings({"allowed_hosts": allowed_hosts}, environ={}).allowed_hosts
+    with ReplayServer(page, host, port, (*hosts, host.lower())) as server:
+        print(f"The replay is at {server.url}", flush=True)
+        server.serve_forever()
 
 
 def export(page: Page, folder: Path) -> Path:
-    """Writes one file, and replaces none but an earlier export."""
+    """Writes the page as `folder/index.html`, which may replace only an earlier export."""
     index = folder / "index.html"
     try:
         if index.is_symlink() or (index.exists() and not _is_export(index)):
@@ -31,10 +65,12 @@ def export(page: Page, folder: Path) -> Path:
 
 def _is_export(index: Path) -> bool:
     with index.open("rb") as file:
-        return _OURS in file.read(200)
+        return _EXPORT_MARK in file.read(200)
 
 
 class ReplayServer(socketserver.ThreadingTCPServer):
+    """An HTTP server that has one page, at `/`."""
+
     allow_reuse_address = daemon_threads = True
 
     def __init__(
@@ -47,7 +83,7 @@ class ReplayServer(socketserver.ThreadingTCPServer):
             super().__init__((host, port), _Handler)
         except OSError as error:
             raise StartupError(f"cannot listen on {host} port {port}: {error.strerror}") from error
-        self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.server_address[1]}/"
+        self.url = http_url(host, self.server_address[1]) + "/"
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         if not isinstance(sys.exception(), ConnectionError):  # a browser may leave at any time
@@ -55,6 +91,8 @@ class ReplayServer(socketserver.ThreadingTCPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """Answers one request to a `ReplayServer`."""
+
     server: ReplayServer
     timeout = 60
 
@@ -73,4 +111,4 @@ class _Handler(BaseHTTPRequestHandler):
         return None
 
     def log_message(self, format: str, *args: Any) -> None:
-        """One page is not worth a log."""
+        """Logs nothing, in place of the base class's line for each request."""

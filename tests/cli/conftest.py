@@ -1,3 +1,5 @@
+"""A stand-in server for the client commands."""
+
 import http.server
 import json
 import threading

@@ -12,9 +12,9 @@ from aiohttp.test_utils import TestServer
 from typer.testing import CliRunner
 
 from octavo.cli.bench.driver import Target, Trace, drive
-from octavo.cli.bench.figures import Figures, Spread
+from octavo.cli.bench.metrics import Percentiles, RunMetrics
 from octavo.cli.bench.run import plan
-from octavo.cli.bench.workloads import WORDS, Job, Load, text_of
+from octavo.cli.bench.workloads import WORDS, BenchRequest, Load, random_text
 from octavo.cli.http_client import Server
 from octavo.cli.main import app
 from octavo.errors import StartupError
@@ -47,24 +47,27 @@ def test_the_table_the_report_and_the_plot_are_of_what_was_served(
     assert (tmp_path / plot).read_bytes().startswith(magic)
 
 
-def test_figures_leave_failures_out_and_share_a_chunks_wait_among_its_tokens():
-    job = Job("", 11)
-    traces = [Trace(job, 0, [1, 1.5, 3], 11, 7, 3), Trace(job, 1, [4], 1, 7, 4)]
-    found = Figures.of("chat", None, [*traces, Trace(job, 0, [0.1], error="lost")])
+def test_metrics_leave_failures_out_and_share_a_chunks_wait_among_its_tokens():
+    request = BenchRequest("", 11)
+    traces = [Trace(request, 0, [1, 1.5, 3], 11, 7, 3), Trace(request, 1, [4], 1, 7, 4)]
+    found = RunMetrics.of("chat", None, [*traces, Trace(request, 0, [0.1], error="lost")])
     assert (found.failed, found.first_error, found.cut_short) == (1, "lost", 1)
     assert (found.output_tokens_per_second, found.requests_per_second) == (3, 0.5)
-    assert found.first_token_ms == Spread(2000, 2980)
-    assert (found.between_tokens_ms, found.between_chunks_ms.median) == (Spread(200, 200), 1000)
+    assert found.first_token_ms == Percentiles(2000, 2980)
+    assert (found.between_tokens_ms, found.between_chunks_ms.median) == (
+        Percentiles(200, 200),
+        1000,
+    )
 
 
-def test_a_sweep_keeps_its_rate_and_lengths_and_draws_new_words(tokenizer):
+def test_a_sweep_keeps_its_rate_and_lengths_and_samples_new_words(tokenizer):
     (first,), (second,) = (plan([], ["20"], None, None) for _ in range(2))
-    times = [job.due for job in first.load.jobs]
+    times = [request.due for request in first.load.requests]
     assert len(times) == first.load.streams == 600 and times[-1] == pytest.approx(30, rel=0.15)
     assert statistics.stdev(b - a for a, b in itertools.pairwise(times)) > 0.03
-    for one, other in zip(first.load.jobs, second.load.jobs, strict=True):
+    for one, other in zip(first.load.requests, second.load.requests, strict=True):
         assert one.text != other.text and len(one.text.split()) == len(other.text.split())
-    assert len(tokenizer.encode(text_of(2000, random.Random(0)))) == 2000 and len(WORDS) > 100
+    assert len(tokenizer.encode(random_text(2000, random.Random(0)))) == 2000 and len(WORDS) > 100
 
 
 def test_other_servers_streams_are_read_and_broken_ones_are_failures():
@@ -90,11 +93,11 @@ def test_other_servers_streams_are_read_and_broken_ones_are_failures():
         application.router.add_post("/v1/completions", answer)
         async with TestServer(application) as server:
             target = Target(Server(str(server.make_url(""))), {"ignore_eos": None})
-            return await drive(target, Load(1, [Job(text, 2) for text in [*streams, ""]]))
+            return await drive(target, Load(1, [BenchRequest(text, 2) for text in [*streams, ""]]))
 
     fine, *broken = asyncio.run(main())
     assert (fine.error, len(fine.arrivals), fine.tokens) == (None, 1, 2)
-    assert all((trace.job.text or "status 502") in trace.error for trace in broken)
+    assert all((trace.request.text or "status 502") in trace.error for trace in broken)
 
 
 @pytest.mark.parametrize(

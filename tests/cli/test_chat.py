@@ -1,4 +1,4 @@
-"""`octavo chat`."""
+"""`octavo chat`: how it reads turns, and what it prints."""
 
 import io
 import subprocess
@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from typer.testing import CliRunner
 
-from octavo.cli.chat import converse
+from octavo.cli.chat.conversation import converse
 from octavo.cli.http_client import Server
 from octavo.cli.main import app
 from tests.support.cli import octavo

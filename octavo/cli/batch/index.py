@@ -95,6 +95,7 @@ class Index:
         self.add_output(answer.key, answer.request_hash, span)
 
     def add_output(self, key: str, request_hash: str | None, span: Span) -> None:
+        """Records where a row's output line is, in place of any earlier one."""
         query = "INSERT OR REPLACE INTO output VALUES (?, ?, ?, ?, ?)"
         self._database.execute(query, [key, request_hash, *span])
 
@@ -135,9 +136,11 @@ class Index:
         )
 
     def count_without_row(self) -> int:
+        """Counts the answers whose custom_id is not in the input."""
         return self._count("SELECT count(*) FROM output WHERE key NOT IN (SELECT key FROM input)")
 
     def count_moved(self) -> int:
+        """Counts the answers whose row is now on another line of the input."""
         return self._count("SELECT count(new_line) FROM output")
 
     def count_outdated(self) -> int:

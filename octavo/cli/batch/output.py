@@ -50,9 +50,8 @@ class OutputFile:
             while unwritten:
                 unwritten = unwritten[self._file.write(unwritten) :]
         except OSError:
-            self.truncate(
-                end
-            )  # another answer may yet be appended, and must not follow half a line
+            # Another answer may yet be appended, and must not follow half a line.
+            self.truncate(end)
             raise
         return Span(end + len(separator), len(text))
 
@@ -77,6 +76,7 @@ class OutputFile:
         return archive
 
     def _copy(self, spans: Iterable[Span], target: BinaryIO) -> None:
+        """Writes the given lines of the output to `target`, and syncs it to disk."""
         with contextlib.suppress(PermissionError):  # some file systems have no modes
             shutil.copymode(self._path, target.name)
         with open(target.fileno(), "ab", closefd=False) as file:
@@ -94,6 +94,7 @@ class OutputFile:
 
 
 def _open_locked(path: Path) -> BinaryIO:
+    """Opens a file for appending, with a lock that keeps other runs out."""
     file = path.open("a+b", buffering=0)
     with contextlib.suppress(BlockingIOError):
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,7 +1,6 @@
 """Brings the output of earlier runs into line with the current input."""
 
 import json
-from collections.abc import Callable
 
 import pydantic_core
 
@@ -9,12 +8,13 @@ from octavo.cli.batch.ids import ID_PREFIX, row_key, split_id
 from octavo.cli.batch.index import Index, SavedAnswer, Span
 from octavo.cli.batch.jsonl import Json, Line
 from octavo.cli.batch.output import OutputFile
+from octavo.cli.terminal import warn
 from octavo.errors import StartupError
 
 _OPENING = f'{{"id": "{ID_PREFIX}'  # how each line starts when it is written
 
 
-def resume(output: OutputFile, index: Index, warn: Callable[[str], None]) -> None:
+def resume(output: OutputFile, index: Index) -> None:
     """Leaves only current answers in the output, and records them in the index.
 
     Error lines are dropped, so that their rows are tried again. Outdated answers are moved to
@@ -23,10 +23,8 @@ def resume(output: OutputFile, index: Index, warn: Callable[[str], None]) -> Non
     errors = _index_answers(output, index)
     outdated = index.count_outdated()
     if errors or outdated or index.count_moved():
-        archive = output.rewrite(
-            index.current_spans(), index.outdated_spans() if outdated else None
-        )
-        if archive:
+        archived = index.outdated_spans() if outdated else None
+        if archive := output.rewrite(index.current_spans(), archived):
             warn(
                 f"moved {outdated} answer(s) to {archive}: they are duplicates, or their row, "
                 "the model or --max-tokens has changed"

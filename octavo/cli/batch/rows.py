@@ -72,6 +72,7 @@ class RowParser:
         return Row(line.number, key, labels, request, path, body)
 
     def _claim(self, custom_id: object) -> str:
+        """Returns the row key for a custom_id. Refuses one that an earlier row has."""
         if type(custom_id) not in (str, int):
             raise ValueError("custom_id should be a string or an integer")
         if self._occurrence(key := row_key(custom_id)) > 1:
@@ -79,6 +80,7 @@ class RowParser:
         return key
 
     def _with_defaults(self, path: str, body: Json) -> Json:
+        """Returns the body with streaming off, and the priority, model and limit filled in."""
         model, max_tokens = self._defaults
         added: Json = {"stream": False}
         if body.get("priority") is None:

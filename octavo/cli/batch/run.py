@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,10 +13,8 @@ from octavo.cli.batch.resume import resume
 from octavo.cli.batch.rows import Defaults, Row, RowParser
 from octavo.cli.batch.send import send_all
 from octavo.cli.http_client import Server
-from octavo.cli.terminal import brief
+from octavo.cli.terminal import OnProgress, brief, warn
 from octavo.errors import StartupError, one_line
-
-EXIT_ROWS_FAILED = 3  # 1 is for a run that stopped, and 2 for a wrong command line
 
 
 class Totals(NamedTuple):
@@ -33,8 +30,7 @@ def run_batch(
     out: Path,
     defaults: Defaults,
     concurrency: int,
-    progress: Callable[[int, int], None],
-    warn: Callable[[str], None],
+    progress: OnProgress,
 ) -> Totals:
     """Gives each row of `source` one line in `out`, and sends only those that lack an answer."""
     with Index.temporary() as index:
@@ -51,8 +47,8 @@ def run_batch(
                     # More likely a failed export than a wish to move every answer out.
                     warn(f"{source} is empty")
                     return Totals(0, 0)
-                resume(output, index, warn)
-                return _send_pending(server, output, index, concurrency, progress, warn)
+                resume(output, index)
+                return _send_pending(server, output, index, concurrency, progress)
         except OSError as error:
             raise StartupError(
                 f"cannot write {out}: {one_line(error)}. Fix that and run the same command again"
@@ -72,13 +68,9 @@ def _read_input(source: Path, parser: RowParser, index: Index) -> None:
 
 
 def _send_pending(
-    server: Server,
-    output: OutputFile,
-    index: Index,
-    concurrency: int,
-    progress: Callable[[int, int], None],
-    warn: Callable[[str], None],
+    server: Server, output: OutputFile, index: Index, concurrency: int, progress: OnProgress
 ) -> Totals:
+    """Sends the rows that have no output line, then puts the output in the input's order."""
     done, total, errors = index.count_answered(), index.count_rows(), ErrorSummary()
 
     def record(row: Row, line: Json) -> None:
@@ -89,7 +81,8 @@ def _send_pending(
         done += 1
         progress(done, total)
 
-    if any_pending := done < total:
+    any_pending = done < total
+    if any_pending:
         progress(done, total)
         try:
             asyncio.run(send_all(server, index.pending_rows(), concurrency, record))

@@ -56,7 +56,8 @@ async def _send(server: Server, session: aiohttp.ClientSession, row: Row) -> Jso
             continue
         if status in (502, 503, 504):
             await _wait_for_health(server, session)
-            if (lost := lost + 1) < _MAX_ATTEMPTS:
+            lost += 1
+            if lost < _MAX_ATTEMPTS:
                 continue
         with contextlib.suppress(ValueError):
             body = json.loads(body)
@@ -64,9 +65,8 @@ async def _send(server: Server, session: aiohttp.ClientSession, row: Row) -> Jso
         if status != 200 or not isinstance(body, dict):
             code, message = error_of(body)
             error = {"code": code or str(status), "message": message}
-        return row.output_line(
-            {"status_code": status, "request_id": request_id, "body": body}, error
-        )
+        reply = {"status_code": status, "request_id": request_id, "body": body}
+        return row.output_line(reply, error)
 
 
 async def _wait_for_health(server: Server, session: aiohttp.ClientSession) -> None:

@@ -1,4 +1,4 @@
-"""The workloads, and the requests that are drawn from them."""
+"""Defines the benchmark workloads, and samples random requests from them."""
 
 import itertools
 import random
@@ -19,13 +19,13 @@ WORDS = _COMMON.split()
 
 @dataclass(frozen=True)
 class Workload:
-    """Each stream sends its next request as soon as its last one ends."""
+    """The shape of a load. Each stream sends its next request as soon as its last one ends."""
 
-    streams: int
+    streams: int  # the concurrency
     requests: int
-    prompt: tuple[int, int]  # tokens, least and most
+    prompt: tuple[int, int]  # the minimum and maximum length, in tokens
     output: tuple[int, int]
-    shared: int = 0  # tokens before each prompt that all have in common
+    shared: int = 0  # the length of a prefix that all prompts have in common, on top of `prompt`
 
 
 WORKLOADS = {
@@ -38,40 +38,45 @@ WARM_UP = Workload(streams=16, requests=16, prompt=(16, 64), output=(8, 16))
 
 
 @dataclass(frozen=True)
-class Job:
+class BenchRequest:
+    """One request to send."""
+
     text: str
     max_tokens: int
-    ids: list[int] = field(default_factory=list)  # for a contestant that takes no text
+    ids: list[int] = field(default_factory=list)  # the text's token ids, for a bare engine
     due: float = 0.0  # seconds from the start, before which it is not sent
 
 
 @dataclass(frozen=True)
 class Load:
+    """The requests of one run, and how many of them may be open at once."""
+
     streams: int
-    jobs: list[Job]
+    requests: list[BenchRequest]
 
 
-def text_of(count: int, rng: random.Random, words: Sequence[str] = WORDS) -> str:
+def random_text(count: int, rng: random.Random, words: Sequence[str] = WORDS) -> str:
+    """Returns `count` random words, which is as many tokens."""
     return "".join(f" {word}" for word in rng.choices(words, k=count))
 
 
-def draw(
+def sample_load(
     workload: Workload,
     rng: random.Random,
     words: Sequence[str] = WORDS,
     rate: float | None = None,
     lengths: random.Random | None = None,
 ) -> Load:
-    """With a `rate`, requests arrive at random, so many a second, however slow the answers are."""
-    shared, count = text_of(workload.shared, rng, words), workload.requests
+    """Samples a workload's requests. `rng` picks the words, and `lengths`, if given, the rest.
+
+    With a `rate`, requests arrive as a Poisson process of so many a second, however slow the
+    answers are.
+    """
+    shared, count = random_text(workload.shared, rng, words), workload.requests
     lengths = lengths or rng
     gaps = [lengths.expovariate(rate) if rate else 0.0 for _ in range(count - 1)]
-    jobs = [
-        Job(
-            shared + text_of(lengths.randint(*workload.prompt), rng, words),
-            lengths.randint(*workload.output),
-            due=due,
-        )
-        for due in itertools.accumulate(gaps, initial=0.0)
-    ]
-    return Load(count if rate else workload.streams, jobs)
+    requests = []
+    for due in itertools.accumulate(gaps, initial=0.0):
+        text = shared + random_text(lengths.randint(*workload.prompt), rng, words)
+        requests.append(BenchRequest(text, lengths.randint(*workload.output), due=due))
+    return Load(count if rate else workload.streams, requests)

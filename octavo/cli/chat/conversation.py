@@ -1,4 +1,4 @@
-"""`octavo chat`: a conversation in the terminal."""
+"""Runs the conversation of `octavo chat`: keeps its history, and streams each answer."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ from typing import Any
 
 import aiohttp
 
-from octavo.cli import chat_input
+from octavo.cli.chat import user_input
 from octavo.cli.http_client import Server, error_of
 from octavo.cli.terminal import brief, without_controls
 from octavo.cli.text_input import BOM, require_utf8
@@ -34,21 +34,19 @@ def converse(
     line of standard input is a turn.
     """
     system, prompt = _argument(system, "--system"), _argument(prompt, "the prompt")
-    served = asyncio.run(server.first_model())
-    options = {"model": served} | {
-        key: value for key, value in options.items() if value is not None
-    }
+    given = {name: value for name, value in options.items() if value is not None}
+    options = {"model": asyncio.run(server.first_model())} | given
     if all_input:
-        prompt = chat_input.with_all_input(prompt)
-    elif prompt is not None and chat_input.input_is_redirected():
+        prompt = user_input.with_all_input(prompt)
+    elif prompt is not None and user_input.input_is_redirected():
         _note("standard input is not sent with a prompt unless you add --stdin")
     interactive = prompt is None and sys.stdin.isatty()
     turns: Iterable[str]
     if interactive:
         _show(f"{options['model']}. /clear starts anew, Ctrl-C stops an answer, Ctrl-D leaves.\n")
-        turns = chat_input.typed_turns()
+        turns = user_input.typed_turns()
     else:
-        turns = chat_input.piped_turns() if prompt is None else [prompt]
+        turns = user_input.piped_turns() if prompt is None else [prompt]
     opening = [{"role": "system", "content": system}] if system else []
     history = list(opening)
     for turn in turns:
@@ -118,6 +116,7 @@ async def _stream(server: Server, body: dict[str, Any], pieces: list[str]) -> st
 
 
 def _note(message: str) -> None:
+    """Prints a remark of octavo's own, apart from the answer."""
     _show(f"octavo: {message}\n", aside=True)
 
 

@@ -1,0 +1,1 @@
+"""`octavo chat`: a conversation with a running server, in the terminal."""

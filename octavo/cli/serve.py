@@ -1,0 +1,82 @@
+"""`octavo serve`: checks the settings, downloads the model, and serves it on a local Ray."""
+
+import contextlib
+import signal
+import sys
+from typing import Annotated, Any
+
+from typer import Argument
+
+from deployments import local_cluster
+from octavo.cli import options, startup
+from octavo.cli.terminal import progress_bar, warn
+from octavo.config.embedding_model import resolve_embedding
+from octavo.config.flags import with_setting_flags
+from octavo.config.served_model import resolve
+from octavo.config.settings import Settings, read_settings
+from octavo.engine.config import KERNELS_NEED
+from octavo.errors import StartupError
+from octavo.models.lora.config import adapter_weights
+from octavo.observability.files import prepare, prepare_recording
+
+
+@with_setting_flags(*Settings.model_fields)
+def serve(
+    name: Annotated[str | None, Argument(metavar="MODEL", help="A hub id or a folder.")] = None,
+    host: options.Host = "127.0.0.1",
+    port: options.Port = 8000,
+    api_key: options.ServerKey = None,
+    **flags: Any,
+) -> None:
+    """Serve a model to OpenAI clients, on a local Ray instance."""
+    # Ctrl-C ends the process at once: there is nothing to clean up yet, and Python's own handler
+    # would wait for a download's threads.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if name and flags["model"] not in (None, name):
+        raise StartupError(f"two models are given: {name!r} and --model {flags['model']!r}")
+    if api_key is not None:
+        startup.restart_with_key_in_environment(api_key, flags["api_key_file"])
+
+    # Find every mistake that can be found before Ray starts.
+    settings = read_settings(startup.given_flags(flags | {"model": name or flags["model"]}))
+    if note := settings.note:
+        print(note, file=sys.stderr)
+    settings = startup.settings_for_address(host, port, settings)
+    if settings.record:
+        prepare_recording(settings.record)
+    if settings.request_log:
+        prepare(settings.request_log, "request_log")
+    models = [resolve(each) for each in settings.each_model()]
+
+    # Download here, where the user sees the progress, and not in the replicas.
+    if embedding := resolve_embedding(settings):
+        embedding.weight_files(progress=True)
+    for model in models:
+        for adapter, source in model.adapters.items():
+            adapter_weights(adapter, source, progress=True)
+        for source in filter(None, (model.source, model.draft)):
+            source.weight_files(progress=True)
+
+    with contextlib.ExitStack() as stack:  # the server outlives the progress bar
+        with progress_bar("Starting Ray", "Loading weights", "tensors") as progress:
+            graph = local_cluster.serving(settings, models, embedding, host, port, progress)
+            running = stack.enter_context(graph)
+        url = startup.local_url(host, port)
+        report = startup.wait_until_healthy(url, running.logs)
+        names = [name for model in models for name in (model.name, *model.adapters)]
+        _print_ready(", ".join(names), url, report["runtime"], settings.embedding_model)
+        running.wait()
+
+
+def _print_ready(names: str, url: str, runtime: Any, embedding: str | None) -> None:
+    """Prints the line that says that the server is ready. `runtime` is from `/health`."""
+    how = "no generator until the first request"
+    if runtime:
+        how = f"{runtime['device']}, {runtime['backend']} back end, "
+        if runtime["backend"] == "native":
+            how += f"{runtime['kernels']} kernels, "
+            if runtime["kernels"] == "reference":
+                warn(f"running on the slow reference ops. {KERNELS_NEED[runtime['device']]}")
+        how += f"quantization {runtime['quantization']}"
+    beside = f", and {embedding} for embeddings" if embedding else ""
+    print(f"octavo is ready at {url}/v1 with {names} ({how}){beside}", flush=True)
