@@ -1,4 +1,7 @@
-"""octavo, installed outside the checkout. Only its dependencies come from this environment."""
+"""octavo serves when installed outside the checkout.
+
+Only its dependencies come from this environment.
+"""
 
 import subprocess
 import sys
@@ -16,8 +19,9 @@ ANSWERING = f"""
 import sys
 from transformers import AutoTokenizer
 from octavo.engine.config import EngineConfig
+from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.startup.build import load_engine
-from octavo.engine.types import Request, SamplingParams
+from octavo.engine.types import Request
 from octavo.models.loader.source import ModelSource
 
 tokenizer, ids = AutoTokenizer.from_pretrained(sys.argv[1]), []

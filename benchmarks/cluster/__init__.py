@@ -1,1 +1,1 @@
-"""Several replicas and nodes."""
+"""Several replicas and nodes, on a Ray cluster that is started on this machine."""

@@ -1,24 +1,26 @@
-"""Load takes generators and their nodes from 0 to 2 and back. The model comes from a gated hub.
+"""Times autoscaling from 0 to 2 generators and nodes, and back, as the load changes.
 
 python -m benchmarks.cluster.autoscaling [--download-seconds 180]
+
+The model comes from a mock hub that needs a token, and whose downloads can be slowed down.
 """
 
-import argparse
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.cluster.chaos import body_of
+from benchmarks.common.arguments import make_parser
 from octavo.config.settings import Settings
 from tests.support import mock_hub
+from tests.support.chaos import chaos_request
 from tests.support.cluster import cluster
 from tests.support.streams import Answer, Traffic
 from tests.support.waiting import until
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("--model", default=Settings().model)
     parser.add_argument("--download-seconds", type=float, default=0)
     options = parser.parse_args()
@@ -34,7 +36,7 @@ def main() -> None:
         until(nodes.settled)
         start = time.monotonic()
 
-        def max_model_len(count: int, load: str) -> None:
+        def wait_for_generators(count: int, load: str) -> None:
             until(
                 lambda: len(nodes.replicas("Generator")) == count == len(nodes.workers()),
                 300 + options.download_seconds,
@@ -42,16 +44,16 @@ def main() -> None:
             seconds = time.monotonic() - start
             print(f"{seconds:5.0f} s  {load:<12} {count} generator(s) and node(s)", flush=True)
 
-        max_model_len(0, "no stream")
-        with Traffic(nodes.url, 4, body_of) as light:
-            max_model_len(1, "4 streams")
-            with Traffic(nodes.url, 24, body_of) as heavy:
-                max_model_len(2, "28 streams")
+        wait_for_generators(0, "no stream")
+        with Traffic(nodes.url, 4, chaos_request) as light:
+            wait_for_generators(1, "4 streams")
+            with Traffic(nodes.url, 24, chaos_request) as heavy:
+                wait_for_generators(2, "28 streams")
                 until(lambda: all(stats.admitted >= 8 for stats in nodes.stats().values()))
-            max_model_len(1, "4 streams")
-        max_model_len(0, "no stream")
-        answers = [*light.answers, *heavy.answers, Answer(body_of(0)).read(nodes.url)]
-        max_model_len(1, "one request")
+            wait_for_generators(1, "4 streams")
+        wait_for_generators(0, "no stream")
+        answers = [*light.answers, *heavy.answers, Answer(chaos_request(0)).read(nodes.url)]
+        wait_for_generators(1, "one request")
     errors = [answer.error for answer in answers if answer.error]
     weights = [name for name in source.downloads if name.endswith(".safetensors")]
     print(f"{len(answers)} requests, {len(errors)} failed; weights downloaded: {weights}")

@@ -1,9 +1,10 @@
-"""How much of multi-turn chats comes from the prefix cache, over two generators and two ingresses.
+"""Measures the prefix cache hit rate of cache-aware and of round-robin routing.
 
 python -m benchmarks.cluster.routing
+
+Multi-turn chats go through two ingresses to two generators.
 """
 
-import argparse
 import random
 import statistics
 import time
@@ -11,6 +12,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from benchmarks.common.arguments import make_parser
 from octavo.config.settings import Settings
 from tests.support.cluster import cluster
 from tests.support.streams import Answer
@@ -22,6 +24,7 @@ _WORDS = "river stone market engine garden letter window silver winter bridge fo
 
 
 def chat(url: str, seed: int, turns: int, fields: Mapping[str, Any]) -> list[Answer]:
+    """Holds one seeded multi-turn chat, and returns its answers."""
     rng, answers = random.Random(seed), []
     messages = [{"role": "system", "content": _SYSTEM}]
     for _ in range(turns):
@@ -36,14 +39,17 @@ def chat(url: str, seed: int, turns: int, fields: Mapping[str, Any]) -> list[Ans
 
 
 def reused(chats: list[list[Answer]]) -> float:
-    """A turn could reuse all tokens of the turn before, its answer's too."""
+    """Returns the prefix cache hit rate, as a share of the tokens that could have been reused.
+
+    A turn could reuse all tokens of the turn before, its answer's too.
+    """
     reusable = sum(answer.usage["total_tokens"] for each in chats for answer in each[:-1])
     details = (answer.usage["prompt_tokens_details"] for each in chats for answer in each[1:])
     return float(sum(detail["cached_tokens"] for detail in details) / reusable)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("--model", default=Settings().model)
     args = {"model": parser.parse_args().model, "threads": 1, "min_replicas": 2}
     with cluster(workers=2) as nodes, ThreadPoolExecutor(_AT_ONCE) as pool:

@@ -1,1 +1,1 @@
-"""What the benchmarks share."""
+"""Tools and code that the benchmarks share."""

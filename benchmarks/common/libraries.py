@@ -1,4 +1,4 @@
-"""Contestants that are called as libraries, and so pay for no HTTP and no tokenising."""
+"""Runs loads on engines that are called as libraries, and so pay for no HTTP or tokenising."""
 
 import itertools
 import multiprocessing
@@ -9,19 +9,20 @@ from typing import Any
 
 from benchmarks.common.workloads import Result, summarise
 from octavo.cli.bench.driver import Trace
-from octavo.cli.bench.workloads import TEMPERATURE, TOP_P, Job, Load
+from octavo.cli.bench.workloads import TEMPERATURE, TOP_P, BenchRequest, Load
 from octavo.models.loader.source import ModelSource
 
 Progress = Iterator[tuple[int, int, bool]]  # a request's key, its new tokens, and whether it ended
 
 
 def isolated(function: Callable[..., list[Result]], *arguments: object) -> list[Result]:
-    """Runs in a process of its own, so that no thread pool outlives its turn."""
+    """Calls the function in a process of its own, so that no thread pool outlives its turn."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 
 
 def measure_engine(model: str, quantization: str, loads: list[Load]) -> list[Result]:
+    """Measures octavo's bare engine, without speculative decoding."""
     from octavo.engine.config import EngineConfig
     from octavo.engine.sampling_params import SamplingParams
     from octavo.engine.startup.build import load_engine
@@ -30,9 +31,9 @@ def measure_engine(model: str, quantization: str, loads: list[Load]) -> list[Res
     config = EngineConfig(ModelSource(model), quantization=quantization, disable_speculation=True)
     engine = load_engine(config)
 
-    def add(key: int, job: Job) -> None:
-        sampling = SamplingParams(job.max_tokens, TEMPERATURE, TOP_P, seed=key)
-        engine.add(Request(str(key), job.ids, sampling))
+    def add(key: int, request: BenchRequest) -> None:
+        sampling = SamplingParams(request.max_tokens, TEMPERATURE, TOP_P, seed=key)
+        engine.add(Request(str(key), request.ids, sampling))
 
     def step() -> Progress:
         return ((int(o.id), len(o.tokens), o.finish_reason is not None) for o in engine.step())
@@ -43,6 +44,7 @@ def measure_engine(model: str, quantization: str, loads: list[Load]) -> list[Res
 def measure_openvino(
     gguf: str, properties: dict[str, Any], step_tokens: int, loads: list[Load]
 ) -> list[Result]:
+    """Measures OpenVINO GenAI's continuous batching pipeline."""
     import numpy as np
     import openvino
     import openvino_genai as genai
@@ -54,16 +56,16 @@ def measure_openvino(
     pipeline = genai.ContinuousBatchingPipeline(gguf, scheduler, "CPU", properties)
     handles: dict[int, Any] = {}
 
-    def add(key: int, job: Job) -> None:
+    def add(key: int, request: BenchRequest) -> None:
         config = genai.GenerationConfig(
-            max_new_tokens=job.max_tokens,
+            max_new_tokens=request.max_tokens,
             do_sample=True,
             temperature=TEMPERATURE,
             top_p=TOP_P,
             ignore_eos=True,
             rng_seed=key,
         )
-        ids = openvino.Tensor(np.array([job.ids], dtype=np.int64))
+        ids = openvino.Tensor(np.array([request.ids], dtype=np.int64))
         handles[key] = pipeline.add_request(key, ids, config)
 
     def step() -> Progress:
@@ -81,28 +83,31 @@ def measure_openvino(
 
 
 def measure_transformers(model: str, dtype: str, loads: list[Load]) -> list[Result]:
+    """Measures transformers' `generate`, in static batches of up to 16."""
     import torch
     import transformers
 
     transformers.logging.disable_progress_bar()
     network: Any = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
 
-    def generate(jobs: list[Job]) -> list[Trace]:
-        traces = [Trace(job, time.perf_counter()) for job in jobs]
+    def generate(requests: list[BenchRequest]) -> list[Trace]:
+        traces = [Trace(request, time.perf_counter()) for request in requests]
 
         def note_step(ids: torch.Tensor, scores: object) -> torch.Tensor:
             for trace in traces:
-                if trace.tokens < trace.job.max_tokens:
+                if trace.tokens < trace.request.max_tokens:
                     trace.tokens += 1
                     trace.arrivals.append(time.perf_counter())
-            return torch.tensor([trace.tokens == trace.job.max_tokens for trace in traces])
+            return torch.tensor([trace.tokens == trace.request.max_tokens for trace in traces])
 
-        width = max(len(job.ids) for job in jobs)
-        ids = torch.tensor([[-1] * (width - len(job.ids)) + job.ids for job in jobs])
+        width = max(len(request.ids) for request in requests)
+        ids = torch.tensor(
+            [[-1] * (width - len(request.ids)) + request.ids for request in requests]
+        )
         network.generate(
             ids.clamp(min=0),
             attention_mask=ids >= 0,
-            max_new_tokens=max(job.max_tokens for job in jobs),
+            max_new_tokens=max(request.max_tokens for request in requests),
             do_sample=True,
             temperature=TEMPERATURE,
             top_p=TOP_P,
@@ -114,22 +119,25 @@ def measure_transformers(model: str, dtype: str, loads: list[Load]) -> list[Resu
     results = []
     for load in loads:
         size = min(load.streams, 16)
-        batches = (load.jobs[start : start + size] for start in range(0, len(load.jobs), size))
+        batches = (
+            load.requests[start : start + size] for start in range(0, len(load.requests), size)
+        )
         results.append(summarise([trace for batch in batches for trace in generate(batch)]))
     return results
 
 
 def _drive(
-    add: Callable[[int, Job], None], step: Callable[[], Progress], loads: list[Load]
+    add: Callable[[int, BenchRequest], None], step: Callable[[], Progress], loads: list[Load]
 ) -> list[Result]:
+    """Steps an engine through each load, keeping as many requests open as it has streams."""
     keys, results = itertools.count(), []
     for load in loads:
         traces: dict[int, Trace] = {}
         active = 0
-        while active or len(traces) < len(load.jobs):
-            for job in load.jobs[len(traces) : len(traces) + load.streams - active]:
-                traces[key := next(keys)] = Trace(job, time.perf_counter())
-                add(key, job)
+        while active or len(traces) < len(load.requests):
+            for request in load.requests[len(traces) : len(traces) + load.streams - active]:
+                traces[key := next(keys)] = Trace(request, time.perf_counter())
+                add(key, request)
                 active += 1
             for key, tokens, ended in step():
                 traces[key].tokens += tokens

@@ -1,9 +1,10 @@
-"""Saves a Llama with random weights and the default model's tokeniser, for any server to load.
+"""Saves a Llama with random weights, for a benchmark of any server to load.
 
 python -m benchmarks.common.random_model Llama-3.2-1B DIR
+
+It has the default model's tokenizer.
 """
 
-import argparse
 import json
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 import transformers
 
+from benchmarks.common.arguments import make_parser
 from octavo.models.loader.source import DEFAULT_MODEL
 
 _KEYS = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"
@@ -26,7 +28,10 @@ SHAPES = {
 
 
 def save(folder: str, shape: dict[str, Any]) -> None:
-    """Every id gets a word, since a server may send no chunk for a token that has no text."""
+    """Saves a random model of that shape, with a tokenizer that has text for every id.
+
+    A server may send no chunk for a token that has no text.
+    """
     transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL).save_pretrained(folder)
     described = json.loads((file := Path(folder, "tokenizer.json")).read_bytes())
     words = described["model"]["vocab"]
@@ -39,7 +44,7 @@ def save(folder: str, shape: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("folder")
     arguments = parser.parse_args()

@@ -1,11 +1,10 @@
-"""Contestants that are reached over HTTP."""
+"""Starts servers, and runs loads on them over HTTP."""
 
 import asyncio
 import contextlib
 import itertools
 import json
 import os
-import re
 import signal
 import subprocess
 import sysconfig
@@ -18,8 +17,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from benchmarks.common.workloads import Result, summarise
 from octavo.cli.bench.driver import Target, drive
 from octavo.cli.bench.workloads import Load
@@ -31,7 +28,7 @@ _START_SECONDS = 900
 
 
 def measure_url(url: str, model: str, loads: list[Load], **fields: Any) -> list[Result]:
-    """`fields` go into every body."""
+    """Measures a running server on each load. `fields` are added to every request."""
     target = Target(Server(url), fields | {"model": model})
     return [summarise(asyncio.run(drive(target, load))) for load in loads]
 
@@ -41,17 +38,9 @@ def post(url: str, body: dict[str, Any]) -> Any:
         return json.load(response)
 
 
-def replica(pid: int, deployment: str) -> psutil.Process:
-    """Of the server with that process id. During a call, Ray adds the method to its title."""
-    processes = psutil.Process(pid).children(recursive=True)
-    title = re.compile(rf":{deployment}(\.\w+)?$")
-    (found,) = (p for p in processes if title.search("".join(p.cmdline())))
-    return found
-
-
 @contextlib.contextmanager
 def stream_beside(url: str) -> Iterator[Callable[[], float]]:
-    """Keeps a stream going. Gives its longest gap since the last call, in milliseconds."""
+    """Keeps a stream open. Yields a function for its longest gap, in ms, since the last call."""
     body = {"prompt": "Once", "max_tokens": 10**6, "ignore_eos": True, "stream": True}
     arrivals: list[float] = []
     leaving = threading.Event()
@@ -77,7 +66,7 @@ def stream_beside(url: str) -> Iterator[Callable[[], float]]:
 
 
 def measure_command(command: list[str], model: str, loads: list[Load]) -> list[Result]:
-    """The first load warms the server up, and what that starts gets a moment to settle."""
+    """Starts a server and measures it. The first load is a warm-up, and a pause follows it."""
     with serving(command) as (url, _):
         warming = measure_url(url, model, loads[:1])
         time.sleep(3)
@@ -86,7 +75,7 @@ def measure_command(command: list[str], model: str, loads: list[Load]) -> list[R
 
 @contextlib.contextmanager
 def serving(command: list[str]) -> Iterator[tuple[str, int]]:
-    """Runs a server that takes --port and answers /health. Gives its URL and process id."""
+    """Runs a server that takes --port and answers /health. Yields its URL and process id."""
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     with tempfile.TemporaryFile("w+") as log:

@@ -1,4 +1,4 @@
-"""Prompts whose ids are known, and the figures that contestants are compared by."""
+"""Samples prompts whose token ids are known, and summarises a run for comparison."""
 
 import itertools
 import random
@@ -9,43 +9,51 @@ from dataclasses import dataclass, replace
 from tokenizers import Tokenizer
 
 from octavo.cli.bench.driver import Trace
-from octavo.cli.bench.workloads import Job, Load, Workload, draw, text_of
+from octavo.cli.bench.workloads import BenchRequest, Load, Workload, random_text, sample_load
 
 
 class Prompts:
-    """Random words of one token each, so that a text's length in tokens is known."""
+    """Makes prompts of random words of one token each, so that their lengths are known."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         pieces = tokenizer.get_vocab()
         self._words = sorted(p[1:] for p in pieces if re.fullmatch("[Ġ▁][a-z]{3,}", p))
 
-    def draw(self, workload: Workload, rng: random.Random) -> Load:
-        load = draw(workload, rng, self._words)
-        return Load(load.streams, [self._with(job, job.text) for job in load.jobs])
+    def sample_load(self, workload: Workload, rng: random.Random) -> Load:
+        load = sample_load(workload, rng, self._words)
+        return Load(load.streams, [self._with(request, request.text) for request in load.requests])
 
-    def redraw(self, load: Load, rng: random.Random) -> Load:
-        """The same lengths, in other words."""
-        jobs = [self._with(job, text_of(len(job.ids), rng, self._words)) for job in load.jobs]
-        return Load(load.streams, jobs)
+    def with_new_words(self, load: Load, rng: random.Random) -> Load:
+        """Returns a load of the same lengths with new words, which no prefix cache holds."""
+        requests = [
+            self._with(request, random_text(len(request.ids), rng, self._words))
+            for request in load.requests
+        ]
+        return Load(load.streams, requests)
 
-    def _with(self, job: Job, text: str) -> Job:
-        return replace(job, text=text, ids=self._tokenizer.encode(text).ids)
+    def _with(self, request: BenchRequest, text: str) -> BenchRequest:
+        return replace(request, text=text, ids=self._tokenizer.encode(text).ids)
 
 
 @dataclass(frozen=True)
 class Result:
+    """The figures by which servers and engines are compared on one load."""
+
     tokens_per_second: float
-    first_token_ms: float  # the median
+    first_token_ms: float  # the median TTFT
     longest_gap_ms: float
 
 
 def summarise(traces: list[Trace]) -> Result:
+    """Computes the result. Raises if any request failed or has the wrong number of tokens."""
     for trace in traces:
         if trace.error:
             raise RuntimeError(f"a request failed: {trace.error}")
-        if trace.tokens != trace.job.max_tokens:
-            raise RuntimeError(f"asked for {trace.job.max_tokens} tokens and got {trace.tokens}")
+        if trace.tokens != trace.request.max_tokens:
+            raise RuntimeError(
+                f"asked for {trace.request.max_tokens} tokens and got {trace.tokens}"
+            )
     seconds = max(t.ended or t.arrivals[-1] for t in traces) - min(t.sent for t in traces)
     gaps = (later - earlier for t in traces for earlier, later in itertools.pairwise(t.arrivals))
     return Result(

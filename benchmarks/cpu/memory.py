@@ -1,18 +1,19 @@
-"""What loading a model adds to the resident memory of a live generator replica.
+"""Measures what loading a model adds to the resident memory of a generator replica.
 
 python -m benchmarks.cpu.memory [--model MODEL]
 """
 
-import argparse
 import json
 import os
 import subprocess
 import sys
 import urllib.request
 
-from benchmarks.common.servers import OCTAVO, replica, serving
+from benchmarks.common.arguments import make_parser
+from benchmarks.common.servers import OCTAVO, serving
 from deployments.local_cluster import RAY_DEFAULTS
 from octavo.config.settings import Settings
+from tests.support.replica_process import replica_process
 
 # A replica that imports what a generator does, and loads nothing.
 _IMPORTS = """
@@ -34,7 +35,7 @@ print(serve.run(Imports.bind(), route_prefix=None).remote().result())
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("--model", default=Settings().model)
     model = parser.parse_args().model
     baseline = subprocess.run(
@@ -47,7 +48,7 @@ def main() -> None:
     with serving([*OCTAVO, model]) as (url, pid):
         with urllib.request.urlopen(f"{url}/health") as response:
             weights = json.load(response)["runtime"]["weight_bytes"]
-        loaded = replica(pid, "Generator").memory_info().rss
+        loaded = replica_process(pid, "Generator").memory_info().rss
     for name, size in [("imports", imports), ("after load", loaded), ("weights", weights)]:
         print(f"{name:<12}{size / 2**20:8.1f} MiB")
     print(f"(after load - imports) / weights = {(loaded - imports) / weights:.2f}")

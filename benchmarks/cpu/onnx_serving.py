@@ -1,9 +1,8 @@
-"""ONNX exports behind the real server: what /chat/stream says, beside torch's greedy text.
+"""Serves ONNX exports, and checks their streamed greedy text against that of torch.
 
 python -m benchmarks.cpu.onnx_serving [--model NAME]
 """
 
-import argparse
 import json
 import tempfile
 import urllib.request
@@ -15,6 +14,7 @@ from typing import Any
 import torch
 import transformers
 
+from benchmarks.common.arguments import make_parser
 from benchmarks.common.servers import OCTAVO, serving
 from octavo.models.loader.source import DEFAULT_MODEL
 from tests.support.onnx_exports import export, quantize, save_hybrid
@@ -70,7 +70,7 @@ def _compare(folder: Path, name: str, expected: list[str]) -> bool:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     name = parser.parse_args().model
     transformers.logging.disable_progress_bar()

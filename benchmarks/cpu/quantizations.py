@@ -1,9 +1,10 @@
-"""Memory, quality and speed in each quantisation, over HTTP, beside transformers' `generate`.
+"""Measures each quantisation's memory, quality and throughput over HTTP.
 
 python -m benchmarks.cpu.quantizations [--model MODEL]
+
+The baseline for throughput is transformers' `generate`.
 """
 
-import argparse
 import json
 import random
 import urllib.request
@@ -12,20 +13,22 @@ from dataclasses import replace
 from tokenizers import Tokenizer
 
 from benchmarks.common import libraries
-from benchmarks.common.servers import OCTAVO, measure_url, post, replica, serving
+from benchmarks.common.arguments import make_parser
+from benchmarks.common.servers import OCTAVO, measure_url, post, serving
 from benchmarks.common.workloads import Prompts
-from benchmarks.cpu import quality
 from octavo.cli.bench.workloads import WARM_UP, WORKLOADS, Load
 from octavo.models.loader.source import DEFAULT_MODEL, ModelSource
+from tests.support import quality
+from tests.support.replica_process import replica_process
 
 _QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
 def _serve(model: str, name: str, loads: list[Load]) -> tuple[str, list[float], list[float]]:
-    """The back end, MiB of weights and of the idle generator, and tokens per second."""
+    """Returns the back end, the MiB of the weights and of the idle generator, and the speeds."""
     flags = [f"--{key.replace('_', '-')}={value}" for key, value in quality.SETTINGS[name].items()]
     with serving([*OCTAVO, model, "--disable-speculation", *flags]) as (url, pid):
-        resident = replica(pid, "Generator").memory_info().rss
+        resident = replica_process(pid, "Generator").memory_info().rss
         with urllib.request.urlopen(f"{url}/health") as response:
             runtime = json.load(response)["runtime"]
         body = {"messages": _QUESTION, "temperature": 0, "max_tokens": 24}
@@ -36,13 +39,13 @@ def _serve(model: str, name: str, loads: list[Load]) -> tuple[str, list[float], 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     model = parser.parse_args().model
     prompts = Prompts(Tokenizer.from_file(str(ModelSource(model).folder() / "tokenizer.json")))
     rng, solo = random.Random(0), replace(WORKLOADS["solo"], requests=1)
     chat = replace(WORKLOADS["chat"], requests=16)
-    loads = [prompts.draw(workload, rng) for workload in (WARM_UP, solo, chat)]
+    loads = [prompts.sample_load(workload, rng) for workload in (WARM_UP, solo, chat)]
     served = {name: _serve(model, name, loads) for name in quality.SETTINGS}
     runs = [
         libraries.isolated(libraries.measure_transformers, model, dtype, loads)[1:]

@@ -1,11 +1,10 @@
-"""Tokens per second beside another checkout of octavo, under `./run serve` and `serve deploy`.
-
-Both servers stay up and take turns on the same seeded requests, since a machine's speed drifts.
+"""Compares throughput with another checkout of octavo, under `./run serve` and `serve deploy`.
 
 python -m benchmarks.cpu.regression OTHER_CHECKOUT [--rounds 4]
+
+Both servers stay up and take turns on the same seeded requests, since a machine's speed drifts.
 """
 
-import argparse
 import contextlib
 import json
 import os
@@ -24,7 +23,8 @@ import psutil
 import yaml
 
 from benchmarks.common import servers
-from octavo.cli.bench.workloads import WARM_UP, WORKLOADS, Workload, draw
+from benchmarks.common.arguments import make_parser
+from octavo.cli.bench.workloads import WARM_UP, WORKLOADS, Workload, sample_load
 from tests.support.cluster import kill_tree
 from tests.support.waiting import free_port, until
 
@@ -33,6 +33,7 @@ _SOLO_TURNS = 4  # in each round, since one stream is the shortest and the noisi
 
 @contextlib.contextmanager
 def run_serve(checkout: Path) -> Iterator[str]:
+    """Starts the checkout with `./run serve`, and yields its URL."""
     with servers.serving([str(checkout / "run"), "serve"]) as (url, _):
         yield url
 
@@ -65,7 +66,7 @@ def serve_deploy(checkout: Path) -> Iterator[str]:
 
 
 def kernels_of(url: str) -> str | None:
-    """None until the server is healthy."""
+    """Returns the name of the kernels that a server runs, or None until it is healthy."""
     with contextlib.suppress(OSError), urllib.request.urlopen(f"{url}/health", timeout=10) as reply:
         return str(json.load(reply)["runtime"]["kernels"])
     return None
@@ -74,10 +75,10 @@ def kernels_of(url: str) -> str | None:
 def take_turns(
     urls: list[str], workload: Workload, turns: int, rng: random.Random
 ) -> list[list[float]]:
-    """For each turn, each server's tokens per second. They swap places after every turn."""
+    """Returns each server's tokens per second in each turn. Their order alternates."""
     speeds = []
     for turn in range(turns):
-        load, found = draw(replace(workload, requests=workload.streams), rng), {}
+        load, found = sample_load(replace(workload, requests=workload.streams), rng), {}
         for url in reversed(urls) if turn % 2 else urls:
             (result,) = servers.measure_url(url, "any", [load], seed=turn)
             found[url] = round(result.tokens_per_second, 2)
@@ -86,7 +87,7 @@ def take_turns(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("other", type=Path, help="a checkout in which ./run has installed")
     parser.add_argument("--rounds", type=int, default=4)
     options, rng = parser.parse_args(), random.Random(0)

@@ -1,9 +1,8 @@
-"""The CPU's bandwidth and arithmetic peak, and the share of them that each kernel and step reaches.
+"""Measures the CPU's peak bandwidth and arithmetic, and the share that each kernel reaches.
 
 python -m benchmarks.cpu.roofline [--shapes NAME...] [--quantizations NAME...]
 """
 
-import argparse
 import ctypes
 import itertools
 import math
@@ -19,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import octavo_kernels
+from benchmarks.common.arguments import make_parser
 from benchmarks.common.random_model import SHAPES
 from benchmarks.gpu.steps import RandomTensors
 from octavo import machine
@@ -44,13 +44,16 @@ _KERNELS = "linear", "attention", "norm", "rotary"
 
 
 class Peaks:
-    """The best of many tries, since whatever disturbs one only makes it slower."""
+    """The machine's peak memory bandwidth, and its peak rates of multiply-adds.
+
+    Each is the best of many tries, since whatever disturbs a try only makes it slower.
+    """
 
     def __init__(self, kernels: str, threads: int) -> None:
         here, self._threads = Path(__file__), threads
         with tempfile.TemporaryDirectory() as folder:
             flags = f"-std=c++17 -O3 -march=native -shared -fPIC {_FLAGS.get(kernels, '')}".split()
-            paths = "-I", here.parents[1] / "kernels/csrc", here.with_suffix(".cpp")
+            paths = "-I", here.parents[2] / "kernels/csrc", here.with_suffix(".cpp")
             command = [os.environ.get("CXX", "c++"), *flags, *paths, "-o", f"{folder}/probe.so"]
             subprocess.run(list(map(str, command)), check=True)
             self._probe = ctypes.CDLL(f"{folder}/probe.so")
@@ -88,8 +91,8 @@ class Peaks:
         return max(rates)
 
 
-class _Only:
-    """Ops of which one kernel runs, in its place in each layer."""
+class _SingleKernelOps:
+    """Wraps the ops so that only one kernel runs, at its usual place in each layer."""
 
     def __init__(self, ops: Any, kernel: str) -> None:
         self._ops, self._skipped = ops, {*_KERNELS, "embed", "gather", "angles"} - {kernel}
@@ -101,7 +104,7 @@ class _Only:
 def work_of(
     config: ModelConfig, count: int, cached: int, new: int
 ) -> dict[str, tuple[float, float]]:
-    """The bytes that must come from memory, and the multiply-adds."""
+    """Returns, by kernel, the bytes that a step must read from memory and its multiply-adds."""
     layers, table = len(config.layers), config.vocab_size * config.hidden_size
     body = layers * config.active_layer_parameters
     # After its keys and values, the last layer computes only the rows that sample.
@@ -120,6 +123,7 @@ def work_of(
 
 
 def measure(config: ModelConfig, quantization: str) -> Iterator[tuple[str, str, float]]:
+    """Yields the best time in seconds of each kernel in each kind of step."""
     settings = EngineConfig(ModelSource("random"), quantization=quantization, num_blocks=512)
     (model, shape, *_), _, limits, _, context = load_weights(
         settings, config, RandomTensors("cpu"), Shard()
@@ -129,7 +133,7 @@ def measure(config: ModelConfig, quantization: str) -> Iterator[tuple[str, str, 
     for cache in caches:  # or all its pages would be the system's one page of zeros
         cache.data.fill_(1)
     for kernel in ("whole step", *_KERNELS):
-        model.ops = _Only(ops, kernel) if kernel in _KERNELS else ops
+        model.ops = _SingleKernelOps(ops, kernel) if kernel in _KERNELS else ops
         runners[kernel] = ModelRunner(model, caches, limits, context)
     for step, (count, cached, new) in _STEPS.items():
         chunks, each = [], math.ceil((cached + new) / limits.block_size)
@@ -156,7 +160,7 @@ def _seconds(runner: ModelRunner, chunks: list[Chunk], samples: bool, repeats: i
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=[*SHAPES])
     parser.add_argument(
         "--quantizations", nargs="+", choices=["fp8", "int8"], default=["fp8", "int8"]
@@ -177,11 +181,8 @@ def main() -> None:
         work = work_of(parse_config(SHAPES[name]), *_STEPS[step]).get(kernel, (0, 0))
         limits = zip(work, (peaks.bandwidth, peaks.int16), strict=True)
         shares = [f"{amount / seconds / most:.0%}" if amount else "" for amount, most in limits]
-        print(
-            "|",
-            " | ".join([name, quantization, step, kernel, f"{1e3 * seconds:.4g}", *shares]),
-            "|",
-        )
+        cells = [name, quantization, step, kernel, f"{1e3 * seconds:.4g}", *shares]
+        print("|", " | ".join(cells), "|")
 
 
 if __name__ == "__main__":

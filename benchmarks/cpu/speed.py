@@ -1,6 +1,8 @@
-"""Tokens per second over HTTP, beside the bare engine and the peers, taking turns in one run.
+"""Measures throughput and TTFT against llama.cpp, OpenVINO, transformers and the bare engine.
 
 python -m benchmarks.cpu.speed --llama-server PATH --gguf PATH
+
+All of them take turns in one run, since a machine's speed drifts.
 """
 
 import argparse
@@ -18,8 +20,9 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from benchmarks.common import libraries, servers
+from benchmarks.common.arguments import make_parser
 from benchmarks.common.workloads import Prompts, Result
-from octavo.cli.bench.workloads import WARM_UP, WORKLOADS, Job, Load
+from octavo.cli.bench.workloads import WARM_UP, WORKLOADS, BenchRequest, Load
 from octavo.config.settings import Settings
 from octavo.machine import usable_cores
 from octavo.models.loader.source import ModelSource
@@ -27,6 +30,8 @@ from octavo.models.loader.source import ModelSource
 ENGINE = "bare engine"
 PEERS = "transformers", "llama-server", "openvino"
 EVERY = tuple(WORKLOADS)
+_OCTAVO_COLOUR = "#4a8df0"
+_COLOURS = dict.fromkeys(PEERS, "#b9bec7") | {ENGINE: "#a9c8f5"}
 
 # Where the CPU has bfloat16, OpenVINO's default computes in it. On some that beats its int8 path.
 # Longer steps, float16 arithmetic, and activations unquantised or in larger groups were no faster.
@@ -35,7 +40,8 @@ OPENVINO_SETTINGS = [
     (256, {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"}),
     (512, {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f16"}),
 ]
-# Neither was -kvu, nor -fa off with several streams, nor a bfloat16 file.
+# llama-server's flags, each with the workloads that they suit. -kvu, -fa off with several streams
+# and a bfloat16 file were no faster.
 LLAMA_SETTINGS = [
     ("-np 1 -c 4096", ("solo",)),
     ("-np 1 -c 4096 -fa off", ("solo",)),
@@ -46,7 +52,7 @@ LLAMA_SETTINGS = [
 
 @dataclass(frozen=True)
 class Entry:
-    """A contestant at one setting. On each workload it is credited with its best entry."""
+    """One system at one setting. On each workload, a system is credited with its best entry."""
 
     name: str
     setting: str
@@ -55,6 +61,7 @@ class Entry:
 
 
 def entries(arguments: argparse.Namespace) -> list[Entry]:
+    """Returns the entries that the command line asks for, with octavo's first."""
     model, gguf, partial = arguments.model, arguments.gguf, functools.partial
 
     def library(*call: object) -> Callable[[list[Load]], list[Result]]:
@@ -108,9 +115,10 @@ def has_bfloat16() -> bool:
 
 
 def run(arguments: argparse.Namespace) -> dict[str, dict[Entry, list[Result]]]:
+    """Runs every round, and returns the results by workload and entry."""
     folder = ModelSource(arguments.model).folder()
     prompts = Prompts(Tokenizer.from_file(str(folder / "tokenizer.json")))
-    rng, contestants = random.Random(arguments.seed), entries(arguments)
+    rng, all_entries = random.Random(arguments.seed), entries(arguments)
     results: dict[str, dict[Entry, list[Result]]] = {
         w: defaultdict(list) for w in arguments.workloads
     }
@@ -119,14 +127,18 @@ def run(arguments: argparse.Namespace) -> dict[str, dict[Entry, list[Result]]]:
         for name, each in WORKLOADS.items()
     }
     for turn in range(arguments.rounds):
-        loads = {name: prompts.draw(workloads[name], rng) for name in results}
-        for entry in contestants:
-            names = [w for w in results if w in entry.workloads and not outrun(entry, results[w])]
+        loads = {name: prompts.sample_load(workloads[name], rng) for name in results}
+        for entry in all_entries:
+            names = [
+                w for w in results if w in entry.workloads and not is_far_behind(entry, results[w])
+            ]
             if not names:
                 continue
-            warm_up = prompts.draw(WARM_UP, rng)
+            warm_up = prompts.sample_load(WARM_UP, rng)
             if arguments.warm_prefix and "prefix" in names:
-                warm_up.jobs.append(opening(loads["prefix"].jobs[0], workloads["prefix"].shared))
+                warm_up.requests.append(
+                    prefix_request(loads["prefix"].requests[0], workloads["prefix"].shared)
+                )
             _, *measured = entry.measure([warm_up, *(loads[w] for w in names)])
             for name, result in zip(names, measured, strict=True):
                 results[name][entry].append(result)
@@ -138,12 +150,13 @@ def run(arguments: argparse.Namespace) -> dict[str, dict[Entry, list[Result]]]:
     return results
 
 
-def opening(job: Job, words: int) -> Job:
-    return Job(" ".join(job.text.split(" ")[: words + 1]), 1, job.ids[:words])
+def prefix_request(request: BenchRequest, words: int) -> BenchRequest:
+    """Returns a request for only the shared prefix, which puts it in the prefix cache."""
+    return BenchRequest(" ".join(request.text.split(" ")[: words + 1]), 1, request.ids[:words])
 
 
-def outrun(entry: Entry, results: dict[Entry, list[Result]]) -> bool:
-    """A peer's entry far behind another is not run again: it would take most of the time."""
+def is_far_behind(entry: Entry, results: dict[Entry, list[Result]]) -> bool:
+    """Whether a peer's entry is too slow to run again: it would take most of the time."""
     speeds = {e: median(runs).tokens_per_second for e, runs in results.items() if e.name in PEERS}
     return entry in speeds and any(
         speeds[entry] < speed * (0.7 if other.name == entry.name else 0.5)
@@ -156,14 +169,14 @@ def median(runs: list[Result]) -> Result:
 
 
 def best_speeds(runs: dict[Entry, list[Result]]) -> dict[Entry, float]:
-    """Of each contestant's best entry."""
+    """Returns the median tokens per second of each system's best entry."""
     speed = {entry: median(each).tokens_per_second for entry, each in runs.items()}
     best = {entry.name: entry for entry in sorted(runs, key=speed.__getitem__)}
     return {entry: speed[entry] for entry in runs if entry in best.values()}
 
 
 def plot(results: dict[str, dict[Entry, list[Result]]], path: Path) -> None:
-    """A bar is the median, and a dot one round."""
+    """Writes a bar chart of throughput. A bar is the median, and a dot is one round."""
     from matplotlib.figure import Figure
 
     figure = Figure((2.6 * len(results) + 1, 2.3), layout="constrained")
@@ -171,13 +184,7 @@ def plot(results: dict[str, dict[Entry, list[Result]]], path: Path) -> None:
     panels = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]
     for axes, (workload, runs) in zip(panels, results.items(), strict=True):
         for entry, speed in best_speeds(runs).items():
-            colour = (
-                "#b9bec7"
-                if entry.name in PEERS
-                else "#a9c8f5"
-                if entry.name == ENGINE
-                else "#4a8df0"
-            )
+            colour = _COLOURS.get(entry.name, _OCTAVO_COLOUR)
             bars = axes.barh(entry.name, speed, color=colour)
             axes.bar_label(bars, fmt="%.3g", label_type="center", fontsize=9)
             rounds = [run.tokens_per_second for run in runs[entry]]
@@ -191,7 +198,7 @@ def plot(results: dict[str, dict[Entry, list[Result]]], path: Path) -> None:
 def report(results: dict[str, dict[Entry, list[Result]]]) -> None:
     named = re.search(r"model name\s*: (.*)", cpu_info())
     print(f"{named[1] if named else platform.machine()}, {usable_cores()} cores\n")
-    print("| workload | contestant | tokens/s | first token, ms | longest gap, ms | setting |")
+    print("| workload | system | tokens/s | first token, ms | longest gap, ms | setting |")
     print("|---|---|--:|--:|--:|---|")
     ratios = []
     for workload, runs in results.items():
@@ -215,7 +222,7 @@ def report(results: dict[str, dict[Entry, list[Result]]]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("--model", default=Settings().model, help="a hub id or a folder")
     parser.add_argument("--quantization", default=Settings().quantization, help="octavo's")
     parser.add_argument("--url", help="measure this running server in octavo's place")

@@ -1,1 +1,1 @@
-"""Kernels and steps on a GPU."""
+"""Kernels and engine steps on a GPU."""

@@ -1,4 +1,4 @@
-"""Each Triton kernel beside torch's own, and the card's limits."""
+"""Pairs each Triton kernel with its counterpart in torch, and measures the GPU's limits."""
 
 import statistics
 from collections.abc import Callable, Iterator
@@ -19,6 +19,8 @@ _BLOCK = 16
 
 @dataclass(frozen=True)
 class Limits:
+    """The GPU's measured memory bandwidth and peak arithmetic rates."""
+
     bytes_per_second: float
     bf16_flops: float
     fp8_flops: float | None
@@ -26,7 +28,10 @@ class Limits:
 
 @dataclass(frozen=True)
 class Case:
-    """Each of the calls has memory of its own, so that none finds its weights in L2."""
+    """One kernel at one size, as calls to ours and to torch's.
+
+    Each of the calls has memory of its own, so that none finds its weights in L2.
+    """
 
     name: str
     ours: list[Call]
@@ -37,7 +42,7 @@ class Case:
 
 
 def seconds(calls: list[Call], device: torch.device) -> float:
-    """The median time of a call, replayed in a CUDA graph so that no launch is timed."""
+    """Returns the median time of a call, replayed in a CUDA graph so that no launch is timed."""
 
     def run() -> None:
         for call in calls:
@@ -61,7 +66,7 @@ def seconds(calls: list[Call], device: torch.device) -> float:
 
 
 def measure_limits(ops: TritonOps, size: int = 8192) -> Limits:
-    """The best of a read and a copy, and cuBLAS on square matrices."""
+    """Measures bandwidth as the better of a read and a copy, and FLOP/s with cuBLAS."""
     device = ops.device
     memory = torch.ones(2, 4 * size * size, device=device)
     moves: list[Call] = [memory.sum, lambda: memory[0].copy_(memory[1])]
@@ -74,6 +79,8 @@ def measure_limits(ops: TritonOps, size: int = 8192) -> Limits:
 
 
 class Cases:
+    """Builds the cases for one model's shape. Each has `cold_bytes` of data to cycle through."""
+
     def __init__(self, ops: TritonOps, config: ModelConfig, cold_bytes: int) -> None:
         self.ops, self.config, self._cold_bytes = ops, config, cold_bytes
 
@@ -99,7 +106,8 @@ class Cases:
         self, name: str, tokens: int, outputs: int, inputs: int, gated: bool = False
     ) -> Case:
         x = self._rows(tokens, inputs, Kind.OPERAND)
-        out = self._rows(tokens, outputs // (1 + gated), Kind.OPERAND if gated else Kind.NARROW)
+        width = outputs // 2 if gated else outputs
+        out = self._rows(tokens, width, Kind.OPERAND if gated else Kind.NARROW)
         matrices = [self._matrix(outputs, inputs) for _ in self._copies(outputs * inputs)]
         gate = Gate.SILU if gated else Gate.NONE
         ours = [
@@ -110,7 +118,7 @@ class Cases:
         return Case(title, ours, self._matmul_peer, theirs, size, 2 * tokens * size)
 
     def experts(self, tokens: int) -> Case:
-        """The routing and the gate and up projections. The peer is told the routing."""
+        """Covers MoE routing and the gate and up projections. The peer is given the routing."""
         assert self.config.experts
         ops, hidden, config = self.ops, self.config.hidden_size, self.config.experts
         x, logits = self._rows(tokens, hidden, Kind.OPERAND), self._rows(tokens, config.count)
@@ -237,7 +245,7 @@ class Cases:
 
 
 def _scaled_mm(x: Tensor, weight: Tensor) -> Call:
-    """With one scale a tensor, its fastest form."""
+    """Returns torch's FP8 matmul in its fastest form, with one scale for each tensor."""
     one = torch.ones((), device=x.device)
     return lambda: torch._scaled_mm(x, weight.T, one, one, out_dtype=torch.bfloat16)
 

@@ -1,4 +1,4 @@
-"""Whole steps on random weights: octavo's engine, and transformers in bfloat16."""
+"""Times whole engine steps on random weights, in octavo and in transformers with bfloat16."""
 
 import inspect
 import random
@@ -18,7 +18,7 @@ from octavo.models.config import ModelConfig
 
 
 class RandomTensors:
-    """Whatever is asked for, made on the device."""
+    """Stands in for a checkpoint: makes up each tensor that is asked for, on the device."""
 
     dtype = torch.bfloat16
 
@@ -41,7 +41,7 @@ class RandomTensors:
 
 
 def decode_bytes(config: ModelConfig, batch: int, context: int) -> float:
-    """What a step must read in FP8, with each token's experts drawn evenly."""
+    """Returns the bytes that a decode step must read in FP8, if experts are chosen uniformly."""
     weights = float(len(config.layers) * config.active_layer_parameters)
     if experts := config.experts:
         touched = experts.count * (1 - (1 - experts.choices / experts.count) ** batch)
@@ -57,7 +57,7 @@ def prefill_flops(config: ModelConfig, tokens: int) -> float:
 
 
 class Octavo:
-    """Through the scheduler and the sampler, at temperature 0.7 and top_p 0.9."""
+    """Times octavo's steps, with the scheduler and the sampler (temperature 0.7, top_p 0.9)."""
 
     def __init__(self, engine: Engine, steps: int) -> None:
         self._engine, self._steps, self._random = engine, steps, random.Random(0)
@@ -98,7 +98,7 @@ class Octavo:
 
 
 class Transformers:
-    """The forward pass with its default attention and cache, and an argmax."""
+    """Times transformers' forward pass, with its default attention and cache, and an argmax."""
 
     def __init__(self, raw: dict[str, Any], device: str, steps: int) -> None:
         config = transformers.AutoConfig.for_model(**raw)
@@ -130,7 +130,10 @@ class Transformers:
 
 
 def median_seconds(call: Callable[[], object], count: int) -> float:
-    """Each call ends by reading tokens back, so the host's clock serves."""
+    """Returns the median time of `count` calls, after one more as a warm-up.
+
+    Each call ends by reading tokens back from the device, so the host's clock is accurate.
+    """
     times = []
     for _ in range(count + 1):
         start = time.perf_counter()

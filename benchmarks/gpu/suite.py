@@ -1,13 +1,15 @@
-"""The Triton kernels and whole steps on one GPU, on random weights, with no network.
+"""Times the Triton kernels against torch's, and whole steps against transformers, on one GPU.
 
-python -m benchmarks.gpu.suite [--only kernels|steps]
+python -m benchmarks.gpu.suite [--only kernels|steps] [--shapes NAME...] [--smoke]
+
+It uses random weights, and needs no network, Ray or pydantic.
 """
 
 import argparse
 import gc
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ import transformers
 import triton
 
 import octavo_kernels
+from benchmarks.common.arguments import make_parser
 from benchmarks.gpu import steps
 from benchmarks.gpu.kernels import Cases, Limits, measure_limits, seconds
 from octavo.engine.config import EngineConfig
@@ -55,6 +58,8 @@ SHAPES: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class Plan:
+    """The sizes to measure at."""
+
     device: str = "cuda"
     batches: tuple[int, ...] = 1, 4, 16, 64, 256
     context: int = 512
@@ -65,7 +70,25 @@ class Plan:
     weight_bytes: int = 20 << 30  # the most for transformers, which sets the layers of both
 
 
+# For --smoke: sizes so small that Triton's interpreter can run them.
+_SMOKE_PLAN = Plan(batches=(1, 2), context=2, prompt=4, step_tokens=4, steps=1, cold_bytes=1)
+_SMOKE_SHAPE = {
+    "vocab_size": 64,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "moe_intermediate_size": 16,
+    "num_experts": 3,
+    "num_experts_per_tok": 2,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+    "max_position_embeddings": 8,
+}
+
+
 def report_kernels(ops: TritonOps, raw: dict[str, Any], plan: Plan, limits: Limits) -> None:
+    """Prints a table of each kernel's time against torch's, for the model config `raw`."""
     few, some, many = plan.batches[0], plan.batches[-2], plan.batches[-1]
     contexts = [(n, 1, plan.context) for n in (few, some, many)]
     contexts += [(few, 1, plan.prompt), (1, plan.prompt, plan.prompt)]
@@ -83,6 +106,7 @@ def report_kernels(ops: TritonOps, raw: dict[str, Any], plan: Plan, limits: Limi
 
 
 def report_steps(kernels: str, raw: dict[str, Any], plan: Plan, limits: Limits) -> None:
+    """Prints a table of decode and prefill steps, with as many layers as fit in memory."""
     layers = raw["num_hidden_layers"]
     while (
         layers > 1
@@ -121,8 +145,8 @@ def report_steps(kernels: str, raw: dict[str, Any], plan: Plan, limits: Limits) 
         )
 
 
-def _measure(contestant: steps.Octavo | steps.Transformers, plan: Plan) -> list[float]:
-    """NaN where the card is too small."""
+def _measure(system: steps.Octavo | steps.Transformers, plan: Plan) -> list[float]:
+    """Returns the seconds of each decode batch, then of the prefill. NaN means out of memory."""
 
     def attempt(measure: Callable[..., float], *sizes: int) -> float:
         try:
@@ -130,8 +154,8 @@ def _measure(contestant: steps.Octavo | steps.Transformers, plan: Plan) -> list[
         except torch.OutOfMemoryError:
             return math.nan
 
-    prefill = attempt(contestant.prefill, plan.prompt)
-    return [*(attempt(contestant.decode, batch, plan.context) for batch in plan.batches), prefill]
+    prefill = attempt(system.prefill, plan.prompt)
+    return [*(attempt(system.decode, batch, plan.context) for batch in plan.batches), prefill]
 
 
 def _release() -> None:
@@ -139,35 +163,62 @@ def _release() -> None:
     torch.cuda.empty_cache()
 
 
+def report(ops: TritonOps, plan: Plan, limits: Limits, arguments: argparse.Namespace) -> None:
+    """Prints the tables that the command line asks for, for each model shape."""
+    for name in arguments.shapes:
+        raw, config = SHAPES[name], parse_config(SHAPES[name])
+        # A lone token reads one FP8 byte of each active parameter, except in the embedding table.
+        active = steps.decode_bytes(config, 1, 0) + config.vocab_size * config.hidden_size
+        print(
+            f"\n## {name}: {config.parameters / 1e9:.1f} B parameters, {active / 1e9:.1f} B active"
+        )
+        if arguments.smoke:
+            raw = raw | _SMOKE_SHAPE
+        if arguments.only != "steps":
+            report_kernels(ops, raw, plan, limits)
+            _release()
+        if arguments.only != "kernels":
+            report_steps(ops.name, raw, plan, limits)
+            _release()
+
+
+def smoke_test(arguments: argparse.Namespace) -> None:
+    """Runs everything at tiny sizes. With no GPU, that needs TRITON_INTERPRET=1."""
+    if torch.cuda.is_available():
+        device, kernels = "cuda", None
+    else:
+        device, kernels = "cpu", "triton-fp8"
+    ops = octavo_kernels.create(device, 1, kernels)
+    assert isinstance(ops, TritonOps)
+    report(ops, replace(_SMOKE_PLAN, device=device), measure_limits(ops, 32), arguments)
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("--only", choices=["kernels", "steps"])
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument(
+        "--smoke", action="store_true", help="only check that it runs, at tiny sizes"
+    )
     arguments = parser.parse_args()
+    if arguments.smoke:
+        smoke_test(arguments)
+        return
     if not torch.cuda.is_available():
         parser.error("torch sees no GPU")
     ops = octavo_kernels.create("cuda", 1)
     if not isinstance(ops, TritonOps):
         parser.error("the Triton kernels need compute capability 8.0 or later")
     card = torch.cuda.get_device_properties(0)
-    plan, limits = (
-        Plan(weight_bytes=min(Plan.weight_bytes, card.total_memory * 3 // 4)),
-        measure_limits(ops),
-    )
+    plan = Plan(weight_bytes=min(Plan.weight_bytes, card.total_memory * 3 // 4))
+    limits = measure_limits(ops)
     versions = ", ".join(f"{m.__name__} {m.__version__}" for m in (torch, triton, transformers))
     print(f"{card.name}, {ops.name}, {versions}")
     print(
         f"{limits.bytes_per_second / 1e12:.2f} TB/s, {limits.bf16_flops / 1e12:.0f} TFLOP/s in "
         f"bf16, {(limits.fp8_flops or 0) / 1e12:.0f} in FP8"
     )
-    for name in arguments.shapes:
-        print(f"\n## {name}")
-        if arguments.only != "steps":
-            report_kernels(ops, SHAPES[name], plan, limits)
-            _release()
-        if arguments.only != "kernels":
-            report_steps(ops.name, SHAPES[name], plan, limits)
-            _release()
+    report(ops, plan, limits, arguments)
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""One server under load, abuse and signals."""
+"""One server: its overhead, and how it holds up under load and faults."""

@@ -1,9 +1,8 @@
-"""A small chat's time to first token (TTFT), alone and beside one large request.
+"""Measures a small chat's time to first token (TTFT), alone and beside one large request.
 
 python -m benchmarks.server.fairness [--model MODEL] [--octavo EXECUTABLE ...] [--rounds N]
 """
 
-import argparse
 import contextlib
 import http.client
 import json
@@ -15,6 +14,7 @@ import urllib.request
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from benchmarks.common.arguments import make_parser
 from benchmarks.common.servers import OCTAVO, serving
 from octavo.config.settings import Settings
 from tests.support.waiting import until
@@ -23,11 +23,11 @@ Body = dict[str, Any]
 _HEADERS = {"Content-Type": "application/json"}
 _SMALL_POOL = ["--num-blocks", "256"]
 _HEAD_START = 2.0  # seconds for which the large request runs before the chat is sent
-_PATIENCE = 60  # seconds
+_TIMEOUT = 60  # seconds
 
 
-def _ids(chance: random.Random, count: int) -> list[int]:
-    return chance.choices(range(1000, 10_000), k=count)
+def _ids(rng: random.Random, count: int) -> list[int]:
+    return rng.choices(range(1000, 10_000), k=count)
 
 
 # Each case has the server's flags, and makes a large request that is in no cache.
@@ -35,19 +35,19 @@ _CASES: dict[str, tuple[list[str], Callable[[random.Random], Body] | None]] = {
     "nothing": ([], None),
     "1,024 prompts of 16 tokens": (
         [],
-        lambda chance: {"prompt": [_ids(chance, 16) for _ in range(1024)], "max_tokens": 64},
+        lambda rng: {"prompt": [_ids(rng, 16) for _ in range(1024)], "max_tokens": 64},
     ),
     "1,024 prompts of 2 tokens": (
         [],
-        lambda chance: {"prompt": [_ids(chance, 2) for _ in range(1024)], "max_tokens": 64},
+        lambda rng: {"prompt": [_ids(rng, 2) for _ in range(1024)], "max_tokens": 64},
     ),
     "one prompt of 8,000 tokens": (
         [],
-        lambda chance: {"prompt": _ids(chance, 8000), "max_tokens": 64},
+        lambda rng: {"prompt": _ids(rng, 8000), "max_tokens": 64},
     ),
     "`n: 128` in a pool of 256 blocks": (
         _SMALL_POOL,
-        lambda chance: {"prompt": _ids(chance, 30), "n": 128, "max_tokens": 200},
+        lambda rng: {"prompt": _ids(rng, 30), "n": 128, "max_tokens": 200},
     ),
 }
 
@@ -56,7 +56,7 @@ _CASES: dict[str, tuple[list[str], Callable[[random.Random], Body] | None]] = {
 def _posted(url: str, path: str, body: Body) -> Iterator[http.client.HTTPConnection]:
     """Sends a streamed request. Leaving the block hangs up, which aborts it."""
     address = urllib.parse.urlsplit(url).netloc
-    with contextlib.closing(http.client.HTTPConnection(address, timeout=_PATIENCE)) as connection:
+    with contextlib.closing(http.client.HTTPConnection(address, timeout=_TIMEOUT)) as connection:
         connection.request("POST", path, json.dumps(body | {"stream": True}), _HEADERS)
         yield connection
 
@@ -67,9 +67,9 @@ def _open_sequences(url: str) -> int:
     return sum(len(each["running"]) + each["waiting_count"] for each in generators)
 
 
-def chat_ttft(url: str, chance: random.Random) -> float:
-    """In seconds. It is infinite for a chat that is refused or waits for over a minute."""
-    question = f"What is {chance.randrange(1000)} plus {chance.randrange(1000)}?"
+def chat_ttft(url: str, rng: random.Random) -> float:
+    """Returns a small chat's TTFT in seconds: infinite if it is refused or waits over a minute."""
+    question = f"What is {rng.randrange(1000)} plus {rng.randrange(1000)}?"
     body = {"messages": [{"role": "user", "content": question}], "max_tokens": 8, "temperature": 0}
     start = time.perf_counter()
     with (
@@ -77,7 +77,7 @@ def chat_ttft(url: str, chance: random.Random) -> float:
         connection.getresponse() as lines,
     ):
         for line in lines:
-            if (seconds := time.perf_counter() - start) > _PATIENCE:
+            if (seconds := time.perf_counter() - start) > _TIMEOUT:
                 break
             choices = json.loads(line[6:]).get("choices") if line.startswith(b"data: {") else None
             if choices and choices[0]["delta"].get("content"):
@@ -85,32 +85,33 @@ def chat_ttft(url: str, chance: random.Random) -> float:
     return float("inf")
 
 
-def measure(url: str, large: Body | None, chance: random.Random) -> float:
+def measure(url: str, large: Body | None, rng: random.Random) -> float:
+    """Returns the TTFT of a chat that is sent while the `large` request runs."""
     until(lambda: not _open_sequences(url))
     if large is None:
-        return chat_ttft(url, chance)
+        return chat_ttft(url, rng)
     with _posted(url, "/v1/completions", large | {"ignore_eos": True}):
-        until(lambda: _open_sequences(url), _PATIENCE)
-        time.sleep(_HEAD_START + chance.random())  # to arrive at any point of a step
-        return chat_ttft(url, chance)
+        until(lambda: _open_sequences(url), _TIMEOUT)
+        time.sleep(_HEAD_START + rng.random())  # to arrive at any point of a step
+        return chat_ttft(url, rng)
 
 
 def report(octavo: str, model: str, rounds: int) -> None:
     print(f"\n{octavo}\n\n| Beside | median TTFT, s | longest, s |\n|---|--:|--:|")
-    chance = random.Random(0)
+    rng = random.Random(0)
     for flags in [], _SMALL_POOL:
         with serving([octavo, "serve", model, *flags]) as (url, _):
-            chat_ttft(url, chance)
+            chat_ttft(url, rng)
             for name, (needed, make) in _CASES.items():
                 if needed == flags:
-                    larges = [make(chance) if make else None for _ in range(rounds)]
-                    times = [measure(url, large, chance) for large in larges]
+                    larges = [make(rng) if make else None for _ in range(rounds)]
+                    times = [measure(url, large, rng) for large in larges]
                     median = statistics.median(times)
                     print(f"| {name} | {median:.2f} | {max(times):.2f} |", flush=True)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("--model", default=Settings().model)
     parser.add_argument("--octavo", nargs="+", default=OCTAVO[:1], help="executables to compare")
     parser.add_argument("--rounds", type=int, default=3)

@@ -1,9 +1,8 @@
-"""What a huge conversation, and a client that stops reading, cost the server and other streams.
+"""Measures the memory and the stalls caused by a huge conversation and by a stalled reader.
 
 python -m benchmarks.server.limits [--model MODEL]
 """
 
-import argparse
 import json
 import random
 import statistics
@@ -15,33 +14,36 @@ from pathlib import Path
 import psutil
 import transformers
 
-from benchmarks.common.servers import OCTAVO, post, replica, serving, stream_beside
+from benchmarks.common.arguments import make_parser
+from benchmarks.common.servers import OCTAVO, post, serving, stream_beside
 from octavo.config.settings import Settings
 from octavo.models.loader.source import ModelSource
+from tests.support.replica_process import replica_process
 
 _SIZES = 100_000, 300_000, 1_000_000
 _MESSAGE = 500  # characters
 
 
 def _peak_mib(process: psutil.Process) -> float:
-    """Since the last call. Linux only."""
+    """Returns the peak resident memory since the last call. Linux only."""
     status = Path(f"/proc/{process.pid}/status").read_text()
     Path(f"/proc/{process.pid}/clear_refs").write_text("5")
     return int(status.partition("VmHWM:")[2].split()[0]) / 1024
 
 
 def report_tokenize(model: str) -> None:
+    """Reports the time, memory and stalls that tokenising ever larger conversations causes."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(ModelSource(model).folder())
     words = [tokenizer.decode([token]) for token in range(300, 20_000)]
     print("| bytes | tokens | ms | tokenizer, MiB | ingress, MiB | another stream's gap, ms |")
     with serving([*OCTAVO, model]) as (url, pid), stream_beside(url) as longest_gap:
-        stages = [replica(pid, name) for name in ("Tokenizer", "Ingress")]
+        stages = [replica_process(pid, name) for name in ("Tokenizer", "Ingress")]
         post(f"{url}/tokenize", {"messages": [{"role": "user", "content": "Hello"}]})
-        resting, talks = [stage.memory_info().rss / 2**20 for stage in stages], []
+        resting, conversations = [stage.memory_info().rss / 2**20 for stage in stages], []
         print(f"| 0 | | | | | {longest_gap():.0f} |")
         for size in _SIZES:
             text = "".join(random.choices(words, k=size))[:size]
-            talk = [
+            messages = [
                 {"role": ("user", "assistant")[turn % 2], "content": text[at : at + _MESSAGE]}
                 for turn, at in enumerate(range(0, size, _MESSAGE))
             ]
@@ -50,19 +52,22 @@ def report_tokenize(model: str) -> None:
             times = []
             for _ in range(5):
                 start = time.perf_counter()
-                ids = post(f"{url}/tokenize", {"messages": talk})["tokens"]
+                ids = post(f"{url}/tokenize", {"messages": messages})["tokens"]
                 times.append(1e3 * (time.perf_counter() - start))
             growth = [_peak_mib(stage) - rest for stage, rest in zip(stages, resting, strict=True)]
             figures = size, len(ids), statistics.median(times), *growth, longest_gap()
             print("|", " | ".join(f"{figure:,.0f}" for figure in figures), "|")
-            talks.append((talk, ids))
-    for talk, ids in talks:
-        if ids != tokenizer.apply_chat_template(talk, add_generation_prompt=True).input_ids:
+            conversations.append((messages, ids))
+    for messages, ids in conversations:
+        if ids != tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids:
             raise RuntimeError("the ids are not those of transformers")
 
 
 def report_stalled_reader(model: str) -> None:
-    """A small random model fills the buffers fast, and more so as each event repeats the text."""
+    """Reports how much memory a client that stops reading costs, and whether it loses output.
+
+    A small random model fills the buffers fast, and more so as each event repeats the text.
+    """
     sampling = {"n": 16, "max_new_tokens": 4000, "ignore_eos": True}
     body = json.dumps({"text": "a", "sampling_params": sampling, "stream": True}).encode()
     with tempfile.TemporaryDirectory() as folder:
@@ -74,9 +79,9 @@ def report_stalled_reader(model: str) -> None:
         )
         transformers.LlamaForCausalLM(config).save_pretrained(folder)
         with serving([*OCTAVO, folder]) as (url, pid):
-            family = psutil.Process(pid).children(recursive=True)
-            front = [p for p in family if "ProxyActor" in "".join(p.cmdline())]
-            front.append(replica(pid, "Ingress"))
+            processes = psutil.Process(pid).children(recursive=True)
+            front = [p for p in processes if "ProxyActor" in "".join(p.cmdline())]
+            front.append(replica_process(pid, "Ingress"))
             resting = sum(process.memory_info().rss for process in front) / 2**20
             list(map(_peak_mib, front))
             with urllib.request.urlopen(f"{url}/generate", body) as response:
@@ -95,7 +100,7 @@ def _requests_served(url: str) -> int:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("--model", default=Settings().model)
     model = parser.parse_args().model
     report_tokenize(model)

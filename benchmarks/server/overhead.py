@@ -1,4 +1,4 @@
-"""What the graph adds to a start and to a lone request's first token, and its share of the cores.
+"""Measures what Ray Serve adds to start-up time, TTFT and CPU use, over the bare engine.
 
 python -m benchmarks.server.overhead [start] [first-token] [cores]
 """
@@ -14,9 +14,18 @@ from dataclasses import replace
 import psutil
 from tokenizers import Tokenizer
 
+from benchmarks.common.arguments import run_parts
 from benchmarks.common.servers import OCTAVO, measure_url, post, serving
 from benchmarks.common.workloads import Prompts
-from octavo.cli.bench.workloads import TEMPERATURE, TOP_P, WARM_UP, WORKLOADS, Load, Workload, draw
+from octavo.cli.bench.workloads import (
+    TEMPERATURE,
+    TOP_P,
+    WARM_UP,
+    WORKLOADS,
+    Load,
+    Workload,
+    sample_load,
+)
 from octavo.engine.config import EngineConfig
 from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.startup.build import load_engine
@@ -24,7 +33,7 @@ from octavo.engine.types import Request
 from octavo.machine import usable_cores
 from octavo.models.loader.source import DEFAULT_MODEL, ModelSource
 
-_APART = 0.2  # seconds
+_APART = 0.2  # seconds between lone requests
 _LONE = Workload(streams=1, requests=9, prompt=(32, 32), output=(4, 4))
 _PARTS = "Generator", "Ingress", "Proxy", "Detokenizer", "Client", "Others"
 _BARE = """import os, sys, time
@@ -37,6 +46,7 @@ serve.run(serve.deployment(lambda request: {}, name="Bare").bind(), blocking=Tru
 
 
 def starts() -> tuple[list[float], ...]:
+    """Returns the seconds to a first answer, for octavo and for an empty Serve application."""
     seconds: tuple[list[float], ...] = [], []
     for _ in range(3):
         for times, command in zip(seconds, (OCTAVO, [sys.executable, "-c", _BARE]), strict=True):
@@ -48,20 +58,23 @@ def starts() -> tuple[list[float], ...]:
 
 
 def first_tokens() -> tuple[list[float], ...]:
-    """The two take turns, since the machine's speed drifts by more than they differ."""
+    """Returns TTFTs in ms, over HTTP and from the bare engine.
+
+    The two take turns, since the machine's speed drifts by more than they differ.
+    """
     source, rng = ModelSource(DEFAULT_MODEL), random.Random(0)
     prompts = Prompts(Tokenizer.from_file(str(source.folder() / "tokenizer.json")))
     engine, served, bare = load_engine(EngineConfig(source)), [], []
     with serving(OCTAVO) as (url, _):
         for _ in range(15):
-            jobs = prompts.draw(_LONE, rng).jobs
-            load = Load(1, [replace(job, due=n * _APART) for n, job in enumerate(jobs)])
+            requests = prompts.sample_load(_LONE, rng).requests
+            load = Load(1, [replace(request, due=n * _APART) for n, request in enumerate(requests)])
             served.append(measure_url(url, DEFAULT_MODEL, [load])[0].first_token_ms)
             times = []
-            for job in jobs:
+            for request in requests:
                 time.sleep(_APART / 2)
                 began = time.perf_counter()
-                engine.add(Request("", job.ids, SamplingParams(1, TEMPERATURE, TOP_P)))
+                engine.add(Request("", request.ids, SamplingParams(1, TEMPERATURE, TOP_P)))
                 engine.step()
                 times.append(1e3 * (time.perf_counter() - began))
             bare.append(statistics.median(times))
@@ -69,6 +82,7 @@ def first_tokens() -> tuple[list[float], ...]:
 
 
 def cpu_seconds(pid: int) -> dict[str, float]:
+    """Returns the CPU time that each part of the server, and this client, has used so far."""
     server = psutil.Process(pid)
     seconds = dict.fromkeys(_PARTS, 0.0) | {"Client": sum(psutil.Process().cpu_times()[:2])}
     for process in server, *server.children(recursive=True):
@@ -80,20 +94,23 @@ def cpu_seconds(pid: int) -> dict[str, float]:
 
 
 def cores() -> None:
-    """CPU time, unlike speed, shows a small cost on a machine that drifts."""
+    """Reports each part's share of the cores.
+
+    CPU time, unlike throughput, shows a small cost on a machine whose speed drifts.
+    """
     print("| Workload | Interval, ms |", " | ".join(_PARTS), "|")
     rng = random.Random(0)
     for interval, names in ("50", ["idle", "solo", "chat"]), ("200", ["solo", "chat"]):
         flags = "--disable-speculation", "--stream-interval-ms", interval
         with serving([*OCTAVO, *flags]) as (url, pid):
-            measure_url(url, DEFAULT_MODEL, [draw(WARM_UP, rng)])
+            measure_url(url, DEFAULT_MODEL, [sample_load(WARM_UP, rng)])
             for name in names:
                 time.sleep(3)
                 before, began = cpu_seconds(pid), time.perf_counter()
                 if name == "idle":
                     time.sleep(10)
                 else:
-                    measure_url(url, DEFAULT_MODEL, [draw(WORKLOADS[name], rng)])
+                    measure_url(url, DEFAULT_MODEL, [sample_load(WORKLOADS[name], rng)])
                 there = usable_cores() * (time.perf_counter() - began)
                 after = cpu_seconds(pid)
                 shares = (f"{(after[part] - before[part]) / there:.1%}" for part in _PARTS)
@@ -106,10 +123,9 @@ def compare(title: str, times: tuple[list[float], ...]) -> None:
 
 
 if __name__ == "__main__":
-    known: dict[str, Callable[[], None]] = {
+    parts: dict[str, Callable[[], None]] = {
         "start": lambda: compare("Seconds to the first answer", starts()),
         "first-token": lambda: compare("First token, ms", first_tokens()),
         "cores": cores,
     }
-    for name in sys.argv[1:] or known:
-        known[name]()
+    run_parts(__doc__, parts)

@@ -1,10 +1,12 @@
-"""Whether the server's greedy text is that of transformers, alone and with all prompts at once.
+"""Checks that the server's greedy text equals that of transformers, alone and in a batch.
 
-python -m benchmarks.cpu.greedy MODEL [FLAG...]
+python -m benchmarks.cpu.greedy_parity MODEL [FLAG...]
+
+Flags after the model are passed to `octavo serve`.
 """
 
+import argparse
 import json
-import sys
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -12,16 +14,19 @@ from typing import Any
 import torch
 import transformers
 
+from benchmarks.common.arguments import make_parser
 from benchmarks.common.servers import OCTAVO, post, serving
-from benchmarks.cpu.quality import python_manual
+from tests.support.quality import python_manual
 
 _PROMPTS, _TOKENS = 16, 64
 
 
 def main() -> None:
-    if len(sys.argv) < 2:
-        raise SystemExit(__doc__)
-    name, trust = sys.argv[1], "--trust-remote-code" in sys.argv
+    parser = make_parser(__doc__)
+    parser.add_argument("model", help="a hub id or a folder")
+    parser.add_argument("flags", nargs=argparse.REMAINDER, help="for octavo serve")
+    options = parser.parse_args()
+    name, trust = options.model, "--trust-remote-code" in options.flags
     transformers.logging.disable_progress_bar()
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust)
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(
@@ -36,7 +41,7 @@ def main() -> None:
         return str(tokenizer.decode(ids[0, given.input_ids.shape[1] :], skip_special_tokens=True))
 
     expected = list(map(generate, prompts))
-    with serving([*OCTAVO, *sys.argv[1:]]) as (url, _), ThreadPoolExecutor(_PROMPTS) as pool:
+    with serving([*OCTAVO, name, *options.flags]) as (url, _), ThreadPoolExecutor(_PROMPTS) as pool:
 
         def complete(prompt: str) -> str:
             body = {"prompt": prompt, "temperature": 0, "max_tokens": _TOKENS}

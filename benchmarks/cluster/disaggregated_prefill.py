@@ -1,9 +1,10 @@
-"""Two generators as one pool, and as a prefill and a decode pool, while long prompts arrive.
+"""Measures inter-token latency and TTFT with and without disaggregated prefill.
 
-python -m benchmarks.cluster.pools
+python -m benchmarks.cluster.disaggregated_prefill
+
+Two generators run as one pool, then as a prefill and a decode pool, while long prompts arrive.
 """
 
-import argparse
 import random
 import statistics
 import sys
@@ -11,6 +12,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from benchmarks.common.arguments import make_parser
 from octavo.config.settings import Settings
 from tests.support.cluster import Cluster, cluster
 from tests.support.streams import Answer
@@ -30,6 +32,7 @@ def _body(seed: int, prompt: int, tokens: int) -> dict[str, Any]:
 
 
 def _run(nodes: Cluster, seed: int) -> tuple[list[Answer], list[Answer]]:
+    """Sends long prompts while steady streams decode. Returns the answers of both kinds."""
     steady = [Answer(_body(seed + index, 64, _STREAM_TOKENS)) for index in range(_STREAMS)]
     long: list[Answer] = []
     with ThreadPoolExecutor(_STREAMS + _LONG_PROMPTS) as pool:
@@ -44,7 +47,7 @@ def _run(nodes: Cluster, seed: int) -> tuple[list[Answer], list[Answer]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("--model", default=Settings().model)
     parser.add_argument("--rounds", type=int, default=2)
     options, texts = parser.parse_args(), []

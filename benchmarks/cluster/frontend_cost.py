@@ -1,13 +1,13 @@
-"""What the stages around the generators cost, and so how many of each a large cluster needs.
+"""Measures the front end's CPU cost, and estimates the replicas that 100 GPUs would need.
 
-python -m benchmarks.cluster.front
+python -m benchmarks.cluster.frontend_cost
 
-A very small random model stands in for a GPU. Each process's CPU time, less its idle rate, is
-fitted over several loads to a cost for each request, prompt token, tick, chunk and token. A tick
-is one message on a carrier, with the call to the detokenizer that it causes.
+The front end is the proxy, the ingress, the tokenizer and the detokenizer. A very small random
+model stands in for a GPU. Each process's CPU time, less its idle rate, is fitted over several loads
+to a cost for each request, prompt token, tick, chunk and token. A tick is one message on a
+generator's output stream, with the call to the detokenizer that it causes.
 """
 
-import argparse
 import asyncio
 import itertools
 import json
@@ -25,6 +25,7 @@ import psutil
 import torch
 from safetensors.torch import save_file
 
+from benchmarks.common.arguments import make_parser
 from benchmarks.common.servers import OCTAVO, serving
 from octavo.config.settings import Settings
 from octavo.models.loader.source import TOKENIZER_FILES
@@ -40,6 +41,7 @@ _GPU_TOKENS, _GPU_STREAMS = 10_000, 128  # assumed of each GPU replica
 
 
 def _save_model(folder: Path, tokenizer: Path) -> None:
+    """Saves a one-layer random Llama, which is fast enough to stand in for a GPU."""
     for file in (file for pattern in TOKENIZER_FILES for file in tokenizer.glob(pattern)):
         shutil.copy(file, folder)
     vocabulary, size = 2048, 32
@@ -59,7 +61,7 @@ def _save_model(folder: Path, tokenizer: Path) -> None:
 
 
 async def _drive(url: str, streams: int, words: int, tokens: int) -> list[float]:
-    """Requests, prompt tokens, chunks and tokens."""
+    """Sends one load. Returns its counts of requests, prompt tokens, chunks and output tokens."""
     counts, end, rng = np.zeros(4), time.monotonic() + _SECONDS, random.Random(0)
     common = ["the", "of", "and", "to", "in", "is", "that", "for", "with", "as", "on", "are"]
 
@@ -79,19 +81,20 @@ async def _drive(url: str, streams: int, words: int, tokens: int) -> list[float]
 
 
 def _measure(folder: Path, interval_ms: int, loads: list[Any]) -> list[tuple[Any, Any, float]]:
-    """For each load: the units, each stage's CPU seconds, and the seconds that passed."""
+    """Returns, for each load, its counts of `_UNITS`, each stage's CPU time and the wall time."""
     flags = f"--threads 1 --stream-interval-ms {interval_ms} --max-queued-tokens 9999999".split()
     with serving([*OCTAVO, str(folder), "--disable-speculation", *flags]) as (url, pid):
-        family = psutil.Process(pid).children(recursive=True)
+        processes = psutil.Process(pid).children(recursive=True)
         stages = [
-            next(p for p in family if t in "".join(p.cmdline()[:1])) for t in _STAGES.values()
+            next(p for p in processes if t in "".join(p.cmdline()[:1])) for t in _STAGES.values()
         ]
 
         def clocks() -> Any:
             return np.array([*(sum(p.cpu_times()[:2]) for p in stages), time.monotonic()])
 
         asyncio.run(_drive(url, 4, 50, 50))
-        before, _ = clocks(), time.sleep(_SECONDS)  # type: ignore[func-returns-value]
+        before = clocks()
+        time.sleep(_SECONDS)
         idle, points = clocks() - before, []
         for load in loads:
             before = clocks()
@@ -105,7 +108,7 @@ def _measure(folder: Path, interval_ms: int, loads: list[Any]) -> list[tuple[Any
 
 
 def _fit(units: Any, seconds: Any) -> Any:
-    """Least squares with no negative cost, by trying each set of units."""
+    """Fits a cost to each unit by non-negative least squares, trying each subset of the units."""
     best = math.inf, np.zeros(len(_UNITS))
     for kept in itertools.product([0.0, 1.0], repeat=len(_UNITS)):
         costs = np.linalg.lstsq(units * kept, seconds, rcond=None)[0] * kept
@@ -115,7 +118,7 @@ def _fit(units: Any, seconds: Any) -> Any:
 
 
 def _needs(costs: dict[str, Any], gpus: int, cell: int, interval_ms: int) -> dict[str, int]:
-    """Replicas of each stage, if every `cell` GPUs have ingresses of their own."""
+    """Returns each stage's replicas, if every `cell` GPUs have ingresses of their own."""
     _, prompt, answer = _CHAT
     tokens, streams, ticks = cell * _GPU_TOKENS, cell * _GPU_STREAMS, 1e3 / interval_ms
     requests = tokens / answer
@@ -137,7 +140,7 @@ def _needs(costs: dict[str, Any], gpus: int, cell: int, interval_ms: int) -> dic
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    make_parser(__doc__).parse_args()
     with tempfile.TemporaryDirectory() as folder:
         _save_model(Path(folder), Settings().source.folder())
         *points, chat = _measure(Path(folder), 50, [*_LOADS, _CHAT])

@@ -1,10 +1,12 @@
-"""The page in headless Chromium.
+"""Drives the web page in headless Chromium, to time its frames or to take screenshots.
 
-python -m benchmarks.server.page frames      frame times over a pool of 100,000 blocks
-python -m benchmarks.server.page live DIR    the tests' steps on the live graph, with screenshots
+python -m benchmarks.server.web_page frames
+python -m benchmarks.server.web_page live DIR
+
+`frames` times frames over a pool of 100,000 KV blocks. `live` runs the browser tests' steps against
+a real server, and saves screenshots in DIR.
 """
 
-import argparse
 import json
 import random
 import statistics
@@ -16,11 +18,12 @@ from typing import Any
 
 from playwright.sync_api import Browser, expect
 
+from benchmarks.common.arguments import make_parser
 from benchmarks.common.servers import OCTAVO, serving
 from tests.support import browser as steps
+from tests.support.viewports import PHONE
 
 BLOCKS, RUNNING, TABLE, SECONDS = 100_000, 256, 250, 10
-PHONE = {"viewport": {"width": 390, "height": 844}, "is_mobile": True, "has_touch": True}
 _FRAMES = """async (seconds) => {
     const times = [await new Promise(requestAnimationFrame)];
     while (times.at(-1) - times[0] < 1000 * seconds)
@@ -30,8 +33,8 @@ _FRAMES = """async (seconds) => {
 
 
 def busy_server(seconds: int) -> Iterator[dict[str, Any]]:
-    """Ten times a second every sequence grows, and one gives way to a new one."""
-    chance = random.Random(0)
+    """Yields a synthetic recording, in which ten steps a second each replace one sequence."""
+    rng = random.Random(0)
     tables = {n: list(range(n * TABLE, (n + 1) * TABLE)) for n in range(RUNNING)}
     used = RUNNING * TABLE
     blocks = {"total": BLOCKS, "used": used, "shared": 0, "cached": BLOCKS - used, "free": 0}
@@ -52,7 +55,7 @@ def busy_server(seconds: int) -> Iterator[dict[str, Any]]:
     yield {"type": "snapshot", "timestamp": 1, "payload": {"generators": [generator]}}
     cached = list(range(used, BLOCKS))
     for tick in range(10 * seconds):
-        chance.shuffle(cached)
+        rng.shuffle(cached)
         left, taken = tables.pop(tick), cached[:TABLE]
         tables[tick + RUNNING], cached[:TABLE] = taken, left
         step = state(tick) | {"seconds": 0.1, "prompt_tokens": 3000, "generated_tokens": 1024}
@@ -63,6 +66,7 @@ def busy_server(seconds: int) -> Iterator[dict[str, Any]]:
 
 
 def export(recording: Path) -> str:
+    """Exports a recording as a static page, and returns its file URL."""
     site = recording.with_suffix("")
     subprocess.run([OCTAVO[0], "replay", recording, "--export", site], check=True)
     return (site / "index.html").as_uri()
@@ -130,7 +134,7 @@ def screenshots(browser: Browser, url: str, folder: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="The page in headless Chromium.")
+    parser = make_parser(__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("frames")
     commands.add_parser("live").add_argument("folder", type=Path, help="a new folder")

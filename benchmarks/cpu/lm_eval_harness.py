@@ -1,9 +1,10 @@
-"""lm-eval's `local-completions` against octavo, beside lm-eval's own transformers back end.
+"""Compares lm-evaluation-harness's scores through octavo with those through transformers.
 
-pip install 'lm-eval[api]'; python -m benchmarks.cpu.harness [--model MODEL]
+python -m benchmarks.cpu.lm_eval_harness [--model MODEL]
+
+It uses lm-eval's `local-completions` and `hf` back ends, and needs `pip install 'lm-eval[api]'`.
 """
 
-import argparse
 import json
 import random
 import tempfile
@@ -13,6 +14,7 @@ from typing import Any
 import lm_eval
 from tokenizers import Tokenizer
 
+from benchmarks.common.arguments import make_parser
 from benchmarks.common.servers import OCTAVO, serving
 from octavo.config.settings import Settings
 from octavo.models.loader.source import ModelSource
@@ -34,7 +36,10 @@ _CAPITALS = {
 
 
 def write_task(folder: Path) -> dict[str, Any]:
-    """Two examples come before each question, so that the choices share a cached prefix."""
+    """Writes a multiple-choice data set, and returns its lm-eval task.
+
+    Two examples come before each question, so that the choices share a cached prefix.
+    """
     rng, lines = random.Random(0), []
     for country, capital in _CAPITALS.items():
         choices = rng.sample([city for city in _CAPITALS.values() if city != capital], 3)
@@ -58,7 +63,7 @@ def write_task(folder: Path) -> dict[str, Any]:
 
 
 def score(task: dict[str, Any], backend: str, **options: Any) -> dict[tuple[str, str], Any]:
-    """Each context and continuation, with its log-likelihood and whether it is the greedy one."""
+    """Maps each context and continuation to its log-likelihood, and whether it is greedy."""
     results = lm_eval.simple_evaluate(backend, options, [task], batch_size=8, device="cpu")
     print(f"{backend}: accuracy {results['results']['capitals']['acc,none']:.3f}")
     return {
@@ -69,7 +74,7 @@ def score(task: dict[str, Any], backend: str, **options: Any) -> dict[tuple[str,
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("--model", default=Settings().model)
     model = parser.parse_args().model
     folder = ModelSource(model).pinned().weight_files()[0].parent

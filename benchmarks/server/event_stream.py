@@ -1,6 +1,8 @@
-"""What a watcher of /engine/events costs the chat workload, in turns with no watcher.
+"""Measures the throughput lost to one reader of `/engine/events`, on the chat workload.
 
-python -m benchmarks.server.watching [FLAG...]
+python -m benchmarks.server.event_stream [FLAG...]
+
+Runs with and without a reader take turns. Other flags are passed to `octavo serve`.
 """
 
 import contextlib
@@ -15,13 +17,14 @@ from collections.abc import Iterator
 
 from tokenizers import Tokenizer
 
+from benchmarks.common.arguments import make_parser
 from benchmarks.common.servers import OCTAVO, measure_url, serving
 from benchmarks.common.workloads import Prompts
 from octavo.cli.bench.workloads import WARM_UP, WORKLOADS
 from octavo.models.loader.source import DEFAULT_MODEL, ModelSource
 
 _ROUNDS = 5
-_LAPSE_SECONDS = 4  # replicas make events for three more
+_LAPSE_SECONDS = 4  # replicas go on making events for three seconds after a reader leaves
 _WATCHER = """import json, sys, urllib.request
 for line in urllib.request.urlopen(sys.argv[1]):
     if line.startswith(b"data:"):
@@ -30,6 +33,7 @@ for line in urllib.request.urlopen(sys.argv[1]):
 
 @contextlib.contextmanager
 def watching(url: str) -> Iterator[None]:
+    """Reads the event stream from another process while the block runs."""
     command = [sys.executable, "-c", _WATCHER, f"{url}/engine/events"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as watcher:
         assert watcher.stdout
@@ -44,21 +48,23 @@ def watching(url: str) -> Iterator[None]:
 
 
 def generated(url: str) -> int:
+    """Returns the server's count of generated tokens."""
     with urllib.request.urlopen(f"{url}/metrics?format=json") as response:
         return int(json.load(response)["total_tokens_generated"])
 
 
 def main() -> None:
+    _, flags = make_parser(__doc__).parse_known_args()
     folder, rng = ModelSource(DEFAULT_MODEL).folder(), random.Random(0)
     prompts = Prompts(Tokenizer.from_file(str(folder / "tokenizer.json")))
     speeds: dict[bool, list[float]] = {False: [], True: []}
-    with serving([*OCTAVO, "--disable-speculation", *sys.argv[1:]]) as (url, _):
-        measure_url(url, DEFAULT_MODEL, [prompts.draw(WARM_UP, rng)])
+    with serving([*OCTAVO, "--disable-speculation", *flags]) as (url, _):
+        measure_url(url, DEFAULT_MODEL, [prompts.sample_load(WARM_UP, rng)])
         before, asked = generated(url), 0
         for turn in range(_ROUNDS):
             for watched in (False, True)[:: -1 if turn % 2 else 1]:
-                load = prompts.draw(WORKLOADS["chat"], rng)
-                asked += sum(job.max_tokens for job in load.jobs)
+                load = prompts.sample_load(WORKLOADS["chat"], rng)
+                asked += sum(request.max_tokens for request in load.requests)
                 with watching(url) if watched else contextlib.nullcontext():
                     (result,) = measure_url(url, DEFAULT_MODEL, [load])
                 speeds[watched].append(result.tokens_per_second)

@@ -1,9 +1,8 @@
-"""Structured output: how many answers end and validate, and what a grammar costs.
+"""Measures structured output: how many answers validate, and what a grammar costs in speed.
 
-python -m benchmarks.cpu.structured [--model MODEL]
+python -m benchmarks.cpu.structured_output [--model MODEL]
 """
 
-import argparse
 import json
 import random
 import statistics
@@ -14,6 +13,7 @@ from typing import Any
 import jsonschema
 from tokenizers import Tokenizer
 
+from benchmarks.common.arguments import make_parser
 from benchmarks.common.servers import OCTAVO, measure_url, post, serving, stream_beside
 from benchmarks.common.workloads import Prompts
 from octavo.cli.bench.workloads import TEMPERATURE, TOP_P, WARM_UP, WORKLOADS
@@ -27,6 +27,7 @@ _ENDLESS = {"type": "array", "minItems": 100, "items": SCHEMAS["a city"]}
 
 
 def report_pauses(url: str) -> None:
+    """Reports how long compiling a grammar stalls another stream."""
     wide = {f"field_{i}": {"type": "string", "pattern": f"^[a-z]+{i}$"} for i in range(3000)}
     with stream_beside(url) as longest_gap:
         print(f"a stream's longest gap, alone: {longest_gap():.0f} ms")
@@ -42,6 +43,8 @@ def report_pauses(url: str) -> None:
 
 
 def report_validity(url: str) -> None:
+    """Reports how many constrained answers finish, and how many of those fit their schema."""
+
     def ask(name: str, seed: int) -> Any:
         question = f"Give {name} as JSON that fits this schema: {json.dumps(SCHEMAS[name])}"
         form = {"type": "json_schema", "json_schema": {"name": "it", "schema": SCHEMAS[name]}}
@@ -60,10 +63,9 @@ def report_validity(url: str) -> None:
             continue
         kind = jsonschema.Draft202012Validator
         validator = kind(SCHEMAS[name], format_checker=kind.FORMAT_CHECKER)
-        ended, valid = (
-            ended + 1,
-            valid + validator.is_valid(json.loads(choice["message"]["content"])),
-        )
+        ended += 1
+        if validator.is_valid(json.loads(choice["message"]["content"])):
+            valid += 1
     print(
         f"{len(names)} answers to {len(SCHEMAS)} schemas: {ended} end with stop, {valid} validate"
     )
@@ -71,15 +73,16 @@ def report_validity(url: str) -> None:
 
 
 def report_speed(url: str, model: str, rounds: int) -> None:
+    """Reports throughput on the chat workload with and without a grammar."""
     prompts = Prompts(Tokenizer.from_file(str(ModelSource(model).folder() / "tokenizer.json")))
-    measure_url(url, model, [prompts.draw(WARM_UP, random.Random())])
+    measure_url(url, model, [prompts.sample_load(WARM_UP, random.Random())])
     sides: dict[str, dict[str, Any]] = {"free": {}, "constrained": {"guided_json": _ENDLESS}}
     speeds: dict[str, list[float]] = {side: [] for side in sides}
     for _ in range(rounds):
-        load = prompts.draw(WORKLOADS["chat"], random.Random())
+        load = prompts.sample_load(WORKLOADS["chat"], random.Random())
         for side, fields in sides.items():
             # The same lengths, but no prefix that the other side has left in the cache.
-            load = prompts.redraw(load, random.Random())
+            load = prompts.with_new_words(load, random.Random())
             speeds[side].append(measure_url(url, model, [load], **fields)[0].tokens_per_second)
     for side, runs in speeds.items():
         print(f"{side}: {statistics.median(runs):.0f} tokens/s", [round(run) for run in runs])
@@ -88,7 +91,7 @@ def report_speed(url: str, model: str, rounds: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("--model", default=Settings().model)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()

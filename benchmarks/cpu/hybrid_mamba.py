@@ -1,9 +1,10 @@
-"""Steps of a random model in the shape of Granite-4.0-H-350M on the CPU, beside transformers.
+"""Measures decode and prefill speed of a hybrid Mamba model, against transformers.
 
-python -m benchmarks.cpu.hybrid [--only octavo|transformers] [--threads N]
+python -m benchmarks.cpu.hybrid_mamba [--only octavo|transformers] [--threads N]
+
+The model has random weights and the shape of Granite-4.0-H-350M.
 """
 
-import argparse
 import copy
 import inspect
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 import transformers
 
+from benchmarks.common.arguments import make_parser
 from benchmarks.gpu.steps import Octavo, RandomTensors, median_seconds
 from octavo import machine
 from octavo.engine.config import EngineConfig
@@ -43,7 +45,7 @@ BATCHES, CONTEXT, PROMPT, STEPS = (1, 16), 16, 512, 7
 
 
 class Transformers:
-    """The forward pass with its default cache, and an argmax."""
+    """Times transformers' forward pass, with its default cache, and an argmax."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         config = transformers.AutoConfig.for_model(**copy.deepcopy(SHAPE))
@@ -74,14 +76,14 @@ def _octavo(quantization: str, threads: int) -> Octavo:
     return Octavo(build_engine(config, parse_config(SHAPE), RandomTensors("cpu")), STEPS)
 
 
-def _report(name: str, contestant: Octavo | Transformers) -> None:
-    rates = [batch / contestant.decode(batch, CONTEXT) for batch in BATCHES]
-    rates.append(PROMPT / contestant.prefill(PROMPT))
+def _report(name: str, system: Octavo | Transformers) -> None:
+    rates = [batch / system.decode(batch, CONTEXT) for batch in BATCHES]
+    rates.append(PROMPT / system.prefill(PROMPT))
     print(f"| {name} |", " | ".join(f"{rate:.0f}" for rate in rates), "|", flush=True)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("--only", choices=["octavo", "transformers"])
     parser.add_argument("--threads", type=int, default=machine.usable_cores())
     arguments = parser.parse_args()

@@ -1,9 +1,10 @@
-"""Tokens per second with speculation and without, over HTTP, from two servers that take turns.
+"""Measures throughput with and without speculative decoding, over HTTP.
 
-python -m benchmarks.cpu.speculation [--rounds N] [--workloads NAME...] [-- FLAG...]
+python -m benchmarks.cpu.spec_decode [--rounds N] [--workloads NAME...] [-- FLAG...]
+
+Two servers take turns. Flags after `--` are passed to the one that speculates.
 """
 
-import argparse
 import collections
 import inspect
 import random
@@ -12,11 +13,12 @@ import time
 
 from tokenizers import Tokenizer
 
+from benchmarks.common.arguments import make_parser
 from benchmarks.common.servers import OCTAVO, measure_url, post, serving
 from benchmarks.common.workloads import Prompts
-from benchmarks.cpu.quality import python_manual
 from octavo.cli.bench.workloads import WARM_UP, WORKLOADS
 from octavo.models.loader.source import DEFAULT_MODEL, ModelSource
+from tests.support.quality import python_manual
 
 _TEXTS = "rewrite text", "rewrite code", "rewrite code alone", "story"
 _BEGUN = {"role": "assistant", "content": "```python\ndef compute"}
@@ -24,7 +26,10 @@ _TOPICS = "a lighthouse keeper", "a lost dog", "a night train", "a baker", "a st
 
 
 def prompt_of(kind: str, turn: int) -> str:
-    """Another each turn, so that none is cached. A story has little to guess."""
+    """Returns a prompt that differs in each turn, so that none is in the prefix cache.
+
+    Rewriting repeats the prompt, which suits the n-gram proposer. A story does not.
+    """
     if kind == "story":
         return f"Write a long story about {_TOPICS[turn % len(_TOPICS)]}."
     if kind == "rewrite text":
@@ -42,16 +47,19 @@ def prompt_of(kind: str, turn: int) -> str:
 
 
 def request_of(kind: str, turn: int) -> dict[str, object]:
-    """An editor asks for the code alone: it begins the answer, and stops it at the fence."""
+    """Returns the request's body.
+
+    "rewrite code alone" asks as an editor does: it prefills the answer, and stops at the fence.
+    """
     messages = [{"role": "user", "content": prompt_of(kind, turn)}]
     body = {"messages": messages, "max_tokens": 400, "seed": 0}
     if kind == "rewrite code alone":
         body |= {"messages": [*messages, _BEGUN], "continue_final_message": True, "stop": "```"}
-    return body | {"temperature": 0.7 * (kind == "story")}
+    return body | {"temperature": 0.7 if kind == "story" else 0.0}
 
 
 def ask(url: str, body: dict[str, object]) -> tuple[float, str]:
-    """The time counts from the request, so it has the prompt's too."""
+    """Returns the tokens per second, with prefill counted in the time, and the answer."""
     start = time.perf_counter()
     answer = post(f"{url}/v1/chat/completions", body)
     speed = answer["usage"]["completion_tokens"] / (time.perf_counter() - start)
@@ -59,7 +67,7 @@ def ask(url: str, body: dict[str, object]) -> tuple[float, str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--workloads", nargs="+", default=[*_TEXTS, *WORKLOADS])
     parser.add_argument("flags", nargs="*", help="for the server that speculates")
@@ -72,16 +80,15 @@ def main() -> None:
         serving([*OCTAVO, "--disable-speculation"]) as (off, _),
     ):
         for url in on, off:
-            measure_url(url, DEFAULT_MODEL, [prompts.draw(WARM_UP, rng)])
+            measure_url(url, DEFAULT_MODEL, [prompts.sample_load(WARM_UP, rng)])
         time.sleep(3)  # for what the warm-up started to settle
         for turn in range(arguments.rounds):
             for name in arguments.workloads:
-                texts, load = set(), name in WORKLOADS and prompts.draw(WORKLOADS[name], rng)
+                texts, load = set(), name in WORKLOADS and prompts.sample_load(WORKLOADS[name], rng)
                 for url in (on, off)[:: -1 if turn % 2 else 1]:
                     if load:
-                        speed = measure_url(url, DEFAULT_MODEL, [load], seed=turn)[
-                            0
-                        ].tokens_per_second
+                        (result,) = measure_url(url, DEFAULT_MODEL, [load], seed=turn)
+                        speed = result.tokens_per_second
                     else:
                         speed, text = ask(url, request_of(name, turn))
                         texts.add(text)
