@@ -6,7 +6,6 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from deployments import local_cluster
 from octavo.cli import options, startup
 from octavo.config.flags import with_setting_flags
 from octavo.config.settings import read_settings
@@ -29,6 +28,7 @@ def route(
     **flags: Any,
 ) -> None:
     """Route requests to running SGLang prefill and decode workers."""
+    from deployments import local_cluster
     from octavo.api.sglang_proxy import Workers
 
     if api_key is not None:

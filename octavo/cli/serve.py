@@ -7,16 +7,12 @@ from typing import Annotated, Any
 
 from typer import Argument
 
-from deployments import local_cluster
 from octavo.cli import options, startup
 from octavo.cli.terminal import progress_bar, warn
-from octavo.config.embedding_model import resolve_embedding
 from octavo.config.flags import with_setting_flags
-from octavo.config.served_model import resolve
 from octavo.config.settings import Settings, read_settings
 from octavo.engine.config import KERNELS_NEED
 from octavo.errors import StartupError
-from octavo.models.lora.config import adapter_weights
 from octavo.observability.files import prepare, prepare_recording
 
 
@@ -29,6 +25,11 @@ def serve(
     **flags: Any,
 ) -> None:
     """Serve a model to OpenAI clients, on a local Ray instance."""
+    from deployments import local_cluster
+    from octavo.config.embedding_model import resolve_embedding
+    from octavo.config.served_model import resolve
+    from octavo.models.lora.config import adapter_weights
+
     # Ctrl-C ends the process at once: there is nothing to clean up yet, and Python's own handler
     # would wait for a download's threads.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
