@@ -191,7 +191,7 @@ class Settings(BaseModel):
     stream_interval_ms: Milliseconds = 50
     """How long a stream collects tokens before it sends them as one chunk. An answer's first and
     last tokens are sent at once."""
-    request_timeout_s: Seconds = Field(default=1800, gt=0)
+    request_timeout_s: Annotated[Seconds, Field(gt=0)] = 1800
     """The time after which an unfinished request ends with an error."""
     shutdown_grace_s: Seconds = 25
     """How long `octavo serve` or `octavo route` lets open requests finish after SIGTERM."""

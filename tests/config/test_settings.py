@@ -113,7 +113,7 @@ def test_each_of_several_models_has_the_shared_settings_under_its_own():
     text = "{seed: 1, decode_replicas: 0:3, models: [a, {model: b, seed: 2, max-num-seqs: 4}]}"
     each = read(text, MODEL_PATH="c", MAX_MODEL_LEN="99", TENSOR_PARALLEL_SIZE="2").each_model()
     assert [(s.name, s.seed, s.max_num_seqs) for s in each] == [("a", 1, 256), ("b", 2, 4)]
-    assert {(s.max_model_len, s.most_ranks) for s in each} == {(99, 8)}
+    assert {(s.max_model_len, s.max_ranks) for s in each} == {(99, 8)}
     assert [pool.replicas for pool in each[1].pools] == [(1, 1), (0, 3)]
 
 
