@@ -11,7 +11,6 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import lm_eval
 from tokenizers import Tokenizer
 
 from benchmarks.common.arguments import make_parser
@@ -64,6 +63,8 @@ def write_task(folder: Path) -> dict[str, Any]:
 
 def score(task: dict[str, Any], backend: str, **options: Any) -> dict[tuple[str, str], Any]:
     """Maps each context and continuation to its log-likelihood, and whether it is greedy."""
+    import lm_eval  # not among the development dependencies, and --help should work without it
+
     results = lm_eval.simple_evaluate(backend, options, [task], batch_size=8, device="cpu")
     print(f"{backend}: accuracy {results['results']['capitals']['acc,none']:.3f}")
     return {
