@@ -14,7 +14,8 @@ from octavo.config.served_model import ServedModel
 from octavo.config.settings import Settings
 from octavo.frontend.embeddings import Embedders, EmbeddingPipeline
 from octavo.frontend.model_registry import ChatEntry, EmbeddingEntry, ModelRegistry, Probe
-from octavo.frontend.pipeline import Pipeline, Stages
+from octavo.frontend.pipeline import Pipeline
+from octavo.frontend.stages import Stages
 from octavo.models.pooling.config import EmbeddingConfig
 from octavo.observability.event_hub import Replicas
 from octavo.observability.metrics_aggregator import PostUpdate

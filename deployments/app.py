@@ -24,7 +24,7 @@ from octavo.api.middleware.body_limit import LARGEST_BODY
 from octavo.config.embedding_model import resolve_embedding
 from octavo.config.served_model import ServedModel, resolve
 from octavo.config.settings import Settings, read_settings
-from octavo.config.types import Range
+from octavo.config.types import ReplicaRange
 from octavo.errors import StartupError
 from octavo.models.pooling.config import EmbeddingConfig
 
@@ -99,11 +99,13 @@ def assemble(
     per_model, resources = settings.each_model(), ray.cluster_resources()
     drain_seconds = max(own.request_timeout_s for own in per_model)
     on_front_node = {"resources": {FRONT: 1}} if FRONT in resources else {}
-    max_generators = sum(plan.replicas.most for own in per_model for plan in own.pools)
+    max_generators = sum(plan.replicas.max for own in per_model for plan in own.pools)
     machines = max(1, sum(node["Alive"] and "CPU" in node["Resources"] for node in ray.nodes()))
-    ranks_per_machine = math.ceil(sum(own.most_ranks for own in per_model) / machines)
+    ranks_per_machine = math.ceil(sum(own.max_ranks for own in per_model) / machines)
 
-    def light_stage(target: Any, replicas: Range, target_calls: float, **options: Any) -> Any:
+    def light_stage(
+        target: Any, replicas: ReplicaRange, target_calls: float, **options: Any
+    ) -> Any:
         """Makes a deployment that reserves no CPU, and scales on its number of ongoing calls."""
         scaling = autoscaling_config(settings, replicas, target_calls)
         defaults = {"actor": on_front_node, "autoscaling_config": scaling, "max_surge_percent": 100}
@@ -138,7 +140,7 @@ def assemble(
                 request_router_config={
                     "request_router_class": SelectorRouter,
                     "request_router_kwargs": {"pool": name},
-                    "request_routing_stats_period_s": 2 if plan.replicas.most > 1 else 60,
+                    "request_routing_stats_period_s": 2 if plan.replicas.max > 1 else 60,
                 },
                 **_placement(own, on_gpu) | _routing_table_options(pools, on_front_node),
             )
@@ -149,16 +151,16 @@ def assemble(
 
     def embedder(config: EmbeddingConfig) -> Any:
         """Binds the embedder. Without a spare GPU it reserves no core, and uses a share of them."""
-        replicas = settings.embedding_replicas or Range(1, 1)
-        on_gpu = settings.device != "cpu" and _spare_gpus(per_model, resources) >= replicas.most
+        replicas = settings.embedding_replicas or ReplicaRange(1, 1)
+        on_gpu = settings.device != "cpu" and _spare_gpus(per_model, resources) >= replicas.max
         gpu = {"actor": {"num_gpus": 1}, "max_surge_percent": settings.max_surge_percent}
         embedders = light_stage(Embedder, replicas, 4, **(gpu if on_gpu else {}))
-        models_per_machine = ranks_per_machine + math.ceil(replicas.most / machines)
+        models_per_machine = ranks_per_machine + math.ceil(replicas.max / machines)
         return embedders.bind(config, on_gpu, models_per_machine)
 
     served = [(m, own, generator_pools(own, m)) for own, m in zip(per_model, models, strict=True)]
-    ingresses = settings.ingress_replicas or Range(1, max_generators)
-    tokenizers = Range(1, max(max_generators, ingresses.most))
+    ingresses = settings.ingress_replicas or ReplicaRange(1, max_generators)
+    tokenizers = ReplicaRange(1, max(max_generators, ingresses.max))
     # An output stream from a generator costs an ingress as much as four clients' streams do.
     target_streams = max(24, 104 - 4 * max_generators)
     options = _routing_table_options([pools[-1] for _, _, pools in served], on_front_node)
@@ -179,7 +181,7 @@ def assemble(
 
 def _routing_table_options(pools: list[PoolHandle], placement: dict[str, Any]) -> dict[str, Any]:
     """Returns the options that give a deployment the routing tables for the pools that it calls."""
-    sizes = {pool.name: pool.plan.replicas.most for pool in pools if pool.plan.shares_tables}
+    sizes = {pool.name: pool.plan.replicas.max for pool in pools if pool.plan.shares_tables}
     if not sizes:
         return {}
     actor = {"name": ACTOR_NAME, "actor_class": RoutingTableActor, "init_args": [sizes]}
@@ -188,7 +190,7 @@ def _routing_table_options(pools: list[PoolHandle], placement: dict[str, Any]) -
 
 def _spare_gpus(per_model: list[Settings], resources: dict[str, float]) -> float:
     """Counts the GPUs that no generator will ever ask for. An autoscaled cluster has none."""
-    wanted = sum(own.most_ranks for own in per_model if own.device != "cpu")
+    wanted = sum(own.max_ranks for own in per_model if own.device != "cpu")
     return 0 if GPU_WORKERS in resources else resources.get("GPU", 0) - wanted
 
 

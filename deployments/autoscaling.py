@@ -12,7 +12,7 @@ from typing import Any
 from ray.serve.config import AutoscalingContext
 
 from octavo.config.settings import Settings
-from octavo.config.types import Range
+from octavo.config.types import ReplicaRange
 from octavo.engine.types import EngineStats, Request, RuntimeInfo
 
 _TARGET_KV_USAGE = 0.8  # the share of the KV cache that a fully loaded replica uses
@@ -68,12 +68,12 @@ def by_engine_load(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
     return math.ceil(max(requests, tokens, kv)), {}
 
 
-def autoscaling_config(settings: Settings, replicas: Range, target: float) -> dict[str, Any]:
+def autoscaling_config(settings: Settings, replicas: ReplicaRange, target: float) -> dict[str, Any]:
     """Returns Serve's autoscaling options for a deployment with `target` requests a replica."""
     window = min(max(settings.upscale_delay_s, 1.5), 30)  # seconds
     return {
-        "min_replicas": replicas.least,
-        "max_replicas": replicas.most,
+        "min_replicas": replicas.min,
+        "max_replicas": replicas.max,
         "target_ongoing_requests": target,
         "upscale_delay_s": settings.upscale_delay_s,
         "downscale_delay_s": settings.downscale_delay_s,

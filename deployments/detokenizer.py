@@ -2,10 +2,9 @@
 
 from deployments.ray_compat import set_up_replica
 from octavo.models.loader.source import ModelSource
-from octavo.models.loader.tokenizer import load_tokenizer
+from octavo.models.loader.tokenizer import keep_torch_out, load_tokenizer
 from octavo.replica.model_cache import ModelCache
 from octavo.tokenizer.detokenizer import Decoded, DecodeJob, IncrementalDetokenizer
-from octavo.tokenizer.vocabulary import keep_torch_out
 
 
 class Detokenizer:

@@ -10,7 +10,7 @@ from octavo import machine
 from octavo.errors import RequestError, UnavailableError
 from octavo.models.loader.source import ModelSource
 from octavo.models.pooling.config import EmbeddingConfig
-from octavo.models.pooling.inputs import EmbedJob, Passage, ReadJob
+from octavo.models.pooling.inputs import EmbedInput, EmbedJob, TokenizeJob
 
 
 class Embedder:
@@ -40,11 +40,11 @@ class Embedder:
     async def ping(self) -> None:
         """Does nothing. `/health` calls it to detect a frozen replica."""
 
-    async def read(self, source: ModelSource, job: ReadJob) -> list[Passage] | RequestError:
+    async def read(self, source: ModelSource, job: TokenizeJob) -> list[EmbedInput] | RequestError:
         """Tokenizes a request's inputs."""
         if source != self._source:
             return _wrong_model_error()
-        return await asyncio.wrap_future(self._readers.submit(self._model.read, job))
+        return await asyncio.wrap_future(self._readers.submit(self._model.tokenize, job))
 
     async def embed(self, source: ModelSource, job: EmbedJob) -> list[bytes] | RequestError:
         """Returns one vector for each of the job's inputs."""

@@ -71,7 +71,7 @@ class Ingress:
 
     async def observe(self, query: EventQuery) -> EventReport:
         """Returns this replica's recent request events, for another ingress's event hub."""
-        return self._server.observability.stat_logger.journal.read(query.cursors or {})
+        return self._server.observability.stat_logger.event_log.read(query.cursors or {})
 
     async def _cancel_anywhere(self, name: str, tenant: str | None) -> bool:
         """Aborts a request at whichever ingress replica has it."""

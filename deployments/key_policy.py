@@ -10,7 +10,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from deployments import ray_compat
-from octavo.config.api_keys import ADMIN_VARIABLE, VARIABLE, KeyStore, key_variables
+from octavo.config.api_keys import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, KeyStore, key_variables
 from octavo.config.exposure import check_exposure
 from octavo.config.settings import Settings
 from octavo.errors import StartupError
@@ -23,7 +23,7 @@ def needed_variables(settings: Settings) -> list[str]:
 
     Called while the application is built. Raises if the server would be open to the network.
     """
-    files = {VARIABLE: settings.api_key_file, ADMIN_VARIABLE: settings.admin_key_file}
+    files = {API_KEY_VARIABLE: settings.api_key_file, ADMIN_KEY_VARIABLE: settings.admin_key_file}
     needed = sorted(name for name in key_variables() | _on_other_nodes() if not files[name])
     _check_exposure(settings, bool(needed) or any(files.values()))
     return needed
@@ -68,5 +68,7 @@ def _on_other_nodes() -> set[str]:
             del answers[answer]
     alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
     if silent := alive.intersection(answers.values()):
-        raise StartupError(f"node {min(silent)} did not say whether it has {VARIABLE}; try again")
+        raise StartupError(
+            f"node {min(silent)} did not say whether it has {API_KEY_VARIABLE}; try again"
+        )
     return found

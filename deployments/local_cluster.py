@@ -92,7 +92,7 @@ def serving(
     """
     per_model = settings.each_model()
     transfers_kv = any(len(own.pools) > 1 for own in per_model)  # through the object store
-    cpus = sum(own.most_ranks * (own.threads or 1) for own in per_model)
+    cpus = sum(own.max_ranks * (own.threads or 1) for own in per_model)
     _check_capacity(per_model, "CPU", cpus, machine.usable_threads())
     with _own_ray(None if transfers_kv else _SMALL_STORE_BYTES) as logs:
         import ray
@@ -101,7 +101,7 @@ def serving(
 
         gpus = ray.cluster_resources().get("GPU", 0)
         on_gpu = {"cuda", "auto"} if gpus else {"cuda"}
-        needed = sum(own.most_ranks for own in per_model if own.device in on_gpu)
+        needed = sum(own.max_ranks for own in per_model if own.device in on_gpu)
         _check_capacity(per_model, "GPU", needed, gpus)
         with tempfile.TemporaryDirectory() as folder:
             progress_file = Path(folder, "progress")
@@ -174,7 +174,7 @@ def _on_signals(handler: Any) -> None:
 def _check_capacity(per_model: list[Settings], kind: str, needed: int, available: float) -> None:
     """Raises if the generators need more CPUs or GPUs than this machine has."""
     if needed > available:
-        replicas = sum(pool.replicas.most for own in per_model for pool in own.pools)
+        replicas = sum(pool.replicas.max for own in per_model for pool in own.pools)
         raise StartupError(
             f"{replicas} generator(s) need {needed} {kind}(s), but this machine has {available:.0f}"
         )

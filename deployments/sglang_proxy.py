@@ -6,7 +6,7 @@ from starlette.types import ASGIApp
 from deployments.app import deployment
 from deployments.back_pressure import BackPressure
 from deployments.ray_compat import set_up_replica
-from octavo.api.sglang_proxy import Relay, Workers
+from octavo.api.sglang_proxy import SglangProxy, Workers
 from octavo.config.api_keys import KeyStore
 from octavo.config.settings import Settings
 
@@ -16,13 +16,13 @@ class Router:
 
     async def __init__(self, workers: Workers, settings: Settings) -> None:  # type: ignore[misc]
         set_up_replica()
-        self._relay = Relay(workers, settings, KeyStore(settings.api_key_file))
+        self._proxy = SglangProxy(workers, settings, KeyStore(settings.api_key_file))
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        return BackPressure(self._relay.app)
+        return BackPressure(self._proxy.app)
 
     async def drain(self, grace_seconds: float) -> int:
-        return await self._relay.drain(grace_seconds)
+        return await self._proxy.drain(grace_seconds)
 
 
 def assemble(workers: Workers, settings: Settings) -> serve.Application:

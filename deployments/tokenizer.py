@@ -4,12 +4,11 @@ from deployments.ray_compat import set_up_replica
 from octavo import machine
 from octavo.config.served_model import ServedModel
 from octavo.errors import RequestError
-from octavo.models.loader.tokenizer import load_tokenizer
+from octavo.models.loader.tokenizer import keep_torch_out, load_tokenizer
 from octavo.replica.model_cache import ModelCache
 from octavo.tokenizer.tokenizer import PromptTokenizer
 from octavo.tokenizer.tokenizer_pool import TokenizerPool
 from octavo.tokenizer.types import Encoded, EncodeJob
-from octavo.tokenizer.vocabulary import keep_torch_out
 
 
 class Tokenizer:

@@ -23,7 +23,7 @@ from ray import serve
 @serve.deployment
 class Imports:
     def __init__(self):
-        import deployments.generator, octavo.engine.startup.build, octavo.replica.engine_loop
+        import deployments.generator, octavo.engine.startup.build, octavo.replica.engine_replica
 
     def __call__(self):
         return psutil.Process().memory_info().rss

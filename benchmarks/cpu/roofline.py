@@ -32,7 +32,7 @@ from octavo.engine.types import Request
 from octavo.models.config import ModelConfig, parse_config
 from octavo.models.loader.sharding import Shard
 from octavo.models.loader.source import ModelSource
-from octavo_kernels.memory import untouched
+from octavo_kernels.memory import lazy_zeros
 
 # Sequences, the tokens that each has cached, and those that it adds.
 _STEPS = {"1 stream": (1, 256, 1), "16 streams": (16, 256, 1), "a prompt": (1, 1024, 256)}
@@ -40,7 +40,7 @@ _FLAGS = {"avx2": "-DOCTAVO_AVX2", "avx512": "-DOCTAVO_AVX512", "neon": "-DOCTAV
 _FLAGS["avx512vnni"] = "-DOCTAVO_AVX512 -DOCTAVO_VNNI"
 _MEMORY, _TURNS = 1 << 30, 6
 _READS = [*itertools.product((1, 2, 4, 8), (0, 1024))]  # streams, and bytes fetched ahead
-_KERNELS = "linear", "attention", "norm", "rotary"
+_KERNELS = "linear", "attention", "rms_norm", "rotary"
 
 
 class Peaks:
@@ -57,7 +57,7 @@ class Peaks:
             command = [os.environ.get("CXX", "c++"), *flags, *paths, "-o", f"{folder}/probe.so"]
             subprocess.run(list(map(str, command)), check=True)
             self._probe = ctypes.CDLL(f"{folder}/probe.so")
-        self._memory = untouched(_MEMORY).fill_(1)
+        self._memory = lazy_zeros(_MEMORY).fill_(1)
         self.bandwidth = self.int16 = self.float32 = 0.0
 
     def try_again(self) -> None:
@@ -95,7 +95,7 @@ class _SingleKernelOps:
     """Wraps the ops so that only one kernel runs, at its usual place in each layer."""
 
     def __init__(self, ops: Any, kernel: str) -> None:
-        self._ops, self._skipped = ops, {*_KERNELS, "embed", "gather", "angles"} - {kernel}
+        self._ops, self._skipped = ops, {*_KERNELS, "embed", "gather", "rope_cos_sin"} - {kernel}
 
     def __getattr__(self, name: str) -> Any:
         return (lambda *_, **__: None) if name in self._skipped else getattr(self._ops, name)
@@ -125,11 +125,11 @@ def work_of(
 def measure(config: ModelConfig, quantization: str) -> Iterator[tuple[str, str, float]]:
     """Yields the best time in seconds of each kernel in each kind of step."""
     settings = EngineConfig(ModelSource("random"), quantization=quantization, num_blocks=512)
-    (model, shape, *_), _, limits, _, context = load_weights(
+    (model, kv_cache, *_), _, limits, _, context = load_weights(
         settings, config, RandomTensors("cpu"), Shard()
     )
     ops = model.ops
-    caches, runners = ops.cache(shape, 512), {}
+    caches, runners = kv_cache.allocate(512), {}
     for cache in caches:  # or all its pages would be the system's one page of zeros
         cache.data.fill_(1)
     for kernel in ("whole step", *_KERNELS):

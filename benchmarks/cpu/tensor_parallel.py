@@ -21,7 +21,7 @@ from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.startup.build import load_engine
 from octavo.engine.types import Request
 from tests.support.logits import logits_at_each_position
-from tests.support.tensor_parallel import divergence, gang, weight_bytes
+from tests.support.tensor_parallel import divergence, tensor_parallel_engine, weight_bytes
 
 
 def _decoding_speed(engine: Engine, streams: int, tokens: int = 100) -> float:
@@ -47,7 +47,7 @@ def main() -> None:
     config = replace(config, tensor_parallel_size=options.ranks)
     shares = ", ".join(f"{size / alone.runtime.weight_bytes:.1%}" for size in weight_bytes(config))
     print(f"the ranks hold {shares} of the weights")
-    with gang(config) as engine:
+    with tensor_parallel_engine(config) as engine:
         print(f"KL {divergence(logits_at_each_position(engine, ids), expected):.1e}")
         for streams in (1, 16):
             one, many = (_decoding_speed(each, streams) for each in (alone, engine))
@@ -60,7 +60,10 @@ def main() -> None:
     def skipping_one(ranks: TensorParallelGroup, rows: Tensor) -> None:
         all_reduce(ranks, rows.clone() if next(calls) == layers else rows)
 
-    with mock.patch.object(TensorParallelGroup, "all_reduce", skipping_one), gang(config) as engine:
+    with (
+        mock.patch.object(TensorParallelGroup, "all_reduce", skipping_one),
+        tensor_parallel_engine(config) as engine,
+    ):
         found = logits_at_each_position(engine, ids)
     print(f"KL {divergence(found, expected):.1e} without the middle all-reduce")
 

@@ -11,7 +11,17 @@ from torch.nn import functional
 
 from octavo.models.config import ModelConfig
 from octavo_kernels.gpu.ops import TritonOps
-from octavo_kernels.ops import FP8, Batch, CacheShape, Gate, Kind, Matrix, Rows, Sampling, ceil_div
+from octavo_kernels.ops import (
+    FP8,
+    Batch,
+    CacheShape,
+    Gate,
+    Matrix,
+    Precision,
+    Rows,
+    Sampling,
+    ceil_div,
+)
 
 Call = Callable[[], object]
 _BLOCK = 16
@@ -105,9 +115,9 @@ class Cases:
     def linear(
         self, name: str, tokens: int, outputs: int, inputs: int, gated: bool = False
     ) -> Case:
-        x = self._rows(tokens, inputs, Kind.OPERAND)
+        x = self._rows(tokens, inputs, Precision.GEMM_INPUT)
         width = outputs // 2 if gated else outputs
-        out = self._rows(tokens, width, Kind.OPERAND if gated else Kind.NARROW)
+        out = self._rows(tokens, width, Precision.GEMM_INPUT if gated else Precision.HALF)
         matrices = [self._matrix(outputs, inputs) for _ in self._copies(outputs * inputs)]
         gate = Gate.SILU if gated else Gate.NONE
         ours = [
@@ -121,18 +131,21 @@ class Cases:
         """Covers MoE routing and the gate and up projections. The peer is given the routing."""
         assert self.config.experts
         ops, hidden, config = self.ops, self.config.hidden_size, self.config.experts
-        x, logits = self._rows(tokens, hidden, Kind.OPERAND), self._rows(tokens, config.count)
-        out = ops.rows(tokens, config.size, x.count, Kind.OPERAND, config.choices)
+        x, logits = (
+            self._rows(tokens, hidden, Precision.GEMM_INPUT),
+            self._rows(tokens, config.count),
+        )
+        out = ops.rows(tokens, config.size, x.count, Precision.GEMM_INPUT, config.choices)
         routing = ops.routing(tokens, config.count, config.choices)
-        ops.reference.route(routing, logits, True)
-        shares = routing.chosen.bincount(minlength=config.count).tolist()
+        ops.reference.moe_route(routing, logits, True)
+        shares = routing.expert_ids.bincount(minlength=config.count).tolist()
         size = 2 * config.size * hidden
         moved, ours, theirs = size * sum(map(bool, shares)), [], []
         for _ in self._copies(4 * moved):  # a copy holds the idle experts too
             matrices = [self._matrix(2 * config.size, hidden) for _ in shares]
             weight = ops.weight(matrices, None, Gate.SILU)
             linear = self._op(tokens, "linear", out, x, weight, routing)
-            ours.append(_chain([self._op(tokens, "route", routing, logits, True), linear]))
+            ours.append(_chain([self._op(tokens, "moe_route", routing, logits, True), linear]))
             each = zip(shares, matrices, strict=True)
             theirs.append(_chain([self._product(x.live[:n], m.values) for n, m in each if n]))
         flops = 2 * tokens * config.choices * size
@@ -141,8 +154,8 @@ class Cases:
 
     def attention(self, sequences: int, tokens: int, context: int) -> Case:
         config, rows = self.config, sequences * tokens
-        qkv = self._rows(rows, config.qkv_width, Kind.NARROW)
-        out = self._rows(rows, config.heads * config.head_dim, Kind.OPERAND)
+        qkv = self._rows(rows, config.qkv_width, Precision.HALF)
+        out = self._rows(rows, config.heads * config.head_dim, Precision.GEMM_INPUT)
         queries = self._random(sequences, config.heads, tokens, config.head_dim)
         moved = 4 * sequences * context * config.kv_heads * config.head_dim
         ours, theirs = [], []
@@ -165,9 +178,9 @@ class Cases:
 
     def norm(self, tokens: int) -> Case:
         hidden = self.config.hidden_size
-        residual, delta, out = (self._rows(tokens, hidden, kind) for kind in Kind)
+        residual, delta, out = (self._rows(tokens, hidden, kind) for kind in Precision)
         weight, (x, y) = self.ops.vector(torch.ones(hidden)), self._random(2, tokens, hidden)
-        ours = self._op(tokens, "norm", out, residual, delta, weight, 1e-5)
+        ours = self._op(tokens, "rms_norm", out, residual, delta, weight, 1e-5)
         theirs: Call = lambda: functional.rms_norm(x + y, [hidden], x[0], 1e-5)  # noqa: E731
         return Case(
             f"norm, {tokens} tokens", [ours], "add, rms_norm", [theirs], 6 * tokens * hidden
@@ -175,7 +188,7 @@ class Cases:
 
     def rotary(self, tokens: int) -> Case:
         config = self.config
-        qkv = self._rows(tokens, config.qkv_width, Kind.NARROW)
+        qkv = self._rows(tokens, config.qkv_width, Precision.HALF)
         angles, paged = self._rows(tokens, config.head_dim), self._paged(1, tokens, tokens)
         angles.data.fill_(0.5**0.5)
         ours = self._op(tokens, "rotary", qkv, angles, None, 1e-5, *paged)
@@ -223,7 +236,7 @@ class Cases:
         fields: list[Any] = [*map(self._ints, (*lists, starts[:-1] * each, tables)), context]
         return cache, Batch(*fields)
 
-    def _rows(self, tokens: int, width: int, kind: Kind = Kind.EXACT) -> Rows:
+    def _rows(self, tokens: int, width: int, kind: Precision = Precision.FULL) -> Rows:
         count = self._ints(torch.tensor([tokens]))
         rows = self.ops.rows(tokens, width, count, kind)
         source = Rows(self._random(tokens, width), width, count)

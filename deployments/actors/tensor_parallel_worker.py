@@ -26,16 +26,16 @@ class TensorParallelWorker:
 
     def follow(self, config: EngineConfig, rank: int, host: str, port: int) -> None:
         """Loads this rank's shard of the model, then runs each step that rank 0 sends, for ever."""
-        from octavo.engine.distributed.collectives import find_meeting
+        from octavo.engine.distributed.collectives import join_rendezvous
         from octavo.engine.distributed.tensor_parallel_runner import TensorParallelRunner
         from octavo.engine.startup.build import load_engine
 
         try:
-            engine = load_engine(config, ranks=_join(config, find_meeting(host, port), rank))
+            engine = load_engine(config, ranks=_join(config, join_rendezvous(host, port), rank))
         except StartupError:
             time.sleep(10)  # rank 0 most likely has the error too, and needs the time to report it
             raise
-        cast(TensorParallelRunner, engine.runner).follow()
+        cast(TensorParallelRunner, engine.runner).run_worker_loop()
 
 
 def start_workers(
@@ -45,11 +45,11 @@ def start_workers(
 
     The actors end with this process. If one ends first, a thread calls `on_loss` with the reason.
     """
-    from octavo.engine.distributed.collectives import open_meeting
+    from octavo.engine.distributed.collectives import open_rendezvous
 
     host, group = ray.util.get_node_ip_address(), ray.util.get_current_placement_group()
     assert group is not None
-    store, actors, runs = open_meeting(host), [], []
+    store, actors, runs = open_rendezvous(host), [], []
     for rank, bundle in enumerate(group.bundle_specs[1:], 1):
         actor_class: Any = ray.remote(TensorParallelWorker).options(
             num_cpus=bundle.get("CPU", 0),

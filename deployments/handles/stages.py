@@ -16,7 +16,7 @@ from octavo.config.served_model import ServedModel
 from octavo.engine.types import Ack, Output, Request
 from octavo.errors import RequestError, one_line
 from octavo.models.pooling.config import EmbeddingConfig
-from octavo.models.pooling.inputs import EmbedJob, Passage, ReadJob
+from octavo.models.pooling.inputs import EmbedInput, EmbedJob, TokenizeJob
 from octavo.tasks import SingleFlight, detach
 from octavo.tokenizer.detokenizer import Decoded, DecodeJob
 from octavo.tokenizer.types import Encoded, EncodeJob
@@ -92,7 +92,7 @@ class EmbedderHandles:
         self._read = with_transport(embedder, method_name="read")
         self._embed = with_transport(embedder, method_name="embed")
 
-    def read(self, job: ReadJob) -> Call[list[Passage] | RequestError]:
+    def read(self, job: TokenizeJob) -> Call[list[EmbedInput] | RequestError]:
         return self._call(self._read, job)
 
     def embed(self, job: EmbedJob) -> Call[list[bytes] | RequestError]:
@@ -101,7 +101,7 @@ class EmbedderHandles:
     async def failed(self, stage: str) -> bool:
         return await self.health.failed(stage)
 
-    async def _call(self, handle: Any, job: ReadJob | EmbedJob) -> Any:
+    async def _call(self, handle: Any, job: TokenizeJob | EmbedJob) -> Any:
         return await detach(_call_stateless(handle, _EMBED_SECONDS, self._source, job))
 
 

@@ -33,7 +33,7 @@ from octavo.api.streaming import ScopedResponse
 from octavo.config.api_keys import KeyStore
 from octavo.config.settings import Settings
 from octavo.errors import DeadlineError, RequestError, invalid_field, one_line
-from octavo.routing.policies import OwnMemory, Policy, PolicyName, read_route
+from octavo.routing.policies import LocalRoutingTable, Policy, PolicyName, read_route
 
 _PATHS = "/v1/chat/completions", "/v1/completions", "/generate"
 _PROMPT_FIELDS = "messages", "prompt", "text", "input_ids"
@@ -65,7 +65,7 @@ class _WorkerPool:
         self.name, self.urls = name, urls
         self._open: collections.Counter[str] = collections.Counter()
         self._avoid_until: dict[str, float] = {}
-        self._policy = Policy(policy, OwnMemory(len(urls)), self._open.__getitem__)
+        self._policy = Policy(policy, LocalRoutingTable(len(urls)), self._open.__getitem__)
 
     async def choose(self, headers: Mapping[str, str], body: dict[str, Any]) -> str:
         """Picks a worker's URL. One that failed lately is left out, unless all did."""

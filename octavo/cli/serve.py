@@ -11,7 +11,7 @@ from octavo.cli import options, startup
 from octavo.cli.terminal import progress_bar, warn
 from octavo.config.flags import with_setting_flags
 from octavo.config.settings import Settings, read_settings
-from octavo.engine.config import KERNELS_NEED
+from octavo.engine.config import KERNEL_REQUIREMENTS
 from octavo.errors import StartupError
 from octavo.observability.files import prepare, prepare_recording
 
@@ -77,7 +77,7 @@ def _print_ready(names: str, url: str, runtime: Any, embedding: str | None) -> N
         if runtime["backend"] == "native":
             how += f"{runtime['kernels']} kernels, "
             if runtime["kernels"] == "reference":
-                warn(f"running on the slow reference ops. {KERNELS_NEED[runtime['device']]}")
+                warn(f"running on the slow reference ops. {KERNEL_REQUIREMENTS[runtime['device']]}")
         how += f"quantization {runtime['quantization']}"
     beside = f", and {embedding} for embeddings" if embedding else ""
     print(f"octavo is ready at {url}/v1 with {names} ({how}){beside}", flush=True)

@@ -19,7 +19,7 @@ from octavo.config.types import Count, Milliseconds, Name, ReplicaRange, Replica
 from octavo.engine.config import EngineConfig
 from octavo.errors import StartupError
 from octavo.models.loader.source import DEFAULT_MODEL, ModelSource
-from octavo.routing.policies import REMEMBERING, PolicyName
+from octavo.routing.policies import STATEFUL_POLICIES, PolicyName
 
 # These apply to the whole server. Every other setting may differ between the entries of `models`.
 _SERVER_WIDE = {
@@ -41,7 +41,7 @@ class PoolPlan(NamedTuple):
     @property
     def shares_tables(self) -> bool:
         """Whether all ingresses must use one routing table to route to this pool."""
-        return self.policy in REMEMBERING and self.replicas.max > 1
+        return self.policy in STATEFUL_POLICIES and self.replicas.max > 1
 
 
 class Settings(BaseModel):

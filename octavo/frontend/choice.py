@@ -10,9 +10,9 @@ import operator
 from octavo.engine.types import FinishReason, Logprobs, Output
 from octavo.frontend.types import Delta, Finish, GenerationRequest, TokenLogprob, Usage
 from octavo.tokenizer.detokenizer import Decoded, DecodeJob, DecodeState
-from octavo.tokenizer.tool_parser import OutputParser, Piece
-from octavo.tokenizer.types import Encoded
-from octavo.tokenizer.vocabulary import Shown
+from octavo.tokenizer.parsers.output_parser import OutputParser
+from octavo.tokenizer.types import Encoded, Piece
+from octavo.tokenizer.vocabulary import VisibleTokens
 
 _OFFSET = operator.attrgetter("offset")
 
@@ -40,8 +40,8 @@ class Choice:
         self._request, self._prompt = request, encoded.ids
         self._echo = encoded.echo  # until it is written
         self._parser = OutputParser(encoded.syntax) if encoded.syntax and request.parsed else None
-        free: Shown = "thoughts" if self._parser else "none"
-        self._shown: Shown = "markers" if encoded.grammar else free
+        free: VisibleTokens = "reasoning" if self._parser else "none"
+        self._shown: VisibleTokens = "markers" if encoded.grammar else free
         self._state, self._length = DecodeState(), 0  # of the text so far, without an echo
         self._tokens: list[int] = []  # these and their logprobs are not yet in a job
         self._logprobs: list[Logprobs] = []
@@ -112,7 +112,7 @@ class Choice:
         )
         if self._parser:
             pieces += self._parse(self._parser, text, offsets, finish is not None)
-            finish = "tool_calls" if finish == "stop" and self._parser.called else finish
+            finish = "tool_calls" if finish == "stop" and self._parser.has_tool_calls else finish
         elif text:
             pieces.append(Piece("text", text))
         if not (pieces or token_logprobs or finish):
@@ -122,7 +122,7 @@ class Choice:
 
     @property
     def _thinking(self) -> bool:
-        return self._parser is not None and self._parser.thought_end is None
+        return self._parser is not None and self._parser.reasoning_end is None
 
     def _parse(
         self, parser: OutputParser, text: str, offsets: list[int], final: bool
@@ -132,8 +132,8 @@ class Choice:
             return parser.feed(text, final)
         self._offsets += offsets
         pieces = parser.feed(text, final)
-        if parser.thought_end is not None:
-            count = bisect.bisect_left(self._offsets, parser.thought_end)
+        if parser.reasoning_end is not None:
+            count = bisect.bisect_left(self._offsets, parser.reasoning_end)
             self.usage, self._offsets = self.usage._replace(reasoning_tokens=count), []
         return pieces
 
@@ -143,9 +143,9 @@ class Choice:
         self._echo, self._prompt_logprobs = None, ()
         assert echo
         token_logprobs = []
-        if echo.offsets and decoded.spellings:
+        if echo.offsets and decoded.token_bytes:
             rows = zip(self._prompt, echo.offsets, (None, *logprobs), strict=False)
-            token_logprobs = [_token_logprob(*row, decoded.spellings) for row in rows]
+            token_logprobs = [_token_logprob(*row, decoded.token_bytes) for row in rows]
         return [Piece("text", echo.text)], token_logprobs
 
     def _release_logprobs(
@@ -162,7 +162,7 @@ class Choice:
         """
         for token, each, offset in itertools.zip_longest(tokens, logprobs[: len(tokens)], offsets):
             place = self._echo_length + (self._length if offset is None else offset)
-            entry = _token_logprob(token, place, each, decoded.spellings or {})
+            entry = _token_logprob(token, place, each, decoded.token_bytes or {})
             self._held_logprobs.append(entry._replace(ends=offset is None))
         held, count = self._held_logprobs, len(self._held_logprobs)
         if not end or decoded.stop is not None:

@@ -12,7 +12,7 @@ from octavo.config.settings import Settings
 from octavo.errors import OverloadedError, RequestError, invalid_field
 from octavo.frontend.stages import call_stage
 from octavo.models.pooling.config import EmbeddingConfig, Normalize
-from octavo.models.pooling.inputs import EmbedJob, Passage, ReadJob, by_length
+from octavo.models.pooling.inputs import EmbedInput, EmbedJob, TokenizeJob, group_by_length
 
 MAX_TOKENS = 1 << 21  # of one request
 _PART_CHARACTERS, _PART_TOKENS = 1 << 17, 2048
@@ -48,7 +48,7 @@ class Embedded(NamedTuple):
 class Embedders(Protocol):
     """The embedder replicas, which tokenise (`read`) and embed. In a server, Ray handles."""
 
-    async def read(self, job: ReadJob) -> list[Passage] | RequestError: ...
+    async def read(self, job: TokenizeJob) -> list[EmbedInput] | RequestError: ...
 
     async def embed(self, job: EmbedJob) -> list[bytes] | RequestError: ...
 
@@ -62,7 +62,7 @@ class EmbeddingPipeline:
         self._embedders, self._model = embedders, model
         self._timeout, self._allow_token_ids = settings.request_timeout_s, settings.allow_token_ids
         replicas = settings.embedding_replicas
-        self._max_in_flight = _PARTS_PER_REPLICA * (replicas.most if replicas else 1)
+        self._max_in_flight = _PARTS_PER_REPLICA * (replicas.max if replicas else 1)
         self._held = self.served = 0
 
     async def embed(self, request: EmbeddingRequest) -> Embedded:
@@ -96,7 +96,7 @@ class EmbeddingPipeline:
             )
 
     async def _run(self, request: EmbeddingRequest) -> Embedded | RequestError:
-        passages: list[Passage] = []
+        passages: list[EmbedInput] = []
         tokens = 0
         for job in _read_jobs(request):
             if isinstance(read := await self._embedders.read(job), RequestError):
@@ -104,7 +104,7 @@ class EmbeddingPipeline:
             passages += read
             if (tokens := tokens + sum(len(passage.ids) for passage in read)) > MAX_TOKENS:
                 return invalid_field("input", f"a request may have {MAX_TOKENS:,} tokens at most")
-        vectors, parts = [b""] * len(passages), by_length(passages, _PART_TOKENS)
+        vectors, parts = [b""] * len(passages), group_by_length(passages, _PART_TOKENS)
 
         async def worker() -> None:
             for part in parts:
@@ -125,10 +125,10 @@ class EmbeddingPipeline:
         return Embedded(vectors, tokens)
 
 
-def _read_jobs(request: EmbeddingRequest) -> Iterator[ReadJob]:
+def _read_jobs(request: EmbeddingRequest) -> Iterator[TokenizeJob]:
     """Splits the inputs into parts to tokenise, of about `_PART_CHARACTERS` each."""
     first = size = 0
     for end, given in enumerate(request.inputs, 1):
         if (size := size + len(given)) >= _PART_CHARACTERS or end == len(request.inputs):
-            yield ReadJob(request.inputs[first:end], first, request.cut_to)
+            yield TokenizeJob(request.inputs[first:end], first, request.cut_to)
             first, size = end, 0

@@ -17,7 +17,7 @@ from octavo.frontend.stages import Failed, replica_lost, unless_failed
 from octavo.frontend.types import GenerationRequest
 from octavo.routing.retries import RETRY_SECONDS
 from octavo.tasks import detach
-from octavo.tokenizer.types import field_of
+from octavo.tokenizer.types import prompt_field
 
 logger = logging.getLogger(__name__)
 
@@ -83,5 +83,5 @@ def _name_field(refusal: RequestError, request: GenerationRequest) -> RequestErr
         name = request.shape.field if request.shape else "tools"
         return replace(refusal, message=f"{name}: {refusal.message}", param=name)
     if refusal.param == "prompt":
-        return replace(refusal, param=field_of(request.prompt))
+        return replace(refusal, param=prompt_field(request.prompt))
     return refusal

@@ -45,7 +45,9 @@ class OutputProcessor:
         if state.fingerprint is None:
             state.fingerprint = generator_fingerprint
             text_side = self._model.fingerprint + (state.adapter or "")
-            generation.fingerprint = fingerprint.public(text_side, generator_fingerprint)
+            generation.fingerprint = fingerprint.system_fingerprint(
+                text_side, generator_fingerprint
+            )
         try:
             generation.count_unread(choice.receive(output))
             if output.error:

@@ -43,7 +43,7 @@ class StatLogger:
         request_log.handlers, request_log.propagate = [file], False
 
     def _count_lost(self, lines: int) -> None:
-        metrics.LOST_LOG_LINES.add(self.reporter.sheet.counts, "", lines)
+        metrics.LOST_LOG_LINES.add(self.reporter.pending.counts, "", lines)
         self.reporter.wake()
 
     def _count_open(self) -> int:
@@ -98,12 +98,12 @@ class RequestStats:
         self._last_outputs[output.id] = now, output.preemptions
         self._preemptions += (preempted := max(0, output.preemptions - preemptions))
         if self._stat_logger:
-            counts, tokens = self._stat_logger.reporter.sheet.counts, len(output.tokens)
+            counts, tokens = self._stat_logger.reporter.pending.counts, len(output.tokens)
             metrics.PREEMPTIONS.add(counts, self.model, preempted)
             if before and tokens:
-                metrics.BETWEEN.add(counts, self.model, (now - before) / tokens, tokens)
+                metrics.ITL.add(counts, self.model, (now - before) / tokens, tokens)
             elif self._first_output == now:
-                metrics.FIRST_TOKEN.add(counts, self.model, now - self._arrived)
+                metrics.TTFT.add(counts, self.model, now - self._arrived)
 
     def on_delta(self, delta: Delta) -> None:
         if delta.finish_reason:
@@ -117,7 +117,7 @@ class RequestStats:
         if not (self._stat_logger and self._is_acked):
             return
         self._failovers, self._is_acked = self._failovers + 1, False
-        metrics.FAILOVERS.add(self._stat_logger.reporter.sheet.counts, self.model)
+        metrics.FAILOVERS.add(self._stat_logger.reporter.pending.counts, self.model)
         if event_log := self._watched():
             names = self._names | {"model": self.model, "replica": self.replica}
             event_log.add("failover", names | {"generated_tokens": generated})
@@ -132,7 +132,7 @@ class RequestStats:
         if not self._stat_logger or self._usage == self._counted:
             return
         prompt, generated, cached, _ = map(int.__sub__, self._usage, self._counted)
-        counts, self._counted = self._stat_logger.reporter.sheet.counts, self._usage
+        counts, self._counted = self._stat_logger.reporter.pending.counts, self._usage
         metrics.PROMPT.add(counts, self.model, prompt)
         metrics.GENERATED.add(counts, self.model, generated)
         metrics.QUERIES.add(counts, self.model, prompt if self._generation else 0)
@@ -215,17 +215,17 @@ class RequestStats:
         reason: str | None,
         seconds: dict[str, float | None],
     ) -> None:
-        sheet, model, total = reporter.sheet, self.model, seconds["total"] or 0
-        sheet.requests += 1
-        metrics.REQUESTS.add(sheet.counts, model, value=str(status))
+        update, model, total = reporter.pending, self.model, seconds["total"] or 0
+        update.requests += 1
+        metrics.REQUESTS.add(update.counts, model, value=str(status))
         if reason != "error" and model:
             kind = reason if reason in metrics.SUCCESSES.values else "stop"
-            metrics.SUCCESSES.add(sheet.counts, model, value=kind)
+            metrics.SUCCESSES.add(update.counts, model, value=kind)
         if status < 400:
-            metrics.LATENCY.add(sheet.counts, model, total)
-            sheet.recent.append(Finished(total, self._usage.completion_tokens / (total or 1)))
+            metrics.LATENCY.add(update.counts, model, total)
+            update.recent.append(Finished(total, self._usage.completion_tokens / (total or 1)))
         if (queued := seconds["queue"]) is not None:
-            metrics.QUEUE.add(sheet.counts, model, queued)
+            metrics.QUEUE.add(update.counts, model, queued)
         for stage in metrics.STAGES:
-            metrics.STAGE.add(sheet.counts, model, seconds[stage] or 0, stage)
+            metrics.STAGE.add(update.counts, model, seconds[stage] or 0, stage)
         reporter.wake()

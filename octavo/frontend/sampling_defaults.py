@@ -8,7 +8,6 @@ from octavo.config.served_model import ServedModel
 from octavo.config.settings import Settings
 from octavo.engine.sampling_params import SamplingParams, ThinkingBudget
 from octavo.frontend.types import GenerationRequest
-from octavo.tokenizer.chat_formats import END_THINK, THINK
 from octavo.tokenizer.types import Encoded
 
 _SEED_STRIDE = 0xD1B54A32D192ED03  # so that no choice repeats the answer to a nearby seed
@@ -80,8 +79,9 @@ def _thinking_budget(
     """Returns the limit on reasoning tokens, or None where it could never take effect."""
     if tokens is None or tokens >= max_tokens:
         return None
-    unparsed = "open" if encoded.opens_thought else "optional"
-    thought = encoded.syntax.thought if encoded.syntax else unparsed
+    unparsed = "open" if encoded.opens_reasoning else "optional"
+    thought = encoded.syntax.reasoning if encoded.syntax else unparsed
     if thought == "none":
         return None
-    return ThinkingBudget(tokens, THINK.encode(), END_THINK.encode(), is_open=thought == "open")
+    start, end = encoded.reasoning_format
+    return ThinkingBudget(tokens, start.encode(), end.encode(), is_open=thought == "open")

@@ -9,8 +9,7 @@ from typing import Literal, NamedTuple
 
 from octavo.engine.sampling_params import SamplingParams
 from octavo.errors import RequestError
-from octavo.tokenizer.tool_parser import Kind, Piece
-from octavo.tokenizer.types import Prompt, StructuredOutput
+from octavo.tokenizer.types import Piece, PieceKind, Prompt, StructuredOutput
 
 Finish = Literal["stop", "length", "abort", "tool_calls"]
 MAX_UNREAD = 2_000_000  # tokens and log-probabilities
@@ -76,7 +75,7 @@ class Delta:
     finish_reason: Finish | None = None
     stop: str | int | None = None  # the string or token that ended it
 
-    def text(self, kind: Kind = "text") -> str:
+    def text(self, kind: PieceKind = "text") -> str:
         return "".join(piece.text for piece in self.pieces if piece.kind == kind)
 
     def extend(self, later: "Delta") -> None:

@@ -14,7 +14,9 @@ from octavo.errors import StartupError
 from octavo.models.hf_config.overrides import read_config_json
 from octavo.models.layers.rope import Rope
 from octavo.models.loader.source import read_json
-from octavo.models.quantization.formats import MODELOPT_FILE, Fp8Format, read_format
+from octavo.models.quantization.modelopt import MODELOPT_FILE
+from octavo.models.quantization.registry import read_format
+from octavo.models.quantization.weight_format import WeightFormat
 from octavo.models.registry import MULTIMODAL, load_family
 
 
@@ -109,7 +111,7 @@ class ModelConfig:
     mlp_bias: bool
     tied_embeddings: bool
     experts: ExpertsConfig | None
-    stored: Fp8Format | None = None  # the checkpoint's weight format, if it is quantised
+    stored: WeightFormat | None = None  # the checkpoint's weight format, if it is quantised
     multimodal: bool = False  # whether the text model is a part of a larger one
 
     @property

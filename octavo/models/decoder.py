@@ -18,7 +18,7 @@ from octavo.models.layers.layer_loader import LayerLoader
 from octavo.models.loader.checkpoint import Checkpoint
 from octavo.models.loader.sharding import Shard
 from octavo.models.registry import load_family
-from octavo_kernels.ops import Kind, Matrix, Ops, Rows
+from octavo_kernels.ops import Matrix, Ops, Precision, Rows
 
 
 class DecoderModel:
@@ -30,7 +30,7 @@ class DecoderModel:
         family: Llama = load_family(config.model_type)
         self.config, self.ops, self.vocab_size = shard.narrow(config), ops, config.vocab_size
         self.logits_width, self.adapters = self.config.vocab_size, checkpoint.adapters.names
-        self._operand = Kind.OPERAND if checkpoint.quantize else Kind.NARROW
+        self._operand = Precision.GEMM_INPUT if checkpoint.quantize else Precision.HALF
         body, head = checkpoint.text_names(config.multimodal)
         embedding, table = f"{body}.embed_tokens", (shard.of(config.vocab_size), config.hidden_size)
         if config.tied_embeddings:
@@ -59,10 +59,10 @@ class DecoderModel:
         if scales.embedding != 1:
             ops.scale(ctx.residual, scales.embedding)
         for rope, frequencies in self.frequencies.items():
-            ops.angles(ctx.angles(rope), inputs.batch.positions, frequencies, rope.amplitude)
+            ops.rope_cos_sin(ctx.angles(rope), inputs.batch.positions, frequencies, rope.amplitude)
         if self.adapters:
             ops.embed(ctx.adapter_one_hot, self.one_hot, inputs.adapters, inputs.last_tokens)
-            ops.route(ctx.adapter_routing, ctx.adapter_one_hot, False)
+            ops.moe_route(ctx.adapter_routing, ctx.adapter_one_hot, False)
 
         for layer in self.layers:
             layer(ctx)

@@ -14,7 +14,7 @@ from torch import Tensor
 from octavo.models.config import ModelConfig
 from octavo.models.kv_cache_spec import KVCacheSpec
 from octavo.models.layers.rope import Rope
-from octavo_kernels.ops import Batch, Kind, Ops, Routing, Rows
+from octavo_kernels.ops import Batch, Ops, Precision, Routing, Rows
 
 Layer = Callable[["ForwardContext"], None]  # adds its blocks' outputs to the residual stream
 Block = Callable[["ForwardContext", Rows], Rows]  # attention or an MLP, on [tokens, hidden]
@@ -42,7 +42,7 @@ class ForwardContext:
     ops: Ops[Any, Any]
     inputs: Inputs
     caches: dict[KVCacheSpec, Any]  # in the layers' order
-    operand: Kind  # the kind of buffer that a linear layer's input must be
+    operand: Precision  # the kind of buffer that a linear layer's input must be
     num_adapters: int
     reduce_over_ranks: Callable[[Tensor], None] | None
     _buffers: dict[Hashable, Rows] = field(default_factory=dict)
@@ -53,7 +53,9 @@ class ForwardContext:
         self._capacity, self._count = len(self.inputs.ids), self.inputs.rows
         self._pending: Rows | None = None  # the last block's output, not yet added
 
-    def buffer(self, name: Hashable, width: int, kind: Kind = Kind.NARROW, repeat: int = 1) -> Rows:
+    def buffer(
+        self, name: Hashable, width: int, kind: Precision = Precision.HALF, repeat: int = 1
+    ) -> Rows:
         """Returns a scratch buffer with `repeat` rows for each token. All layers share it."""
         key = name, width, kind, repeat, id(self._count)
         if key not in self._buffers:
@@ -70,12 +72,12 @@ class ForwardContext:
     @property
     def residual(self) -> Rows:
         """The residual stream, in float32. It lacks the output that `add` has deferred."""
-        return self.buffer("residual", self.config.hidden_size, Kind.EXACT)
+        return self.buffer("residual", self.config.hidden_size, Precision.FULL)
 
     @property
     def adapter_one_hot(self) -> Rows:
         """Each row's LoRA adapter. The first column stands for none."""
-        return self.buffer("adapter", 1 + self.num_adapters, Kind.EXACT)
+        return self.buffer("adapter", 1 + self.num_adapters, Precision.FULL)
 
     @property
     def adapter_routing(self) -> Routing:
@@ -84,7 +86,7 @@ class ForwardContext:
 
     def angles(self, rope: Rope) -> Rows:
         """The cosines and sines of each token's position, which are computed once for each step."""
-        return self.buffer(rope, 2 * len(rope.frequencies), Kind.EXACT)
+        return self.buffer(rope, 2 * len(rope.frequencies), Precision.FULL)
 
     def add(self, output: Rows) -> None:
         """Adds a block's output to the residual stream. The next `normed_residual` does the sum."""
@@ -93,14 +95,18 @@ class ForwardContext:
     def normed_residual(self, weight: Tensor) -> Rows:
         """Returns the RMSNorm of the residual stream, fused with the sum that `add` deferred."""
         config, out = self.config, self.buffer("normed", self.config.hidden_size, self.operand)
-        self.ops.norm(out, self.residual, self._pending, weight, config.eps, config.scales.residual)
+        self.ops.rms_norm(
+            out, self.residual, self._pending, weight, config.eps, config.scales.residual
+        )
         self._pending = None
         return out
 
-    def rms_norm(self, name: str, x: Rows, weight: Tensor, kind: Kind = Kind.NARROW) -> Rows:
+    def rms_norm(
+        self, name: str, x: Rows, weight: Tensor, kind: Precision = Precision.HALF
+    ) -> Rows:
         """Returns the RMSNorm of `x`, in the buffer of that name."""
         out = self.buffer(name, x.width, kind)
-        self.ops.norm(out, x, None, weight, self.config.eps)
+        self.ops.rms_norm(out, x, None, weight, self.config.eps)
         return out
 
     def all_reduce(self, partial_sums: Rows) -> Rows:
@@ -126,5 +132,5 @@ class ForwardContext:
         ops.gather(self.residual, residual, rows)
         if self.num_adapters:
             ops.gather(self.adapter_one_hot, adapters, rows)
-            ops.route(self.adapter_routing, self.adapter_one_hot, False)
+            ops.moe_route(self.adapter_routing, self.adapter_one_hot, False)
         return kept

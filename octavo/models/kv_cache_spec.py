@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from octavo_kernels.ops import CacheShape, Ops, Recurrence
+from octavo_kernels.ops import CacheShape, MambaParams, Ops
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +29,7 @@ class AttentionSpec:
 class RecurrentStateSpec:
     """A float32 state of a fixed size. Each running sequence has one slot of it."""
 
-    recurrence: Recurrence
+    recurrence: MambaParams
 
 
 KVCacheSpec = AttentionSpec | RecurrentStateSpec

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from octavo.config.settings import Settings
 from octavo.engine.core import Engine
-from octavo.engine.sample.structured_output import Grammars
+from octavo.engine.sample.structured_output import StructuredOutputManager
 from octavo.engine.types import Output
 from octavo.replica.engine_loop import EngineLoop
 from octavo.replica.kv_transfer import KVTransfers, Prefill
@@ -35,7 +35,7 @@ class EngineReplica:
         on_death: Callable[[], None],
         prefill: Prefill | None = None,
     ) -> None:
-        self.grammars = Grammars(vocabulary, engine.runner.logits.width)
+        self.grammars = StructuredOutputManager(vocabulary, engine.runner.logits.width)
         # Indexing the vocabulary takes host memory, which a GPU replica has to spare, and doing it
         # later would pause the engine for many of its short steps.
         if engine.runtime.device == "cuda":

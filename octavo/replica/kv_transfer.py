@@ -185,13 +185,13 @@ class KVTransfers:
             tenant=first.tenant,
             cache_salt=first.cache_salt,
         )
-        cached = self._scheduler.cached_blocks(Sequence(prefill_request))
+        cached = self._scheduler.prefix_cache.count_cached_blocks(Sequence(prefill_request))
         if len(transfer.tokens) - cached * size < size:
             return None
         retries, may_retry = Retries(), True
         while may_retry:
             try:
-                async with retries.attempt():
+                async with retries.attempt(self._quarantine):
                     name = f"{first.id}.{uuid.uuid4().hex}"  # events show whose it is
                     attempt = replace(prefill_request, id=name, export_from=cached)
                     answer = await self._prefill(attempt)

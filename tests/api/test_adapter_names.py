@@ -3,12 +3,11 @@
 import openai
 import pytest
 
-from deployments.replica_pool import cached_as
 from octavo.config.flags import join_adapters
 from octavo.config.settings import read_settings
 from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.types import Request
-from octavo.routing.routing_table import marks_of
+from octavo.routing.routing_table import prefix_hashes, routing_bytes
 from tests.support.live_server import fetch
 from tests.support.server import MINILM, save_adapter, serving
 
@@ -64,7 +63,7 @@ def test_among_several_names_only_the_embedding_models_embeds(tuned):
 def test_routing_sees_no_prefix_in_common_between_adapters():
     def marks(adapter, length=200):
         request = Request("", list(range(length)), SamplingParams(1), adapter=adapter)
-        return marks_of(cached_as(request)).keys()
+        return prefix_hashes(routing_bytes(request)).keys()
 
     assert marks("a", 100) and marks("a", 100) < marks("a")
     assert not (marks("a") & marks("b") or marks("a") & marks(None))

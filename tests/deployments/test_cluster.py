@@ -17,8 +17,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from benchmarks.cluster.chaos import Chaos, body_of, differing
 from octavo.web.recording import read_events
+from tests.support.chaos import Chaos, changed_answers, chaos_request
 from tests.support.cluster import cluster
 from tests.support.engines import eventually, save_tiny
 from tests.support.live_server import FRUGAL, PATIENCE, fetch, health
@@ -124,7 +124,7 @@ class Load:
         """Stops the streams. Returns the answers, if any are new, that an idle server disputes."""
         self.stop("many", "few")
         compared, self._compared = self._compared, len(self.answers)
-        return differing(self._nodes.url, self.answers) if self._compared > compared else []
+        return changed_answers(self._nodes.url, self.answers) if self._compared > compared else []
 
 
 @pytest.fixture(scope="module")
@@ -182,7 +182,7 @@ def keep_one_generator_busy(nodes, load):
 
 
 def one_of_twelve(number):
-    return body_of(number % 12)
+    return chaos_request(number % 12)
 
 
 def wait_for(nodes, count):
@@ -232,13 +232,13 @@ def test_streams_outlive_a_generator_and_a_node(nodes, load, two_busy_generators
     with Watcher(nodes.url) as watcher:
         first = set(nodes.replicas("Generator"))
         assert set(generators_after(watcher.events)) == first
-        chaos.strike("Generator")
+        chaos.kill("Generator")
         wait_for(nodes, 2)
         both = set(nodes.replicas("Generator"))
         eventually(lambda: set(generators_after(watcher.events)) == both)
     assert {each["replica"] for each in watcher.of("failover")} == first - both
     assert Metrics(nodes.url)("octavo_failovers_total") >= len(watcher.of("failover"))
-    chaos.strike("node")
+    chaos.kill("node")
     assert load.few.errors() + load.many.errors() == []
     assert len({mark for answer in load.many.answers for mark in answer.fingerprints}) == 1
 
@@ -268,7 +268,7 @@ def test_a_redeploy_to_two_pools_and_two_models_loses_no_stream(replaced):
 def test_streams_outlive_the_text_stages(nodes, load, busy_pools):
     """While one is down the generators idle, so this uses the pools that are slow to scale down."""
     for victim in ("Tokenizer", "Detokenizer"):
-        Chaos(nodes, load.few).strike(victim)
+        Chaos(nodes, load.few).kill(victim)
     assert load.few.errors() == []
 
 
@@ -351,7 +351,7 @@ def test_a_dead_rank_replaces_its_group_and_an_idle_group_leaves_with_its_nodes(
         assert not psutil.wait_procs([leader], 20)[1]
         eventually(lambda: health(nodes.url) == (503, "loading"), 30)
         assert fetch(f"{nodes.url}/health?model=first")[0] == 200
-    assert answer.arrivals[-1] > killed and differing(nodes.url, [answer]) == []
+    assert answer.arrivals[-1] > killed and changed_answers(nodes.url, [answer]) == []
     assert len(answer.fingerprints) == 1
     assert fetch(f"{nodes.url}/health?model=second")[1]["runtime"]["ranks"] == 2
     eventually(

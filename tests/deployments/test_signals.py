@@ -8,10 +8,10 @@ import threading
 import psutil
 import pytest
 
-from benchmarks.common.servers import replica
 from octavo.machine import usable_threads
 from tests.support.engines import eventually
 from tests.support.live_server import BIN, Process, health, shared_server
+from tests.support.replica_process import replica_process
 from tests.support.streams import Answer
 from tests.support.waiting import free_port
 
@@ -61,7 +61,10 @@ def test_vllms_parser_flag_gets_one_line(server):
 
 
 def test_frozen_replicas_fail_health_and_are_replaced_and_streams_go_on(server):
-    frozen = [replica(server.popen.pid, name) for name in ("Detokenizer", "Generator", "Tokenizer")]
+    frozen = [
+        replica_process(server.popen.pid, name)
+        for name in ("Detokenizer", "Generator", "Tokenizer")
+    ]
     answers = begin(server.url)
     frozen[0].suspend()
     assert not all(answer.finish_reason for answer in answers)

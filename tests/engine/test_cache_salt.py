@@ -4,9 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from deployments.replica_pool import cached_as
 from octavo.engine.sequence import Sequence
-from octavo.routing.routing_table import marks_of
+from octavo.routing.routing_table import prefix_hashes, routing_bytes
 from tests.support.engines import load, random_ids, request, run
 
 PROMPT = random_ids(100)
@@ -40,5 +39,5 @@ def test_a_request_does_not_wait_for_a_prefix_that_another_salt_computes(tiny):
 def test_no_two_scopes_have_a_block_hash_or_a_routing_prefix_in_common():
     requests = [replace(salted("", salt), adapter=adapter) for adapter, salt in SCOPES]
     hashes = [Sequence(each).block_hash(index, 16) for each in requests for index in range(6)]
-    marks = [mark for each in requests for mark in marks_of(cached_as(each))]
+    marks = [mark for each in requests for mark in prefix_hashes(routing_bytes(each))]
     assert len(set(hashes)) == len(hashes) and len(set(marks)) == len(marks) > len(requests)

@@ -10,8 +10,7 @@ from octavo.frontend.types import GenerationRequest
 from octavo.models.loader.tokenizer import load_tokenizer
 from octavo.tokenizer.chat_formats import HERMES
 from octavo.tokenizer.detokenizer import IncrementalDetokenizer
-from octavo.tokenizer.tool_parser import Syntax
-from octavo.tokenizer.types import Encoded
+from octavo.tokenizer.types import Encoded, OutputSyntax
 
 # A space, a, b, a character in three parts, U+FFFD, a special token, <think> and </think>.
 AWKWARD = [216, 81, 82, 10813, 116, 243, 24211, 1, 49154, 49155]
@@ -57,7 +56,10 @@ def test_for_any_ids_chunking_and_stops_the_stream_equals_the_whole(
     inside = st.builds(lambda at, size: text[at : at + size], st.integers(0, 30), st.integers(1, 6))
     stops = data.draw(st.lists(inside | inside.map(lambda s: s + "?") | st.text(max_size=2)))
     stops += data.draw(st.lists(st.just("<|im_start|>?????"), max_size=1))
-    fields = {"stops": tuple(filter(None, stops)), "syntax": Syntax("optional") if thinks else None}
+    fields = {
+        "stops": tuple(filter(None, stops)),
+        "syntax": OutputSyntax("optional") if thinks else None,
+    }
     optional = {
         "min_tokens": st.integers(0, 6),
         "keep_stop": st.booleans(),
@@ -143,7 +145,7 @@ def test_a_stop_string_may_end_with_the_end_token(answer, tokenizer, stops, keep
 )
 def test_the_end_token_alone_as_a_stop_string_changes_nothing(answer, tokenizer, said):
     ids = [[token] for token in tokenizer.encode(f"{said}<|im_end|>")]
-    fields = {"syntax": Syntax("optional", HERMES), "top_logprobs": 0}
+    fields = {"syntax": OutputSyntax("optional", HERMES), "top_logprobs": 0}
     named = answer(ids, "stop", stops=("<|im_end|>",), **fields)
     assert vars(named) == vars(answer(ids, "stop", **fields))
     assert named.finish_reason == ("tool_calls" if "tool_call" in said else "stop")
@@ -157,4 +159,4 @@ def test_no_logprob_gives_a_stop_string_away(answer, tokenizer):
 
 def test_reasoning_tokens_end_with_the_thoughts_mark(answer, tokenizer):
     ids = tokenizer.encode("<think>one two</think> three")
-    assert answer([ids], syntax=Syntax("optional")).usage[1::2] == (5, 4)
+    assert answer([ids], syntax=OutputSyntax("optional")).usage[1::2] == (5, 4)

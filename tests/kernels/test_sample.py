@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 import octavo_kernels
-from octavo.engine.sample.sampler import draw_key
+from octavo.engine.sample.sampler import sample_key
 from octavo_kernels.ops import Sampling
 from tests.support.engines import KERNELS, NATIVE
 
@@ -17,7 +17,7 @@ def draw(name, logits, count, temperature=1.0, top_k=0, top_p=1.0):
     ops = octavo_kernels.create("cpu", 2, name)
     rows = ops.rows(count, len(logits), torch.tensor(count, dtype=torch.int32))
     rows.live.copy_(logits)
-    keys = torch.tensor([draw_key(7, position) for position in range(count)], dtype=torch.uint64)
+    keys = torch.tensor([sample_key(7, position) for position in range(count)], dtype=torch.uint64)
     sampling = Sampling(
         torch.full((count,), float(temperature)),
         torch.full((count,), float(top_p)),

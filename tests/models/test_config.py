@@ -8,13 +8,13 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.cpu.quality import logits_at_each_position
 from octavo.engine.config import EngineConfig
 from octavo.engine.startup.backend_selection import choose_backend
 from octavo.errors import StartupError
 from octavo.models.loader.source import ModelSource
 from tests.support.engines import edit_config, load, random_ids, save_tiny
 from tests.support.families import logits, save_family, save_with_vision
+from tests.support.logits import logits_at_each_position
 
 IDS = random_ids(40)
 ORIGINAL = "original_max_position_embeddings"

@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from benchmarks.cpu import quality
-from benchmarks.cpu.quality import logits_at_each_position
+from tests.support import quality
 from tests.support.engines import (
     KERNELS,
     MODEL,
@@ -15,6 +14,7 @@ from tests.support.engines import (
     relative_error,
     save_tiny,
 )
+from tests.support.logits import logits_at_each_position
 
 LLAMA3 = {
     "rope_type": "llama3",

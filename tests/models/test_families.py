@@ -7,7 +7,6 @@ import pytest
 import torch
 import transformers
 
-from benchmarks.cpu.quality import logits_at_each_position
 from octavo.errors import StartupError
 from octavo.models.config import parse_config
 from tests.support.engines import (
@@ -25,6 +24,7 @@ from tests.support.families import (
     save_family,
     save_with_vision,
 )
+from tests.support.logits import logits_at_each_position
 
 IDS, FORCED = random_ids(90), 9
 EXACT = {"quantization": "none", "dtype": "float32"}

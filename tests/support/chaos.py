@@ -83,7 +83,9 @@ class Chaos:
         if victim in ("node", "rank"):
             raylet = self._pick("Generator").parent()
             assert raylet in self._nodes.workers()
-            ranks = (p for p in self._nodes.titled("ray::Rank") if p.parent() == raylet)
+            ranks = (
+                p for p in self._nodes.titled("ray::TensorParallelWorker") if p.parent() == raylet
+            )
             return raylet if victim == "node" else next(ranks)
         replicas = self._nodes.replicas(victim)
         if victim in _SHORT_CALLS:

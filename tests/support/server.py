@@ -87,7 +87,7 @@ class Stages:
         self.started.set()
 
     def use_template(self, template):
-        self.lanes = TokenizerPool(PromptTokenizer(self.tokenizer, self.context, template))
+        self.tokenizer_pool = TokenizerPool(PromptTokenizer(self.tokenizer, self.context, template))
 
     @contextlib.contextmanager
     def saying(self, text):
@@ -118,10 +118,10 @@ class Stages:
         return self.replica.intake.submit([requests])[0]
 
     async def encode(self, jobs):
-        return await self.lanes.encode(jobs)
+        return await self.tokenizer_pool.encode(jobs)
 
     async def detokenize(self, ids):
-        return await self.lanes.detokenize(ids)
+        return await self.tokenizer_pool.detokenize(ids)
 
     async def generate(self, requests):
         self.calls += 1
@@ -193,7 +193,7 @@ class Embedders:
         self.runner = ThreadPoolExecutor(1)
 
     async def read(self, job):
-        return self.model.read(job)
+        return self.model.tokenize(job)
 
     async def embed(self, job):
         self.jobs.append(job)

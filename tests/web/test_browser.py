@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from benchmarks.server.page import PHONE
 from octavo.cli.replay import export
 from octavo.web.page import render
 from octavo.web.recording import pack
@@ -17,6 +16,7 @@ from tests.support import browser as steps
 from tests.support.browser import MARKUP, ask, finished, visit
 from tests.support.observability import needs
 from tests.support.server import serving
+from tests.support.viewports import PHONE
 
 pytestmark = needs("chromium")
 RECORDING = Path(__file__).with_name("recording-v1.jsonl")

@@ -37,8 +37,8 @@ class TokenizeBody(ConversationFields):
         return EncodeJob(
             prompt,
             add_special_tokens=self.add_special_tokens,
-            answered=False,
-            pieces=self.return_token_strs,
+            for_generation=False,
+            return_token_strs=self.return_token_strs,
         )
 
 

@@ -108,7 +108,7 @@ def add_inference_routes(
         entry, job = await _read(request, base_model, lambda v: validate(TokenizeBody, v).job())
         (encoded,) = await entry.pipeline.encode([job])
         sizes = {"count": len(encoded.ids), "max_model_len": entry.model.context_length}
-        return JSONResponse(sizes | {"tokens": encoded.ids, "token_strs": encoded.pieces})
+        return JSONResponse(sizes | {"tokens": encoded.ids, "token_strs": encoded.token_strs})
 
     @post("/detokenize", DetokenizeBody)
     async def detokenize(request: Request) -> Response:

@@ -18,7 +18,7 @@ from octavo.frontend.model_registry import ModelRegistry
 from octavo.frontend.request_stats import StatLogger
 from octavo.observability.event_hub import EventHub, Replicas
 from octavo.observability.event_log import EventLog
-from octavo.observability.metrics import Reading
+from octavo.observability.metrics import MetricsSnapshot
 from octavo.observability.metrics_aggregator import MetricsUpdate, Totals
 from octavo.observability.recorder import Recorder
 
@@ -78,12 +78,12 @@ def add_observability_routes(
     async def metrics(request: Request) -> Response:
         """Returns the metrics in Prometheus's text format, or as JSON if that is asked for."""
         totals, found, deployments = await asyncio.gather(
-            stat_logger.books.totals(),
+            stat_logger.reporter.totals(),
             gather_health(registry.everything),
             hub.replicas.deployments(),
         )
         generators = {m.model.name: found[m.model.name].generators for m in registry.chat_models}
-        reading = Reading(
+        reading = MetricsSnapshot(
             totals, list(registry.named), generators, deployments, worst_status(found)
         )
         wanted = request.query_params.get("format") or request.headers.get("accept", "")

@@ -48,9 +48,10 @@ class TensorParallelRunner(ModelRunner):
     ) -> None:
         self._group, self._rank, ranks = group, group.shard.rank, group.shard.ranks
         # Each rank's part of the vocabulary, in both the embedding and the LM head.
-        self._vocab_spans = [Shard(rank, ranks).of(model.vocabulary) for rank in range(ranks)]
+        self._vocab_spans = [Shard(rank, ranks).of(model.vocab_size) for rank in range(ranks)]
         super().__init__(model, caches, limits, context_length, group.all_reduce)
-        self._block_bytes = group.all_gather_object(self._layers[0].shape[1])  # by rank
+        widest = max(layer.shape[1] for layer in self._layers)  # read_blocks pads each to it
+        self._block_bytes = group.all_gather_object(widest)  # by rank
 
     def run_worker_loop(self) -> None:
         """Carries out the driver's commands for ever. Every rank but 0 calls this."""

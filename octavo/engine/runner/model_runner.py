@@ -14,7 +14,7 @@ from torch import Tensor
 from octavo.engine.runner.input_buffers import InputBuffers, upload
 from octavo.engine.sample.sampler import Sampler
 from octavo.engine.step import Chunk, Limits
-from octavo.models.decoder import Inputs
+from octavo.models.forward_context import Inputs
 from octavo_kernels.ops import Batch, Ops, Rows, ceil_div
 
 
@@ -80,8 +80,8 @@ class ModelRunner:
             rows=buffers["rows"],
             ids=buffers["ids"],
             adapters=buffers["adapters"],
-            drawn=self.sampled_ids,
-            batch=Batch(**lists, longest=context_length),
+            last_tokens=self.sampled_ids,
+            batch=Batch(**lists, max_model_len=context_length),
             sampled=buffers["sampled"],
             sampled_rows=buffers["sampled_rows"],
         )

@@ -87,7 +87,7 @@ class OwnCacheRunner:
         count = torch.zeros(1, dtype=torch.int32, device=ops.device)
         self.logits = ops.rows(limits.max_sequences, vocabulary, count)
         self.sample = Sampler(ops, self.logits)
-        self.drawn = self.sample.drawn
+        self.sampled_ids = self.sample.sampled_ids
 
     def forward(self, chunks: list[Chunk]) -> None:
         """Runs one step.
@@ -102,12 +102,14 @@ class OwnCacheRunner:
             ids = [chunk.sequence.tokens[chunk.sequence.computed] for chunk in batch]
             logits, states = executor.decode(ids, [_take_state(chunk) for chunk in batch])
             for chunk, row, state in zip(batch, logits.split(1), states, strict=True):
-                results[chunk], chunk.sequence.state = row, state
+                results[chunk], chunk.sequence.runner_state = row, state
         for chunk in chunks:
-            if chunk not in results and (executor.chunked_prefill or chunk.samples or chunk.scores):
+            if chunk not in results and (
+                executor.chunked_prefill or chunk.samples or chunk.logprobs_at
+            ):
                 results[chunk] = self._prefill(chunk)
         rows = [results[chunk][-1:] for chunk in chunks if chunk.samples]
-        rows += [results[chunk][: len(chunk.scores)] for chunk in chunks if chunk.scores]
+        rows += [results[chunk][: len(chunk.logprobs_at)] for chunk in chunks if chunk.logprobs_at]
         count = sum(map(len, rows))
         self.logits.count.fill_(count)
         if count:
@@ -136,9 +138,9 @@ class OwnCacheRunner:
             for at in range(0, start, self._max_tokens):
                 earlier = tokens[at : min(at + self._max_tokens, start)]
                 _, cached = executor.prefill(earlier.tolist(), cached, 1)
-        keep = end - chunk.scores.start if chunk.scores else 1
+        keep = end - chunk.logprobs_at.start if chunk.logprobs_at else 1
         logits, cached = executor.prefill(tokens[start:end].tolist(), cached, keep)
-        sequence.state = cached if executor.layout else None
+        sequence.runner_state = cached if executor.layout else None
         return logits
 
     def _decode_batches(self, decoding: list[Chunk]) -> Iterator[list[Chunk]]:
@@ -159,12 +161,12 @@ class OwnCacheRunner:
 
 def _is_current(chunk: Chunk) -> bool:
     """Whether the sequence has a cache of exactly the tokens before this chunk."""
-    state = chunk.sequence.state
+    state = chunk.sequence.runner_state
     return state is not None and bool(state.length == chunk.sequence.computed)
 
 
 def _take_state(chunk: Chunk) -> Any:
     """Removes the sequence's cache, and returns it if it is current."""
-    state = chunk.sequence.state if _is_current(chunk) else None
-    chunk.sequence.state = None
+    state = chunk.sequence.runner_state if _is_current(chunk) else None
+    chunk.sequence.runner_state = None
     return state

@@ -25,7 +25,7 @@ from octavo.engine.runner.model_runner import ModelRunner
 from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.scheduler import Scheduler
 from octavo.engine.spec_decode.draft_model import DraftModel
-from octavo.engine.spec_decode.speculator import Speculation
+from octavo.engine.spec_decode.speculator import Speculator
 from octavo.engine.startup import fallback_backends, memory_budget, resolution
 from octavo.engine.startup.backend_selection import BITSANDBYTES, choose_backend
 from octavo.engine.startup.profiling import profile_free_memory
@@ -38,7 +38,7 @@ from octavo.models.hf_config.overrides import read_config_json
 from octavo.models.kv_cache_spec import KVCacheAllocator
 from octavo.models.loader.checkpoint import Checkpoint
 from octavo.models.loader.sharding import Shard
-from octavo.models.loader.tensors import Progress, Tensors, open_tensors
+from octavo.models.loader.tensors import Progress, TensorFiles, Tensors
 from octavo.models.lora.adapters import Adapters
 from octavo.models.lora.config import adapter_weights, read_adapter_config, warn_of_other_base
 from octavo_kernels.ops import FP8, Ops
@@ -83,10 +83,10 @@ def load_engine(
         loaded = load_shard(config, ranks.shard if ranks else Shard(), progress)
     except StartupError as error:
         if ranks:
-            ranks.exchange(error)
+            ranks.all_gather_object(error)
         raise
     if ranks:
-        loaded = loaded._replace(runtime=_merge_ranks(ranks.exchange(loaded.runtime)))
+        loaded = loaded._replace(runtime=_merge_ranks(ranks.all_gather_object(loaded.runtime)))
     return _assemble(config, loaded, ranks)
 
 
@@ -94,7 +94,7 @@ def load_shard(config: EngineConfig, shard: Shard, progress: Progress | None = N
     """Loads one rank's part of a native model from its checkpoint."""
     model_config = read_config(config.source.folder(), config.hf_overrides, config.max_model_len)
     config.context_length(model_config.max_model_len)  # before a download that it would waste
-    tensors = open_tensors(config.source.weight_files(), progress)
+    tensors = TensorFiles(config.source.weight_files(), progress)
     return load_weights(config, model_config, tensors, shard)
 
 
@@ -113,7 +113,7 @@ def load_weights(
     ops = resolution.choose_ops(config, graphs=not config.enforce_eager)
     target, draft = _load_model(config, model_config, tensors, ops, shard), None
     if source := config.draft_model:
-        stored = read_config(source.folder(), {}, None), open_tensors(source.weight_files())
+        stored = read_config(source.folder(), {}, None), TensorFiles(source.weight_files())
         draft = _load_model(config.for_draft_model(), *stored, ops, Shard())
 
     width = 2 * model_config.heads * model_config.head_dim  # attention's multiply-adds for each key
@@ -228,7 +228,7 @@ def _assemble(config: EngineConfig, rank: _LoadedRank, ranks: TensorParallelGrou
     speculation = None
     if runtime.speculation:
         free_rows = _FREE_ROWS_WITH_EXPERTS if model.config.experts else _FREE_ROWS[runtime.device]
-        speculation = Speculation(scheduler, free_rows, model.vocab_size, drafter)
+        speculation = Speculator(scheduler, free_rows, model.vocab_size, drafter)
     return Engine(runner, scheduler, runtime, context_length, overlap, speculation)
 
 

@@ -22,7 +22,7 @@ from octavo.engine.runner.own_cache_runner import OwnCacheRunner
 from octavo.engine.scheduler import Scheduler
 from octavo.engine.startup import memory_budget, resolution
 from octavo.engine.startup.backend_selection import BackendPlan
-from octavo.engine.startup.profiling import room_after_profiling
+from octavo.engine.startup.profiling import profile_free_memory
 from octavo.engine.step import Limits
 from octavo.engine.types import RuntimeInfo
 from octavo.errors import one_line
@@ -80,7 +80,7 @@ def load_transformers(config: EngineConfig, plan: BackendPlan, progress: Progres
         try:
             length = max(plan.context_length, PROBE_LENGTH)
             paged = paged_attention.PagedAttentionModel(pretrained, ops, probe.vocabulary, length)
-            caches = functools.partial(paged.allocate, limits.block_size, loaded.dtype)
+            caches = paged.kv_cache(limits.block_size, loaded.dtype).allocate
             if not probe.paged_attention_works(paged, caches, limits):
                 raise paged_attention.NotPagedError(
                     "its logits were not its own when that was tried"
@@ -102,20 +102,19 @@ def load_transformers(config: EngineConfig, plan: BackendPlan, progress: Progres
         return _own_cache_engine(config, plan, ops, runtime, probe)
 
     kv_dtype = FP8 if config.kv_cache_dtype == "fp8" else loaded.kv_dtype
-    shapes = paged.shapes(config.block_size, kv_dtype)
-    caches = functools.partial(paged.allocate, config.block_size, kv_dtype)
+    kv_cache = paged.kv_cache(config.block_size, kv_dtype)
+    caches, block_bytes = kv_cache.allocate, kv_cache.block_bytes
     # The costly context is the length at which a token's attention costs as much as its weights.
     width = sum(2 * call.heads * call.head_dim for call in paged.calls)
     limits = resolution.choose_limits(config, loaded.layer_parameters // width)
     free = functools.partial(memory_budget.free_memory, config)
     with memory_budget.allocating(config, "buffers"):
-        room = room_after_profiling(paged, caches, limits, plan.context_length, free)
+        room = profile_free_memory(paged, caches, limits, plan.context_length, free)
     linear_ops.clear_recordings()
-    block_bytes = sum(map(ops.block_bytes, shapes))
     blocks = resolution.choose_blocks(config, limits, plan.context_length, room, block_bytes)
     with memory_budget.allocating(config, "KV cache"):
         runner = ModelRunner(paged, caches(blocks), limits, plan.context_length)
-    runtime = replace(runtime, kv_cache_dtype=ops.cache_dtype(shapes[0]), num_blocks=blocks)
+    runtime = replace(runtime, kv_cache_dtype=kv_cache.dtype, num_blocks=blocks)
     return _engine(runner, limits, runtime, plan)
 
 

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 QUANTIZED_DTYPES = {"fp8": FP8, "int8": torch.int8}  # the quantisations of our own kernels
 _DEFAULT_BATCHED_TOKENS = {"cpu": 384, "cuda": 2048}
-_REFERENCE_OPT_IN = f"set {octavo_kernels.VARIABLE}=reference to run on the slow reference ops"
+_REFERENCE_OPT_IN = f"set {octavo_kernels.ENV_VAR}=reference to run on the slow reference ops"
 
 
 def resolve_device(config: EngineConfig) -> EngineConfig:
@@ -73,7 +73,7 @@ def _check_gpu_settings(config: EngineConfig) -> None:
         raise StartupError("quantization int8 is for CPUs: on a GPU take fp8, or give --device cpu")
     if octavo_kernels.requested(config.kernels) == "reference":
         return
-    if obstacle := octavo_kernels.triton_obstacle():
+    if obstacle := octavo_kernels.why_triton_cannot_run():
         raise StartupError(
             f"the Triton kernels cannot run, since {obstacle}: "
             f"give --device cpu, or {_REFERENCE_OPT_IN}"

@@ -72,7 +72,7 @@ def load_transformers_model(
     if keep_weights:
         quantization = "own" if own_runtime else str(stored)
     else:
-        quantize = resolution.WEIGHT_BYTES.get(quantization)
+        quantize = resolution.QUANTIZED_DTYPES.get(quantization)
         replacer = LayerReplacer(linear_ops, activations, quantize)
         if quantize or ops.optimized:
             replacer.replace_embeddings(model)

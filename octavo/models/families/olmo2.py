@@ -29,10 +29,10 @@ class Olmo2Layer:
         for block, norm in self.blocks:
             # Adding zeros copies the float32 stream into the kind of buffer that a matmul reads.
             x = ctx.buffer("block_input", hidden, ctx.operand)
-            ctx.ops.combine(x, ctx.residual, ctx.buffer("zeros", hidden), Gate.NONE)
+            ctx.ops.add_and_gate(x, ctx.residual, ctx.buffer("zeros", hidden), Gate.NONE)
             output = ctx.rms_norm("normed_output", block(ctx, x), norm)
             # Not `ctx.add`, which leaves the sum to a pre-norm that this layer does not have.
-            ctx.ops.combine(ctx.residual, ctx.residual, output, Gate.NONE)
+            ctx.ops.add_and_gate(ctx.residual, ctx.residual, output, Gate.NONE)
 
 
 class Olmo2Qkv:

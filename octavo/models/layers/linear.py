@@ -37,4 +37,4 @@ class Linear:
         ops.linear(base, x, self.weight)
         ops.linear(low, x, lora.down, ctx.adapter_routing)
         ops.linear(delta, low, lora.up, ctx.adapter_routing)
-        return ops.combine(out, base, delta, lora.gate)
+        return ops.add_and_gate(out, base, delta, lora.gate)

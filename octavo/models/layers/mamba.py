@@ -5,7 +5,7 @@ from octavo.models.forward_context import ForwardContext
 from octavo.models.kv_cache_spec import RecurrentStateSpec
 from octavo.models.layers.layer_loader import LayerLoader
 from octavo.models.loader.sharding import Span, fused
-from octavo_kernels.ops import Kind, Recurrence, Rows
+from octavo_kernels.ops import MambaParams, Precision, Rows
 
 
 class Mamba:
@@ -24,17 +24,17 @@ class Mamba:
         read, vector = checkpoint.floats, checkpoint.vector
         filters = read(f"{name}.conv1d.weight", channels, 1, config.taps)[:, 0].T
         offsets = read(f"{name}.conv1d.bias", channels) if config.conv_bias else filters[0] * 0
-        self.recurrence = Recurrence(
+        self.recurrence = MambaParams(
             heads,
             config.head_dim,
             config.state_size,
             config.taps,
-            filters=vector(filters.flatten()),
-            bias=vector(offsets),
-            step_bias=vector(read(f"{name}.dt_bias", heads)),
-            rates=vector(-read(f"{name}.A_log", heads).exp()),
-            skips=vector(read(f"{name}.D", heads)),
-            step_limits=config.step_limits,
+            conv_weight=vector(filters.flatten()),
+            conv_bias=vector(offsets),
+            dt_bias=vector(read(f"{name}.dt_bias", heads)),
+            A=vector(-read(f"{name}.A_log", heads).exp()),
+            D=vector(read(f"{name}.D", heads)),
+            dt_limits=config.step_limits,
         )
         self.spec = RecurrentStateSpec(self.recurrence)
         loader.cache_specs.append(self.spec)
@@ -44,9 +44,9 @@ class Mamba:
         projected = ctx.buffer("projected", config.projected)
         self.input(ctx, projected, x)
         convolved = ctx.buffer("convolved", config.channels)
-        ops.convolve(convolved, projected, self.recurrence, states, ctx.inputs.batch)
-        scanned = ctx.buffer("scanned", config.inner, Kind.EXACT)
-        ops.scan(scanned, projected, convolved, self.recurrence, states, ctx.inputs.batch)
+        ops.causal_conv1d(convolved, projected, self.recurrence, states, ctx.inputs.batch)
+        scanned = ctx.buffer("scanned", config.inner, Precision.FULL)
+        ops.selective_scan(scanned, projected, convolved, self.recurrence, states, ctx.inputs.batch)
         y = ctx.drop_unsampled(ctx.rms_norm("mixed", scanned, self.norm, ctx.operand), self.spec)
         out = ctx.buffer("output", x.width)
         self.output(ctx, out, y)

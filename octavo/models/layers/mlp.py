@@ -5,7 +5,7 @@ from octavo.models.forward_context import ForwardContext
 from octavo.models.layers.layer_loader import LayerLoader
 from octavo.models.layers.mlp_names import ExpertNames, MlpNames
 from octavo.models.loader.sharding import Span, fused
-from octavo_kernels.ops import Gate, Kind, Rows
+from octavo_kernels.ops import Gate, Precision, Rows
 
 
 class Mlp:
@@ -55,15 +55,15 @@ class MoE:
 
     def __call__(self, ctx: ForwardContext, x: Rows) -> Rows:
         ops, top_k = ctx.ops, self.config.choices
-        logits = ctx.buffer("router_logits", self.router_width, Kind.EXACT)
+        logits = ctx.buffer("router_logits", self.router_width, Precision.FULL)
         ops.linear(logits, x, self.router)
         routing = ctx.routing("experts", self.config.count, top_k)
-        ops.route(routing, logits, self.config.normalize)
+        ops.moe_route(routing, logits, self.config.normalize)
         inner = ctx.buffer("routed_inner", self.inner.size, ctx.operand, top_k)
         ops.linear(inner, x, self.gate_up, routing)  # [tokens * top_k, intermediate]
-        routed = ctx.buffer("routed", x.width, Kind.NARROW, top_k)
+        routed = ctx.buffer("routed", x.width, Precision.HALF, top_k)
         ops.linear(routed, inner, self.down, routing)  # [tokens * top_k, hidden]
         shared = self.shared.partial_sums(ctx, x, "shared") if self.shared else None
         out = ctx.buffer("output", x.width)
-        ops.mix(out, routed, routing, shared, logits)
+        ops.moe_sum(out, routed, routing, shared, logits)
         return ctx.all_reduce(out)

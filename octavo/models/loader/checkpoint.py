@@ -19,7 +19,7 @@ from octavo.models.lora.adapters import Adapters
 from octavo.models.quantization.registry import DEFAULT_FORMAT
 from octavo.models.quantization.weight_format import WeightFormat
 from octavo_kernels.ops import FP8, GROUP, Gate, Matrix, Ops, ceil_div
-from octavo_kernels.rounding import dequantize
+from octavo_kernels.quantization import dequantize
 
 Parts = Sequence[Part]  # layers that are fused into one
 _Target = torch.dtype | None  # what to quantise floats to; None leaves them as they are

@@ -1,5 +1,7 @@
 """Loads a model's tokeniser. Every stage that needs one gets it here."""
 
+import os
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +12,15 @@ if TYPE_CHECKING:
     from transformers import TokenizersBackend
 
 _VOCABULARY_FILES = "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model"
+
+
+def keep_torch_out() -> None:
+    """Stops transformers from importing torch, which costs 3 s and 230 MB.
+
+    Call it before `load_tokenizer`, in a process that runs no model.
+    """
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> "TokenizersBackend":

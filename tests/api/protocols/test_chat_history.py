@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from octavo.api.body import parse, read_json
+from octavo.api.body import read_json
 from octavo.api.protocols.openai.request import ChatBody
 from octavo.errors import RequestError
+from tests.support.bodies import parse
 from tests.support.chat_templates import FUNCTIONS, TOOLS
 from tests.support.live_server import QUESTION, events_of, fetch
 

@@ -146,8 +146,8 @@ class Slow:
         async with self.turn:
             await asyncio.sleep(0.005)
             self.done += 1
-            assert len(job.passages) * len(job.passages[0].ids) <= 2048
-            return [bytes([passage.ids[0]]) for passage in job.passages]
+            assert len(job.inputs) * len(job.inputs[0].ids) <= 2048
+            return [bytes([passage.ids[0]]) for passage in job.inputs]
 
     async def failed(self, stage):
         return self.given_up
@@ -184,7 +184,7 @@ def test_a_huge_request_does_not_block_others_and_stops_when_its_client_leaves(b
 
 @pytest.mark.parametrize("code", ["timeout", "start_failed", "replica_lost"])
 def test_a_request_fails_if_no_embedder_answers(both, monkeypatch, code):
-    monkeypatch.setattr("octavo.frontend.stage_calls._LOOK_SECONDS", 0.01)
+    monkeypatch.setattr("octavo.frontend.stages._HEALTH_POLL_SECONDS", 0.01)
 
     async def main():
         slow, pipeline = behind_slow(both, request_timeout_s=0.05 if code == "timeout" else 60)

@@ -12,7 +12,7 @@ from openai._streaming import SSEDecoder
 
 from octavo.api.protocols.native import PlainChatWriter, StreamedChatBody
 from octavo.frontend.types import Delta, Generation, Usage
-from octavo.tokenizer.tool_parser import Piece
+from octavo.tokenizer.types import Piece
 from tests.support.chat_templates import TOOLS
 from tests.support.live_server import QUESTION, events_of, fetch
 

@@ -9,7 +9,7 @@ import jsonschema
 import openai
 import pytest
 
-from octavo.engine.sample.structured_output import Grammars
+from octavo.engine.sample.structured_output import StructuredOutputManager
 from octavo.tokenizer.vocabulary import GrammarVocabulary
 from tests.support.engines import eventually
 from tests.support.live_server import QUESTION
@@ -120,7 +120,11 @@ def test_a_frozen_compiler_is_ended_and_the_next_try_works(rig, monkeypatch):
 
 
 def test_others_are_answered_while_a_grammar_compiles(rig, monkeypatch):
-    gate, entered, matched = threading.Event(), threading.Event(), Grammars.matched
+    gate, entered, matched = (
+        threading.Event(),
+        threading.Event(),
+        StructuredOutputManager.with_matcher,
+    )
 
     in_time = []
 
@@ -130,7 +134,7 @@ def test_others_are_answered_while_a_grammar_compiles(rig, monkeypatch):
             in_time.append(gate.wait(20))
         return matched(self, request)
 
-    monkeypatch.setattr(Grammars, "matched", slowly)
+    monkeypatch.setattr(StructuredOutputManager, "with_matcher", slowly)
     slow = threading.Thread(target=choices, args=[rig, 1], kwargs={"guided_regex": "slow"})
     slow.start()
     eventually(entered.is_set)

@@ -8,7 +8,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.cpu.quality import logits_at_each_position
 from octavo.engine.config import EngineConfig
 from octavo.engine.distributed.collectives import TensorParallelGroup
 from octavo.engine.distributed.tensor_parallel_runner import RanksOutOfSync
@@ -21,6 +20,7 @@ from octavo.models.loader.source import ModelSource
 from tests.models.quantization.test_formats import by_transformers, original
 from tests.support.engines import load, logits_of, random_ids, request, run, save_tiny
 from tests.support.families import save_family, save_plain_adapter
+from tests.support.logits import logits_at_each_position
 from tests.support.tensor_parallel import divergence, tensor_parallel_engine, weight_bytes
 
 IDS = random_ids(100)
@@ -59,7 +59,7 @@ def test_two_ranks_agree_with_one_and_each_holds_about_half(tmp_path, name):
     assert max(weight_bytes(config_of(2, tmp_path))) < 0.56 * load(tmp_path).runtime.weight_bytes
 
 
-@pytest.mark.parametrize("name", ["gemma2", "phi4-mini", "granite-moe"])
+@pytest.mark.parametrize("name", ["gemma2", "phi4-mini", "granite-moe", "olmo2"])
 def test_two_ranks_agree_with_one_on_scales_fused_tensors_and_adapters(tmp_path, name):
     model = save_family(tmp_path, name)
     adapters = {"tuned": save_plain_adapter(tmp_path / "tuned", model.model, LINEAR)}

@@ -5,7 +5,6 @@ import itertools
 import pytest
 import torch
 
-from benchmarks.cpu.quality import logits_at_each_position
 from tests.support.engines import (
     load,
     logits_of,
@@ -16,6 +15,7 @@ from tests.support.engines import (
     save_tiny,
 )
 from tests.support.gpu import DEVICE, NAMES, ON_GPU, needs_gpu
+from tests.support.logits import logits_at_each_position
 
 pytestmark = pytest.mark.gpu
 EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40}

@@ -22,8 +22,9 @@ FAMILIES = {
     "gemma2": (GEMMA | {"num_hidden_layers": 1}, ("v_proj", "gate_proj")),
     "phi3": ({"partial_rotary_factor": 0.5, "num_hidden_layers": 1}, ("qkv_proj", "gate_up_proj")),
     "granitemoehybrid": (HYBRID, ("in_proj", "out_proj")),
+    "olmo2": ({"num_hidden_layers": 1, "initializer_range": 0.3}, ("_proj",)),
 }
-CASES = zip(["triton-bf16", "triton-fp8", "triton-bf16"], FAMILIES, strict=True)
+CASES = zip(["triton-bf16", "triton-fp8", "triton-bf16", "triton-fp8"], FAMILIES, strict=True)
 CASES = list(itertools.product(NAMES, FAMILIES) if ON_GPU else CASES)
 IDS, FORCED = random_ids(300 if ON_GPU else 3), 9
 SETTINGS = {"device": DEVICE, "threads": 1, "max_num_seqs": 2, "disable_prefix_caching": True}

@@ -48,10 +48,12 @@ def test_a_kernel_that_fails_its_check_ends_the_start(tmp_path, monkeypatch, spo
 
 def test_the_transformers_back_end_does_not_work_around_a_failed_kernel(tmp_path, monkeypatch):
     """Attention first runs in a probe whose other errors only turn paged attention off."""
-    from octavo.models.backends.transformers.layers import Swapper
+    from octavo.models.backends.transformers.layers import LayerReplacer
     from octavo_kernels.gpu import attention
 
-    monkeypatch.setattr(Swapper, "swap_tables", lambda *_: None)  # slow under the interpreter
+    monkeypatch.setattr(
+        LayerReplacer, "replace_embeddings", lambda *_: None
+    )  # slow under the interpreter
     break_kernel(monkeypatch, attention, "attention", with_no_such_argument)
     save_tiny(tmp_path, num_hidden_layers=1)
     settings = SETTINGS | {"backend": "transformers", "quantization": "none"}

@@ -126,7 +126,7 @@ def test_a_tokeniser_of_its_own_needs_the_flag_and_no_torch(tmp_path, tokenizer)
     script = f"""
 from pathlib import Path
 from octavo.models.loader.tokenizer import load_tokenizer
-from octavo.tokenizer.vocabulary import keep_torch_out
+from octavo.models.loader.tokenizer import keep_torch_out
 keep_torch_out()
 for trust in False, True:
     try:

@@ -7,10 +7,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from benchmarks.cpu.quality import logits_at_each_position
 from octavo.errors import StartupError
 from octavo.models.config import read_config
 from tests.support.engines import edit_config, load, random_ids
+from tests.support.logits import logits_at_each_position
 
 
 @pytest.fixture

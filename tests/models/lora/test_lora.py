@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from octavo.errors import RequestError, StartupError
 from octavo.models.loader.source import ModelSource
 from octavo_kernels.ops import FP8
-from octavo_kernels.rounding import dequantize, quantize_rows
+from octavo_kernels.quantization import dequantize, quantize_rows
 from tests.support.engines import KERNELS, load, logits_of, random_ids, relative_error, request, run
 from tests.support.families import logits, save_family, save_with_vision
 

@@ -9,7 +9,6 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from benchmarks.cpu.quality import logits_at_each_position
 from octavo.errors import StartupError
 from octavo.models.loader.source import ModelSource
 from octavo.models.quantization.export import export_fp8
@@ -17,6 +16,7 @@ from tests.models.quantization.test_formats import IDS, logits, read_back
 from tests.support.engines import load, relative_error, save_tiny
 from tests.support.families import FAMILIES, save_family, save_with_vision
 from tests.support.live_server import BIN
+from tests.support.logits import logits_at_each_position
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
 

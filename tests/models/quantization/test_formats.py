@@ -8,7 +8,6 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from benchmarks.cpu.quality import logits_at_each_position
 from octavo.errors import StartupError
 from octavo_kernels.ops import FP8
 from tests.support.engines import (
@@ -20,6 +19,7 @@ from tests.support.engines import (
     save_tiny,
 )
 from tests.support.families import save_family
+from tests.support.logits import logits_at_each_position
 
 IDS = random_ids(40)
 SIZES = {

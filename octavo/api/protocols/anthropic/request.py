@@ -103,7 +103,7 @@ class CountTokensBody(ThinkingFields):
 
     def job(self) -> EncodeJob:
         """Returns the tokenizer's job, which may be longer than the context."""
-        return EncodeJob(self._conversation(), answered=False)
+        return EncodeJob(self._conversation(), for_generation=False)
 
     def _conversation(self) -> Conversation:
         messages = self._messages()

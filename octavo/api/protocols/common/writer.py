@@ -12,7 +12,7 @@ from octavo.api.errors import openai_error
 from octavo.api.protocols.common.generation import GenerationBody
 from octavo.errors import RequestError
 from octavo.frontend.types import Delta, Generation
-from octavo.tokenizer.tool_parser import Kind, Piece
+from octavo.tokenizer.types import Piece, PieceKind
 
 # ASCII only: some clients split lines at U+2028 and other Unicode line breaks.
 _encode = json.JSONEncoder(separators=(",", ":")).encode
@@ -66,7 +66,7 @@ def sse_event(kind: str, **fields: Any) -> str:
 class Block:
     """One part of an answer: a run of text or of reasoning, or one tool call with its arguments."""
 
-    kind: Kind
+    kind: PieceKind
     index: int  # in the answer
     name: str = ""  # of the tool
     id: str = field(default_factory=lambda: secrets.token_hex(12))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from octavo.models.loader.checkpoint import quantize_weight
-from octavo_kernels.ops import Kind, Matrix, Ops, Replay, Rows
+from octavo_kernels.ops import Matrix, Ops, Precision, Replay, Rows
 
 # An MoE matmul's buffers have this many rows for each token of a step. More take several calls.
 _EXPERTS_PER_TOKEN = 8
@@ -111,13 +111,13 @@ class LinearOps:
         ops, experts = self.ops, packed.experts
         rows = self._tokens * _EXPERTS_PER_TOKEN if experts else self._tokens
         capacity = self._sequences if packed.table else rows
-        x = self._rows("in", capacity, packed.inputs, Kind.NARROW)
+        x = self._rows("in", capacity, packed.inputs, Precision.HALF)
         out = self._rows("out", capacity, packed.outputs)
         routing = self._routing(capacity, experts, 1) if experts else None
 
         def calls() -> None:
             if routing:
-                ops.route(routing, self._rows("choice", capacity, experts), False)
+                ops.moe_route(routing, self._rows("choice", capacity, experts), False)
             ops.linear(out, x, packed.weight, routing)
 
         return ops.record(calls, capacity), x.data[:, : x.width], out.data[:, : out.width]
@@ -128,6 +128,8 @@ class LinearOps:
         calls = functools.partial(self.ops.embed, out, packed.weight, self._ids, self._ids)
         return self.ops.record(calls, self._tokens), self._ids, out.data[:, : out.width]
 
-    def _new_rows(self, role: str, capacity: int, width: int, kind: Kind = Kind.EXACT) -> Rows:
+    def _new_rows(
+        self, role: str, capacity: int, width: int, kind: Precision = Precision.FULL
+    ) -> Rows:
         """Allocates a buffer. `role` only keeps those of one size apart in `_rows`."""
         return self.ops.rows(capacity, width, self._count, kind)

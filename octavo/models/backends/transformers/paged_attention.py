@@ -5,7 +5,6 @@ kernel, which knows from the batch which sequence each token belongs to. A trace
 call's sizes, and whether the model can run this way at all.
 """
 
-import collections
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
@@ -19,8 +18,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from octavo.models.backends.transformers.model import TransformersModel
-from octavo.models.decoder import Inputs
-from octavo_kernels.ops import CacheShape, Kind, Ops, Replay, Rows
+from octavo.models.forward_context import Inputs
+from octavo.models.kv_cache_spec import AttentionSpec, KVCacheAllocator
+from octavo_kernels.ops import Ops, Precision, Replay, Rows
 
 # The two attention implementations that are registered with transformers. It makes masks only for
 # one that has a mask function too, and serving needs no masks.
@@ -96,15 +96,10 @@ class PagedAttentionModel:
         self.model, self.ops, self.logits_width = model, ops, vocabulary
         self.calls = _trace(model, context_length)
 
-    def shapes(self, block_size: int, dtype: torch.dtype) -> list[CacheShape]:
-        """Returns the KV cache's shapes: one for each pair of KV head count and head size."""
-        counts = collections.Counter((call.kv_heads, call.head_dim) for call in self.calls)
-        return [CacheShape(count, *sizes, block_size, dtype) for sizes, count in counts.items()]
-
-    def allocate(self, block_size: int, dtype: torch.dtype, blocks: int) -> list[Any]:
-        """Allocates the paged KV cache of every attention call, in the order of `shapes`."""
-        shapes = self.shapes(block_size, dtype)
-        return [cache for shape in shapes for cache in self.ops.cache(shape, blocks)]
+    def kv_cache(self, block_size: int, dtype: torch.dtype) -> KVCacheAllocator:
+        """Returns the allocator of a paged KV cache for each attention call."""
+        specs = [AttentionSpec(c.kv_heads, c.head_dim, c.window, (1.0, 1.0)) for c in self.calls]
+        return KVCacheAllocator(self.ops, list(specs), block_size, dtype)
 
     def bind(
         self,
@@ -115,17 +110,14 @@ class PagedAttentionModel:
     ) -> Callable[[int], None]:
         """Returns a function that runs one step of so many tokens on these buffers.
 
-        `caches` come from `allocate`.
+        `caches` come from the allocator that `kv_cache` returns.
         """
         rows = functools.cache(
-            lambda role, width: self.ops.rows(len(inputs.ids), width, inputs.rows, Kind.NARROW)
+            lambda role, width: self.ops.rows(len(inputs.ids), width, inputs.rows, Precision.HALF)
         )
-        # `caches` has the layers of one shape together, in the order of each shape's first use.
-        kinds = [(call.kv_heads, call.head_dim) for call in self.calls]
-        order = sorted(range(len(kinds)), key=lambda index: kinds.index(kinds[index]))
         layers = [
-            _Attention(self.ops, call, caches[order.index(index)], inputs, rows)
-            for index, call in enumerate(self.calls)
+            _Attention(self.ops, call, cache, inputs, rows)
+            for call, cache in zip(self.calls, caches, strict=True)
         ]
         return functools.partial(self._forward, inputs, logits, layers)
 
