@@ -41,11 +41,15 @@ class EngineConfig:
     disable_prefix_caching: bool = False
     disable_speculation: bool = False
     draft_model: ModelSource | None = None
+    # Lets native models take `Request.spans`, for one more op in each step. It is not a setting.
+    enable_embedding_spans: bool = False
 
     def for_draft_model(self) -> "EngineConfig":
         """Returns the config that loads the draft model, without what is only for the main one."""
         assert self.draft_model
-        config = replace(self, source=self.draft_model, draft_model=None)
+        config = replace(
+            self, source=self.draft_model, draft_model=None, enable_embedding_spans=False
+        )
         return replace(config, hf_overrides={}, lora_modules={}, max_model_len=None)
 
     def context_length(self, positions: int) -> int:

@@ -31,7 +31,7 @@ class Sequence:
     def __init__(self, request: Request) -> None:
         self.id, self.tenant, self.group = request.id, request.tenant, group_of(request)
         self.sampling, self.adapter = request.sampling, request.adapter
-        self.cache_salt = request.cache_salt
+        self.cache_salt, self.spans = request.cache_salt, request.spans
         self.status = SequenceStatus.WAITING
 
         # The prompt and the output. The last is a negative placeholder while its step is pending.
@@ -100,14 +100,18 @@ class Sequence:
     def block_hash(self, index: int, block_size: int) -> bytes:
         """Returns a full block's key in the prefix cache.
 
-        It covers the adapter, the cache salt and all tokens up to the block's end. The hash is
-        cryptographic, since a collision would leak one request's text to another.
+        It covers the adapter, the cache salt, and all tokens and embedding spans up to the block's
+        end. The hash is cryptographic, since a collision would leak one request's text to another.
         """
         hashes = self._block_hashes
         while len(hashes) <= index:
             start = len(hashes) * block_size
             parent = hashes[-1] if hashes else _hash(repr((self.adapter, self.cache_salt)).encode())
-            hashes.append(_hash(parent + self.tokens[start : start + block_size].tobytes()))
+            content = self.tokens[start : start + block_size].tobytes()
+            for span in self.spans:
+                if start <= span.start < start + block_size:
+                    content += repr((span.start, span.content_hash)).encode()
+            hashes.append(_hash(parent + content))
         return hashes[index]
 
     def output(

@@ -35,6 +35,14 @@ class KVPayload(NamedTuple):
     seconds: float = 0.0  # how long the prefill took
 
 
+class EmbeddingSpan(NamedTuple):
+    """Vectors that the model reads in place of a run of prompt tokens, as an image's would be."""
+
+    start: int  # the position of the first of those tokens
+    vectors: "NDArray[np.float32]"  # [tokens, hidden size]
+    content_hash: bytes  # stands for the vectors in the prefix cache, so must be cryptographic
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     """One sequence to generate: a tokenised prompt and how to sample after it."""
@@ -54,6 +62,7 @@ class Request:
     group: str = ""  # names the client's call that it is part of; groups share the batch fairly
     tenant: str = ""  # names the API key that sent it
     cache_salt: str = ""  # only requests with the same salt share cached blocks
+    spans: tuple[EmbeddingSpan, ...] = ()  # needs an engine with `enable_embedding_spans`
 
 
 class Logprobs(NamedTuple):

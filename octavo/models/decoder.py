@@ -24,6 +24,8 @@ from octavo_kernels.ops import Matrix, Ops, Precision, Rows
 class DecoderModel:
     """One tensor-parallel rank's part of a model. Its `config` has that part's sizes."""
 
+    span_width = 0  # set to the hidden size before `bind`, to take embedding spans
+
     def __init__(
         self, config: ModelConfig, checkpoint: Checkpoint, ops: Ops[Any, Any], shard: Shard
     ) -> None:
@@ -58,6 +60,8 @@ class DecoderModel:
         ctx.all_reduce(ctx.residual)  # each rank has a part of the vocabulary
         if scales.embedding != 1:
             ops.scale(ctx.residual, scales.embedding)
+        if self.span_width:
+            ops.edit(ctx.residual, inputs.insert_spans)
         for rope, frequencies in self.frequencies.items():
             ops.rope_cos_sin(ctx.angles(rope), inputs.batch.positions, frequencies, rope.amplitude)
         if self.adapters:

@@ -23,7 +23,7 @@ Projection = Callable[["ForwardContext", Rows, Rows], None]  # takes (ctx, out, 
 
 @dataclass(frozen=True)
 class Inputs:
-    """One step's input, as int32 buffers that the model runner fills."""
+    """One step's input, in buffers that the model runner fills. All but the last are int32."""
 
     rows: Tensor  # how many of `ids` are live
     ids: Tensor
@@ -32,6 +32,14 @@ class Inputs:
     batch: Batch
     sampled: Tensor  # how many of `sampled_rows` are live
     sampled_rows: Tensor  # the rows that need logits
+    in_span: Tensor  # of each row: whether it reads `span_vectors`, and not its id's embedding
+    span_vectors: Tensor  # float32, [rows * hidden size]
+
+    def insert_spans(self, embeddings: Tensor) -> None:
+        """Overwrites the embeddings of the tokens that are in a span."""
+        vectors = self.span_vectors.view(len(self.ids), -1)[: len(embeddings)]
+        target = embeddings[: len(vectors), : vectors.shape[1]]
+        target.copy_(vectors.where(self.in_span[: len(vectors), None] != 0, target))
 
 
 @dataclass

@@ -101,7 +101,8 @@ class KVTransfers:
         """Queues one transfer for each distinct prompt among a call's requests."""
         transfers: dict[object, _Transfer] = {}
         for request in requests:
-            if request.sampling.prompt_logprobs:  # it needs the logits, which no KV payload has
+            # Prompt logprobs need the logits, which no KV payload has. Spans are not sent.
+            if request.sampling.prompt_logprobs or request.spans:
                 self._loop.enter([request])
                 continue
             same = id(request.prompt), request.output_tokens, request.adapter, request.cache_salt

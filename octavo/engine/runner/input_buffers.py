@@ -42,6 +42,10 @@ class InputBuffers:
         code, span = self._layout[name]
         return self.memory[span].view(_DTYPES[code])
 
+    def end_of(self, name: str) -> int:
+        """Returns how many bytes of `memory` there are up to the end of an array."""
+        return int(self._layout[name][1].stop)
+
     def host_views(self) -> dict[str, Any]:
         """Returns this step's arrays to fill, by name.
 

@@ -8,6 +8,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,6 +24,7 @@ class PagedModel(Protocol):
 
     ops: Ops[Any, Any]
     logits_width: int
+    span_width: int  # of the vectors in an embedding span, or 0 if it takes no spans
     adapters: tuple[str, ...]
 
     def bind(
@@ -53,7 +55,7 @@ class ModelRunner:
         self.ops, self.caches = ops, caches
         self._layers = [c.data.view(torch.uint8).flatten(1) for c in caches]  # [blocks, bytes]
         self._adapters = {name: array("i", [i]) for i, name in enumerate([None, *model.adapters])}
-        self._block_size = limits.block_size
+        self._block_size, self.span_width = limits.block_size, model.span_width
         self._inputs = buffers = InputBuffers(
             ops.device,
             rows=("i", 1),  # how many tokens the step has
@@ -67,8 +69,11 @@ class ModelRunner:
             table_starts=("i", sequences),
             state_slots=("i", sequences),
             sampled_rows=("i", sequences),  # the tokens whose logits are computed
-            # The block tables, end to end. They come last, so that only the used part is copied.
+            in_span=("i", rows if self.span_width else 1),  # whether a token is in a span
+            # The last two are large, and are copied only as far as they are used.
+            # The block tables lie end to end.
             tables=("i", sequences * ceil_div(context_length, limits.block_size)),
+            span_vectors=("f", rows * self.span_width or 1),
         )
         names = "sequences", "row_starts", "positions", "slots", "table_starts", "tables"
         lists = {name: buffers[name] for name in (*names, "state_slots")}
@@ -84,6 +89,8 @@ class ModelRunner:
             batch=Batch(**lists, max_model_len=context_length),
             sampled=buffers["sampled"],
             sampled_rows=buffers["sampled_rows"],
+            in_span=buffers["in_span"],
+            span_vectors=buffers["span_vectors"],
         )
         self._forward = model.bind(inputs, caches, logits, all_reduce)
 
@@ -119,7 +126,9 @@ class ModelRunner:
         logit_rows = len(sample_rows) + len(logprob_rows)
         host["sampled_rows"][:logit_rows] = sample_rows + logprob_rows
         host["rows"][0], host["sequences"][0], host["sampled"][0] = row, len(chunks), logit_rows
-        input_bytes = len(self._inputs.memory) - tables[table:].nbytes
+        input_bytes = self._inputs.end_of("tables") - tables[table:].nbytes
+        if self.span_width and self._write_spans(host, chunks):
+            input_bytes = len(self._inputs.memory)
         self._inputs.copy_to_device(input_bytes)
         self._launch(row, logit_rows, input_bytes)
 
@@ -141,6 +150,20 @@ class ModelRunner:
     def wait(self) -> None:
         """Waits for the device. Raises if it has had a fault, after which it can run nothing."""
         torch.get_device_module(self.ops.device).synchronize()
+
+    def _write_spans(self, host: dict[str, Any], chunks: list[Chunk]) -> bool:
+        """Puts the vectors of embedding spans in their tokens' rows. Returns whether any are."""
+        in_span = np.asarray(host["in_span"])
+        vectors = np.asarray(host["span_vectors"]).reshape(-1, self.span_width)
+        in_span[:] = False
+        for (sequence, count, *_), row in zip(chunks, host["row_starts"], strict=False):
+            for span in sequence.spans:
+                offset = span.start - sequence.computed  # of the span within the chunk
+                part = span.vectors[max(-offset, 0) : max(count - offset, 0)]
+                first = row + max(offset, 0)
+                rows = slice(first, first + len(part))
+                vectors[rows], in_span[rows] = part, True
+        return bool(in_span.any())
 
     def _logits_to_sample(self, own: Rows) -> Rows:
         """Returns the buffer to sample from. Under tensor parallelism, `own` is only a shard."""

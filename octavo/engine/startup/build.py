@@ -187,6 +187,8 @@ def _load_model(
     memory_budget.require_for_weights(config, own.parameters * (quantize or dtype).itemsize)
     with memory_budget.allocating(config, "weights"):
         model = DecoderModel(described, checkpoint, ops, shard)
+    if config.enable_embedding_spans:
+        model.span_width = described.hidden_size
     machine.return_freed_memory()
     cache_dtype = FP8 if config.kv_cache_dtype == "fp8" else dtype
     kv_cache = KVCacheAllocator(ops, model.cache_specs, config.block_size, cache_dtype)

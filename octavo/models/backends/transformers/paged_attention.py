@@ -89,6 +89,7 @@ class PagedAttentionModel:
     """
 
     adapters: tuple[str, ...] = ()
+    span_width = 0
 
     def __init__(
         self, model: TransformersModel, ops: Ops[Any, Any], vocabulary: int, context_length: int
