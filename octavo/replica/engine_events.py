@@ -1,4 +1,4 @@
-"""Makes the events that describe an engine's KV blocks and queues. docs/events.md lists them."""
+"""Makes the events that describe an engine's KV blocks and queues. docs/reference/events.md lists them."""
 
 import time
 from array import array

@@ -119,7 +119,9 @@ def test_a_silent_stream_gets_comments_that_the_clients_pass_over(rig, monkeypat
     monkeypatch.setattr("octavo.api.streaming._KEEP_ALIVE_SECONDS", 0.05)
     monkeypatch.setattr("octavo.frontend.pipeline._STREAM_START_SECONDS", 0.05)
     owner, name = (
-        (rig.stages.engine, "step") if stalled == "in a step" else (rig.stages.grammars, "matched")
+        (rig.stages.engine, "step")
+        if stalled == "in a step"
+        else (rig.stages.grammars, "with_matcher")
     )
     real = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *arguments: time.sleep(0.4) or real(*arguments))
