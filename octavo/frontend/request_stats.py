@@ -5,7 +5,7 @@ import datetime
 import json
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 
 from octavo.config.api_keys import ANYONE
 from octavo.engine.types import Output
@@ -13,7 +13,7 @@ from octavo.errors import RequestError
 from octavo.frontend.types import Delta, Generation, Usage
 from octavo.observability import metrics
 from octavo.observability.event_log import EventLog, Json
-from octavo.observability.metrics_aggregator import Finished, MetricsReporter, MetricsUpdate, Totals
+from octavo.observability.metrics_aggregator import Finished, MetricsReporter, PostUpdate
 from octavo.observability.request_log import RequestLogFile
 
 request_log = logging.getLogger("octavo.requests")
@@ -24,12 +24,7 @@ CLIENT_CLOSED = 499  # the status of a request whose client went away
 class StatLogger:
     """Tracks an ingress's open requests, and holds what their stats are reported to."""
 
-    def __init__(
-        self,
-        event_log: EventLog,
-        post: Callable[[MetricsUpdate], Awaitable[Totals]],
-        shows_text: bool,
-    ) -> None:
+    def __init__(self, event_log: EventLog, post: PostUpdate, shows_text: bool) -> None:
         self.event_log, self.shows_text = event_log, shows_text
         self.reporter = MetricsReporter(post, self._count_open)
         self.open: set[RequestStats] = set()
@@ -53,8 +48,41 @@ class StatLogger:
         return len(self.open)
 
 
+@dataclass
+class _Timestamps:
+    """When a request reached each step, by this ingress's clock, or None if it has not."""
+
+    arrived: float = field(default_factory=time.monotonic)
+    tokenized: float | None = None
+    acked: float | None = None
+    prefill_began: float | None = None
+    first_output: float | None = None
+    last_output: float | None = None
+    written: float | None = None  # its last delta
+
+    def durations(self) -> dict[str, float | None]:
+        """The seconds spent in each stage, or None for one that the request never reached."""
+        now = time.monotonic()
+        began = self.prefill_began or now
+        acked = min(self.acked or began, began)  # output may arrive before the ack
+        spans = {
+            "tokenize": (self.arrived, self.tokenized),
+            "route": (self.tokenized, acked),
+            "queue": (acked, began if self.acked or self.first_output else None),
+            "prefill": (began, self.first_output),
+            "decode": (self.first_output, self.last_output),
+            "detokenize": (self.last_output, self.written),
+            "first_token": (self.arrived, self.first_output),
+            "total": (self.arrived, now),
+        }
+        return {
+            stage: max(0.0, end - start) if start and end else None
+            for stage, (start, end) in spans.items()
+        }
+
+
 class RequestStats:
-    """The timings and token counts of one request, by this ingress's clock.
+    """The timings and token counts of one request.
 
     The front end calls an `on_` method at each step. With no `stat_logger`, nothing is reported.
     """
@@ -62,17 +90,11 @@ class RequestStats:
     def __init__(self, stat_logger: StatLogger | None = None) -> None:
         self.model, self.replica, self.caller = "", "", ANYONE
         self.error: RequestError | None = None
-        self._stat_logger, self._arrived = stat_logger, time.monotonic()
+        self._stat_logger, self._at = stat_logger, _Timestamps()
         self._generation: Generation | None = None
         self._usage = self._counted = Usage(0)
-        self._tokenized: float | None = None
-        self._acked: float | None = None
-        self._first_output: float | None = None
-        self._last_output = self._prefill_seconds = 0.0
-        self._written: float | None = None
-        self._last_outputs: dict[
-            str, tuple[float, int]
-        ] = {}  # by sequence: last output, preemptions
+        # For each sequence: when its last output came, and its preemptions so far.
+        self._last_outputs: dict[str, tuple[float, int]] = {}
         self._preemptions = self._failovers = 0
         self._is_acked = False
         self._reason: str | None = None
@@ -81,19 +103,19 @@ class RequestStats:
             stat_logger.reporter.wake()
 
     def on_tokenized(self, generation: Generation, choices: int) -> None:
-        self._generation, self._tokenized = generation, time.monotonic()
-        if event_log := self._watched():
-            sizes = {"prompt_tokens": generation.usage.prompt_tokens, "choices": choices}
-            event_log.add("request", self._names | {"model": self.model} | sizes)
+        self._generation, self._at.tokenized = generation, time.monotonic()
+        sizes = {"prompt_tokens": generation.usage.prompt_tokens, "choices": choices}
+        self._add_event("request", {"model": self.model} | sizes)
 
     def on_ack(self, replica: str) -> None:
-        self.replica, self._acked = replica, self._acked or time.monotonic()
+        self.replica, self._at.acked = replica, self._at.acked or time.monotonic()
         self._is_acked = True
 
     def on_output(self, output: Output) -> None:
-        now = self._last_output = time.monotonic()
-        if self._first_output is None:
-            self._first_output, self._prefill_seconds = now, output.prefill_seconds
+        now = self._at.last_output = time.monotonic()
+        if self._at.first_output is None:
+            self._at.first_output = now
+            self._at.prefill_began = max(self._at.tokenized or 0, now - output.prefill_seconds)
         before, preemptions = self._last_outputs.get(output.id, (None, 0))
         self._last_outputs[output.id] = now, output.preemptions
         self._preemptions += (preempted := max(0, output.preemptions - preemptions))
@@ -102,15 +124,15 @@ class RequestStats:
             metrics.PREEMPTIONS.add(counts, self.model, preempted)
             if before and tokens:
                 metrics.ITL.add(counts, self.model, (now - before) / tokens, tokens)
-            elif self._first_output == now:
-                metrics.TTFT.add(counts, self.model, now - self._arrived)
+            elif self._at.first_output == now:
+                metrics.TTFT.add(counts, self.model, now - self._at.arrived)
 
     def on_delta(self, delta: Delta) -> None:
         if delta.finish_reason:
-            self._reason, self._written = delta.finish_reason, time.monotonic()
-        if self._stat_logger and self._stat_logger.shows_text and (event_log := self._watched()):
+            self._reason, self._at.written = delta.finish_reason, time.monotonic()
+        if self._stat_logger and self._stat_logger.shows_text:
             text = "".join(piece.text for piece in delta.pieces)
-            event_log.add("text", self._names | {"index": delta.index, "text": text})
+            self._add_event("text", {"index": delta.index, "text": text})
 
     def on_failover(self, generated: int) -> None:
         """Counts a failover, unless the request was lost before any generator had taken it."""
@@ -118,16 +140,15 @@ class RequestStats:
             return
         self._failovers, self._is_acked = self._failovers + 1, False
         metrics.FAILOVERS.add(self._stat_logger.reporter.pending.counts, self.model)
-        if event_log := self._watched():
-            names = self._names | {"model": self.model, "replica": self.replica}
-            event_log.add("failover", names | {"generated_tokens": generated})
+        names = {"model": self.model, "replica": self.replica}
+        self._add_event("failover", names | {"generated_tokens": generated})
 
     def embedded(self, tokens: int) -> None:
         self._usage, self._reason = Usage(tokens), "stop"
 
     def count_tokens(self) -> None:
         """Adds new tokens to the metrics. A prompt counts once its answer has begun."""
-        if self._generation and (self._first_output or self._written):
+        if self._generation and (self._at.first_output or self._at.written):
             self._usage = self._generation.usage
         if not self._stat_logger or self._usage == self._counted:
             return
@@ -149,10 +170,12 @@ class RequestStats:
         """
         self.count_tokens()
         error = self.failure
-        reason = "abort" if status == CLIENT_CLOSED else "error" if status >= 400 else self._reason
-        seconds = self._seconds()
+        reason = self._reason
+        if status >= 400:
+            reason = "abort" if status == CLIENT_CLOSED else "error"
+        seconds = self._at.durations()
         summary = {
-            "request": self._id,
+            "request": self._generation.id if self._generation else None,
             "model": self.model or None,
             "replica": self.replica or None,
             "finish_reason": reason,
@@ -169,44 +192,13 @@ class RequestStats:
         if self._stat_logger:
             self._stat_logger.open.remove(self)
             self._count(self._stat_logger.reporter, status, reason, seconds)
-            if self._generation and (event_log := self._watched()):
-                event_log.add("finish", self._names | summary)
+            self._add_event("finish", summary)
 
-    @property
-    def _id(self) -> str | None:
-        return self._generation.id if self._generation else None
-
-    @property
-    def _names(self) -> Json:
-        return {"request": self._id, "tenant": self.caller.tenant}
-
-    def _watched(self) -> EventLog | None:
-        """The event log, if anyone is watching it."""
-        event_log = self._stat_logger.event_log if self._stat_logger else None
-        return event_log if event_log and event_log.watched else None
-
-    def _seconds(self) -> dict[str, float | None]:
-        """The time spent in each stage, or None for one that the request never reached."""
-        now, arrived, tokenized = time.monotonic(), self._arrived, self._tokenized
-        found: dict[str, float | None] = dict.fromkeys([*metrics.STAGES, "first_token"])
-        if tokenized:
-            # Output may arrive before the ack.
-            begun = (
-                max(tokenized, self._first_output - self._prefill_seconds)
-                if self._first_output
-                else now
-            )
-            acked = min(self._acked or begun, begun)
-            found |= {"tokenize": tokenized - arrived, "route": acked - tokenized}
-            found["queue"] = begun - acked if self._acked or self._first_output else None
-            if self._first_output:
-                found |= {
-                    "prefill": self._first_output - begun,
-                    "first_token": self._first_output - arrived,
-                }
-                found["decode"] = self._last_output - self._first_output
-                found["detokenize"] = self._written and max(0, self._written - self._last_output)
-        return found | {"total": now - arrived}
+    def _add_event(self, kind: str, fields: Json) -> None:
+        """Adds an event about a generation to the event log, if anyone is watching that."""
+        if self._generation and self._stat_logger and self._stat_logger.event_log.watched:
+            names = {"request": self._generation.id, "tenant": self.caller.tenant}
+            self._stat_logger.event_log.add(kind, names | fields)
 
     def _count(
         self,
