@@ -6,6 +6,7 @@ pass in any order, and are fastest in this one.
 """
 
 import contextlib
+import itertools
 import json
 import secrets
 import shutil
@@ -86,6 +87,7 @@ class Load:
     def __init__(self, nodes, applications):
         self._nodes, self._applications = nodes, applications
         self._traffic, self._running, self._compared = [], {}, 0
+        self._batch_waits = itertools.count(3)
         self.few = self.many = self.deployed = None
 
     @property
@@ -94,14 +96,18 @@ class Load:
         return [answer for traffic in self._traffic for answer in traffic.answers]
 
     def deploy(self, name):
-        self._nodes.deploy(SLOW_GRAPH, **self._applications[name])
+        """Deploys with a setting that differs each time, so that every replica is replaced.
+
+        After a failed build, Ray 2.61 stops autoscaling any deployment that comes back unchanged.
+        """
+        args = self._applications[name] | {"batch_wait_ms": next(self._batch_waits)}
+        self._nodes.deploy(SLOW_GRAPH, **args)
         self.deployed = name
 
     def set(self, application, few=False, many=False):
         """Has this application deployed, and just these streams going."""
         if self.deployed != application:
-            if self.deployed != f"{application}, after a mistake":  # which replaces no replica
-                self.stop("many", "few")
+            self.stop("many", "few")
             self.deploy(application)
             eventually(lambda: self._nodes.status()["status"] != "DEPLOY_FAILED", PATIENCE)
             eventually(self._nodes.settled, PATIENCE)
@@ -156,7 +162,8 @@ def one_busy_generator(nodes, load):
 @pytest.fixture(scope="module")
 def replaced(nodes, load):
     """Redeploys from one pool to two. Gives the count of replaced replicas, and the traffic."""
-    keep_one_generator_busy(nodes, load)
+    if load.deployed != "a mistake":  # which leaves just that, with the old replicas serving
+        keep_one_generator_busy(nodes, load)
     count = Chaos(nodes, load.few).redeploy(lambda: load.deploy("two pools"))
     return count, load.few
 
@@ -251,7 +258,7 @@ def test_less_load_takes_a_generator_and_its_node_away(nodes, load, two_busy_gen
 
 def test_a_mistaken_redeploy_leaves_the_old_one_serving(nodes, load, one_busy_generator):
     nodes.deploy(max_replica=2)
-    load.deployed = "one pool, after a mistake"
+    load.deployed = "a mistake"
     eventually(lambda: nodes.status()["status"] == "DEPLOY_FAILED", PATIENCE)
     assert (
         "unknown setting 'max_replica'; the nearest is 'max_replicas'" in nodes.status()["message"]
