@@ -1,23 +1,23 @@
 """Implements the ops with the C++ kernels. The headers in kernels/csrc give each layout."""
 
-import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from octavo_kernels import _native
-from octavo_kernels.memory import Arena, lazy_zeros
+from octavo_kernels.memory import lazy_zeros
 from octavo_kernels.ops import (
     FP8,
     Batch,
     CacheShape,
     Gate,
+    Layout,
     MambaParams,
     Matrix,
-    Precision,
+    Ops,
     Replay,
     Routing,
     Rows,
@@ -40,6 +40,8 @@ _CACHE_FORMATS = {  # by the bytes of an element
 }
 _GATES = _native.Gate.none, _native.Gate.silu, _native.Gate.gelu
 _DENSE = _native.Routing(0, 0, 0, 0, 0, 0)  # the routing of a layer that has no experts
+_ARENA_BYTES = 256 << 20
+_ALIGNMENT = 64  # a cache line
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,19 @@ class Cache:
     data: Tensor  # [blocks, bytes]
     shape: CacheShape
     scales: tuple[float, float]
+
+
+class _Arena:
+    """A bump allocator, so that small allocations share huge pages. It never reuses memory."""
+
+    def __init__(self) -> None:
+        self._rest = torch.empty(0, dtype=torch.uint8)
+
+    def take(self, size: int) -> Tensor:
+        if size > len(self._rest):
+            self._rest = lazy_zeros(max(size, _ARENA_BYTES))
+        taken, self._rest = self._rest[:size], self._rest[round_up(size, _ALIGNMENT) :]
+        return taken
 
 
 class _Program:
@@ -92,26 +107,22 @@ class _Program:
             call()
 
 
-class CpuOps:
+class CpuOps(Ops[Weight, Cache]):
     """The `Ops` of a CPU, on the instruction set `name` and a pool of `threads` threads.
 
     The kernels take bare addresses, so each method checks its shapes first.
     """
 
     device = torch.device("cpu")
+    layout = Layout(padding=_native.PADDING)
     optimized = batch_invariant = True
-    compiles_at_runtime = graphs = False
-    compute_dtype: torch.dtype | None = None
 
     def __init__(self, name: str, threads: int) -> None:
         self.name = name
         self._executor = _native.Executor(name, threads)
         self._recording: _Program | None = None
-        self._arena = Arena()
+        self._arena = _Arena()
         self._staged = torch.empty(0, dtype=torch.uint8)
-
-    def checking(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
 
     def record(self, calls: Callable[[], None], max_tokens: int) -> Replay:
         self._recording = program = _Program(self._executor)
@@ -121,25 +132,10 @@ class CpuOps:
             self._recording = None
         return lambda tokens: program.run()
 
-    def rows(
-        self,
-        capacity: int,
-        width: int,
-        count: Tensor,
-        precision: Precision = Precision.FULL,
-        repeat: int = 1,
-    ) -> Rows:
-        stride = round_up(width, _native.PADDING)
-        # Most steps use a few rows of each buffer, and a huge page would commit the rest too.
-        data = lazy_zeros(4 * capacity * repeat * stride, huge=False).view(torch.float32)
-        return Rows(data.view(-1, stride), width, count, repeat)
-
     def routing(self, capacity: int, experts: int, top_k: int) -> Routing:
         """Allocates a routing. `sorted_pairs` has room after the pairs for the list of blocks."""
-        pairs = capacity * top_k
-        expert_ids = torch.zeros(pairs, dtype=torch.int32)
-        sorted_pairs = torch.zeros(4 * pairs + 1, dtype=torch.int32)
-        return Routing(experts, top_k, expert_ids, torch.zeros(pairs), sorted_pairs)
+        sorted_pairs = self._zeros(torch.int32, 4 * capacity * top_k + 1)
+        return replace(super().routing(capacity, experts, top_k), sorted_pairs=sorted_pairs)
 
     def vector(self, values: Tensor) -> Tensor:
         # The extra padding is for conv1d's weights, which are loaded from any offset.
@@ -195,7 +191,7 @@ class CpuOps:
         return [Cache(layer, shape, shape.scales_of(i)) for i, layer in enumerate(data.unbind(1))]
 
     def states(self, layer: MambaParams, slots: int) -> Tensor:
-        return lazy_zeros(4 * slots * layer.slot_floats).view(torch.float32).view(slots, -1)
+        return self._zeros(torch.float32, slots, layer.slot_floats, huge=True)
 
     def embed(self, out: Rows, table: Weight, ids: Tensor, sampled: Tensor) -> None:
         _require(out.width == table.inputs, "an embedding is as wide as its table")

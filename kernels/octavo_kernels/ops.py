@@ -8,13 +8,16 @@ number of rows or on the number of threads.
 """
 
 import enum
+import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
+
+from octavo_kernels.memory import lazy_zeros
 
 WeightT = TypeVar("WeightT")
 CacheT = TypeVar("CacheT")
@@ -44,6 +47,16 @@ class Gate(enum.IntEnum):
     NONE = 0
     SILU = 1
     GELU = 2  # in its tanh form
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The padding and dtypes of buffers."""
+
+    padding: int = 1  # every width is zero-padded to a multiple of this
+    half_dtype: torch.dtype = torch.float32  # of buffers below Precision.FULL
+    cache: torch.dtype = torch.float16  # of a 16-bit KV cache
+    fp8_operands: bool = False  # whether Precision.GEMM_INPUT buffers keep an FP8 copy
 
 
 @dataclass(frozen=True)
@@ -175,19 +188,22 @@ class Ops(Protocol[WeightT, CacheT]):
     """The kernels of one device: methods that allocate buffers, and ops that write into them.
 
     Whatever differs between devices is an attribute or a method here. Callers never branch on
-    `name`. `ReferenceOps` is the exact definition of each op.
+    `name`. `ReferenceOps` is the exact definition of each op. The few methods with a body
+    here are defaults, which the implementations inherit.
     """
 
     name: str  # for logs and reports only
     device: torch.device
+    layout: Layout
     optimized: bool  # False for the torch reference
     batch_invariant: bool  # whether a row's result is bit-identical in any batch
-    compute_dtype: torch.dtype | None  # the only dtype that they support, or None for any
-    compiles_at_runtime: bool  # if so, each kernel is compiled and checked at start
-    graphs: bool  # whether `record` captures CUDA graphs
+    compute_dtype: torch.dtype | None = None  # the only dtype that they support, or None for any
+    compiles_at_runtime: bool = False  # if so, each kernel is compiled and checked at start
+    graphs: bool = False  # whether `record` captures CUDA graphs
 
     def checking(self) -> AbstractContextManager[None]:
         """Returns a context in which each newly compiled kernel is compared with the reference."""
+        return nullcontext()
 
     def record(self, calls: Callable[[], None], max_tokens: int) -> Replay:
         """Records the ops that `calls` runs, and returns a function that replays them.
@@ -195,6 +211,7 @@ class Ops(Protocol[WeightT, CacheT]):
         `calls` may call only ops, on at most `max_tokens` tokens. Every buffer's count must be 0
         during the recording. On a GPU the result is a CUDA graph for each bucket of tokens.
         """
+        return lambda tokens: calls()
 
     def rows(
         self,
@@ -205,9 +222,23 @@ class Ops(Protocol[WeightT, CacheT]):
         repeat: int = 1,
     ) -> Rows:
         """Allocates activations for `capacity` tokens, of which `count` says how many are live."""
+        rows, stride = capacity * repeat, round_up(width, self.layout.padding)
+        dtype = torch.float32 if precision is Precision.FULL else self.layout.half_dtype
+        data = self._zeros(dtype, rows, stride)
+        if precision is not Precision.GEMM_INPUT or not self.layout.fp8_operands:
+            return Rows(data, width, count, repeat)
+        scales = self._zeros(torch.float32, rows, stride // GROUP)
+        return Rows(data, width, count, repeat, self._zeros(FP8, rows, stride), scales)
 
     def routing(self, capacity: int, experts: int, top_k: int) -> Routing:
-        """Allocates an MoE routing for `capacity` tokens."""
+        """Allocates an MoE routing for `capacity` tokens.
+
+        By default, `sorted_pairs` holds experts + 1 offsets, and then the pairs.
+        """
+        pairs = capacity * top_k
+        expert_ids, weights = self._zeros(torch.int32, pairs), self._zeros(torch.float32, pairs)
+        sorted_pairs = self._zeros(torch.int32, experts + 1 + pairs)
+        return Routing(experts, top_k, expert_ids, weights, sorted_pairs)
 
     def vector(self, values: Tensor) -> Tensor:
         """Copies a 1-D parameter, such as an RMSNorm weight, into the form that the ops read."""
@@ -354,6 +385,17 @@ class Ops(Protocol[WeightT, CacheT]):
         `call` gets padded rows, and perhaps some that are not live; how many depends only on the
         counts. On a GPU it must be possible to capture it in a CUDA graph.
         """
+        rows.edit(call)
+
+    def _zeros(self, dtype: torch.dtype, *shape: int, huge: bool = False) -> Tensor:
+        """Allocates zeros on the device. On a CPU they use no memory until they are written.
+
+        Leave `huge` off for a buffer that is mostly unused, since a huge page is committed whole.
+        """
+        size = math.prod(shape) * dtype.itemsize
+        if self.device.type == "cpu":
+            return lazy_zeros(size, huge).view(dtype).view(shape)
+        return torch.zeros(size, dtype=torch.uint8, device=self.device).view(dtype).view(shape)
 
 
 def ceil_div(value: int, divisor: int) -> int:

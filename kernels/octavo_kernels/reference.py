@@ -4,26 +4,23 @@ The kernels are tested against it. Sums are taken in float64 and rounded back, s
 torch adds hardly matters.
 """
 
-import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from octavo_kernels.memory import lazy_zeros
 from octavo_kernels.ops import (
     FP8,
-    GROUP,
     Batch,
     CacheShape,
     Gate,
+    Layout,
     MambaParams,
     Matrix,
-    Precision,
-    Replay,
+    Ops,
     Routing,
     Rows,
     Sampling,
@@ -36,16 +33,6 @@ _HOST_SLICE = 1 << 18
 _DEVICE_SLICE = 1 << 25
 _QUERY_SLICE = 128  # queries whose attention scores are held at once
 _UINT32_MASK = 0xFFFFFFFF
-
-
-@dataclass(frozen=True)
-class Layout:
-    """The padding and dtypes of buffers. The Triton ops set these to share the buffers."""
-
-    padding: int = 1  # every width is zero-padded to a multiple of this
-    half_dtype: torch.dtype = torch.float32  # of buffers below Precision.FULL
-    cache: torch.dtype = torch.float16  # of a 16-bit KV cache
-    fp8_operands: bool = False  # whether Precision.GEMM_INPUT buffers keep an FP8 copy
 
 
 @dataclass(frozen=True)
@@ -76,45 +63,14 @@ class Cache:
     scales: tuple[float, float]  # of keys and of values
 
 
-class ReferenceOps:
+class ReferenceOps(Ops[Weight, Cache]):
     """The `Ops` in plain torch: accurate and slow."""
 
     name = "reference"
-    optimized = batch_invariant = compiles_at_runtime = graphs = False
-    compute_dtype: torch.dtype | None = None
+    optimized = batch_invariant = False
 
     def __init__(self, device: torch.device, layout: Layout | None = None) -> None:
         self.device, self.layout = device, layout or Layout()
-        self._slice = _HOST_SLICE if device.type == "cpu" else _DEVICE_SLICE
-
-    def checking(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
-
-    def record(self, calls: Callable[[], None], max_tokens: int) -> Replay:
-        return lambda tokens: calls()
-
-    def rows(
-        self,
-        capacity: int,
-        width: int,
-        count: Tensor,
-        precision: Precision = Precision.FULL,
-        repeat: int = 1,
-    ) -> Rows:
-        rows, stride = capacity * repeat, round_up(width, self.layout.padding)
-        dtype = torch.float32 if precision is Precision.FULL else self.layout.half_dtype
-        data = self._zeros(dtype, rows, stride)
-        if precision is not Precision.GEMM_INPUT or not self.layout.fp8_operands:
-            return Rows(data, width, count, repeat)
-        scales = self._zeros(torch.float32, rows, stride // GROUP)
-        return Rows(data, width, count, repeat, self._zeros(FP8, rows, stride), scales)
-
-    def routing(self, capacity: int, experts: int, top_k: int) -> Routing:
-        """Allocates a routing. `sorted_pairs` holds experts + 1 offsets, and then the pairs."""
-        pairs = capacity * top_k
-        expert_ids, weights = self._zeros(torch.int32, pairs), self._zeros(torch.float32, pairs)
-        sorted_pairs = self._zeros(torch.int32, experts + 1 + pairs)
-        return Routing(experts, top_k, expert_ids, weights, sorted_pairs)
 
     def vector(self, values: Tensor) -> Tensor:
         return values.to(self.device, torch.float32, copy=True)
@@ -158,16 +114,9 @@ class ReferenceOps:
         return shape.layers * math.prod(_block_shape(shape)) * shape.dtype.itemsize
 
     def cache(self, shape: CacheShape, blocks: int) -> list[Cache]:
-        def layer(index: int) -> Cache:
-            size = blocks * self.block_bytes(shape) // shape.layers
-            if self.device.type == "cpu":
-                memory = lazy_zeros(size)
-            else:
-                memory = torch.empty(size, dtype=torch.uint8, device=self.device)
-            data = memory.view(self._cache_dtype(shape)).view(blocks, *_block_shape(shape))
-            return Cache(data, shape.scales_of(index))
-
-        return list(map(layer, range(shape.layers)))
+        dtype, sizes = self._cache_dtype(shape), (blocks, *_block_shape(shape))
+        layers = [self._zeros(dtype, *sizes, huge=True) for _ in range(shape.layers)]
+        return [Cache(data, shape.scales_of(i)) for i, data in enumerate(layers)]
 
     def states(self, layer: MambaParams, slots: int) -> Tensor:
         """Allocates the states. A slot holds the conv state and then the SSM state.
@@ -349,9 +298,6 @@ class ReferenceOps:
         for index, row in enumerate(logits.live):
             out[index] = _sample(row.double(), sampling, index)
 
-    def edit(self, rows: Rows, call: Callable[[Tensor], None]) -> None:
-        rows.edit(call)
-
     def _multiply(self, x: Tensor, weight: Weight, expert: int) -> Tensor:
         """Multiplies by one expert's matrix, which it dequantises a slice at a time."""
         parts: list[Tensor] = []
@@ -368,17 +314,12 @@ class ReferenceOps:
             parts.append((y + bias)[:, : weight.outputs])
         return parts[0] if len(parts) == 1 else _gated(weight.gate, *parts)
 
-    def _zeros(self, dtype: torch.dtype, *shape: int) -> Tensor:
-        size = math.prod(shape) * dtype.itemsize
-        if self.device.type == "cpu":
-            return lazy_zeros(size, huge=False).view(dtype).view(shape)
-        return torch.zeros(size, dtype=torch.uint8, device=self.device).view(dtype).view(shape)
-
     def _cache_dtype(self, shape: CacheShape) -> torch.dtype:
         return self.layout.cache if shape.dtype.itemsize == 2 else shape.dtype
 
     def _rows_per_slice(self, values: Tensor) -> int:
-        return max(1, self._slice // values.shape[1])
+        size = _HOST_SLICE if self.device.type == "cpu" else _DEVICE_SLICE
+        return max(1, size // values.shape[1])
 
 
 def _live(index: Tensor, rows: Rows) -> Tensor:

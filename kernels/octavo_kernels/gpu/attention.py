@@ -205,8 +205,8 @@ def attention(
     cache: Cache,
     batch: Batch,
     window: int,
-    scale: float | None,
-    cap: float,
+    scale: float | None = None,
+    cap: float = 0.0,
 ) -> list[Launch]:
     """Launches `Ops.attention`, split over spans if the step is too small to fill the GPU."""
     _, block_size, _, kv_heads, head_dim = cache.data.shape

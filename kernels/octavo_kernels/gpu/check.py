@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import EllipsisType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,6 +35,20 @@ _TOLERANCE, _FP8_TOLERANCE = 0.02, 0.1
 _SAMPLE_TOLERANCE = 0.1
 
 
+def outputs_of(op: str, arguments: Sequence[Any]) -> list[Output]:
+    """Lists what an op writes: its first argument, and for a few ops one more."""
+    match op, arguments:
+        case "rms_norm", (out, residual, *_):
+            return [out, residual]
+        case "rotary", (qkv, *_, cache, _):
+            return [qkv, cache]
+        case "causal_conv1d" | "selective_scan", (out, *_, layer, states, batch):
+            return [out, MambaSlots(states, layer, batch)]
+        case "sample", (ids, logits, _):
+            return [Rows(ids[:, None], 1, logits.count)]
+    return [arguments[0]]
+
+
 def disagreement(
     kernels: Callable[[], None], reference: Callable[[], None], outputs: Sequence[Output]
 ) -> str | None:
@@ -57,16 +72,10 @@ def disagreement(
 
 def _written_parts(output: Output) -> list[tuple[Tensor, Tensor | EllipsisType]]:
     """Lists what to restore between the two runs: tensors as bytes, each with an index into it."""
-    match output:
-        case Rows():
-            tensors = [t for t in (output.data, output.codes, output.scales) if t is not None]
-        case Routing():
-            tensors = [output.expert_ids, output.weights, output.sorted_pairs]
-        case Cache():
-            tensors = [output.data]
-        case MambaSlots():
-            return [(output.states.view(torch.uint8), output.live)]
-    return [(tensor.view(torch.uint8), ...) for tensor in tensors]
+    if isinstance(output, MambaSlots):
+        return [(output.states.view(torch.uint8), output.live)]
+    tensors = [field for field in vars(output).values() if isinstance(field, Tensor)]
+    return [(tensor.view(torch.uint8), ...) for tensor in tensors if tensor.dim()]  # not a count
 
 
 def _views(output: Output) -> list[tuple[Tensor, float]]:

@@ -134,15 +134,14 @@ def _gate(
 
 
 def linear(
-    bucket: Bucket, out: Rows, x: Rows, weight: Weight, routing: Routing | None
+    bucket: Bucket, out: Rows, x: Rows, weight: Weight, routing: Routing | None = None
 ) -> list[Launch]:
     """Launches `Ops.linear`: the GEMM, and for a gated weight the activation after it."""
     if weight.values.shape[1] == 1:
         return [_gemm_launch(bucket, out, x, weight, routing)]
-    rows, groups = bucket.rows(out), groups_of(out)
     gate_up = bucket.scratch(torch.bfloat16, 2 * out.data.numel()).view(len(out.data), -1)
-    grid = (ceil_div(rows * groups, _GATED_ITEMS.value),)
-    sizes = out.repeat, groups, out.width
+    grid = bucket.grid(out, _GATED_ITEMS)
+    sizes = out.repeat, groups_of(out), out.width
     return [
         _gemm_launch(bucket, replace(out, data=gate_up), x, weight, routing),
         Launch(_gate, grid, *pointers_of(out), gate_up, out.count, *sizes, GATE=weight.gate.value),

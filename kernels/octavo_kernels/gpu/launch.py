@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
-from octavo_kernels.ops import FP8, GROUP, Batch, Rows
+from octavo_kernels.ops import FP8, GROUP, Batch, Rows, ceil_div
 
 # Without this limit, ptxas spills a few registers to fit another program on a multiprocessor.
 ALL_REGISTERS = {"maxnreg": 255}
@@ -71,6 +72,10 @@ class Bucket:
     def rows(self, rows: Rows) -> int:
         """Returns the largest number of live rows that the buffer can have in this bucket."""
         return min(self.tokens * rows.repeat, len(rows.data))
+
+    def grid(self, rows: Rows, items: tl.constexpr) -> tuple[int]:
+        """Returns the grid of a kernel whose programs each take `items` 128-column groups."""
+        return (ceil_div(self.rows(rows) * groups_of(rows), items.value),)
 
     def sequences(self, batch: Batch) -> int:
         """Returns the largest number of sequences that the batch can have in this bucket."""

@@ -119,8 +119,7 @@ def moe_sum(
     bucket: Bucket, out: Rows, routed: Rows, routing: Routing, shared: Rows | None, logits: Rows
 ) -> list[Launch]:
     """Launches `Ops.moe_sum`."""
-    grid = (ceil_div(bucket.rows(out) * groups_of(out), _ITEMS.value),)
     gates = logits.data if shared and logits.width > routing.experts else None
     tensors = out.data, routed.data, routing.weights, shared and shared.data, gates, out.count
     sizes = groups_of(out), out.width, routing.top_k, groups_of(logits), logits.width - 1
-    return [Launch(_moe_sum, grid, *tensors, *sizes)]
+    return [Launch(_moe_sum, bucket.grid(out, _ITEMS), *tensors, *sizes)]

@@ -6,38 +6,39 @@ The buffers are the reference's, in a padded layout, so that each op can be chec
 import bisect
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Concatenate, ParamSpec
 
 import torch
 from torch import Tensor
 
 from octavo_kernels.gpu import attention, gemm, mamba, moe, rope, rowwise, sample
-from octavo_kernels.gpu.check import MambaSlots, Output, disagreement
+from octavo_kernels.gpu.check import MambaSlots, Output, disagreement, outputs_of
 from octavo_kernels.gpu.launch import Bucket, GpuSpec, Launch
-from octavo_kernels.ops import (
-    GROUP,
-    Batch,
-    Gate,
-    KernelCheckError,
-    MambaParams,
-    Replay,
-    Routing,
-    Rows,
-    Sampling,
-)
-from octavo_kernels.reference import Cache, Layout, ReferenceOps, Weight
+from octavo_kernels.ops import GROUP, KernelCheckError, Layout, Replay, Rows
+from octavo_kernels.reference import ReferenceOps
 
 Call = Callable[[], None]
-Launcher = Callable[..., list[Launch]]  # takes a Bucket, then the op's own arguments
+P = ParamSpec("P")
+Launcher = Callable[Concatenate[Bucket, P], list[Launch]]  # P is the op's own parameters
 _UNBOUNDED = 1 << 30  # the bucket of an op that is called outside any recording
+
+
+def as_op(launcher: Launcher[P]) -> Callable[Concatenate["TritonOps", P], None]:
+    """Makes the `TritonOps` method that runs, records or checks a launcher's launches."""
+
+    def op(ops: "TritonOps", /, *args: P.args, **kwargs: P.kwargs) -> None:
+        ops._run(launcher, *args, **kwargs)
+
+    return op
 
 
 class TritonOps(ReferenceOps):
     """The `Ops` of an NVIDIA GPU. It inherits allocation and packing from the reference."""
 
     optimized = batch_invariant = compiles_at_runtime = True
-    compute_dtype: torch.dtype | None = torch.bfloat16
+    compute_dtype = torch.bfloat16
 
     def __init__(
         self, name: str, device: torch.device, graphs: bool = True, gpu: GpuSpec | None = None
@@ -88,104 +89,38 @@ class TritonOps(ReferenceOps):
             self._recording = None
         return recorded
 
-    def embed(self, out: Rows, table: Weight, ids: Tensor, sampled: Tensor) -> None:
-        self._run(rowwise.embed, [out], out, table, ids, sampled)
-
-    def gather(self, out: Rows, x: Rows, index: Tensor) -> None:
-        self._run(rowwise.gather, [out], out, x, index)
-
-    def rms_norm(
-        self,
-        out: Rows,
-        residual: Rows,
-        delta: Rows | None,
-        weight: Tensor,
-        eps: float,
-        gain: float = 1.0,
-    ) -> None:
-        self._run(rowwise.rms_norm, [out, residual], out, residual, delta, weight, eps, gain)
-
-    def scale(self, rows: Rows, factor: float, cap: float = 0.0) -> None:
-        self._run(rowwise.scale, [rows], rows, factor, cap)
-
-    def add_and_gate(self, out: Rows, x: Rows, delta: Rows, gate: Gate) -> None:
-        self._run(rowwise.add_and_gate, [out], out, x, delta, gate)
-
-    def linear(self, out: Rows, x: Rows, weight: Weight, routing: Routing | None = None) -> None:
-        self._run(gemm.linear, [out], out, x, weight, routing)
-
-    def moe_route(self, routing: Routing, logits: Rows, normalize: bool) -> None:
-        self._run(moe.moe_route, [routing], routing, logits, normalize)
-
-    def moe_sum(
-        self, out: Rows, routed: Rows, routing: Routing, shared: Rows | None, logits: Rows
-    ) -> None:
-        self._run(moe.moe_sum, [out], out, routed, routing, shared, logits)
-
-    def rope_cos_sin(
-        self, out: Rows, positions: Tensor, frequencies: Tensor, amplitude: float
-    ) -> None:
-        self._run(rope.rope_cos_sin, [out], out, positions, frequencies, amplitude)
-
-    def rotary(
-        self,
-        qkv: Rows,
-        cos_sin: Rows | None,
-        head_norms: tuple[Tensor, Tensor] | None,
-        eps: float,
-        cache: Cache,
-        batch: Batch,
-    ) -> None:
-        self._run(rope.rotary, [qkv, cache], qkv, cos_sin, head_norms, eps, cache, batch)
-
-    def attention(
-        self,
-        out: Rows,
-        qkv: Rows,
-        cache: Cache,
-        batch: Batch,
-        window: int,
-        scale: float | None = None,
-        cap: float = 0.0,
-    ) -> None:
-        self._run(attention.attention, [out], out, qkv, cache, batch, window, scale, cap)
-
-    def causal_conv1d(
-        self, out: Rows, projected: Rows, layer: MambaParams, states: Tensor, batch: Batch
-    ) -> None:
-        outputs: list[Output] = [out, MambaSlots(states, layer, batch)]
-        self._run(mamba.causal_conv1d, outputs, out, projected, layer, states, batch)
-
-    def selective_scan(
-        self,
-        out: Rows,
-        projected: Rows,
-        convolved: Rows,
-        layer: MambaParams,
-        states: Tensor,
-        batch: Batch,
-    ) -> None:
-        outputs: list[Output] = [out, MambaSlots(states, layer, batch)]
-        self._run(mamba.selective_scan, outputs, out, projected, convolved, layer, states, batch)
-
-    def sample(self, out: Tensor, logits: Rows, sampling: Sampling) -> None:
-        self._run(sample.sample, [Rows(out[:, None], 1, logits.count)], out, logits, sampling)
+    embed = as_op(rowwise.embed)
+    gather = as_op(rowwise.gather)
+    rms_norm = as_op(rowwise.rms_norm)
+    scale = as_op(rowwise.scale)
+    add_and_gate = as_op(rowwise.add_and_gate)
+    linear = as_op(gemm.linear)
+    moe_route = as_op(moe.moe_route)
+    moe_sum = as_op(moe.moe_sum)
+    rope_cos_sin = as_op(rope.rope_cos_sin)
+    rotary = as_op(rope.rotary)
+    attention = as_op(attention.attention)
+    causal_conv1d = as_op(mamba.causal_conv1d)
+    selective_scan = as_op(mamba.selective_scan)
+    sample = as_op(sample.sample)
 
     def edit(self, rows: Rows, call: Callable[[Tensor], None]) -> None:
         self._queue([functools.partial(rows.edit, call, self._tokens)])
 
-    def _run(self, launcher: Launcher, outputs: Sequence[Output], *arguments: Any) -> None:
-        """Runs or records one op's launches. Within `checking`, also compares its `outputs`."""
+    def _run(self, launcher: Launcher[P], /, *args: P.args, **kwargs: P.kwargs) -> None:
+        """Runs or records one op's launches. Within `checking`, also compares its outputs."""
         bucket = Bucket(self._tokens, self.gpu, self.layout.fp8_operands, self._take_scratch)
         if self._checked is None:
-            self._queue(launcher(bucket, *arguments))
+            self._queue(launcher(bucket, *args, **kwargs))
             return
         if self._failure:
             raise self._failure
         op = launcher.__name__  # a launcher is named after its op
-        reference = functools.partial(getattr(self.reference, op), *arguments)
+        reference = functools.partial(getattr(self.reference, op), *args, **kwargs)
+        outputs = outputs_of(op, inspect.signature(reference.func).bind(*args, **kwargs).args)
         try:
-            reason = self._check(launcher(bucket, *arguments), reference, outputs, self._checked)
+            launches = launcher(bucket, *args, **kwargs)
+            reason = self._check(launches, reference, outputs, self._checked)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # from Triton's compiler, ptxas or the driver

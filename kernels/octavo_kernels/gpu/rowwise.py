@@ -11,7 +11,7 @@ from torch import Tensor
 from octavo_kernels.gpu.jit import GROUP, Pointer, kernel
 from octavo_kernels.gpu.launch import Bucket, Launch, groups_of, pointers_of
 from octavo_kernels.gpu.primitives import activate, load_groups, offsets_of, soft_cap, store_groups
-from octavo_kernels.ops import Gate, Rows, ceil_div
+from octavo_kernels.ops import Gate, Rows
 from octavo_kernels.reference import Weight
 
 _ITEMS = tl.constexpr(16)
@@ -136,13 +136,13 @@ def _add_and_gate(
 def embed(bucket: Bucket, out: Rows, table: Weight, ids: Tensor, sampled: Tensor) -> list[Launch]:
     tensors = out.data, bucket.pointer_to(table.values), table.scales, ids, sampled, out.count
     sizes = groups_of(out), table.scale_rows, table.scales.shape[3]
-    return [Launch(_embed, _grid(bucket, out), *tensors, *sizes)]
+    return [Launch(_embed, bucket.grid(out, _ITEMS), *tensors, *sizes)]
 
 
 def gather(bucket: Bucket, out: Rows, x: Rows, index: Tensor | None) -> list[Launch]:
     """Launches `Ops.gather`. With no index it copies each row, which refreshes the FP8 codes."""
     arguments = *pointers_of(out), x.data, index, out.count, groups_of(out)
-    return [Launch(_gather, _grid(bucket, out), *arguments)]
+    return [Launch(_gather, bucket.grid(out, _ITEMS), *arguments)]
 
 
 def rms_norm(
@@ -152,23 +152,19 @@ def rms_norm(
     delta: Rows | None,
     weight: Tensor,
     eps: float,
-    gain: float,
+    gain: float = 1.0,
 ) -> list[Launch]:
     tensors = *pointers_of(out), residual.data, delta and delta.data, weight, out.count
     sizes = groups_of(out), out.width
     return [Launch(_rms_norm, (bucket.rows(out),), *tensors, *sizes, gain, eps, num_warps=8)]
 
 
-def scale(bucket: Bucket, rows: Rows, factor: float, cap: float) -> list[Launch]:
+def scale(bucket: Bucket, rows: Rows, factor: float, cap: float = 0.0) -> list[Launch]:
     arguments = *pointers_of(rows), rows.count, groups_of(rows), float(factor)
-    return [Launch(_scale, _grid(bucket, rows), *arguments, CAP=float(cap))]
+    return [Launch(_scale, bucket.grid(rows, _ITEMS), *arguments, CAP=float(cap))]
 
 
 def add_and_gate(bucket: Bucket, out: Rows, x: Rows, delta: Rows, gate: Gate) -> list[Launch]:
     tensors = *pointers_of(out), x.data, delta.data, out.count
     sizes = groups_of(out), groups_of(x), out.width
-    return [Launch(_add_and_gate, _grid(bucket, out), *tensors, *sizes, GATE=gate.value)]
-
-
-def _grid(bucket: Bucket, out: Rows) -> tuple[int]:
-    return (ceil_div(bucket.rows(out) * groups_of(out), _ITEMS.value),)
+    return [Launch(_add_and_gate, bucket.grid(out, _ITEMS), *tensors, *sizes, GATE=gate.value)]

@@ -19,6 +19,8 @@ def with_no_such_argument(launch):
 
 
 def break_kernel(monkeypatch, module, op, spoil):
+    from octavo_kernels.gpu.ops import TritonOps, as_op
+
     sound = getattr(module, op)
 
     def launcher(bucket, *arguments):
@@ -27,7 +29,7 @@ def break_kernel(monkeypatch, module, op, spoil):
         return launches
 
     launcher.__name__ = op
-    monkeypatch.setattr(module, op, launcher)
+    monkeypatch.setattr(TritonOps, op, as_op(launcher))
 
 
 @pytest.mark.parametrize(

@@ -85,6 +85,7 @@ def test_small_and_large_dt_keep_their_precision(ops):
 
 def test_the_check_advances_a_state_once_and_finds_a_kernel_that_forgets_it(ops, monkeypatch):
     from octavo_kernels.gpu import mamba
+    from octavo_kernels.gpu.ops import TritonOps, as_op
 
     sound, layer = mamba.selective_scan, layer_of(ops, 1, 3, 5, 2)
 
@@ -94,7 +95,7 @@ def test_the_check_advances_a_state_once_and_finds_a_kernel_that_forgets_it(ops,
         forgetful.arguments = *forgetful.arguments[:at], ints([0]), *forgetful.arguments[at + 1 :]
         return [forgetful]
 
-    monkeypatch.setattr(mamba, "selective_scan", selective_scan)
+    monkeypatch.setattr(TritonOps, "selective_scan", as_op(selective_scan))
     ours, theirs = ops.states(layer, 2), ops.states(layer, 2)
 
     def both(span):
