@@ -1,4 +1,4 @@
-"""`ModelConfig`, which describes a native model, and the functions that parse it from config.json.
+"""The records that describe a native model, and the functions that parse its config.json.
 
 What the keys of config.json mean is up to the model's family (see `families/`). A value that would
 change the model's maths in a way that is not implemented is refused, never ignored.
@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from octavo.errors import StartupError
 from octavo.models.hf_config.overrides import read_config_json
@@ -145,11 +145,33 @@ class ModelConfig:
         return self.hidden_size * (mixers + 3 * inner)
 
 
+class MlpNames(NamedTuple):
+    """The names of a gated MLP's module and of its three projections.
+
+    Where `gate` and `up` are one name, that tensor holds the gate's rows and then the up's.
+    """
+
+    module: str = "mlp"
+    gate: str = "gate_proj"
+    up: str = "up_proj"
+    down: str = "down_proj"
+
+
+class ExpertNames(NamedTuple):
+    """The names of an MoE's experts, its router, and its shared expert with that one's gate."""
+
+    each: MlpNames = MlpNames()
+    router: str = "gate"
+    shared: MlpNames = MlpNames("mlp.shared_expert")
+    shared_gate: str | None = "shared_expert_gate"
+    stacked: bool = False  # whether one tensor holds a projection of all experts
+
+
 def read_config(
     folder: Path, overrides: Mapping[str, Any] | None = None, context: int | None = None
 ) -> ModelConfig:
     """Parses the config.json in a model's folder, with `hf_overrides` merged in."""
-    modelopt = read_json(path) if (path := folder / MODELOPT_FILE).is_file() else {}
+    modelopt = read_json(folder / MODELOPT_FILE, optional=True)
     return parse_config(read_config_json(folder, overrides), modelopt, context)
 
 

@@ -8,11 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from octavo.models.config import ModelConfig
 from octavo.models.families.llama import Llama
-from octavo.models.forward_context import ForwardContext, Inputs, Layer
+from octavo.models.forward_context import AllReduce, ForwardContext, Inputs, Layer
 from octavo.models.kv_cache_spec import KVCacheSpec, bind_caches
 from octavo.models.layers.layer_loader import LayerLoader
 from octavo.models.loader.checkpoint import Checkpoint
@@ -76,11 +75,7 @@ class DecoderModel:
             ops.scale(logits, scales.logits, scales.logit_cap)
 
     def bind(
-        self,
-        inputs: Inputs,
-        caches: list[Any],
-        logits: Rows,
-        all_reduce: Callable[[Tensor], None] | None,
+        self, inputs: Inputs, caches: list[Any], logits: Rows, all_reduce: AllReduce | None
     ) -> Callable[[int], None]:
         """Records `forward` on these buffers. The result runs a step, given its number of tokens.
 

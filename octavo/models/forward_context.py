@@ -18,7 +18,8 @@ from octavo_kernels.ops import Batch, Ops, Precision, Routing, Rows
 
 Layer = Callable[["ForwardContext"], None]  # adds its blocks' outputs to the residual stream
 Block = Callable[["ForwardContext", Rows], Rows]  # attention or an MLP, on [tokens, hidden]
-Projection = Callable[["ForwardContext", Rows, Rows], None]  # takes (ctx, out, x), as `Linear` does
+Projection = Callable[["ForwardContext", Rows, str], Rows]  # takes what `Linear` takes
+AllReduce = Callable[[Tensor], None]  # sums a tensor over the tensor-parallel ranks, in place
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class ForwardContext:
     caches: dict[KVCacheSpec, Any]  # in the layers' order
     operand: Precision  # the kind of buffer that a linear layer's input must be
     num_adapters: int
-    reduce_over_ranks: Callable[[Tensor], None] | None
+    reduce_over_ranks: AllReduce | None
     _buffers: dict[Hashable, Rows] = field(default_factory=dict)
     _routings: dict[Hashable, Routing] = field(default_factory=dict)
 

@@ -22,7 +22,7 @@ class AttentionSpec:
     kv_heads: int  # of this rank
     head_dim: int
     window: int  # in tokens; 0 for full attention
-    fp8_scales: tuple[float, float]  # of keys and of values, if the cache is FP8
+    fp8_scales: tuple[float, float] = 1.0, 1.0  # of keys and of values, if the cache is FP8
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,5 +4,5 @@ Start with `llama.py`: every other family subclasses it and states only what dif
 
 These modules must import without torch, since processes that run no model parse configs. So they
 import `layers/`, `forward_context` and the kernels inside methods, or only for type checking. The
-exceptions are `layers.rope` and `layers.mlp_names`, which need no torch.
+exception is `layers.rope`, which needs no torch.
 """

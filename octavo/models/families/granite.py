@@ -4,10 +4,9 @@ import math
 from dataclasses import replace
 
 from octavo.errors import NotNativeError, StartupError
-from octavo.models.config import ExpertsConfig, MambaConfig, Scales
+from octavo.models.config import ExpertNames, ExpertsConfig, MambaConfig, MlpNames, Scales
 from octavo.models.families.llama import Llama
 from octavo.models.hf_config.values import HfConfig
-from octavo.models.layers.mlp_names import ExpertNames, MlpNames
 
 _MULTIPLIERS = ["attention_multiplier", "embedding_multiplier", "residual_multiplier"]
 _MULTIPLIERS += ["logits_scaling"]

@@ -3,10 +3,18 @@
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from octavo.errors import NotNativeError
-from octavo.models.config import ExpertsConfig, LayerConfig, MambaConfig, ModelConfig, Scales
+from octavo.models.config import (
+    ExpertNames,
+    ExpertsConfig,
+    LayerConfig,
+    MambaConfig,
+    MlpNames,
+    ModelConfig,
+    Scales,
+)
 from octavo.models.hf_config.values import HfConfig, refuse_unsupported
-from octavo.models.layers.mlp_names import ExpertNames, MlpNames
 from octavo.models.layers.rope import Rope, read_ropes
+from octavo.models.loader.sharding import fused
 
 if TYPE_CHECKING:
     from octavo.models.forward_context import Block, ForwardContext, Layer, Projection
@@ -141,10 +149,11 @@ class Llama:
         return Attention(loader, self.load_qkv, self.qk_norm)
 
     def load_qkv(self, loader: "LayerLoader") -> "Projection":
-        """Loads what writes this rank's queries, keys and values, side by side in one buffer."""
+        """Loads what computes this rank's queries, keys and values, side by side in one buffer."""
         queries, keys = loader.head_spans()
         names = [f"self_attn.{name}" for name in self.qkv_names]
-        return loader.linear(names, [queries, keys, keys], loader.hidden, loader.config.qkv_bias)
+        parts = fused(names, [queries, keys, keys])
+        return loader.linear(parts, loader.hidden, loader.config.qkv_bias)
 
     def load_mlp(self, loader: "LayerLoader") -> "Block":
         from octavo.models.layers.mlp import Mlp, MoE

@@ -1,8 +1,8 @@
 """Mistral, a Llama with sliding window attention, and Mixtral, its mixture of experts."""
 
+from octavo.models.config import ExpertNames, MlpNames
 from octavo.models.families.llama import Llama
 from octavo.models.hf_config.values import HfConfig
-from octavo.models.layers.mlp_names import ExpertNames, MlpNames
 
 _DEFAULTS = {"max_position_embeddings": 131072, "num_key_value_heads": 8}
 

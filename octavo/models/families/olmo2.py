@@ -47,20 +47,18 @@ class Olmo2Qkv:
         queries, keys = loader.head_spans()
         self.normed = []
         for name, own in ("self_attn.q", queries), ("self_attn.k", keys):
-            linear = loader.linear([f"{name}_proj"], [Span.whole(own.total)], hidden, bias)
+            linear = loader.linear([(f"{name}_proj", Span.whole(own.total))], hidden, bias)
             self.normed.append((name, own, linear, loader.norm(f"{name}_norm", own.total)))
-        self.value_width = keys.size
-        self.values = loader.linear(["self_attn.v_proj"], [keys], hidden, bias)
+        self.values = loader.linear([("self_attn.v_proj", keys)], hidden, bias)
 
-    def __call__(self, ctx: "ForwardContext", out: "Rows", x: "Rows") -> None:
+    def __call__(self, ctx: "ForwardContext", x: "Rows", buffer: str) -> "Rows":
         parts = []
         for name, own, linear, norm in self.normed:
-            projected = ctx.buffer("projected", own.total)
-            linear(ctx, projected, x)
+            projected = linear(ctx, x, "projected")
             parts.append(ctx.rms_norm(name, projected, norm).data[:, own.start : own.stop])
-        values = ctx.buffer("values", self.value_width)
-        self.values(ctx, values, x)
+        values = self.values(ctx, x, "values")
         parts.append(values.data[:, : values.width])
+        out = ctx.buffer(buffer, sum(part.shape[1] for part in parts))
 
         def concatenate(rows: "Tensor") -> None:
             """Only copies, so that every sum is the kernels' own and stays batch invariant."""
@@ -69,6 +67,7 @@ class Olmo2Qkv:
                 place.copy_(part[: len(rows)])
 
         ctx.ops.edit(out, concatenate)
+        return out
 
 
 class Olmo2(Llama):

@@ -2,9 +2,9 @@
 
 from typing import ClassVar
 
+from octavo.models.config import MlpNames
 from octavo.models.families.llama import Llama
 from octavo.models.hf_config.values import HfConfig
-from octavo.models.layers.mlp_names import MlpNames
 
 
 class Phi3(Llama):

@@ -16,7 +16,7 @@ class Attention:
     ) -> None:
         layer, head_dim = loader.layer, loader.layer.head_dim
         queries, keys = loader.head_spans()
-        self.width, self.qkv_width = queries.size, queries.size + 2 * keys.size
+        self.width = queries.size
         scales = loader.checkpoint.cache_scales(f"{loader.prefix}.self_attn")
         self.spec = AttentionSpec(keys.size // head_dim, head_dim, layer.window, scales)
         loader.cache_specs.append(self.spec)
@@ -25,18 +25,15 @@ class Attention:
             q_norm = loader.norm("self_attn.q_norm", head_dim)
             self.qk_norms = q_norm, loader.norm("self_attn.k_norm", head_dim)
         self.qkv, bias = load_qkv(loader), loader.config.output_bias
-        self.output = loader.linear(["self_attn.o_proj"], [loader.hidden], queries, bias)
+        self.output = loader.linear([("self_attn.o_proj", loader.hidden)], queries, bias)
 
     def __call__(self, ctx: ForwardContext, x: Rows) -> Rows:
         ops, batch, cache = ctx.ops, ctx.inputs.batch, ctx.caches[self.spec]
         scales = ctx.config.scales
-        qkv = ctx.buffer("qkv", self.qkv_width)  # [tokens, (heads + 2 * kv_heads) * head_dim]
-        self.qkv(ctx, qkv, x)
+        qkv = self.qkv(ctx, x, "qkv")  # [tokens, (heads + 2 * kv_heads) * head_dim]
         angles = ctx.angles(self.rope) if self.rope else None
         ops.rotary(qkv, angles, self.qk_norms, ctx.config.eps, cache, batch)  # fills the cache
         y = ctx.buffer("mixed", self.width, ctx.operand)  # [tokens, heads * head_dim]
         ops.attention(y, qkv, cache, batch, self.spec.window, scales.scores, scales.score_cap)
         y = ctx.drop_unsampled(y, self.spec)
-        out = ctx.buffer("output", x.width)
-        self.output(ctx, out, y)
-        return ctx.all_reduce(out)
+        return ctx.all_reduce(self.output(ctx, y, "output"))

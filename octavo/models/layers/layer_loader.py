@@ -1,6 +1,6 @@
 """What a decoder layer and its blocks load their weights through."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -8,7 +8,7 @@ from octavo.models.config import LayerConfig, ModelConfig
 from octavo.models.kv_cache_spec import KVCacheSpec
 from octavo.models.layers.linear import Linear
 from octavo.models.loader.checkpoint import Checkpoint
-from octavo.models.loader.sharding import Shard, Span, fused
+from octavo.models.loader.sharding import Parts, Shard, Span
 from octavo_kernels.ops import Gate
 
 
@@ -31,8 +31,7 @@ class LayerLoader:
 
     def head_spans(self) -> tuple[Span, Span]:
         """Returns this rank's outputs of the query projection, and of the key or value one."""
-        sizes = replace(self.config, heads=self.layer.heads, kv_heads=self.layer.kv_heads)
-        queries, keys = self.shard.heads(sizes)
+        queries, keys = self.shard.heads(self.layer)
         return queries.times(self.layer.head_dim), keys.times(self.layer.head_dim)
 
     def norm(self, name: str, size: int | None = None) -> Tensor:
@@ -40,14 +39,7 @@ class LayerLoader:
         size = size or self.config.hidden_size
         return self.checkpoint.norm(f"{self.prefix}.{name}", size, self.zero_centered_norms)
 
-    def linear(
-        self,
-        names: list[str],
-        outputs: list[Span],
-        inputs: Span,
-        bias: bool,
-        gate: Gate = Gate.NONE,
-    ) -> Linear:
+    def linear(self, parts: Parts, inputs: Span, bias: bool, gate: Gate = Gate.NONE) -> Linear:
         """Loads linear layers that read the same input, fused into one matmul."""
-        parts = fused([f"{self.prefix}.{name}" for name in names], outputs)
+        parts = [(f"{self.prefix}.{name}", outputs) for name, outputs in parts]
         return self.checkpoint.linear(parts, inputs, bias, gate)

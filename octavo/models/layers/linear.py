@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from octavo.models.forward_context import ForwardContext
-from octavo_kernels.ops import Gate, Rows
+from octavo_kernels.ops import Gate, Precision, Rows
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,6 @@ class LowRank:
     down: Any
     up: Any
     rank: int
-    gate: Gate  # it must come after the LoRA term is added, so the base weight cannot apply it
 
 
 @dataclass(frozen=True)
@@ -26,15 +25,22 @@ class Linear:
     """A weight in the kernels' own form, with its LoRA matrices if an adapter targets it."""
 
     weight: Any
+    width: int  # of its output, after any gate
+    gate: Gate
     low_rank: LowRank | None = None
 
-    def __call__(self, ctx: ForwardContext, out: Rows, x: Rows) -> None:
+    def __call__(self, ctx: ForwardContext, x: Rows, buffer: str) -> Rows:
+        """Returns the layer's output, in the buffer of that name. A gated one feeds a matmul."""
         ops, lora = ctx.ops, self.low_rank
+        out = ctx.buffer(buffer, self.width, ctx.operand if self.gate else Precision.HALF)
         if lora is None:
-            return ops.linear(out, x, self.weight)
-        base = ctx.buffer("lora_base", 2 * out.width) if lora.gate else out
+            ops.linear(out, x, self.weight)
+            return out
+        # The gate must come after the LoRA term is added, so this base weight does not apply it.
+        base = ctx.buffer("lora_base", 2 * out.width) if self.gate else out
         low, delta = ctx.buffer("lora_low", lora.rank), ctx.buffer("lora_delta", base.width)
         ops.linear(base, x, self.weight)
         ops.linear(low, x, lora.down, ctx.adapter_routing)
         ops.linear(delta, low, lora.up, ctx.adapter_routing)
-        return ops.add_and_gate(out, base, delta, lora.gate)
+        ops.add_and_gate(out, base, delta, self.gate)
+        return out

@@ -16,15 +16,14 @@ class Mamba:
         inner, channels, heads = config.inner, config.channels, config.heads
         sizes = [Span.whole(size) for size in (inner, channels, heads)]
         # The checkpoint has the gates first, and the kernels want the channels first.
-        gates, inputs, steps = fused([f"{name}.in_proj"] * 3, sizes)
-        self.config = config
-        self.input = checkpoint.linear([inputs, gates, steps], loader.hidden, bias)
-        self.output = loader.linear(["mamba.out_proj"], [loader.hidden], Span.whole(inner), bias)
+        gates, inputs, steps = fused(["mamba.in_proj"] * 3, sizes)
+        self.input = loader.linear([inputs, gates, steps], loader.hidden, bias)
+        self.output = loader.linear([("mamba.out_proj", loader.hidden)], Span.whole(inner), bias)
         self.norm = loader.norm("mamba.norm", inner)
         read, vector = checkpoint.floats, checkpoint.vector
         filters = read(f"{name}.conv1d.weight", channels, 1, config.taps)[:, 0].T
         offsets = read(f"{name}.conv1d.bias", channels) if config.conv_bias else filters[0] * 0
-        self.recurrence = MambaParams(
+        recurrence = MambaParams(
             heads,
             config.head_dim,
             config.state_size,
@@ -36,18 +35,15 @@ class Mamba:
             D=vector(read(f"{name}.D", heads)),
             dt_limits=config.step_limits,
         )
-        self.spec = RecurrentStateSpec(self.recurrence)
+        self.spec = RecurrentStateSpec(recurrence)
         loader.cache_specs.append(self.spec)
 
     def __call__(self, ctx: ForwardContext, x: Rows) -> Rows:
-        ops, states, config = ctx.ops, ctx.caches[self.spec], self.config
-        projected = ctx.buffer("projected", config.projected)
-        self.input(ctx, projected, x)
-        convolved = ctx.buffer("convolved", config.channels)
-        ops.causal_conv1d(convolved, projected, self.recurrence, states, ctx.inputs.batch)
-        scanned = ctx.buffer("scanned", config.inner, Precision.FULL)
-        ops.selective_scan(scanned, projected, convolved, self.recurrence, states, ctx.inputs.batch)
+        ops, states, recurrence = ctx.ops, ctx.caches[self.spec], self.spec.recurrence
+        projected = self.input(ctx, x, "projected")
+        convolved = ctx.buffer("convolved", recurrence.channels)
+        ops.causal_conv1d(convolved, projected, recurrence, states, ctx.inputs.batch)
+        scanned = ctx.buffer("scanned", recurrence.inner, Precision.FULL)
+        ops.selective_scan(scanned, projected, convolved, recurrence, states, ctx.inputs.batch)
         y = ctx.drop_unsampled(ctx.rms_norm("mixed", scanned, self.norm, ctx.operand), self.spec)
-        out = ctx.buffer("output", x.width)
-        self.output(ctx, out, y)
-        return out
+        return self.output(ctx, y, "output")

@@ -1,9 +1,8 @@
 """The block after attention: a gated MLP, or a mixture of experts (MoE)."""
 
-from octavo.models.config import ExpertsConfig
+from octavo.models.config import ExpertNames, ExpertsConfig, MlpNames
 from octavo.models.forward_context import ForwardContext
 from octavo.models.layers.layer_loader import LayerLoader
-from octavo.models.layers.mlp_names import ExpertNames, MlpNames
 from octavo.models.loader.sharding import Span, fused
 from octavo_kernels.ops import Gate, Precision, Rows
 
@@ -14,20 +13,17 @@ class Mlp:
     def __init__(
         self, loader: LayerLoader, names: MlpNames, size: int, bias: bool, activation: str
     ) -> None:
-        hidden, self.inner = loader.hidden, loader.shard.inner(size)
+        hidden, inner = loader.hidden, loader.shard.inner(size)
         gate, up, down = (f"{names.module}.{name}" for name in (names.gate, names.up, names.down))
-        self.gate_up = loader.linear([gate, up], [self.inner] * 2, hidden, bias, Gate[activation])
-        self.down = loader.linear([down], [hidden], self.inner, bias)
+        self.gate_up = loader.linear(fused([gate, up], [inner] * 2), hidden, bias, Gate[activation])
+        self.down = loader.linear([(down, hidden)], inner, bias)
 
     def __call__(self, ctx: ForwardContext, x: Rows) -> Rows:
         return ctx.all_reduce(self.partial_sums(ctx, x, "output"))
 
     def partial_sums(self, ctx: ForwardContext, x: Rows, buffer: str) -> Rows:
         """Returns this rank's share of the result, in the buffer of that name."""
-        inner, out = ctx.buffer("inner", self.inner.size, ctx.operand), ctx.buffer(buffer, x.width)
-        self.gate_up(ctx, inner, x)
-        self.down(ctx, out, inner)
-        return out
+        return self.down(ctx, self.gate_up(ctx, x, "inner"), buffer)
 
 
 class MoE:

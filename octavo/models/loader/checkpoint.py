@@ -6,6 +6,7 @@ in `octavo/models/quantization/`.
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from octavo.errors import StartupError
 from octavo.models.layers.linear import Linear, LowRank
-from octavo.models.loader.sharding import Part, Span
+from octavo.models.loader.sharding import Parts, Span
 from octavo.models.loader.tensors import FLOAT_TYPES, Tensors
 from octavo.models.lora.adapters import Adapters
 from octavo.models.quantization.registry import DEFAULT_FORMAT
@@ -21,7 +22,6 @@ from octavo.models.quantization.weight_format import WeightFormat
 from octavo_kernels.ops import FP8, GROUP, Gate, Matrix, Ops, ceil_div
 from octavo_kernels.quantization import dequantize
 
-Parts = Sequence[Part]  # layers that are fused into one
 _Target = torch.dtype | None  # what to quantise floats to; None leaves them as they are
 
 # What libraries call an FP8 KV cache's scale, after the attention layer's name. {0} is k or v.
@@ -40,29 +40,24 @@ _UNUSED_SUFFIXES = (
 _VISION_PREFIXES = "vision_tower.", "multi_modal_projector."
 
 
+@dataclass
 class Checkpoint:
     """What a model's layers read their weights from, by name.
 
-    `stored` is the format of a checkpoint that is quantised already, and `dtype` is the type of the
-    weights that are not quantised. If `quantize` is a type (FP8 or int8), a quantised checkpoint is
-    kept as it is and any other is quantised to that type. If it is None, a quantised checkpoint is
-    dequantised. `weight_bytes` counts what has been loaded.
+    If `quantize` is a type (FP8 or int8), a quantised checkpoint is kept as it is and any other is
+    quantised to that type. If it is None, a quantised checkpoint is dequantised.
     """
 
-    def __init__(
-        self,
-        tensors: Tensors,
-        stored: WeightFormat | None,
-        ops: Ops[Any, Any],
-        dtype: torch.dtype,
-        quantize: torch.dtype | None,
-        adapters: Adapters,
-    ) -> None:
-        self._tensors, self._ops, self._dtype = tensors, ops, dtype
-        self._format = stored or DEFAULT_FORMAT
-        self._quantizes_at_load = quantize is not None and stored is None
-        self.quantize, self.adapters = quantize, adapters
-        self.weight_bytes = 0
+    tensors: Tensors
+    stored: WeightFormat | None  # the format of a checkpoint that is quantised already
+    ops: Ops[Any, Any]
+    dtype: torch.dtype  # of the weights that are not quantised
+    quantize: torch.dtype | None
+    adapters: Adapters
+    weight_bytes: int = 0  # of what has been loaded
+
+    def __post_init__(self) -> None:
+        self._format = self.stored or DEFAULT_FORMAT
 
     def text_names(self, multimodal: bool) -> tuple[str, str]:
         """Returns the names of the decoder and of the output layer.
@@ -71,26 +66,24 @@ class Checkpoint:
         """
         if not multimodal:
             return "model", "lm_head"
-        if "model.language_model.norm.weight" in self._tensors:
+        if "model.language_model.norm.weight" in self.tensors:
             return "model.language_model", "lm_head"
         return "language_model.model", "language_model.lm_head"
 
     def floats(self, name: str, *shape: int) -> Tensor:
         """Reads a whole tensor as float32, on the host."""
-        return self._tensors.read(name, shape).float()
+        return self.tensors.read(name, shape).float()
 
     def vector(self, values: Tensor) -> Tensor:
         """Hands a float32 vector to the kernels, and counts its bytes."""
         self.weight_bytes += 4 * len(values)
-        return self._ops.vector(values)
+        return self.ops.vector(values)
 
     def norm(self, name: str, size: int, stored_less_one: bool = False) -> Tensor:
         """Reads an RMSNorm's weight. Gemma stores the weight minus one."""
         return self.vector(self.floats(f"{name}.weight", size) + (1 if stored_less_one else 0))
 
-    def linear(
-        self, parts: Parts, inputs: Span, bias: bool = False, gate: Gate = Gate.NONE
-    ) -> Linear:
+    def linear(self, parts: Parts, inputs: Span, bias: bool, gate: Gate) -> Linear:
         """Reads one linear layer that fuses all `parts`, with its LoRA factors if it has any.
 
         `inputs` are this rank's share of the inputs. With `gate`, the first half of the outputs
@@ -98,25 +91,26 @@ class Checkpoint:
         """
         fused_bias = self._read_bias(parts, inputs) if bias else None
         matrices = self._read_fused([parts], inputs, self.quantize)
+        width = sum(outputs.size for _, outputs in parts) // (2 if gate else 1)
         if not (factors := self.adapters.factors(parts, inputs)):
-            return Linear(self._ops.weight(matrices, fused_bias, gate))
+            return Linear(self.ops.weight(matrices, fused_bias, gate), width, gate)
         down, up = (
-            self._ops.weight(self._join([[Matrix(each)] for each in factor.to(self._dtype)]))
+            self.ops.weight(self._join([[Matrix(each)] for each in factor.to(self.dtype)]))
             for factor in factors
         )
-        low_rank = LowRank(down, up, factors[0].shape[1], gate)
-        return Linear(self._ops.weight(matrices, fused_bias), low_rank)
+        low_rank = LowRank(down, up, factors[0].shape[1])
+        return Linear(self.ops.weight(matrices, fused_bias), width, gate, low_rank)
 
     def experts(self, each: Sequence[Parts], inputs: Span, gate: Gate = Gate.NONE) -> Any:
         """Reads an MoE layer's weight, given the parts of each expert."""
-        return self._ops.weight(self._read_fused(each, inputs, self.quantize), None, gate)
+        return self.ops.weight(self._read_fused(each, inputs, self.quantize), None, gate)
 
     def router(self, parts: Parts, inputs: Span) -> Any:
         """Reads an MoE router's weight.
 
         It is never quantised at load: it is small, and a near tie decides which experts run.
         """
-        return self._ops.weight(self._read_fused([parts], inputs, None))
+        return self.ops.weight(self._read_fused([parts], inputs, None))
 
     def table(self, name: str, tokens: Span, width: int) -> Any:
         """Reads this rank's `tokens` of an embedding table or an output layer.
@@ -127,7 +121,7 @@ class Checkpoint:
         if tokens.partial:  # a last row of zeros stands for the tokens that other ranks hold
             values, scales = parts[0].values[:1], parts[0].scales
             parts.append(Matrix(torch.zeros_like(values), None if scales is None else scales[:1]))
-        return self._ops.weight(self._join([parts]))
+        return self.ops.weight(self._join([parts]))
 
     def cache_scales(self, attention: str) -> tuple[float, float]:
         """Returns the scales of keys and of values in an FP8 KV cache, or 1 where none is stored.
@@ -137,8 +131,8 @@ class Checkpoint:
 
         def scale(kind: str) -> float:
             names = (f"{attention}.{pattern.format(kind)}" for pattern in _CACHE_SCALES)
-            name = next((name for name in names if name in self._tensors), None)
-            found = 1.0 if name is None else float(self._tensors.read(name).float().max())
+            name = next((name for name in names if name in self.tensors), None)
+            found = 1.0 if name is None else float(self.tensors.read(name).float().max())
             return found if 0 < found < math.inf else 1.0  # a failed calibration leaves 0 or NaN
 
         return scale("k"), scale("v")
@@ -148,9 +142,9 @@ class Checkpoint:
 
         As in transformers, two stored tables that differ stay apart.
         """
-        stored = [name for name in (first, second) if f"{name}.weight" in self._tensors] or [first]
+        stored = [name for name in (first, second) if f"{name}.weight" in self.tensors] or [first]
         if len(stored) == 2:
-            one, other = (self._tensors.read(f"{name}.weight", shape) for name in stored)
+            one, other = (self.tensors.read(f"{name}.weight", shape) for name in stored)
             if one.itemsize == 1 or other.itemsize == 1 or not torch.equal(one, other):
                 return first, second
         return stored[0], stored[0]
@@ -161,14 +155,14 @@ class Checkpoint:
         Such a tensor means that the checkpoint is for another model than the one that was built.
         """
         self.adapters.finish()
-        for name in self._tensors.close():
+        for name in self.tensors.close():
             unused = name.endswith(_UNUSED_SUFFIXES + self._format.unused_suffixes)
             if not (unused or name.removeprefix("model.").startswith(_VISION_PREFIXES)):
                 raise StartupError(f"the checkpoint has {name}, which config.json has no use for")
 
     def _read_bias(self, parts: Parts, inputs: Span) -> Tensor:
         """Reads a fused layer's bias. Of ranks whose outputs are all-reduced, only one adds it."""
-        read = self._tensors.read
+        read = self.tensors.read
         bias = torch.cat([read(f"{name}.bias", (s.total,))[s.start : s.stop] for name, s in parts])
         self.weight_bytes += 4 * len(bias)
         return bias if inputs.start == 0 else torch.zeros_like(bias)
@@ -221,7 +215,7 @@ class Checkpoint:
     def _read_rows(self, name: str, outputs: Span, inputs: int, target: _Target) -> Matrix:
         """Reads whole rows through the weight format, then quantises or dequantises as asked."""
         shape, rows = (outputs.total, inputs), slice(outputs.start, outputs.stop)
-        values, scales = self._format.read(self._tensors, name, shape, rows)
+        values, scales = self._format.read(self.tensors, name, shape, rows)
         if scales is not None:
             if values.dtype == FP8 and _has_fp8_nan(values):
                 raise StartupError(f"the checkpoint's {name}.weight holds NaN")
@@ -230,14 +224,14 @@ class Checkpoint:
         if values.dtype not in FLOAT_TYPES:
             kind = str(values.dtype).removeprefix("torch.")
             raise StartupError(f"the checkpoint's {name}.weight is {kind}, which is not supported")
-        if self._quantizes_at_load and target:
-            return quantize_weight(self._ops, f"{name}.weight", values, target)
-        return Matrix(values.to(self._dtype))
+        if target and self.quantize and not self.stored:
+            return quantize_weight(self.ops, f"{name}.weight", values, target)
+        return Matrix(values.to(self.dtype))
 
     def _dequantized(self, matrix: Matrix) -> Tensor:
         if matrix.scales is None:
             return matrix.values
-        return dequantize(matrix.values, matrix.scales).to(self._dtype)
+        return dequantize(matrix.values, matrix.scales).to(self.dtype)
 
 
 def quantize_weight(ops: Ops[Any, Any], name: str, values: Tensor, dtype: torch.dtype) -> Matrix:

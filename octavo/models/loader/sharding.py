@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from octavo.errors import StartupError
-from octavo.models.config import ModelConfig
+from octavo.models.config import LayerConfig, ModelConfig
 from octavo.models.quantization.weight_format import GROUP
 
 
@@ -44,10 +44,11 @@ class Span(NamedTuple):
         return Span(offset + self.start, offset + self.stop, count * self.total)
 
 
-Part = tuple[str, Span]  # a layer's name, and the range of its outputs to keep
+# Layers that are fused into one: the name of each, and the range of its outputs to keep.
+Parts = list[tuple[str, Span]]
 
 
-def fused(names: list[str], spans: list[Span]) -> list[Part]:
+def fused(names: list[str], spans: list[Span]) -> Parts:
     """Pairs each layer of a fused linear layer with the range of its outputs to read.
 
     If all names are the same, the checkpoint is fused already: that one tensor holds the layers one
@@ -84,7 +85,7 @@ class Shard:
         """
         return self.of(total, GROUP if total > GROUP * (self.ranks - 1) else 1)
 
-    def heads(self, config: ModelConfig) -> tuple[Span, Span]:
+    def heads(self, config: ModelConfig | LayerConfig) -> tuple[Span, Span]:
         """Returns this rank's query heads, and the KV heads that they read.
 
         With more ranks than KV heads, several ranks hold a copy of the same KV head.

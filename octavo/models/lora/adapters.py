@@ -1,13 +1,13 @@
 """Loads LoRA adapters' weights, stacked like an MoE's experts so that a batch can mix them."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from octavo.errors import StartupError
-from octavo.models.loader.sharding import Part, Span
+from octavo.models.loader.sharding import Parts, Span
 from octavo.models.loader.source import ModelSource
 from octavo.models.loader.tensors import TensorFiles
 from octavo.models.lora.config import adapter_weights, read_adapter_config
@@ -60,7 +60,7 @@ class Adapters:
         self.names = tuple(sources)
         self._adapters = [_Adapter(name, source) for name, source in sources.items()]
 
-    def factors(self, parts: Sequence[Part], inputs: Span) -> tuple[Tensor, Tensor] | None:
+    def factors(self, parts: Parts, inputs: Span) -> tuple[Tensor, Tensor] | None:
         """Returns a fused layer's stacked A and B matrices, or None if no adapter changes it.
 
         They are [1 + adapters, rank, inputs] and [1 + adapters, outputs, rank]. Index 0 is all

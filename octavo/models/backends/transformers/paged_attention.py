@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import transformers
@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from octavo.models.backends.transformers.model import TransformersModel
-from octavo.models.forward_context import Inputs
+from octavo.models.forward_context import AllReduce, Inputs
 from octavo.models.kv_cache_spec import AttentionSpec, KVCacheAllocator
 from octavo_kernels.ops import Ops, Precision, Replay, Rows
 
@@ -45,13 +45,11 @@ class CachePositionsError(NotPagedError):
     """
 
 
-class AttentionCall(NamedTuple):
-    """The sizes and options of one attention call in the model's forward pass."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AttentionCall(AttentionSpec):
+    """One attention call in the model's forward pass: its KV cache spec, and its other options."""
 
     heads: int
-    kv_heads: int
-    head_dim: int
-    window: int  # of sliding-window attention, or 0
     scale: float
     cap: float  # the soft cap of attention scores, or 0
 
@@ -99,15 +97,10 @@ class PagedAttentionModel:
 
     def kv_cache(self, block_size: int, dtype: torch.dtype) -> KVCacheAllocator:
         """Returns the allocator of a paged KV cache for each attention call."""
-        specs = [AttentionSpec(c.kv_heads, c.head_dim, c.window, (1.0, 1.0)) for c in self.calls]
-        return KVCacheAllocator(self.ops, list(specs), block_size, dtype)
+        return KVCacheAllocator(self.ops, list(self.calls), block_size, dtype)
 
     def bind(
-        self,
-        inputs: Inputs,
-        caches: list[Any],
-        logits: Rows,
-        all_reduce: Callable[[Tensor], None] | None,
+        self, inputs: Inputs, caches: list[Any], logits: Rows, all_reduce: AllReduce | None
     ) -> Callable[[int], None]:
         """Returns a function that runs one step of so many tokens on these buffers.
 
@@ -226,7 +219,8 @@ def _describe_call(
         raise NotPagedError("its attention is not of the usual causal kind")
     scale = options.get("scaling") or queries.shape[3] ** -0.5
     size, cap = max(keys.shape[3], values.shape[3]), options.get("softcap") or 0
-    return AttentionCall(queries.shape[1], keys.shape[1], size, window, float(scale), float(cap))
+    heads, kv_heads = queries.shape[1], keys.shape[1]
+    return AttentionCall(kv_heads, size, window, heads=heads, scale=float(scale), cap=float(cap))
 
 
 def _window(mask: Any, length: int) -> int:
