@@ -1,6 +1,6 @@
 """The model registry: the class in `families/` that implements each `model_type` natively.
 
-A model whose type is not listed runs on the transformers back end. Classes are named by strings and
+A model whose type is not listed runs on the transformers backend. Classes are named by strings and
 imported on first use, as their modules import `config`, which imports this one.
 """
 

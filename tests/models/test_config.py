@@ -139,11 +139,11 @@ def test_qwen_has_no_window_unless_it_is_switched_on(tmp_path, llama):
         ),
     ],
 )
-def test_the_transformers_back_end_gets_the_models_context_length(tmp_path, config, length):
+def test_the_transformers_backend_gets_the_models_context_length(tmp_path, config, length):
     assert plan_of(tmp_path, config, backend="transformers").context_length == length
 
 
-def test_choosing_a_back_end_imports_no_torch(tmp_path):
+def test_choosing_a_backend_imports_no_torch(tmp_path):
     config = {"model_type": "olmo", "auto_map": {"AutoModelForCausalLM": "own.OlmoForCausalLM"}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     script = f"""

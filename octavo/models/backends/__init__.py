@@ -1,1 +1,1 @@
-"""The fallback back ends: transformers and ONNX Runtime run models that have no native family."""
+"""The fallback backends: transformers and ONNX Runtime run models that have no native family."""

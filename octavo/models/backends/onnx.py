@@ -1,4 +1,4 @@
-"""The ONNX Runtime back end: runs an exported decoder. The graph's inputs say what its cache is."""
+"""The ONNX Runtime backend: runs an exported decoder. The graph's inputs say what its cache is."""
 
 import mmap
 import os
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from octavo.errors import StartupError, one_line
+from octavo.errors import StartupError, as_startup_error, one_line
 
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 # ONNX Runtime's name of each type, with the torch type and its number in ONNX.
@@ -62,10 +62,8 @@ class OnnxModel:
         self._placeholder = torch.zeros(1, device=self.device)
         # Run one token now, so that a graph that cannot run fails at start.
         one = torch.ones(1, 1, dtype=torch.int64, device=self.device)
-        try:
+        with as_startup_error(f"{graph} fails on its first token", Exception):
             self(one - 1, one - 1, one, None, 1)
-        except Exception as error:  # ONNX Runtime's errors share no other base
-            raise StartupError(f"{graph} fails on its first token: {one_line(error)}") from error
 
     def __call__(
         self, ids: Tensor, positions: Tensor, mask: Tensor, cache: Any, keep: int
@@ -128,7 +126,7 @@ def _open_session(files: list[Path], device: str, threads: int) -> tuple[Any, li
     options.log_severity_level = 4  # what it would log as an error, it also raises
     providers = [(provider, {"device_id": torch.cuda.current_device()} if device == "cuda" else {})]
     start = partial(onnxruntime.InferenceSession, graph, options, providers, enable_fallback=0)
-    try:
+    with as_startup_error(f"cannot load {graph}", Exception):  # its errors share no other base
         try:
             session, mapped = start(), []
         except Exception as error:
@@ -138,8 +136,6 @@ def _open_session(files: list[Path], device: str, threads: int) -> tuple[Any, li
                 raise
             mapped = _map_external_data(options, data)
             session = start()
-    except Exception as error:  # ONNX Runtime's errors share no other base
-        raise StartupError(f"cannot load {graph}: {one_line(error)}") from error
     if session.get_providers()[0] != provider:
         raise StartupError(
             f"onnxruntime could not start its {provider}: "

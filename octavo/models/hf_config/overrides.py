@@ -1,10 +1,10 @@
-"""Reads config.json with `hf_overrides` merged in. Every back end and the fingerprint use this."""
+"""Reads config.json with `hf_overrides` merged in. Every backend and the fingerprint use this."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from octavo.errors import StartupError
+from octavo.errors import as_startup_error
 from octavo.models.hf_config.override_check import check_overrides
 from octavo.models.hf_config.rope_overrides import ROPE_DICTS, ROPE_VALUES, merge_rope
 from octavo.models.layers.rope import FULL, SLIDING
@@ -17,9 +17,8 @@ _SYNONYMS = (
     ("num_experts", "num_local_experts"),
     ("layer_types", "layers_block_type"),
 )
-# transformers saves the lists that it derives from these keys, and then prefers the lists.
-_WINDOW_KEYS = "use_sliding_window", "max_window_layers", "sliding_window_pattern"
-_NO_ROPE_KEYS = ("no_rope_layer_interval",)
+# transformers saves the `layer_types` that it derives from these keys, and then prefers that list.
+_WINDOW_KEYS = {"use_sliding_window", "max_window_layers", "sliding_window_pattern"}
 
 
 def read_config_json(folder: Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -27,13 +26,10 @@ def read_config_json(folder: Path, overrides: Mapping[str, Any] | None = None) -
     config = read_json(folder / "config.json")
     if not overrides:
         return config
-    try:
+    malformed = "hf_overrides or config.json holds a malformed value"
+    with as_startup_error(malformed, TypeError, AttributeError):
         check_overrides(config, overrides, folder)
         return merge_overrides(config, overrides)
-    except (TypeError, AttributeError) as error:
-        raise StartupError(
-            f"hf_overrides or config.json holds a malformed value: {error}"
-        ) from error
 
 
 def merge_overrides(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -74,13 +70,10 @@ def _merges_into(stated: Any, value: Mapping[str, Any]) -> bool:
 
 def _without_stale_lists(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Drops the per-layer lists that transformers derived from a key that is now overridden."""
-
-    def changes(keys: tuple[str, ...]) -> bool:
-        return any(key in overrides and overrides[key] != config.get(key) for key in keys)
-
+    changed = {key for key, value in overrides.items() if value != config.get(key)}
     stale = []
-    if changes(_WINDOW_KEYS) and set(config.get("layer_types") or ()) <= {FULL, SLIDING}:
+    if changed & _WINDOW_KEYS and set(config.get("layer_types") or ()) <= {FULL, SLIDING}:
         stale.append("layer_types")
-    if changes(_NO_ROPE_KEYS):
+    if "no_rope_layer_interval" in changed:
         stale.append("no_rope_layers")
     return {key: value for key, value in config.items() if key not in stale}

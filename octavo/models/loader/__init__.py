@@ -1,1 +1,1 @@
-"""The model loader: finds, downloads and reads a checkpoint's weights and its tokeniser."""
+"""The model loader: finds, downloads and reads a checkpoint's weights and its tokenizer."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from octavo.errors import StartupError, one_line
+from octavo.errors import StartupError, as_startup_error, one_line
 from octavo.models.quantization.modelopt import MODELOPT_FILE
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -47,7 +47,7 @@ class ModelSource:
         return ["*.py"] if self.trust_remote_code else []
 
     def folder(self, progress: bool = False) -> Path:
-        """Returns a folder with the model's configuration and tokeniser. Downloads no weights."""
+        """Returns a folder with the model's configuration and tokenizer. Downloads no weights."""
         folder = self.fetch(SMALL_FILES + self.code_patterns, progress)
         if not (folder / "config.json").is_file():
             raise StartupError(f"model {self.model!r} has no config.json")
@@ -157,10 +157,8 @@ def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
     """
     if optional and not path.is_file():
         return {}
-    try:
+    with as_startup_error(f"cannot read {path}", OSError, ValueError):
         value = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise StartupError(f"cannot read {path}: {one_line(error)}") from error
     if not isinstance(value, dict):
         raise StartupError(f"{path} does not hold a JSON object")
     return value

@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from octavo.errors import StartupError, one_line
+from octavo.errors import StartupError, as_startup_error, one_line
 
 Progress = Callable[[int, int], None]  # is given the number of tensors read, and their total
 
@@ -127,7 +127,5 @@ def _unpickle(path: Path) -> dict[str, Tensor]:
 
 
 def _open(path: Path) -> Any:
-    try:
+    with as_startup_error(f"cannot read {path}", OSError, SafetensorError):
         return safe_open(path, framework="pt")
-    except (OSError, SafetensorError) as error:
-        raise StartupError(f"cannot read {path}: {one_line(error)}") from error

@@ -1,11 +1,11 @@
-"""Loads a model's tokeniser. Every stage that needs one gets it here."""
+"""Loads a model's tokenizer. Every stage that needs one gets it here."""
 
 import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from octavo.errors import StartupError, one_line
+from octavo.errors import StartupError, one_line, untrusted_code
 from octavo.models.loader.source import read_json
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ def keep_torch_out() -> None:
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> "TokenizersBackend":
-    """Loads the tokeniser that `tokenizer.json` describes, with no padding or truncation.
+    """Loads the tokenizer that `tokenizer.json` describes, with no padding or truncation.
 
     `AutoTokenizer` would keep only that file's vocabulary, and split text by the rules of a class
     that many models merely borrow. So it is used only for other formats and for remote code.
@@ -46,10 +46,7 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> "Tokenizers
             )
     except Exception as error:  # `tokenizers` raises plain Exception
         if "trust_remote_code=True" in str(error):
-            raise StartupError(
-                f"the tokeniser in {folder} runs code of its own: "
-                "read it, and if you trust it, give --trust-remote-code"
-            ) from error
+            raise untrusted_code(f"the tokeniser in {folder}") from error
         raise StartupError(f"cannot load the tokeniser in {folder}: {one_line(error)}") from error
     if not isinstance(tokenizer, transformers.TokenizersBackend):
         raise StartupError(f"the tokeniser {type(tokenizer).__name__} is not supported")

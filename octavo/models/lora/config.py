@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from octavo.errors import StartupError
+from octavo.errors import StartupError, as_startup_error
 from octavo.models.loader.source import ModelSource, read_json
 
 logger = logging.getLogger(__name__)
@@ -60,13 +60,12 @@ def read_adapter_config(name: str, source: ModelSource) -> AdapterConfig:
     if refused:
         found = f"{refused[0]} = {raw.get(refused[0])!r}"
         raise StartupError(f"adapter {name!r} has {found}, and only plain LoRA is supported")
-    try:
+    malformed = f"{path} holds a malformed value"
+    with as_startup_error(malformed, TypeError, ValueError, AttributeError, re.error):
         alphas = {key: float(alpha) for key, alpha in (raw.get("alpha_pattern") or {}).items()}
         for pattern in alphas:
             re.compile(pattern)
         return AdapterConfig(float(raw.get("lora_alpha", 8)), alphas, bool(raw.get("use_rslora")))
-    except (TypeError, ValueError, AttributeError, re.error) as error:
-        raise StartupError(f"{path} holds a malformed value: {error}") from error
 
 
 def warn_of_other_base(name: str, source: ModelSource, model: str) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from octavo.errors import StartupError, one_line
+from octavo.errors import StartupError, as_startup_error, one_line, untrusted_code
 from octavo.models.loader.source import SINGLE, TOKENIZER_FILES, ModelSource, read_json
 
 _MODULES, _TOP_CONFIG = "modules.json", "config_sentence_transformers.json"
@@ -78,7 +78,7 @@ class EmbeddingConfig:
     dimensions: int
 
     def folder(self) -> Path:
-        """Returns the folder with the transformer's config and tokeniser."""
+        """Returns the folder with the transformer's config and tokenizer."""
         return _backbone(self.source, self.path)
 
     def weight_files(self, progress: bool = False) -> dict[str, list[Path]]:
@@ -88,10 +88,8 @@ class EmbeddingConfig:
         paths = [self.path, *(step.path for step in self.head if isinstance(step, Dense))]
         found = {path: self._weights(path, progress) for path in paths}
         for file in (f for files in found.values() for f in files if f.suffix == ".safetensors"):
-            try:
+            with as_startup_error(f"cannot read {file}", SafetensorError, OSError):
                 safe_open(file, "numpy")
-            except (SafetensorError, OSError) as error:
-                raise StartupError(f"cannot read {file}: {one_line(error)}") from error
         return found
 
     def _weights(self, path: str, progress: bool) -> list[Path]:
@@ -137,10 +135,7 @@ def _read(name: str, source: ModelSource, folder: Path) -> EmbeddingConfig:
     if model.get("is_encoder_decoder") and model["model_type"] not in WITH_ENCODER:
         raise _UnsupportedError(f"an encoder-decoder of type {model['model_type']!r}")
     if (code := (model.get("auto_map") or {}).get("AutoModel")) and not source.trust_remote_code:
-        raise StartupError(
-            f"embedding model {name!r} runs code of its own ({code}): "
-            "read it, and if you trust it, give --trust-remote-code"
-        )
+        raise untrusted_code(f"embedding model {name!r}", code)
 
     pooling = read_json(folder / pooling_path / "config.json")
     poolings = _pooling_modes(pooling)

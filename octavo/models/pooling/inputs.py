@@ -1,4 +1,4 @@
-"""Tokenises an embedding model's inputs, and groups them by length so that little is padding."""
+"""Tokenizes an embedding model's inputs, and groups them by length so that little is padding."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -16,7 +16,7 @@ class EmbedInput(NamedTuple):
 
 
 class TokenizeJob(NamedTuple):
-    """Some of a request's inputs, each a text or token ids, for an embedder to tokenise."""
+    """Some of a request's inputs, each a text or token ids, for an embedder to tokenize."""
 
     inputs: list[str | list[int]]
     first: int = 0  # the index of the first input in its request, for error messages
@@ -66,7 +66,7 @@ class InputTokenizer:
         sample = backend.encode("a")
         if any(sample.type_ids) and "token_type_ids" in tokenizer.model_input_names:
             raise StartupError(f"the tokeniser in {folder} sets token_type_ids: it is unsupported")
-        # How many special tokens the tokeniser puts before and after a text.
+        # How many special tokens the tokenizer puts before and after a text.
         added = sample.special_tokens_mask
         self._leading, self._trailing = added.index(0), added[::-1].index(0)
         self._truncates_left = tokenizer.truncation_side == "left"

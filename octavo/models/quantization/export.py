@@ -13,7 +13,7 @@ from torch import Tensor
 
 import octavo_kernels
 from octavo import machine
-from octavo.errors import StartupError, one_line
+from octavo.errors import StartupError, as_startup_error
 from octavo.models.config import read_config
 from octavo.models.loader.checkpoint import quantize_weight
 from octavo.models.loader.source import INDEX, SINGLE, SMALL_FILES, ModelSource, read_json
@@ -27,12 +27,7 @@ _IGNORED = "lm_head", "gate", "shared_expert_gate"
 _FP8 = {"type": "float", "num_bits": 8, "symmetric": True}
 
 
-def export_fp8(
-    source: ModelSource,
-    out: Path,
-    progress: Progress | None = None,
-    shard_bytes: int = _SHARD_BYTES,
-) -> None:
+def export_fp8(source: ModelSource, out: Path, progress: Progress | None = None) -> None:
     """Writes the FP8 checkpoint into `out`, which must be new or empty.
 
     config.json is the last file to appear, and a failure leaves nothing behind.
@@ -43,17 +38,15 @@ def export_fp8(
         raise StartupError(f"model {source.model!r} is quantised already ({config.stored.name})")
     if config.multimodal:
         raise StartupError(f"model {source.model!r} has a vision tower, which is not supported")
-    try:
-        with _staging_folder(out) as staging:
-            tensors = TensorFiles(source.weight_files(progress=True), progress)
-            for pattern in [*SMALL_FILES, "LICENSE*"]:
-                for path in folder.glob(pattern):
-                    if path.is_file() and path.name not in (INDEX, MODELOPT_FILE):
-                        shutil.copyfile(path, staging / path.name)
-            _write_shards(staging, _quantize_layers(tensors), shard_bytes)
-            _write_config(staging / "config.json", tensors.names)
-    except (OSError, SafetensorError) as error:
-        raise StartupError(f"cannot write {out}: {one_line(error)}") from error
+    reporting_failure = as_startup_error(f"cannot write {out}", OSError, SafetensorError)
+    with reporting_failure, _staging_folder(out) as staging:
+        tensors = TensorFiles(source.weight_files(progress=True), progress)
+        for pattern in [*SMALL_FILES, "LICENSE*"]:
+            for path in folder.glob(pattern):
+                if path.is_file() and path.name not in (INDEX, MODELOPT_FILE):
+                    shutil.copyfile(path, staging / path.name)
+        _write_shards(staging, _quantize_layers(tensors))
+        _write_config(staging / "config.json", tensors.names)
 
 
 @contextlib.contextmanager
@@ -97,8 +90,8 @@ def _quantize_layers(tensors: TensorFiles) -> Iterator[dict[str, Tensor]]:
         yield {name: matrix.values, f"{layer}.weight_scale": matrix.scales[:, None]}
 
 
-def _write_shards(folder: Path, layers: Iterator[dict[str, Tensor]], shard_bytes: int) -> None:
-    """Writes safetensors files of about `shard_bytes`, and an index if there are several."""
+def _write_shards(folder: Path, layers: Iterator[dict[str, Tensor]]) -> None:
+    """Writes safetensors files of about `_SHARD_BYTES`, and an index if there are several."""
     shards: list[list[str]] = []
     pending: dict[str, Tensor] = {}
     size = total = 0
@@ -110,7 +103,7 @@ def _write_shards(folder: Path, layers: Iterator[dict[str, Tensor]], shard_bytes
 
     for layer in layers:
         added = sum(tensor.nbytes for tensor in layer.values())
-        if pending and size + added > shard_bytes:
+        if pending and size + added > _SHARD_BYTES:
             flush()
             size = 0
         pending |= layer

@@ -69,7 +69,7 @@ class FormatModule(Protocol):
 
 
 def refuse(what: str, error: type[StartupError] = StartupError) -> NoReturn:
-    """Rejects a checkpoint. With `NotNativeError`, the transformers back end may still load it."""
+    """Rejects a checkpoint. With `NotNativeError`, the transformers backend may still load it."""
     raise error(
         f"the checkpoint is quantised as {what}, which has no native code: serve one in FP8 "
         "(E4M3), or the unquantised one, which is quantised at load"

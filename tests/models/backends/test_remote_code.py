@@ -27,7 +27,7 @@ class Halved(transformers.LlamaForCausalLM):
         output.logits = output.logits / self.divisor
         return output
 """
-TOKENISER = """
+TOKENIZER = """
 import tokenizers, transformers
 
 class Quiet(transformers.TokenizersBackend):
@@ -116,10 +116,10 @@ def test_code_that_fails_gets_one_line(tmp_path, before, after, message):
     assert "\n" not in str(caught.value)
 
 
-def test_a_tokeniser_of_its_own_needs_the_flag_and_no_torch(tmp_path, tokenizer):
+def test_a_tokenizer_of_its_own_needs_the_flag_and_no_torch(tmp_path, tokenizer):
     remote_moe.save(tmp_path)
     tokenizer.save_pretrained(tmp_path)
-    (tmp_path / "quiet.py").write_text(TOKENISER)
+    (tmp_path / "quiet.py").write_text(TOKENIZER)
     own = {"tokenizer_class": "Quiet", "auto_map": {"AutoTokenizer": [None, "quiet.Quiet"]}}
     path = tmp_path / "tokenizer_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | own))

@@ -1,4 +1,4 @@
-"""The transformers back end, against transformers' own pass over a whole text."""
+"""The transformers backend, against transformers' own pass over a whole text."""
 
 import random
 import shutil
@@ -210,7 +210,7 @@ def test_a_model_that_mixes_tokens_outside_attention_gets_no_paged_attention(sav
     assert_matches(model, engine, *neighbours(5))
 
 
-def test_what_the_native_back_end_lacks_of_a_family_goes_to_transformers(tmp_path):
+def test_what_the_native_backend_lacks_of_a_family_goes_to_transformers(tmp_path):
     model = save_tiny(tmp_path, hidden_act="relu", dtype=torch.bfloat16)
     engine = engine_of(tmp_path)
     assert engine.runtime.backend == "transformers"

@@ -1,4 +1,4 @@
-"""`hf_overrides` merges into config.json on every back end, and a wrong key is named."""
+"""`hf_overrides` merges into config.json on every backend, and a wrong key is named."""
 
 import dataclasses
 import json

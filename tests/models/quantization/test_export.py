@@ -31,9 +31,12 @@ EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 
         *(FAMILIES[name] for name in ("gemma3", "phi3", "granite4-h")),
     ],
 )
-def test_transformers_and_octavo_read_the_same_model_from_it(tmp_path, family, changes):
+def test_transformers_and_octavo_read_the_same_model_from_it(
+    tmp_path, monkeypatch, family, changes
+):
+    monkeypatch.setattr("octavo.models.quantization.export._SHARD_BYTES", 100_000)
     model = save_tiny(tmp_path / "in", family, **changes)
-    export_fp8(ModelSource(str(tmp_path / "in")), tmp_path / "out", shard_bytes=100_000)
+    export_fp8(ModelSource(str(tmp_path / "in")), tmp_path / "out")
     assert len(list(tmp_path.glob("out/*.safetensors"))) > 1
     expected = read_back(tmp_path / "out", transformers.CompressedTensorsConfig(dequantize=True))
     assert 0.01 < relative_error(expected, logits(model), dim=1).median() < 0.2

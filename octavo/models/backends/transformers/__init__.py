@@ -1,1 +1,1 @@
-"""The transformers back end: any causal model that it loads, on our kernels where possible."""
+"""The transformers backend: any causal model that it loads, on our kernels where possible."""

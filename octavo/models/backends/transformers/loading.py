@@ -14,7 +14,7 @@ import torch
 import transformers
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
-from octavo.errors import StartupError, one_line
+from octavo.errors import StartupError, as_startup_error, one_line
 from octavo.models.hf_config.overrides import merge_overrides, read_config_json
 
 logger = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ def read_pretrained_config(folder: Path, overrides: Mapping[str, Any], remote_co
             f"neither octavo nor transformers {transformers.__version__} knows the model_type "
             f"{raw['model_type']!r}: a newer transformers may"
         )
-    with _as_startup_error("config.json"):
+    with _loading("config.json"):
         if overrides and not remote_code:
             config = _config_from(raw)
         else:
@@ -73,7 +73,7 @@ def load_pretrained(
         raise StartupError(f"neither octavo nor transformers knows the quantisation {method!r}")
     if bitsandbytes or method:
         options["device_map"] = {"": device}
-    with _as_startup_error("the model"):
+    with _loading("the model"):
         loaded = transformers.AutoModelForCausalLM.from_pretrained(
             folder,
             config=config,
@@ -118,11 +118,9 @@ def has_own_runtime(model: Any) -> bool:
 
 def start_own_runtime(model: Any) -> Any:
     """Starts the model's own FP8 runtime, and returns its report as JSON values."""
-    try:
+    with as_startup_error("the model's own FP8 runtime failed", Exception):
         model.set_coding_enabled(True)
         report = model.enable_fast_fp8_serving()
-    except Exception as error:  # it is the model's code
-        raise StartupError(f"the model's own FP8 runtime failed: {one_line(error)}") from error
     return _to_json(report)
 
 
@@ -166,7 +164,7 @@ def _restore_buffers(model: Any, dtype: torch.dtype) -> None:
     if not places:
         return
     no_weights = accelerate.init_empty_weights(include_buffers=False)
-    with _as_startup_error("the model's buffers"), no_weights:
+    with _loading("the model's buffers"), no_weights:
         rebuilt = type(model)._from_config(copy.deepcopy(model.config), dtype=dtype)
     fresh = dict(rebuilt.named_modules())
     for place, name in places:
@@ -212,7 +210,7 @@ def _to_json(value: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _as_startup_error(what: str) -> Iterator[None]:
+def _loading(what: str) -> Iterator[None]:
     """Turns a failure to load `what` into a one-line `StartupError`, and quiets transformers.
 
     It would otherwise also print a table of the tensors.
