@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
 
 import pydantic_core
-from pydantic import AliasChoices, BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Tag, ValidationError, model_validator
 
 from octavo.errors import RequestError, invalid_field
 
@@ -25,6 +25,8 @@ _LONE_SURROGATE = re.compile(
 
 # Fields that cannot be obeyed. Each maps to its neutral values, which ask for nothing and so pass.
 Unsupported = dict[str, tuple[object, ...]]
+# Annotates a union's first member, whose class's name would otherwise be in an error's `param`.
+UNNAMED = Tag("")
 
 
 class Schema(BaseModel):
@@ -106,7 +108,8 @@ def validate(schema: type[SchemaT], value: dict[str, Any]) -> SchemaT:
         return schema.model_validate(value)
     except ValidationError as error:
         problem = error.errors(include_input=False)[0]
-        parts = (f"[{p}]" if isinstance(p, int) else f".{p[:64]}" for p in problem["loc"])
+        path = (step for step in problem["loc"] if step != UNNAMED.tag)
+        parts = (f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in path)
         name, message = "".join(parts)[1:], problem["msg"].removeprefix("Value error, ")[:500]
         if problem["type"] == "model_type":
             message = "Input should be an object"

@@ -81,8 +81,7 @@ def _as_result_blocks(content: object) -> object:
     """Reads a tool's result, which may be any JSON. A part of no known type becomes text."""
     blocks: list[object] = []
     for part in placeholders.result_parts(content):
-        is_block = type_tag(part, _RESULT_TYPES) != "unknown"
-        blocks += [part] if is_block else _as_blocks(result_text(part))
+        blocks += [part] if type_tag(part, _RESULT_TYPES) else _as_blocks(result_text(part))
     return blocks
 
 

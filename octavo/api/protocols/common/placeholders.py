@@ -11,6 +11,8 @@ from typing import Annotated, Any, Union, get_args
 
 from pydantic import BaseModel, ConfigDict, Discriminator, GetPydanticSchema, Tag
 
+from octavo.api.body import UNNAMED
+
 TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _MEDIA_PARTS = "image_url", "audio_url", "video_url", "input_image", "input_audio", "input_file"
 _MEDIA = "image", "audio", "video"  # a tool's own JSON may have these types too
@@ -47,7 +49,7 @@ class Unknown(BaseModel):
         return f"[{self.type[:64]}{details}]"
 
 
-def by_type(default: str = "unknown") -> GetPydanticSchema:
+def by_type(default: str = UNNAMED.tag) -> GetPydanticSchema:
     """Annotates a union of schemas, so that an object's `type` decides which of them reads it.
 
     Each member names its types in the `Literal` of its `type` field. `Unknown` must be a member,
@@ -58,7 +60,7 @@ def by_type(default: str = "unknown") -> GetPydanticSchema:
         members = {
             tag: Annotated[member, Tag(tag)]
             for member in get_args(union)
-            for tag in get_args(member.model_fields["type"].annotation) or ["unknown"]
+            for tag in get_args(member.model_fields["type"].annotation) or [UNNAMED.tag]
         }
         choose = Discriminator(lambda value: type_tag(value, members, default))
         return handler.generate_schema(Annotated[Union[*members.values()], choose])
@@ -66,12 +68,12 @@ def by_type(default: str = "unknown") -> GetPydanticSchema:
     return GetPydanticSchema(tagged)
 
 
-def type_tag(value: Any, known: Collection[str], default: str = "unknown") -> str:
-    """Returns an object's `type` if it is `known`, `default` if it has none, or else "unknown"."""
+def type_tag(value: Any, known: Collection[str], default: str = UNNAMED.tag) -> str:
+    """Returns an object's `type` if it is `known`, `default` if it has none, or else no tag."""
     kind = value.get("type") if isinstance(value, dict) else None
     if kind is None:
         return default
-    return kind if isinstance(kind, str) and kind in known else "unknown"
+    return kind if isinstance(kind, str) and kind in known else UNNAMED.tag
 
 
 def omitted(kind: str) -> str:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ModelWrapValidatorHandler, PrivateAttr, model_validator
 
-from octavo.api.body import Schema, without_nulls
+from octavo.api.body import UNNAMED, Schema, without_nulls
 from octavo.api.protocols.common import field_types
 from octavo.api.protocols.common.tools import CUSTOM_INPUT, choose_tools, tool_spec
 from octavo.errors import invalid_field
@@ -167,7 +167,7 @@ class ToolFields(Schema):
     parallel_tool_calls: bool = True
     # OpenAI's older spelling of the first two. The answer then has one `function_call`.
     functions: field_types.ToolList[Function] = []
-    function_call: Name | Literal["none", "auto"] = "auto"
+    function_call: Annotated[Name, UNNAMED] | Literal["none", "auto"] = "auto"
 
     @property
     def custom_tools(self) -> set[str]:

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag
+from pydantic import BeforeValidator, Field
 
-from octavo.api.body import Schema, without_nulls
+from octavo.api.body import UNNAMED, Schema, without_nulls
 from octavo.api.protocols.common import placeholders
 from octavo.api.protocols.common.field_types import FailFastList, JsonObject, ToolList
 from octavo.api.protocols.common.placeholders import Unknown, result_text
@@ -16,28 +16,21 @@ from octavo.api.protocols.responses.tools import Definition, ToolSet, ToolUpdate
 from octavo.errors import invalid_field
 from octavo.tokenizer.types import Json
 
-_TEXT_TYPES = {"text", "input_text", "output_text", "summary_text", "reasoning_text"}
-
 
 class TextPart(Schema):
     """A part of an item's content that is text, of any of the API's text types."""
 
-    ignored = frozenset({"type", "annotations", "logprobs", "parsed", "prompt_cache_breakpoint"})
+    ignored = frozenset({"annotations", "logprobs", "parsed", "prompt_cache_breakpoint"})
 
+    type: Literal["text", "input_text", "output_text", "summary_text", "reasoning_text"] = "text"
     text: str
 
 
 class RefusalPart(Schema):
     """A past refusal, which the model reads as text."""
 
-    ignored = frozenset({"type"})
-
+    type: Literal["refusal"]
     text: str = Field(alias="refusal")
-
-
-def _part_tag(part: Any) -> str:
-    tag = placeholders.type_tag(part, _TEXT_TYPES | {"refusal"}, default="text")
-    return "text" if tag in _TEXT_TYPES else tag
 
 
 def _as_parts(content: object) -> object:
@@ -47,12 +40,8 @@ def _as_parts(content: object) -> object:
     return [content] if isinstance(content, dict) else content
 
 
-_Part = (
-    Annotated[TextPart, Tag("text")]
-    | Annotated[RefusalPart, Tag("refusal")]
-    | Annotated[Unknown, Tag("unknown")]
-)
-_PartList = FailFastList[Annotated[_Part, Discriminator(_part_tag)]]
+_Part = TextPart | RefusalPart | Unknown
+_PartList = FailFastList[Annotated[_Part, placeholders.by_type(default="text")]]
 Parts = Annotated[_PartList, BeforeValidator(_as_parts, str | _PartList)]
 
 
@@ -100,7 +89,7 @@ class FunctionCall(CallItem):
     type: Literal["function_call"]
     name: str
     namespace: str | None = None
-    arguments: str | JsonObject = ""
+    arguments: Annotated[str, UNNAMED] | JsonObject = ""
 
 
 class CustomCall(CallItem):
@@ -116,7 +105,7 @@ class SearchCall(CallItem):
     """A past call of the tool search."""
 
     type: Literal["tool_search_call"]
-    arguments: str | JsonObject = ""
+    arguments: Annotated[str, UNNAMED] | JsonObject = ""
 
 
 class CallOutput(CallItem):
