@@ -11,9 +11,8 @@ import json
 import secrets
 import time
 import urllib.parse
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import aiohttp
@@ -29,11 +28,13 @@ from octavo.api.errors import HttpError, error_response, status_of
 from octavo.api.middleware.auth import AuthenticationMiddleware
 from octavo.api.middleware.body_limit import BodyLimitMiddleware
 from octavo.api.middleware.drain import Drain
+from octavo.api.scope import path_of
 from octavo.api.streaming import ScopedResponse
 from octavo.config.api_keys import KeyStore
 from octavo.config.settings import Settings
 from octavo.errors import DeadlineError, RequestError, invalid_field, one_line
 from octavo.routing.policies import LocalRoutingTable, Policy, PolicyName, read_route
+from octavo.tokenizer.types import Json
 
 _PATHS = "/v1/chat/completions", "/v1/completions", "/generate"
 _PROMPT_FIELDS = "messages", "prompt", "text", "input_ids"
@@ -63,11 +64,12 @@ class _WorkerPool:
 
     def __init__(self, name: str, urls: list[str], policy: PolicyName) -> None:
         self.name, self.urls = name, urls
-        self._open: collections.Counter[str] = collections.Counter()
+        # Each worker's open requests, for the policies that go by load.
+        self.load: collections.Counter[str] = collections.Counter()
         self._avoid_until: dict[str, float] = {}
-        self._policy = Policy(policy, LocalRoutingTable(len(urls)), self._open.__getitem__)
+        self._policy = Policy(policy, LocalRoutingTable(len(urls)), self.load.__getitem__)
 
-    async def choose(self, headers: Mapping[str, str], body: dict[str, Any]) -> str:
+    async def choose(self, headers: Mapping[str, str], body: Json) -> str:
         """Picks a worker's URL. One that failed lately is left out, unless all did."""
         usable = [url for url in self.urls if self._avoid_until.get(url, 0) < time.monotonic()]
         prompt = next((body[key] for key in _PROMPT_FIELDS if body.get(key)), "")
@@ -75,7 +77,7 @@ class _WorkerPool:
             self.urls, usable or self.urls, read_route(headers), lambda: json.dumps(prompt).encode()
         )
 
-    def body(self, given: dict[str, Any]) -> dict[str, Any]:
+    def body(self, given: Json) -> Json:
         """Returns the body for this pool: without `smg_*` fields, and with its own priority."""
         body = {key: value for key, value in given.items() if not key.startswith("smg_")}
         field = f"smg_{self.name}_priority"
@@ -84,15 +86,6 @@ class _WorkerPool:
                 raise invalid_field(field, "Input should be an integer")
             body["priority"] = priority
         return body
-
-    @contextlib.contextmanager
-    def busy(self, url: str) -> Iterator[None]:
-        """Counts a request as open on the worker, for the policies that go by load."""
-        self._open[url] += 1
-        try:
-            yield
-        finally:
-            self._open[url] -= 1
 
     def failure(self, url: str, cause: BaseException | str) -> RequestError:
         """Starts the worker's cooldown, and returns the 502 to raise."""
@@ -130,7 +123,7 @@ class SglangProxy:
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
             cookie_jar=aiohttp.DummyCookieJar(),
         )
-        routes = [Route(p, partial(self._generate, p), methods=["POST"]) for p in _PATHS]
+        routes = [Route(path, self._generate, methods=["POST"]) for path in _PATHS]
         routes += [Route("/v1/models", self._models), Route("/health", self._health)]
         routes += [Route("/health_generate", self._health_generate)]
         handlers: Any = {RequestError: lambda request, error: error_response(request.scope, error)}
@@ -143,14 +136,12 @@ class SglangProxy:
             return JSONResponse({"status": "draining"}, 503)
         return JSONResponse({"status": "ok"})
 
-    async def _generate(self, path: str, request: Request) -> Response:
+    async def _generate(self, request: Request) -> Response:
         body = read_json(await request.body())
-        return ScopedResponse(lambda: self._with_retries(path, request.headers, body))
+        return ScopedResponse(lambda: self._with_retries(request, body))
 
     @contextlib.asynccontextmanager
-    async def _with_retries(
-        self, path: str, headers: Mapping[str, str], body: dict[str, Any]
-    ) -> AsyncIterator[Response]:
+    async def _with_retries(self, request: Request, body: Json) -> AsyncIterator[Response]:
         """Gives the response, and tries another pair of workers if one of a pair fails.
 
         Leaving an attempt closes both its connections, on which the workers free their KV blocks.
@@ -159,7 +150,7 @@ class SglangProxy:
         for retries_left in reversed(range(_ATTEMPTS)):
             async with contextlib.AsyncExitStack() as stack:
                 try:
-                    response, prefill = await self._attempt(stack, path, headers, body, deadline)
+                    response, prefill = await self._attempt(stack, request, body, deadline)
                 except RequestError as error:
                     if status_of(error) == 502 and retries_left:
                         continue
@@ -169,30 +160,25 @@ class SglangProxy:
                 return
 
     async def _attempt(
-        self,
-        stack: contextlib.AsyncExitStack,
-        path: str,
-        headers: Mapping[str, str],
-        given: dict[str, Any],
-        deadline: float,
+        self, stack: contextlib.AsyncExitStack, request: Request, given: Json, deadline: float
     ) -> tuple[Response, asyncio.Task[Response]]:
         """Calls one pair of workers. Returns the client's response and the prefill call's task."""
         pools = self._prefill, self._decode
         bodies = [pool.body(given) for pool in pools]
-        urls = [await pool.choose(headers, given) for pool in pools]
+        urls = [await pool.choose(request.headers, given) for pool in pools]
         bootstrap = {
             "bootstrap_host": urllib.parse.urlsplit(urls[0]).hostname,
             "bootstrap_port": self._workers.prefill[urls[0]],
             "bootstrap_room": secrets.randbits(63),
         }
 
-        async def call(pool: _WorkerPool, url: str, body: dict[str, Any]) -> Response:
+        async def call(pool: _WorkerPool, url: str, body: Json) -> Response:
             left = max(deadline - time.monotonic(), 0.001)
             try:
                 post = self.session.post(
-                    url + path,
+                    url + path_of(request.scope),
                     json=body | bootstrap,
-                    headers=_forwarded_headers(headers),
+                    headers=_forwarded_headers(request.headers),
                     allow_redirects=False,
                     timeout=aiohttp.ClientTimeout(total=left, sock_connect=_CONNECT_SECONDS),
                 )
@@ -211,7 +197,8 @@ class SglangProxy:
 
         prefill, decode = calls = list(map(asyncio.create_task, map(call, pools, urls, bodies)))
         for pool, url, task in zip(pools, urls, calls, strict=True):
-            stack.enter_context(pool.busy(url))
+            pool.load[url] += 1
+            stack.callback(pool.load.subtract, [url])
             stack.callback(task.cancel)
             # Retrieves the exception, so that asyncio does not log one that nobody awaits.
             task.add_done_callback(lambda task: task.cancelled() or task.exception())
@@ -232,20 +219,17 @@ class SglangProxy:
     async def _health_generate(self, request: Request) -> Response:
         """Asks every worker's own /health_generate, and reports those that fail."""
 
-        async def check(url: str) -> str | None:
+        async def check(pool: str, index: int, url: str) -> Json:
             try:
                 status = (await self._get(f"{url}/health_generate", request)).status_code
-            except (aiohttp.ClientError, TimeoutError) as error:
-                return one_line(error)
-            return None if status == 200 else f"status {status}"
+                error = None if status == 200 else f"status {status}"
+            except (aiohttp.ClientError, TimeoutError) as cause:
+                error = one_line(cause)
+            return {"pool": pool, "index": index, "id": url, "error": error}
 
         pools = self._prefill, self._decode
-        workers = [(pool.name, *entry) for pool in pools for entry in enumerate(pool.urls)]
-        errors = await asyncio.gather(*(check(url) for _, _, url in workers))
-        replicas = [
-            {"pool": pool, "index": index, "id": url, "error": error}
-            for (pool, index, url), error in zip(workers, errors, strict=True)
-        ]
+        checks = (check(pool.name, *each) for pool in pools for each in enumerate(pool.urls))
+        replicas = await asyncio.gather(*checks)
         failed = [replica["id"] for replica in replicas if replica["error"]]
         report = {"status": "failed" if failed else "ok", "failed": failed, "replicas": replicas}
         return JSONResponse(report, 503 if failed else 200)
