@@ -1,7 +1,5 @@
 """Builds the FastAPI application: its routes, its middleware and its error handlers."""
 
-from collections.abc import Awaitable, Callable
-
 from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -13,7 +11,7 @@ from octavo.api.middleware.auth import AuthenticationMiddleware
 from octavo.api.middleware.body_limit import BodyLimitMiddleware
 from octavo.api.middleware.drain import Drain
 from octavo.api.middleware.request_logging import RequestLoggingMiddleware
-from octavo.api.routes.inference import MODEL_PATHS, add_inference_routes
+from octavo.api.routes.inference import MODEL_PATHS, CancelAnywhere, add_inference_routes
 from octavo.api.routes.observability import Observability, add_observability_routes
 from octavo.api.routes.status import add_status_routes
 from octavo.config.api_keys import KeyStore
@@ -26,14 +24,11 @@ def create_app(
     registry: ModelRegistry,
     observability: Observability,
     settings: Settings,
-    cancel_anywhere: Callable[[str, str | None], Awaitable[bool]],
+    cancel_anywhere: CancelAnywhere,
     keys: KeyStore,
     drain: Drain,
 ) -> FastAPI:
-    """Builds an ingress's application.
-
-    `cancel_anywhere(request_id, tenant)` aborts a request on whichever ingress owns it.
-    """
+    """Builds an ingress's application."""
     # The documentation pages would load their scripts from another host.
     app = FastAPI(title="octavo", version=octavo.__version__, docs_url=None, redoc_url=None)
     add_inference_routes(app, registry, cancel_anywhere)

@@ -113,7 +113,7 @@ def validate(schema: type[SchemaT], value: dict[str, Any]) -> SchemaT:
         name, message = "".join(parts)[1:], problem["msg"].removeprefix("Value error, ")[:500]
         if problem["type"] == "model_type":
             message = "Input should be an object"
-        raise RequestError(f"{name}: {message}", name) from None
+        raise invalid_field(name, message) from None
 
 
 def not_supported(field: str, neutral: tuple[object, ...] = ()) -> RequestError:

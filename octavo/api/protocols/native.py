@@ -2,6 +2,7 @@
 
 import re
 import time
+from typing import ClassVar
 
 from octavo.api.protocols.common.field_types import NOT_BOOL, Messages, Positive
 from octavo.api.protocols.common.generation import GenerationBody, SamplingFields
@@ -31,9 +32,7 @@ class PlainChatBody(GenerationBody, SamplingFields):
 class StreamedChatBody(PlainChatBody):
     """The body of /chat/stream."""
 
-    @property
-    def streamed(self) -> bool:
-        return True
+    streamed: ClassVar[bool] = True
 
 
 class PlainChatWriter(Writer[PlainChatBody]):

@@ -113,17 +113,16 @@ class SglangBody(GenerationBody):
                 raise invalid_field(name, f"there are {len(values)}, for {len(prompts)} prompts")
             return values * (len(prompts) // len(values))
 
-        rows = zip(
+        requests = map(
+            SglangSampling.translate,
             spread("sampling_params", self.sampling_params),
             prompts,
             spread("rid", self.rid or [None]),
             spread("cache_salt", self.cache_salt),
             spread("extra_key", self.extra_key),
-            strict=True,
+            [self.priority] * len(prompts),
         )
-        return check_totals(
-            [each.translate(p, rid, salt, key, self.priority) for each, p, rid, salt, key in rows]
-        )
+        return check_totals(list(requests))
 
 
 class SglangWriter(Writer[SglangBody]):

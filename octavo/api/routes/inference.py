@@ -34,6 +34,8 @@ from octavo.routing.policies import read_route
 T = TypeVar("T")
 Found = TypeVar("Found")
 Endpoint = Callable[[Request], Awaitable[Response]]
+# Aborts a request, by its id and its tenant, on whichever ingress owns it.
+CancelAnywhere = Callable[[str, str | None], Awaitable[bool]]
 Writers = dict[type[GenerationBody], type[Writer[Any]]]
 _LARGE_BODY = 32 << 10  # bytes from which a body is parsed in a thread, off the event loop
 _MAX_UNSTREAMED_VECTORS = 16
@@ -54,9 +56,7 @@ MODEL_PATHS = {*GENERATION_ROUTES, "/v1/embeddings"}
 
 
 def add_inference_routes(
-    app: FastAPI,
-    registry: ModelRegistry,
-    cancel_anywhere: Callable[[str, str | None], Awaitable[bool]],
+    app: FastAPI, registry: ModelRegistry, cancel_anywhere: CancelAnywhere
 ) -> None:
     """Adds the routes, and their schemas to /openapi.json."""
     described: list[type[Schema]] = []

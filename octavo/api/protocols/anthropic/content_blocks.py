@@ -80,7 +80,7 @@ _ResultList = FailFastList[Annotated[_ResultBlock, placeholders.by_type()]]
 def _as_result_blocks(content: object) -> object:
     """Reads a tool's result, which may be any JSON. A part of no known type becomes text."""
     blocks: list[object] = []
-    for part in placeholders.result_parts(content):
+    for part in placeholders.parts_of(content):
         blocks += [part] if type_tag(part, _RESULT_TYPES) else _as_blocks(result_text(part))
     return blocks
 

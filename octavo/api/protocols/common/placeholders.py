@@ -86,15 +86,15 @@ def unreadable_reason(kind: str) -> str:
     return f"a part of type {kind[:32]!r} is not supported: this model reads text"
 
 
-def result_parts(result: Any) -> list[Any]:
-    """Splits a tool's result into parts. Only a list of strings and objects has several."""
-    several = isinstance(result, list) and all(isinstance(part, str | dict) for part in result)
-    return result if several else [result]
+def parts_of(content: Any) -> list[Any]:
+    """Splits a message's or a result's content. Only a list of strings and objects has several."""
+    several = isinstance(content, list) and all(isinstance(part, str | dict) for part in content)
+    return content if several else [content]
 
 
 def result_text(result: Any) -> str:
     """Returns a tool's result as text: for each part its text, a note for media, or its JSON."""
-    return "" if result is None else "\n".join(map(_part_text, result_parts(result)))
+    return "" if result is None else "\n".join(map(_part_text, parts_of(result)))
 
 
 def type_of(part: dict[str, Any]) -> str | None:

@@ -23,6 +23,7 @@ _REASONING_TYPES |= {"thinking", "redacted_thinking"}  # Anthropic's
 _REASONING_KEYS = "thinking", "reasoning", "text", "content", "summary"
 _CALL_TYPES = "tool_use", "tool_call", "function_call"
 _DOCUMENT_TYPES = "file", "document"  # which may come as their text
+_BAD_CONTENT = "Input should be a string, or a list of parts that each have a type"
 _CONTENT_SCHEMA = TypeAdapter(str | list[Json]).json_schema()  # the usual forms, for OpenAPI
 
 
@@ -36,17 +37,15 @@ class SortedContent:
     results: list[Json] = field(default_factory=list)  # messages of the role `tool`
     unreadable: list[str] = field(default_factory=list)  # the types of parts that became notes
 
-    def add(self, part: Any) -> None:
+    def add(self, content: Any) -> None:
         """Adds a string, a part or a list of those."""
-        if isinstance(part, list) and all(isinstance(each, str | dict) for each in part):
-            for each in part:
-                self.add(each)
-        elif isinstance(part, str):
-            self.texts.append(part)
-        elif isinstance(part, dict) and (kind := placeholders.type_of(part)):
-            self._add_part(kind, part)
-        else:
-            raise ValueError("Input should be a string, or a list of parts that each have a type")
+        for part in placeholders.parts_of(content):
+            if isinstance(part, str):
+                self.texts.append(part)
+            elif isinstance(part, dict) and (kind := placeholders.type_of(part)):
+                self._add_part(kind, part)
+            else:
+                raise ValueError(_BAD_CONTENT)
 
     def add_note(self, part: Json) -> None:
         """Adds a placeholder for a part that the model cannot read."""
@@ -55,6 +54,7 @@ class SortedContent:
 
     def _add_part(self, kind: str, part: Json) -> None:
         key = placeholders.TEXT_KEYS.get(kind, "text")
+        is_readable_document = kind in _DOCUMENT_TYPES and part.get("text")
         if kind in _REASONING_TYPES:
             self.reasoning.append(_reasoning_text(part))
         elif kind in _CALL_TYPES:
@@ -65,9 +65,7 @@ class SortedContent:
             text = "Error: " if part.get("is_error") else ""
             text += placeholders.result_text(part.get("content"))
             self.results.append(tool_result(str(part.get("tool_use_id", "")), text))
-        elif kind in placeholders.MEDIA_TYPES and not (
-            kind in _DOCUMENT_TYPES and part.get("text")
-        ):
+        elif kind in placeholders.MEDIA_TYPES and not is_readable_document:
             self.add_note({"type": kind})
         elif isinstance(own := part.get(key, placeholders.resource_text(part)), str):
             self.texts.append(own)

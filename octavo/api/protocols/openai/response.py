@@ -107,7 +107,8 @@ class ChatWriter(CompletionWriter):
         super().__init__(body, generation)
         self._blocks: list[Blocks] = []  # of the choices that have begun
         self._unsent_ids: dict[int, list[int]] = {}  # by choice
-        self._custom_tools, self._as_function_call = body.custom_tools, bool(body.functions)
+        self._custom_tools = {tool.custom.name for tool in body.tools if tool.custom}
+        self._as_function_call = bool(body.functions)
 
     def stream_delta(self, delta: Delta) -> str:
         written = ""
@@ -169,18 +170,16 @@ class ChatWriter(CompletionWriter):
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         envelope = super()._envelope(kind, choices)
-        if (
-            self.body.return_token_ids and not self._blocks
-        ):  # the whole answer, or a stream's first chunk
+        # No choice has begun in a whole response, or in a stream's first chunk.
+        if self.body.return_token_ids and not self._blocks:
             envelope["prompt_token_ids"] = self.generation.prompt_ids[0]
         return envelope
 
     def _call(self, block: Block) -> Json:
+        kind, given = "function", {"arguments": block.text}
         if block.name in self._custom_tools:
-            custom = {"name": block.name, "input": read_arguments(block.text).get(CUSTOM_INPUT, "")}
-            return {"id": f"call_{block.id}", "type": "custom", "custom": custom}
-        function = {"name": block.name, "arguments": block.text}
-        return {"id": f"call_{block.id}", "type": "function", "function": function}
+            kind, given = "custom", {"input": read_arguments(block.text).get(CUSTOM_INPUT, "")}
+        return {"id": f"call_{block.id}", "type": kind, kind: {"name": block.name} | given}
 
     def _calls(self, calls: list[Json]) -> Json:
         """Returns a message's field for these calls, in the form that the request used."""

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ModelWrapValidatorHandler, PrivateAttr, model_validator
+from pydantic import BeforeValidator, Field, ModelWrapValidatorHandler, PrivateAttr, model_validator
 
 from octavo.api.body import UNNAMED, Schema, without_nulls
 from octavo.api.protocols.common import field_types
@@ -149,30 +149,21 @@ class ToolChoice(AllowedTools, NamedTool):
         return choose_tools([] if only_hosted else specs, allowed.mode, names or None, parallel)
 
 
-def mode_as_object(mode: str) -> Json:
-    """Rewrites a `tool_choice` such as "auto" as the equivalent object."""
-    return {"type": "allowed_tools", "mode": mode}
-
-
-ToolChoiceOrMode = Annotated[
-    ToolChoice, field_types.from_string(mode_as_object, field_types.ToolMode | ToolChoice)
-]
+def or_mode(choice: type[Schema]) -> BeforeValidator:
+    """Lets a `tool_choice` such as "auto" stand for the equivalent object."""
+    accepted = field_types.ToolMode | choice
+    return field_types.from_string(lambda mode: {"type": "allowed_tools", "mode": mode}, accepted)
 
 
 class ToolFields(Schema):
     """The fields of a chat request that are about tools."""
 
     tools: field_types.ToolList[Tool] = []
-    tool_choice: ToolChoiceOrMode = ToolChoice(type="allowed_tools")
+    tool_choice: Annotated[ToolChoice, or_mode(ToolChoice)] = ToolChoice(type="allowed_tools")
     parallel_tool_calls: bool = True
     # OpenAI's older spelling of the first two. The answer then has one `function_call`.
     functions: field_types.ToolList[Function] = []
     function_call: Annotated[Name, UNNAMED] | Literal["none", "auto"] = "auto"
-
-    @property
-    def custom_tools(self) -> set[str]:
-        """The names of the tools that take free text."""
-        return {tool.custom.name for tool in self.tools if tool.custom}
 
     def resolve_tools(self) -> Tools | None:
         """Returns the tools that the model may call, or None."""

@@ -1,6 +1,5 @@
 """The output items of /v1/responses. Each kind gives its JSON, and the events that stream it."""
 
-import abc
 import bisect
 
 from octavo.api.body import without_nulls
@@ -14,22 +13,23 @@ from octavo.tokenizer.types import Json
 Event = tuple[str, Json]  # its type without `response.`, and its own fields
 
 
-class OutputItem(abc.ABC):
+class OutputItem:
     """One output item: a view of a block of the answer, which may still grow."""
 
-    id_prefix: str  # of the id
+    id_prefix: str
+    emptied: tuple[str, ...] = ()  # the lists that are empty in its announcement
 
     def __init__(self, block: Block) -> None:
         self.block, self.id = block, f"{self.id_prefix}_{block.id}"
         self.status = "in_progress"
 
     def json(self) -> Json:
-        """Returns the item as it is so far."""
-        return {"id": self.id, "status": self.status} | self._fields()
+        """Returns the item as it is so far. Each kind adds its own fields."""
+        return {"id": self.id, "status": self.status}
 
     def empty_json(self) -> Json:
         """Returns the item as it is announced, before any of its events."""
-        return self.json()
+        return self.json() | {name: [] for name in self.emptied}
 
     def opened(self) -> list[Event]:
         """Returns the events that follow the item's announcement."""
@@ -43,15 +43,12 @@ class OutputItem(abc.ABC):
         """Returns the events that come before the item's `output_item.done`."""
         return []
 
-    @abc.abstractmethod
-    def _fields(self) -> Json:
-        """Returns the item's fields other than its id and its status."""
-
 
 class MessageItem(OutputItem):
     """The answer's text, with its logprobs."""
 
     id_prefix = "msg"
+    emptied = ("content",)
 
     def __init__(self, block: Block, logprobs: list[TokenLogprob], reasoning_tokens: int) -> None:
         """`logprobs` has those of the whole answer so far, and the writer appends to it."""
@@ -59,9 +56,6 @@ class MessageItem(OutputItem):
         self._all_logprobs = logprobs
         self._first, self._start = _start_of_text(logprobs, reasoning_tokens)
         self._sent_tokens, self._sent_characters = self._first, 0
-
-    def empty_json(self) -> Json:
-        return self.json() | {"content": []}
 
     def opened(self) -> list[Event]:
         part: Json = self._part() | {"logprobs": []}
@@ -79,8 +73,8 @@ class MessageItem(OutputItem):
         done = {"content_index": 0, "part": part}
         return [("output_text.done", whole), ("content_part.done", done)]
 
-    def _fields(self) -> Json:
-        return {"type": "message", "role": "assistant", "content": [self._part()]}
+    def json(self) -> Json:
+        return super().json() | {"type": "message", "role": "assistant", "content": [self._part()]}
 
     def _part(self) -> Json:
         extras = {"annotations": [], "logprobs": self._logprobs(self._first, len(self.block.text))}
@@ -111,9 +105,7 @@ class ReasoningItem(OutputItem):
     """
 
     id_prefix = "rs"
-
-    def empty_json(self) -> Json:
-        return self.json() | {"summary": [], "content": []}
+    emptied = "summary", "content"
 
     def opened(self) -> list[Event]:
         return [("reasoning_summary_part.added", {"summary_index": 0, "part": self._part()})]
@@ -127,9 +119,9 @@ class ReasoningItem(OutputItem):
             ("reasoning_summary_part.done", {"summary_index": 0, "part": self._part()}),
         ]
 
-    def _fields(self) -> Json:
+    def json(self) -> Json:
         content = [{"type": "reasoning_text", "text": self.block.text}]
-        return {"type": "reasoning", "summary": [self._part()], "content": content}
+        return super().json() | {"type": "reasoning", "summary": [self._part()], "content": content}
 
     def _part(self) -> Json:
         return {"type": "summary_text", "text": self.block.text}
@@ -156,9 +148,9 @@ class FunctionCall(Call):
         whole = {"name": self._names["name"], "arguments": self.block.text}
         return [("function_call_arguments.done", whole)]
 
-    def _fields(self) -> Json:
+    def json(self) -> Json:
         call = {"call_id": self._call_id, "arguments": self.block.text}
-        return {"type": "function_call"} | self._names | call
+        return super().json() | {"type": "function_call"} | self._names | call
 
 
 class CustomCall(Call):
@@ -181,9 +173,9 @@ class CustomCall(Call):
         self._sent += len(new)
         return [("custom_tool_call_input.delta", {"delta": new})] if new else []
 
-    def _fields(self) -> Json:
+    def json(self) -> Json:
         call = {"call_id": self._call_id, "input": self._input()}
-        return {"type": "custom_tool_call"} | self._names | call
+        return super().json() | {"type": "custom_tool_call"} | self._names | call
 
     def _input(self) -> str:
         return str(read_arguments(self.block.text).get(CUSTOM_INPUT, ""))
@@ -194,9 +186,9 @@ class SearchCall(Call):
 
     id_prefix = "tsc"
 
-    def _fields(self) -> Json:
+    def json(self) -> Json:
         call = {"call_id": self._call_id, "arguments": read_arguments(self.block.text)}
-        return {"type": "tool_search_call", "execution": "client"} | call
+        return super().json() | {"type": "tool_search_call", "execution": "client"} | call
 
 
 CALL_ITEMS: dict[str, type[Call]] = {

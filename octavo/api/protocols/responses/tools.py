@@ -14,7 +14,7 @@ from octavo.api.protocols.common.tools import (
     hosted_tool_required,
     tool_spec,
 )
-from octavo.api.protocols.openai.tools import CustomTool, Function, NamedTool, mode_as_object
+from octavo.api.protocols.openai.tools import CustomTool, Function, NamedTool, or_mode
 from octavo.errors import invalid_field
 from octavo.tokenizer.types import Json, Tools
 
@@ -80,10 +80,7 @@ class ResponsesToolChoice(Reference):
     tools: Annotated[field_types.ToolList[Reference], Field(min_length=1)] | None = None
 
 
-ToolChoiceOrMode = Annotated[
-    ResponsesToolChoice,
-    field_types.from_string(mode_as_object, field_types.ToolMode | ResponsesToolChoice),
-]
+ToolChoiceOrMode = Annotated[ResponsesToolChoice, or_mode(ResponsesToolChoice)]
 
 
 class Addition(Schema):
