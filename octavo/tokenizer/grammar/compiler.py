@@ -17,15 +17,14 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from octavo.errors import RequestError, one_line
 from octavo.tokenizer.chat_formats import ToolCallFormat, XmlArguments
-from octavo.tokenizer.grammar import key_order, schemas, subschemas, xml_parameters, xml_values
+from octavo.tokenizer.grammar import key_order, schemas, subschemas, xml_parameters
 from octavo.tokenizer.grammar.lark_rules import Member, literal, permutation
 from octavo.tokenizer.types import Json, OutputSyntax, StructuredOutput, Tools, ValueEncoding
 
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 _ANY_OBJECT = {"type": "object"}
 # Keywords that XML calls cannot enforce when they stand at the top of a tool's schema.
-_BEYOND_XML = {"anyOf", "oneOf", "allOf", "$ref", "const", "enum", "patternProperties"}
-_BEYOND_XML |= {"minProperties", "maxProperties"}
+_BEYOND_XML = {*schemas.COMBINATORS, *key_order.LEAF_KEYWORDS, "minProperties", "maxProperties"}
 _TAIL_CHARACTERS = 24  # of prose after the last call: enough for the first token of any
 _STEPS_PER_CHECK = 5  # of the `key_order.Budget`, for compiling a small schema
 _LIMITS = LLParserLimits(verbose_errors=False)
@@ -156,9 +155,7 @@ class _GrammarBuilder:
     def _structured_output(self, output: StructuredOutput) -> str:
         if output.kind != "json":
             return self._subgrammar(_non_json_grammar(output))
-        schema = schemas.narrowed(output.source)
-        if output.lenient:
-            schema = schemas.without_patterns(schema, _is_unsupported_pattern)
+        schema = _prepared(output.source, output.lenient)
         _validated([schemas.as_grammar(schema, output.lenient)], output.field)
         return self._json(schema, output.lenient, output.strict)
 
@@ -169,9 +166,7 @@ class _GrammarBuilder:
         schema = (function.get("parameters") or _NO_PARAMETERS) | {"type": "object"}
         if schema.get("properties") == {} and not schema.get("required"):
             schema = {"additionalProperties": False} | schema
-        schema = schemas.narrowed(schema)
-        if not strict:
-            schema = schemas.without_patterns(schema, _is_unsupported_pattern)
+        schema = _prepared(schema, lenient=not strict)
         error = _error_in(schemas.as_grammar(schema, not strict))
         if error and not must_enforce:  # one tool server's mistake must not fail every turn
             schema, error = _ANY_OBJECT, ""
@@ -216,7 +211,7 @@ class _GrammarBuilder:
 
         def value(key: str | None, node: Json | bool) -> str:
             node = node if isinstance(node, dict) else {"type": "string"}
-            encoding, strings = xml_values.encoding_of(node, root)
+            encoding, strings = xml_parameters.encoding_of(node, root)
             self.encodings[tool, key] = encoding
             end, separator = literal(xml.after_value), literal(xml.separator)
             if encoding != "json":
@@ -230,7 +225,7 @@ class _GrammarBuilder:
         parameters = [
             Member(f"{heads[key]} {value(key, node)}", key in required)
             for key, node in listed.items()
-            if xml_values.is_satisfiable(node) and xml.after_key not in key
+            if xml_parameters.is_satisfiable(node) and xml.after_key not in key
         ]
         name, extra = f"parameters{len(self._rules)}", None
         if others is not False:
@@ -247,7 +242,7 @@ class _GrammarBuilder:
         """Allows a string without quotes that fits one of the schemas, and the tag after it."""
         name = f"value{len(self._rules)}"
         choices = ['"null"'] if nullable else []
-        for conditions in map(xml_values.conditions_on, strings):
+        for conditions in map(xml_parameters.conditions_on, strings):
             every = [*conditions, f"~(ANY {end} ANY)"] if conditions else ["ANY"]
             choices.append(" & ".join(f"({each})" for each in every))
         self._rules.append(f"{name.upper()}: {' | '.join(choices)}")
@@ -272,6 +267,12 @@ def _non_json_grammar(output: StructuredOutput) -> Json:
     except Exception as error:  # llguidance's converter raises plain Exception
         message = f"{output.field} is neither GBNF nor Lark: {one_line(error)[:500]}"
         raise RequestError(message, output.field, "invalid_grammar") from error
+
+
+def _prepared(schema: Json, lenient: bool) -> Json:
+    """Narrows a client's schema. A lenient one also loses the patterns that llguidance refuses."""
+    schema = schemas.narrowed(schema)
+    return schemas.without_patterns(schema, _is_unsupported_pattern) if lenient else schema
 
 
 def _is_unsupported_pattern(pattern: str) -> bool:

@@ -19,15 +19,9 @@ _CHARACTERS_PER_STEP = 20  # of the definitions that are copied into a leaf
 _MAX_OPEN_RULES, _RULES_PER_OBJECT = 1800, 4
 _MAX_NESTING, _MAX_REPEATS = 16, 2**31 - 1  # of brackets in a Lark rule, and in its {n,m}
 _TYPES = "object", "array", "string", "number", "boolean", "null"
-_LEAF_KEYWORDS = {"const", "enum", "patternProperties"}  # a schema with one of these is a leaf
+LEAF_KEYWORDS = {"const", "enum", "patternProperties"}  # a schema with one of these is a leaf
 # The keywords that hold the schemas of an object's or an array's contents.
-_CONTENT_KEYWORDS = {
-    "properties",
-    "additionalProperties",
-    "items",
-    "prefixItems",
-    "additionalItems",
-}
+_CONTENT_KEYWORDS = {"properties", "prefixItems", *subschemas.HOLD_ONE}
 _KEY = r'/"([^"\\\x00-\x1f]|\\["\\bfnrt])*"/'  # no \u, which could spell a listed key
 
 
@@ -132,9 +126,9 @@ class AnyOrderRules:
 
     def _expand(self, name: str, node: Json) -> str:
         """Returns the body of a schema's rule: one alternative for each branch or type."""
-        if node.keys() & _LEAF_KEYWORDS:
+        if node.keys() & LEAF_KEYWORDS:
             return self._leaf(node)
-        if node.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:
+        if node.keys() & schemas.COMBINATORS:
             branches = schemas.branches(node, self._root)
             choices = [*filter(None, map(self._optional, branches))]
             if len(self._referenced) > 1:

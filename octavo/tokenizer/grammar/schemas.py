@@ -12,6 +12,7 @@ from typing import Any
 from octavo.tokenizer.grammar.subschemas import ANNOTATIONS, DEFINITIONS, nodes, target_of
 from octavo.tokenizer.types import Json
 
+COMBINATORS = "$ref", "allOf", "anyOf", "oneOf"
 # The white space is fixed. Were it free, a model could write nothing else until max_tokens.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _LARGEST_INTEGER = 9_200_000_000_000_000_000  # about that of 64 bits
@@ -85,7 +86,7 @@ def branches(node: Json, root: Json) -> list[Any]:
 
     The list is empty if that cannot be done exactly.
     """
-    keyword = next(key for key in ("$ref", "allOf", "anyOf", "oneOf") if key in node)
+    keyword = next(key for key in COMBINATORS if key in node)
     rest = {key: value for key, value in node.items() if key not in (keyword, *DEFINITIONS)}
     if keyword == "$ref":
         groups = [[target_of(node["$ref"], root)]]

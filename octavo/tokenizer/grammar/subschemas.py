@@ -10,7 +10,7 @@ from octavo.tokenizer.types import Json
 ANNOTATIONS = {"title", "description", "default", "examples"}  # they constrain nothing
 DEFINITIONS = "$defs", "definitions"
 # Keywords whose value is one schema, a list of schemas, or an object of schemas by name.
-_HOLD_ONE = "items", "additionalProperties", "additionalItems"
+HOLD_ONE = "items", "additionalProperties", "additionalItems"
 _HOLD_LISTS = "anyOf", "oneOf", "allOf", "prefixItems", "items"
 _HOLD_NAMED = "properties", "patternProperties", *DEFINITIONS
 
@@ -27,7 +27,7 @@ def nodes(schema: Json) -> Iterator[Json]:
 def _children(node: Json) -> Iterator[tuple[tuple[str, ...], Json]]:
     """Yields the schemas directly inside a node, each with the keys that lead to it."""
     for key, held in node.items():
-        if key in _HOLD_ONE and isinstance(held, dict):
+        if key in HOLD_ONE and isinstance(held, dict):
             yield (key,), held
         elif key in _HOLD_LISTS and isinstance(held, list):
             yield from (((key, str(at)), s) for at, s in enumerate(held) if isinstance(s, dict))
