@@ -11,6 +11,8 @@ from typing import Annotated, Any, Union, get_args
 
 from pydantic import BaseModel, ConfigDict, Discriminator, GetPydanticSchema, Tag
 
+from octavo.api.body import UNNAMED
+
 TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _MEDIA_PARTS = "image_url", "audio_url", "video_url", "input_image", "input_audio", "input_file"
 _MEDIA = "image", "audio", "video"  # a tool's own JSON may have these types too
@@ -47,7 +49,7 @@ class Unknown(BaseModel):
         return f"[{self.type[:64]}{details}]"
 
 
-def by_type(default: str = "unknown") -> GetPydanticSchema:
+def by_type(default: str = UNNAMED.tag) -> GetPydanticSchema:
     """Annotates a union of schemas, so that an object's `type` decides which of them reads it.
 
     Each member names its types in the `Literal` of its `type` field. `Unknown` must be a member,
@@ -58,7 +60,7 @@ def by_type(default: str = "unknown") -> GetPydanticSchema:
         members = {
             tag: Annotated[member, Tag(tag)]
             for member in get_args(union)
-            for tag in get_args(member.model_fields["type"].annotation) or ["unknown"]
+            for tag in get_args(member.model_fields["type"].annotation) or [UNNAMED.tag]
         }
         choose = Discriminator(lambda value: type_tag(value, members, default))
         return handler.generate_schema(Annotated[Union[*members.values()], choose])
@@ -66,12 +68,12 @@ def by_type(default: str = "unknown") -> GetPydanticSchema:
     return GetPydanticSchema(tagged)
 
 
-def type_tag(value: Any, known: Collection[str], default: str = "unknown") -> str:
-    """Returns an object's `type` if it is `known`, `default` if it has none, or else "unknown"."""
+def type_tag(value: Any, known: Collection[str], default: str = UNNAMED.tag) -> str:
+    """Returns an object's `type` if it is `known`, `default` if it has none, or else no tag."""
     kind = value.get("type") if isinstance(value, dict) else None
     if kind is None:
         return default
-    return kind if isinstance(kind, str) and kind in known else "unknown"
+    return kind if isinstance(kind, str) and kind in known else UNNAMED.tag
 
 
 def omitted(kind: str) -> str:
@@ -84,15 +86,15 @@ def unreadable_reason(kind: str) -> str:
     return f"a part of type {kind[:32]!r} is not supported: this model reads text"
 
 
-def result_parts(result: Any) -> list[Any]:
-    """Splits a tool's result into parts. Only a list of strings and objects has several."""
-    several = isinstance(result, list) and all(isinstance(part, str | dict) for part in result)
-    return result if several else [result]
+def parts_of(content: Any) -> list[Any]:
+    """Splits a message's or a result's content. Only a list of strings and objects has several."""
+    several = isinstance(content, list) and all(isinstance(part, str | dict) for part in content)
+    return content if several else [content]
 
 
 def result_text(result: Any) -> str:
     """Returns a tool's result as text: for each part its text, a note for media, or its JSON."""
-    return "" if result is None else "\n".join(map(_part_text, result_parts(result)))
+    return "" if result is None else "\n".join(map(_part_text, parts_of(result)))
 
 
 def type_of(part: dict[str, Any]) -> str | None:
