@@ -37,7 +37,8 @@ class Page:
 
 def render(recording: bytes | None = None) -> Page:
     """Builds the page of a live server, or one that replays the result of `recording.pack`."""
-    style, script = _style(), _bundle()
+    style = "".join(_read(f"styles/{name}.css") for name in _STYLES)
+    script = _bundle()
     policy = (
         f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; "
         f"""connect-src '{"self" if recording is None else "none"}'; img-src data:; """
@@ -56,11 +57,6 @@ def render(recording: bytes | None = None) -> Page:
         "Cache-Control": "no-cache",
     }
     return Page(html, headers)
-
-
-@functools.cache
-def _style() -> str:
-    return "".join(_read(f"styles/{name}.css") for name in _STYLES)
 
 
 @functools.cache
@@ -88,6 +84,7 @@ def _bundle() -> str:
     return "const modules = {};\n" + "".join(linked.values())
 
 
+@functools.cache
 def _read(path: str) -> str:
     return _SOURCES.joinpath(path).read_text(encoding="utf-8")
 
