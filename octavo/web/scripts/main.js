@@ -1,8 +1,8 @@
 // Starts the page: a replay if it carries a recording, and else the chat and the live engine.
 
 import { Chat } from "./chat/chat.js";
-import { EventStream } from "./engine/event_stream.js";
-import { ReplayPlayer, unpack } from "./engine/replay_player.js";
+import { eventStream } from "./engine/event_stream.js";
+import { startReplay, unpack } from "./engine/replay_player.js";
 import { EngineState } from "./engine/state.js";
 import { engineView } from "./engine/view.js";
 import { byId, setText } from "./lib/dom.js";
@@ -11,13 +11,13 @@ import { timeOfDay } from "./lib/format.js";
 const state = new EngineState();
 
 function report(kind, words) {
-  byId("link").dataset.kind = document.body.dataset.link = kind;
+  document.body.dataset.link = kind;
   setText(byId("link"), words);
 }
 
 function live() {
   const chat = new Chat();
-  const events = new EventStream(state, engineView(state, (request) => chat.textOf(request)), report);
+  const setStreaming = eventStream(state, engineView(state, (request) => chat.textOf(request)), report);
   const wide = matchMedia("(min-width: 1000px)");
 
   function arrange() {
@@ -26,7 +26,7 @@ function live() {
     byId("chat").hidden = view === "engine";
     byId("engine").hidden = view === "chat";
     for (const link of byId("views").children) link.ariaCurrent = String(link.hash === `#/${view}`);
-    events.active = view !== "chat" && !document.hidden;
+    setStreaming(view !== "chat" && !document.hidden);
   }
 
   addEventListener("hashchange", arrange);
@@ -43,7 +43,7 @@ async function replay(packed) {
   const lines = await unpack(packed);
   const changed = engineView(state, () => undefined);
   byId("link").ariaLive = "off";
-  new ReplayPlayer(lines, state, () => {
+  startReplay(lines, state, () => {
     report("replay", `Recorded at ${timeOfDay(state.timestamp)}`);
     changed();
   });

@@ -1,10 +1,9 @@
 // One attempt to answer a message: sends the request, reads its stream, and measures its TTFT and
 // speed. It does not touch the DOM.
 
-import { SilenceTimer, call } from "../lib/api.js";
+import { streamEvents } from "../lib/api.js";
 import { asRecord, asText } from "../lib/coerce.js";
-import { duration, percent, plural, whole } from "../lib/format.js";
-import { parseEvent, readLines } from "../lib/lines.js";
+import { duration, joinFacts, percent, plural, whole } from "../lib/format.js";
 
 const SILENCE_SECONDS = 12; // the server sends a comment every 5 s
 const REFUSALS = [400, 413, 422]; // statuses that the same request would get again
@@ -64,27 +63,24 @@ export class Answer {
   async fetch(body, changed) {
     const { signal } = this.#aborter;
     const started = performance.now();
-    const silence = new SilenceTimer(SILENCE_SECONDS, () => {
+    const onSilence = () => {
       this.silent = true;
       changed();
-    });
-    let response;
+    };
+    const options = { body: { ...body, ...STREAMED }, signal, silenceSeconds: SILENCE_SECONDS, onSilence };
     try {
-      response = await call("v1/chat/completions", { body: { ...body, ...STREAMED }, signal });
-      for await (const line of readLines(response.body)) {
-        silence.restart();
+      for await (const chunk of streamEvents("v1/chat/completions", options)) {
         this.silent = false;
-        const chunk = parseEvent(line);
         if (chunk) this.#take(chunk, (performance.now() - started) / 1000);
         changed();
-        if (this.error || line.startsWith("data: [DONE]")) break;
+        if (this.error) break;
       }
     } catch (error) {
-      if (!response && !signal.aborted) this.error = error.message;
+      // An error without a status broke a stream that had begun, which is reported below.
+      if ("status" in error && !signal.aborted) this.error = error.message;
       this.status = error.status ?? 0;
       this.refused = REFUSALS.includes(this.status);
     }
-    silence.cancel();
     if (signal.aborted) this.#ending ??= "stopped";
     if (!this.#ending) this.error ||= "The connection was lost before the answer ended.";
     Object.assign(this, { figures: this.#describe(), streaming: false, silent: false });
@@ -112,13 +108,12 @@ export class Answer {
     if (!first) return ending ?? "";
     const span = last.seconds - first.seconds;
     const cached = this.#usage.prompt_tokens_details?.cached_tokens;
-    const figures = [
+    return joinFacts(
       ending,
       `first token ${duration(first.seconds)}`,
       span > 0 && `${whole((last.tokens - first.tokens) / span)} tokens/s`,
       plural(last.tokens, "token"),
       cached && `${percent(cached / this.#usage.prompt_tokens)} of the prompt cached`,
-    ];
-    return figures.filter(Boolean).join(" · ");
+    );
   }
 }

@@ -1,6 +1,6 @@
 // The Chat view: turns what the user does into requests, and draws and saves the conversation.
 
-import { KeyedList, byId, oncePerFrame } from "../lib/dom.js";
+import { byId, keyedList, oncePerFrame } from "../lib/dom.js";
 import { beforeLeaving, load, save } from "../lib/storage.js";
 import { Answer } from "./answer.js";
 import { Autoscroll } from "./autoscroll.js";
@@ -8,7 +8,7 @@ import { Composer } from "./composer.js";
 import { ModelPicker } from "./model_picker.js";
 import { Settings } from "./settings.js";
 import { Turn, messagesOf } from "./turn.js";
-import { TurnView } from "./turn_view.js";
+import { turnView } from "./turn_view.js";
 
 export class Chat {
   #turns = Turn.restoreAll(load("chat"));
@@ -17,18 +17,15 @@ export class Chat {
   #models = new ModelPicker();
   #composer = new Composer((text) => this.#ask(text), () => this.#latest?.stop());
   #autoscroll = new Autoscroll(byId("scroller"));
-  #views;
+  #showTurns;
 
   constructor() {
     const actions = {
       answerAgain: () => this.#canSend() && this.#answer(this.#turns.at(-1)),
       edit: (turn) => this.#edit(turn),
-      choose: (turn, index) => {
-        turn.choose(index);
-        this.#changed();
-      },
+      changed: () => this.#changed(),
     };
-    this.#views = new KeyedList(byId("turns"), (turn) => turn, (turn) => new TurnView(turn, actions));
+    this.#showTurns = keyedList(byId("turns"), (turn) => turn, (turn) => turnView(turn, actions));
     byId("clear").addEventListener("click", () => this.#switchTo([]));
     byId("previous").addEventListener("click", () => this.#switchTo(this.#previous));
     for (const example of byId("welcome").querySelectorAll("button")) {
@@ -40,8 +37,7 @@ export class Chat {
 
   /** Returns a request's answer so far, or undefined if this page did not send the request. */
   textOf(request) {
-    const turn = this.#turns.find(({ answers }) => answers.some((it) => it.request === request));
-    const answer = request && turn?.answers.find((it) => it.request === request);
+    const answer = request && this.#turns.flatMap((it) => it.answers).find((it) => it.request === request);
     return answer ? answer.reasoning + answer.content : undefined;
   }
 
@@ -64,10 +60,7 @@ export class Chat {
     const model = this.#models.value;
     const answer = new Answer(model);
     turn.begin(answer);
-    byId("announcer").textContent = "";
-    this.#composer.focus();
-    this.#changed();
-    this.#autoscroll.toEnd();
+    this.#showEnd();
     const body = { model, ...this.#settings.request(messagesOf(this.#turns)) };
     await answer.fetch(body, oncePerFrame(() => this.#draw()));
     turn.settle();
@@ -88,6 +81,11 @@ export class Chat {
   #switchTo(turns) {
     this.#latest?.stop();
     if (this.#turns.length || turns.length) [this.#previous, this.#turns] = [this.#turns, turns];
+    this.#showEnd();
+  }
+
+  /** Draws and saves the conversation, scrolls to its end, and focuses the message box. */
+  #showEnd() {
     byId("announcer").textContent = "";
     this.#composer.focus();
     this.#changed();
@@ -101,7 +99,7 @@ export class Chat {
 
   #draw() {
     this.#autoscroll.around(() => {
-      this.#views.show(this.#turns, this.#turns.at(-1));
+      this.#showTurns(this.#turns, this.#turns.at(-1));
       byId("welcome").hidden = this.#turns.length > 0;
       byId("previous").hidden = this.#previous.length === 0;
       this.#composer.busy = Boolean(this.#latest?.streaming);

@@ -1,8 +1,7 @@
 // The message box, with its Send and Stop buttons. The draft survives a reload.
 
-import { asText } from "../lib/coerce.js";
 import { byId } from "../lib/dom.js";
-import { load, save } from "../lib/storage.js";
+import { loadText, save } from "../lib/storage.js";
 
 const IME_KEY_CODE = 229; // Safari ends the composition first, and marks the key only with this
 
@@ -11,7 +10,7 @@ export class Composer {
 
   /** `send(text)` tells whether it took the text. */
   constructor(send, stop) {
-    this.#box.value = asText(load("draft"), Infinity);
+    this.#box.value = loadText("draft");
     this.#box.addEventListener("input", () => save("draft", this.#box.value));
     this.#box.addEventListener("keydown", (event) => {
       if (event.key !== "Enter" || event.shiftKey || isComposing(event)) return;

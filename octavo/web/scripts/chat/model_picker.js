@@ -1,15 +1,14 @@
 // The model picker: lists the server's chat models, and keeps the user's choice across a reload.
 
 import { call } from "../lib/api.js";
-import { asText } from "../lib/coerce.js";
 import { byId } from "../lib/dom.js";
-import { load, save } from "../lib/storage.js";
+import { loadText, save } from "../lib/storage.js";
 
 const RETRY_MS = 3000;
 
 export class ModelPicker {
   #select = byId("model");
-  #picked = asText(load("model"), Infinity);
+  #picked = loadText("model");
   #retry;
 
   constructor() {
@@ -27,10 +26,9 @@ export class ModelPicker {
       const names = await chatModels();
       this.#select.replaceChildren(...names.map((name) => new Option(name, name)));
       if (names.includes(this.#picked)) this.#select.value = this.#picked;
-      byId("trouble").hidden = true;
+      byId("trouble").textContent = "";
     } catch (error) {
       byId("trouble").textContent = `The models cannot be listed. ${error.message}`;
-      byId("trouble").hidden = false;
       clearTimeout(this.#retry);
       this.#retry = setTimeout(() => this.refresh(), RETRY_MS);
     }

@@ -4,13 +4,15 @@ import { asRecord, asText } from "../lib/coerce.js";
 import { byId } from "../lib/dom.js";
 import { load, save } from "../lib/storage.js";
 
+const valuesOf = (form) => Object.fromEntries(new FormData(form));
+
 export class Settings {
   #form = byId("settings");
 
   constructor() {
     const saved = asRecord(load("settings"));
     for (const field of this.#form.elements) field.value = asText(saved[field.name], Infinity);
-    this.#form.addEventListener("input", () => save("settings", this.#values()));
+    this.#form.addEventListener("input", () => save("settings", valuesOf(this.#form)));
     byId("tune").addEventListener("click", () => this.#show(this.#form.hidden));
   }
 
@@ -22,16 +24,12 @@ export class Settings {
 
   /** The fields of a chat request with these messages. An empty setting is left to the server. */
   request(messages) {
-    const { system, ...sampling } = this.#values();
+    const { system, ...sampling } = valuesOf(this.#form);
     const given = Object.entries(sampling).filter(([, value]) => value !== "");
     return {
       messages: system.trim() ? [{ role: "system", content: system.trim() }, ...messages] : messages,
       ...Object.fromEntries(given.map(([name, value]) => [name, Number(value)])),
     };
-  }
-
-  #values() {
-    return Object.fromEntries([...this.#form.elements].map(({ name, value }) => [name, value]));
   }
 
   #show(shown) {

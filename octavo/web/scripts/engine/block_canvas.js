@@ -7,11 +7,13 @@ const [FREE, USED, SHARED, CACHED] = BLOCK_STATES.keys();
 const STRIP_COLUMN = 3; // pixels
 const NUMBERED_PITCH = 18;
 
-/** `frame` is `{first, columns, rows, pitch}`, and `table` the blocks to pick out, in order. */
+/**
+ * Paints the blocks from `frame.first` up to `frame.end`, in cells that are `frame.pitch` pixels apart.
+ * `table` lists the blocks to pick out, in order.
+ */
 export function paintGrid(canvas, map, frame, table) {
-  const { first, columns, rows, pitch } = frame;
+  const { first, end, columns, rows, pitch } = frame;
   const { context, colour } = begin(canvas, columns * pitch, rows * pitch);
-  const end = Math.min(first + columns * rows, map.length);
   const side = pitch - (pitch > 20 ? 3 : pitch > 9 ? 2 : 1);
   const corner = (block) => [
     ((block - first) % columns) * pitch,
@@ -77,9 +79,8 @@ export function paintStrip(canvas, map, frame, table) {
   }
   context.fillStyle = context.strokeStyle = colour.ink;
   for (const x of new Set(table?.map((block) => Math.floor(xOf(block))))) context.fillRect(x, 0, 2, 6);
-  const last = Math.min(frame.first + frame.columns * frame.rows, map.length);
   context.lineWidth = 1.5;
-  context.strokeRect(xOf(frame.first) + 1, 1, Math.max(xOf(last - frame.first) - 2, 3), height - 2);
+  context.strokeRect(xOf(frame.first) + 1, 1, Math.max(xOf(frame.end - frame.first) - 2, 3), height - 2);
 }
 
 /** Clears a canvas at this size in CSS pixels, and reads the theme's colours. */

@@ -1,6 +1,6 @@
 // Shows a generator's KV block pool: a grid of as many blocks as stay legible, and a strip of all.
 
-import { el, setText, withAttributes } from "../lib/dom.js";
+import { ARROW_STEPS, el, setText, withAttributes } from "../lib/dom.js";
 import { clamp, plural, runs, shortId, whole } from "../lib/format.js";
 import { paintGrid, paintStrip } from "./block_canvas.js";
 import { BLOCK_STATES } from "./state.js";
@@ -8,11 +8,10 @@ import { BLOCK_STATES } from "./state.js";
 const HEIGHT = 144;
 const PITCHES = [24, 18, 12, 8, 6];
 const WORDS = { used: "in use", shared: "shared", cached: "cached", free: "free" };
-const KEY_ROWS = { ArrowLeft: -1, ArrowDown: -1, ArrowRight: 1, ArrowUp: 1 };
 
 export class BlockPool {
   #generator;
-  #frame = { first: 0, columns: 1, rows: 1, pitch: 1 };
+  #frame = { first: 0, end: 0, columns: 1, rows: 1, pitch: 1 };
   #first = 0; // where the reader has put the grid
   #sequence = null;
   #block = null;
@@ -29,7 +28,7 @@ export class BlockPool {
 
   constructor() {
     const entry = ({ state, node }) => el("li", el(`i.swatch.${state}`), node, ` ${WORDS[state]}`);
-    const legend = el("ul.legend", ...this.#counts.map(entry));
+    const legend = el("ul.legend.note", ...this.#counts.map(entry));
     this.node = el("figure.pool", legend, el("div", this.#grid), this.#strip, this.#caption);
     this.#grid.addEventListener("pointermove", (event) => this.#point(event));
     this.#grid.addEventListener("pointerleave", () => this.#point(null));
@@ -57,10 +56,9 @@ export class BlockPool {
     const { map, tables } = this.#generator;
     const table = tables.get(this.#sequence);
     const frame = (this.#frame = this.#fit(table));
-    const end = Math.min(frame.first + frame.columns * frame.rows, map.length);
-    const range = `${whole(frame.first)}–${whole(end - 1)}`;
+    const range = `${whole(frame.first)}–${whole(frame.end - 1)}`;
     paintGrid(this.#grid, map, frame, table);
-    this.#strip.hidden = end - frame.first === map.length;
+    this.#strip.hidden = frame.end - frame.first === map.length;
     if (!this.#strip.hidden) paintStrip(this.#strip, map, frame, table);
     withAttributes(this.#strip, {
       "aria-valuemax": map.length,
@@ -86,7 +84,8 @@ export class BlockPool {
     const inGrid = (block) => block >= this.#first && block < this.#first + columns * rows;
     const away = table?.length && !inGrid(table.at(-1));
     const row = away ? table.at(-1) / columns - rows / 2 : this.#first / columns;
-    return { first: clamp(Math.floor(row), 0, allRows - rows) * columns, columns, rows, pitch };
+    const first = clamp(Math.floor(row), 0, allRows - rows) * columns;
+    return { first, end: Math.min(first + columns * rows, map.length), columns, rows, pitch };
   }
 
   #aboutTable(table) {
@@ -131,7 +130,7 @@ export class BlockPool {
   #press(event) {
     const { first, columns, rows } = this.#frame;
     const pages = { PageDown: -rows, PageUp: rows, Home: -Infinity, End: Infinity };
-    const by = KEY_ROWS[event.key] ?? pages[event.key];
+    const by = ARROW_STEPS[event.key] ?? pages[event.key];
     if (!by) return;
     event.preventDefault();
     this.#move(first + by * columns);

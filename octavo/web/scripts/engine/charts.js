@@ -15,53 +15,45 @@ const CHARTS = [
   { title: "Cache hits", unit: "of prompts", of: "cached", per: "prompt", format: percent, top: 1 },
 ];
 
-export class Charts {
-  #charts = CHARTS.map((chart) => new Chart(chart));
-  #drawn = null;
+const charts = CHARTS.map(addChart);
+let drawn = [];
 
-  draw({ history, now, finished }) {
-    const inputs = [history, Math.floor(now / SETTLED_SECONDS), finished[0]];
-    if (inputs.every((input, i) => input === this.#drawn?.[i])) return;
-    this.#drawn = inputs;
-    const settled = history.upTo(Math.floor(now - SETTLED_SECONDS) - 1);
-    const latest = history.upTo(Math.floor(now));
-    for (const chart of this.#charts) chart.draw(chart.per ? latest : settled);
-  }
+export function drawCharts({ history, now, finished }) {
+  const inputs = [history, Math.floor(now / SETTLED_SECONDS), finished[0]];
+  if (inputs.every((input, i) => input === drawn[i])) return;
+  drawn = inputs;
+  for (const draw of charts) draw(history, now);
 }
 
-class Chart {
-  #value = el("strong");
-  #peak = el("span.peak");
-  #area = svg("path", { class: "area" });
-  #line = svg("path", { class: "line" });
-  #dots = svg("path", { class: "points" });
+/** Adds a chart to the page, and returns the function that draws it. */
+function addChart({ title, unit, of, per, format, top }) {
+  const value = el("strong");
+  const peakLabel = el("span");
+  const [area, line, dots] = ["area", "line", "points"].map((name) => svg("path", { class: name }));
+  const viewBox = `0 0 ${CHART_SECONDS - 1} ${HEIGHT}`;
+  const plot = svg("svg", { viewBox, preserveAspectRatio: "none", "aria-hidden": true });
+  plot.append(area, line, dots);
+  const axis = el("footer", el("span", `last ${CHART_SECONDS} s`), peakLabel);
+  const parts = [el("figcaption", title), el("p", value, " ", unit), plot, axis];
+  byId("charts").append(el("figure.card.chart.note", ...parts));
 
-  constructor(chart) {
-    Object.assign(this, chart);
-    const viewBox = `0 0 ${CHART_SECONDS - 1} ${HEIGHT}`;
-    const plot = svg("svg", { viewBox, preserveAspectRatio: "none", "aria-hidden": true });
-    plot.append(this.#area, this.#line, this.#dots);
-    const value = el("p", this.#value, " ", chart.unit);
-    const axis = el("footer", el("span", `last ${CHART_SECONDS} s`), this.#peak);
-    byId("charts").append(el("figure.card.chart", el("figcaption", chart.title), value, plot, axis));
-  }
-
-  draw(seconds) {
-    const ratio = (some) => total(some, this.of) / (this.per ? total(some, this.per) : some.length);
+  return (history, now) => {
+    const seconds = history.upTo(per ? Math.floor(now) : Math.floor(now - SETTLED_SECONDS) - 1);
+    const ratio = (some) => total(some, of) / (per ? total(some, per) : some.length);
     const points = seconds.map((each, x) => [x, ratio([each])]).filter(([, y]) => y >= 0);
     const peak = Math.max(0, ...points.map(([, y]) => y));
-    const top = this.top ?? (peak || 1);
-    const places = points.map(([x, y]) => `${x},${(HEIGHT * (1 - y / top)).toFixed(1)}`);
-    if (this.per) {
-      this.#line.setAttribute("d", places.map((place) => `M${place}V${HEIGHT}`).join(""));
-      this.#dots.setAttribute("d", places.map((place) => `M${place}h0`).join(""));
+    const scale = top ?? (peak || 1);
+    const places = points.map(([x, y]) => `${x},${(HEIGHT * (1 - y / scale)).toFixed(1)}`);
+    if (per) {
+      line.setAttribute("d", places.map((place) => `M${place}V${HEIGHT}`).join(""));
+      dots.setAttribute("d", places.map((place) => `M${place}h0`).join(""));
     } else {
-      this.#line.setAttribute("d", `M${places.join("L")}`);
-      this.#area.setAttribute("d", `M0,${HEIGHT}L${places.join("L")}V${HEIGHT}z`);
+      line.setAttribute("d", `M${places.join("L")}`);
+      area.setAttribute("d", `M0,${HEIGHT}L${places.join("L")}V${HEIGHT}z`);
     }
-    setText(this.#value, points.length ? this.format(ratio(seconds.slice(this.per ? 0 : -1))) : "–");
-    setText(this.#peak, peak ? `peak ${this.format(peak)}` : "");
-  }
+    setText(value, points.length ? format(ratio(seconds.slice(per ? 0 : -1))) : "–");
+    setText(peakLabel, peak ? `peak ${format(peak)}` : "");
+  };
 }
 
 function total(seconds, field) {

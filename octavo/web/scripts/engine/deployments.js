@@ -6,18 +6,16 @@ import { whole } from "../lib/format.js";
 const REQUEST_PATH = ["ingress", "tokenizer", "prefill", "generator", "decode", "detokenizer"];
 const MAX_DOTS = 12;
 
-export class DeploymentGraph {
-  #shown = null;
+let drawn = null;
 
-  draw({ deployments }) {
-    if (deployments === this.#shown) return;
-    this.#shown = deployments;
-    const stage = (spec, members) => (members.length ? [el(spec, ...members.map(deployment))] : []);
-    byId("graph").replaceChildren(
-      ...REQUEST_PATH.flatMap((kind) => stage("li", deployments.filter((it) => it.kind === kind))),
-      ...stage("li.apart", deployments.filter(({ kind }) => !REQUEST_PATH.includes(kind))),
-    );
-  }
+export function drawDeployments({ deployments }) {
+  if (deployments === drawn) return;
+  drawn = deployments;
+  const stage = (spec, members) => (members.length ? [el(spec, ...members.map(deployment))] : []);
+  byId("graph").replaceChildren(
+    ...REQUEST_PATH.flatMap((kind) => stage("li", deployments.filter((it) => it.kind === kind))),
+    ...stage("li.apart", deployments.filter(({ kind }) => !REQUEST_PATH.includes(kind))),
+  );
 }
 
 function deployment({ name, model, status, replicas }) {
@@ -33,7 +31,7 @@ function deployment({ name, model, status, replicas }) {
   const node = el(
     "div.deployment",
     el("strong", name),
-    el("span.replicas", dots, words.join(", ").toLowerCase()),
+    el("span.replicas.note", dots, words.join(", ").toLowerCase()),
   );
   node.classList.toggle("failing", /UNHEALTHY|FAILED/.test(status));
   return withAttributes(node, { title: model || name });

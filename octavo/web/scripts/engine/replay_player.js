@@ -1,11 +1,10 @@
 // Applies a recording's events to the state, with pause, seek and speed.
 
-import { byId, oncePerFrame, setText } from "../lib/dom.js";
+import { ARROW_STEPS, byId, oncePerFrame, setText } from "../lib/dom.js";
 import { clamp, minutes } from "../lib/format.js";
 import { parseOrNull, readLines } from "../lib/lines.js";
 
 const BUDGET_MS = 8; // of a frame, so that a far seek leaves the controls alive
-const ARROW_SECONDS = { ArrowLeft: -1, ArrowDown: -1, ArrowRight: 1, ArrowUp: 1 };
 
 /** `packed` is what octavo/web/recording.py makes, in base64: lines of seconds, a space and JSON. */
 export async function unpack(packed) {
@@ -17,66 +16,66 @@ export async function unpack(packed) {
   return lines;
 }
 
-export class ReplayPlayer {
-  #next = 0; // the first line that is not applied
-  #position = 0;
-  #playing = false;
-  #lastFrame = 0;
-  #wake = oncePerFrame(() => this.#frame());
+/** Shows the player's controls and starts it. `changed()` follows each frame. */
+export function startReplay(lines, state, changed) {
+  const length = parseFloat(lines.at(-1));
+  const slider = byId("seek");
+  const wake = oncePerFrame(frame);
+  let next = 0; // the first line that is not applied
+  let position = 0;
+  let playing = false;
+  let lastFrame = 0;
 
-  constructor(lines, state, changed) {
-    Object.assign(this, { lines, state, changed, length: parseFloat(lines.at(-1)) });
-    byId("seek").max = this.length;
-    byId("seek").addEventListener("input", () => this.#seek(byId("seek").valueAsNumber));
-    byId("seek").addEventListener("keydown", (event) => {
-      if (!ARROW_SECONDS[event.key]) return;
-      event.preventDefault();
-      this.#seek(this.#position + ARROW_SECONDS[event.key]);
-    });
-    byId("play").addEventListener("click", () => this.#play(!this.#playing));
-    byId("player").hidden = false;
-    this.#play(!matchMedia("(prefers-reduced-motion: reduce)").matches);
-  }
-
-  #play(playing) {
-    if (playing && this.#position >= this.length) this.#seek(0);
-    this.#playing = playing;
-    this.#lastFrame = performance.now();
+  function setPlaying(wanted) {
+    if (wanted && position >= length) seek(0);
+    playing = wanted;
+    lastFrame = performance.now();
     byId("play").textContent = playing ? "Pause" : "Play";
-    this.#wake();
+    wake();
   }
 
   /** The charts and lists depend on all that went before, so going back means starting again. */
-  #seek(position) {
+  function seek(seconds) {
     // The slider rounds its value, which must not keep it from the last event.
-    this.#position = position > this.length - 1e-6 ? this.length : Math.max(position, 0);
-    if (this.#next && parseFloat(this.lines[this.#next - 1]) > this.#position) {
-      this.state.reset();
-      this.#next = 0;
+    position = seconds > length - 1e-6 ? length : Math.max(seconds, 0);
+    if (next && parseFloat(lines[next - 1]) > position) {
+      state.reset();
+      next = 0;
     }
-    this.#wake();
+    wake();
   }
 
-  #frame() {
+  function frame() {
     const began = performance.now();
-    if (this.#playing) {
-      const passed = clamp((began - this.#lastFrame) / 1000, 0, 0.5); // a hidden tab has no frames
-      this.#position = Math.min(this.#position + passed * byId("speed").value, this.length);
-      if (this.#position === this.length) this.#play(false);
+    if (playing) {
+      const passed = clamp((began - lastFrame) / 1000, 0, 0.5); // a hidden tab has no frames
+      position = Math.min(position + passed * byId("speed").value, length);
+      if (position === length) setPlaying(false);
     }
-    this.#lastFrame = began;
-    const due = () => parseFloat(this.lines[this.#next]) <= this.#position;
+    lastFrame = began;
+    const due = () => parseFloat(lines[next]) <= position;
     while (due() && performance.now() - began < BUDGET_MS) {
-      const line = this.lines[this.#next++];
-      this.state.apply(parseOrNull(line.slice(line.indexOf(" "))), parseFloat(line));
+      const line = lines[next++];
+      state.apply(parseOrNull(line.slice(line.indexOf(" "))), parseFloat(line));
     }
-    this.state.now = due() ? parseFloat(this.lines[this.#next]) : this.#position;
-    const words = `${minutes(this.#position)} / ${minutes(this.length)}`;
+    state.now = due() ? parseFloat(lines[next]) : position;
+    const words = `${minutes(position)} / ${minutes(length)}`;
     setText(byId("position"), words);
-    byId("seek").value = this.#position;
-    byId("seek").setAttribute("aria-valuetext", words);
+    slider.value = position;
+    slider.setAttribute("aria-valuetext", words);
     byId("engine").setAttribute("aria-busy", due());
-    this.changed();
-    if (this.#playing || due()) this.#wake();
+    changed();
+    if (playing || due()) wake();
   }
+
+  slider.max = length;
+  slider.addEventListener("input", () => seek(slider.valueAsNumber));
+  slider.addEventListener("keydown", (event) => {
+    if (!ARROW_STEPS[event.key]) return;
+    event.preventDefault();
+    seek(position + ARROW_STEPS[event.key]); // by one second
+  });
+  byId("play").addEventListener("click", () => setPlaying(!playing));
+  byId("player").hidden = false;
+  setPlaying(!matchMedia("(prefers-reduced-motion: reduce)").matches);
 }

@@ -1,7 +1,7 @@
 // Lists the finished requests, with their time in each stage, and the preemptions and failovers.
 
-import { KeyedList, byId, el, withAttributes } from "../lib/dom.js";
-import { duration, percent, plural, shortId, timeOfDay, whole } from "../lib/format.js";
+import { byId, el, keyedList, withAttributes } from "../lib/dom.js";
+import { duration, joinFacts, percent, plural, shortId, timeOfDay, whole } from "../lib/format.js";
 
 const STAGES = ["tokenize", "route", "queue", "prefill", "decode", "detokenize"];
 const MAX_ROWS = 12;
@@ -18,20 +18,15 @@ const INCIDENTS = {
   gone: ({ replica }) => ["Gone", `${replica} no longer answers`],
 };
 
-export class Requests {
-  #finished = new KeyedList(byId("finished"), ({ serial }) => serial, finishedRow);
-  #incidents = new KeyedList(byId("incidents"), ({ serial }) => serial, incidentRow);
+const showFinished = keyedList(byId("finished"), ({ serial }) => serial, finishedRow);
+const showIncidents = keyedList(byId("incidents"), ({ serial }) => serial, incidentRow);
+byId("stages").append(...STAGES.map((stage) => el("li", el(`i.swatch.${stage}`), stage)));
 
-  constructor() {
-    byId("stages").append(...STAGES.map((stage) => el("li", el(`i.swatch.${stage}`), stage)));
-  }
-
-  draw({ finished, incidents }, textOf) {
-    const slowest = () => finished.toSorted((a, b) => b.seconds.total - a.seconds.total);
-    const shown = (byId("order").value === "slowest" ? slowest() : finished).slice(0, MAX_ROWS);
-    this.#finished.show(shown, Math.max(1e-6, ...shown.map(({ seconds }) => seconds.total)), textOf);
-    this.#incidents.show(incidents);
-  }
+export function drawRequests({ finished, incidents }, textOf) {
+  const slowest = () => finished.toSorted((a, b) => b.seconds.total - a.seconds.total);
+  const shown = (byId("order").value === "slowest" ? slowest() : finished).slice(0, MAX_ROWS);
+  showFinished(shown, Math.max(1e-6, ...shown.map(({ seconds }) => seconds.total)), textOf);
+  showIncidents(incidents);
 }
 
 function finishedRow(finish) {
@@ -44,19 +39,19 @@ function finishedRow(finish) {
     part.style.width = `${100 * share(stage)}%`;
     return part;
   });
-  const notes = [
+  const notes = joinFacts(
     sum && `${percent(share(longest))} ${longest}`,
     finish.preemptions && plural(finish.preemptions, "preemption"),
     finish.failovers && plural(finish.failovers, "failover"),
     finish.finish_reason,
-  ];
+  );
   const [name, bar] = [el("span.chip", shortId(request)), el("span.bar", ...parts)];
   const summary = el(
     "summary",
     name,
     el("span", bar),
     el("span.figure", duration(seconds.total)),
-    el("span.muted", notes.filter(Boolean).join(" · ")),
+    el("span.muted", notes),
   );
   const facts = [
     ...[...STAGES, "first_token"].map((it) => [it.replace("_", " "), seconds[it] ? duration(seconds[it]) : "–"]),
@@ -67,7 +62,7 @@ function finishedRow(finish) {
     ["replica", finish.replica || "–"],
     ["request", request],
   ];
-  const list = el("dl", ...facts.map(([term, value]) => el("div", el("dt", term), el("dd", value))));
+  const list = el("dl", ...facts.map(([term, value]) => el("div", el("dt.muted", term), el("dd", value))));
   return {
     node: el("details", summary, list),
     update(_, slowest, textOf) {

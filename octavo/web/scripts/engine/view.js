@@ -1,17 +1,16 @@
 // The Engine view: draws the state, at most once a frame and only where it changed.
 
-import { KeyedList, byId, oncePerFrame } from "../lib/dom.js";
-import { Charts } from "./charts.js";
-import { DeploymentGraph } from "./deployments.js";
-import { GeneratorCard } from "./generator_card.js";
-import { Requests } from "./requests.js";
+import { byId, keyedList, oncePerFrame } from "../lib/dom.js";
+import { drawCharts } from "./charts.js";
+import { drawDeployments } from "./deployments.js";
+import { generatorCard } from "./generator_card.js";
+import { drawRequests } from "./requests.js";
 
 const CARD_INSET = 34; // a card's padding and border, on both sides
 
 /** Returns the function to call when the state has changed. `ownText(request)` may know an answer. */
 export function engineView(state, ownText) {
-  const [graph, charts, requests] = [new DeploymentGraph(), new Charts(), new Requests()];
-  const cards = new KeyedList(byId("generators"), (it) => it.replica, () => new GeneratorCard());
+  const showCards = keyedList(byId("generators"), (it) => it.replica, generatorCard);
   const display = { width: 0, version: 0, textOf };
 
   function textOf(request) {
@@ -21,11 +20,11 @@ export function engineView(state, ownText) {
 
   const changed = oncePerFrame(() => {
     if (byId("engine").hidden) return;
-    graph.draw(state);
-    charts.draw(state);
-    cards.show([...state.generators.values()], display);
+    drawDeployments(state);
+    drawCharts(state);
+    showCards([...state.generators.values()], display);
     byId("no-generator").hidden = state.generators.size > 0 || !state.deployments.length;
-    requests.draw(state, textOf);
+    drawRequests(state, textOf);
   });
 
   function restyled() {

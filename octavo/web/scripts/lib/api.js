@@ -2,10 +2,14 @@
 
 import { currentKey, keyIsNeeded, replaceRefusedKey } from "./api_key.js";
 import { asText } from "./coerce.js";
+import { parseOrNull, readLines } from "./lines.js";
 
 const BASE = location.origin + location.pathname.replace(/\/*$/, "/");
 
-/** Returns a response with a good status, or throws an error with a `message` to show and a `status`. */
+/**
+ * Returns a response with a good status, or throws an error with a `message` to show and a `status`,
+ * which is 0 if the server was not reached.
+ */
 export async function call(path, { body, signal } = {}) {
   for (;;) {
     const key = currentKey();
@@ -18,9 +22,8 @@ export async function call(path, { body, signal } = {}) {
       },
       cache: "no-store",
       signal,
-    }).catch(() => {
-      throw new Error("The server cannot be reached.");
-    });
+    }).catch(() => null);
+    if (!response) throw Object.assign(new Error("The server cannot be reached."), { status: 0 });
     if (response.ok) return response;
     const { status } = response;
     const report = await response.json().catch(() => null);
@@ -32,22 +35,27 @@ export async function call(path, { body, signal } = {}) {
   }
 }
 
-/** Calls `onSilence` when `restart` has not been called for a while, unless the key is awaited. */
-export class SilenceTimer {
-  #timer;
-
-  constructor(seconds, onSilence) {
-    Object.assign(this, { seconds, onSilence });
-    this.restart();
+/**
+ * Makes a call whose response is a stream of server-sent events. Yields each event's JSON, and null
+ * for any other line, such as a keep-alive comment. Calls `onSilence` if no line comes for
+ * `silenceSeconds`, unless the page is waiting for the user to enter a key.
+ */
+export async function* streamEvents(path, { silenceSeconds, onSilence, ...request }) {
+  let timer;
+  function restartTimer() {
+    clearTimeout(timer);
+    timer = setTimeout(() => (keyIsNeeded() ? restartTimer() : onSilence()), 1000 * silenceSeconds);
   }
 
-  restart() {
-    this.cancel();
-    const expire = () => (keyIsNeeded() ? this.restart() : this.onSilence());
-    this.#timer = setTimeout(expire, 1000 * this.seconds);
-  }
-
-  cancel() {
-    clearTimeout(this.#timer);
+  restartTimer();
+  try {
+    const { body } = await call(path, request);
+    for await (const line of readLines(body)) {
+      restartTimer();
+      if (line.startsWith("data: [DONE]")) return;
+      yield line.startsWith("data:") ? parseOrNull(line.slice(5)) : null;
+    }
+  } finally {
+    clearTimeout(timer);
   }
 }

@@ -1,11 +1,9 @@
 // Holds the API key, and runs the dialog that asks for it.
 
-import { asText } from "./coerce.js";
 import { byId } from "./dom.js";
-import { load, save } from "./storage.js";
+import { loadText, save } from "./storage.js";
 
-let key = asText(load("key"), Infinity);
-const waiting = new Set();
+let key = loadText("key");
 
 export const currentKey = () => key;
 
@@ -17,20 +15,19 @@ function askForKey(refused = false) {
   if (!byId("lock").open) byId("lock").showModal();
 }
 
-/** Resolves when the user next enters a key, and rejects if the signal aborts first. */
-function nextKey(signal) {
-  return new Promise((resolve, reject) => {
-    signal?.throwIfAborted();
-    waiting.add(resolve);
-    signal?.addEventListener("abort", () => reject(signal.reason), { once: true });
-  });
-}
-
-/** Asks for a key in place of the one that the server refused, and resolves when it is entered. */
-export async function replaceRefusedKey(signal) {
+/**
+ * Asks for a key in place of the one that the server refused. Resolves when the user has entered
+ * one, and rejects if the signal aborts first.
+ */
+export function replaceRefusedKey(signal) {
   askForKey(Boolean(key));
   byId("unlock").hidden = false;
-  await nextKey(signal);
+  return new Promise((resolve, reject) => {
+    signal?.throwIfAborted();
+    // The listener that stores the key was added earlier, so it runs first.
+    byId("key-form").addEventListener("submit", resolve, { once: true });
+    signal?.addEventListener("abort", () => reject(signal.reason), { once: true });
+  });
 }
 
 byId("unlock").addEventListener("click", () => askForKey());
@@ -42,6 +39,4 @@ byId("key-form").addEventListener("submit", (event) => {
   byId("key").value = "";
   byId("unlock").hidden = true;
   byId("lock").close();
-  for (const resolve of waiting) resolve();
-  waiting.clear();
 });

@@ -1,5 +1,8 @@
 // Creates and updates elements. Strings only ever become text nodes, never markup.
 
+/** The direction in which each arrow key moves a slider. */
+export const ARROW_STEPS = { ArrowLeft: -1, ArrowDown: -1, ArrowRight: 1, ArrowUp: 1 };
+
 export const byId = (id) => document.getElementById(id);
 
 /** Creates an element. `spec` is a tag with its classes, as in "span.chip.own". */
@@ -22,10 +25,13 @@ export function button(label, onClick) {
   return node;
 }
 
-/** Sets an element's text. The start that is unchanged is left alone, so a selection in it stays. */
+/**
+ * Sets the text of an element that holds only text. The start that is unchanged is left alone, so a
+ * selection in it stays. An empty text leaves no child, so the element matches `:empty`.
+ */
 export function setText(node, text) {
-  if (node.childNodes.length === 1 && node.firstChild instanceof Text) patchText(node.firstChild, text);
-  else if (node.textContent !== text) node.textContent = text;
+  if (text && node.firstChild) patchText(node.firstChild, text);
+  else node.textContent = text;
 }
 
 function patchText(node, text) {
@@ -52,31 +58,28 @@ export function patch(shown, wanted) {
   want.forEach((child, index) => (have[index] ? patch(have[index], child) : shown.append(child)));
 }
 
-/** A list whose children are kept by key across updates, with their hover, focus and open state. */
-export class KeyedList {
-  #views = new Map();
-
-  /** `make(item)` gives `{node, update?(item, ...context)}`. */
-  constructor(parent, keyOf, make) {
-    Object.assign(this, { parent, keyOf, make });
-  }
-
-  show(items, ...context) {
-    const wanted = new Map(items.map((item, index) => [this.keyOf(item, index), item]));
-    for (const [key, view] of this.#views) {
+/**
+ * Returns a function that shows a list of items in `parent`. It keeps each item's element by key,
+ * with its hover, focus and open state. `make(item)` gives `{node, update?(item, ...context)}`.
+ */
+export function keyedList(parent, keyOf, make) {
+  const views = new Map();
+  return (items, ...context) => {
+    const wanted = new Map(items.map((item) => [keyOf(item), item]));
+    for (const [key, view] of views) {
       if (wanted.has(key)) continue;
       view.node.remove();
-      this.#views.delete(key);
+      views.delete(key);
     }
-    let next = this.parent.firstChild;
+    let next = parent.firstChild;
     for (const [key, item] of wanted) {
-      if (!this.#views.has(key)) this.#views.set(key, this.make(item));
-      const view = this.#views.get(key);
+      if (!views.has(key)) views.set(key, make(item));
+      const view = views.get(key);
       if (view.node === next) next = next.nextSibling;
-      else this.parent.insertBefore(view.node, next);
+      else parent.insertBefore(view.node, next);
       view.update?.(item, ...context);
     }
-  }
+  };
 }
 
 /** Returns a function that schedules `draw` for the next frame, once however often it is called. */

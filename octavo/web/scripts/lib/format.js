@@ -10,6 +10,9 @@ export const plural = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "
 export const clamp = (number, min, max) => Math.max(min, Math.min(number, max));
 export const shortId = (id) => id.slice(-6) || "?";
 
+/** Joins the facts into one line, and leaves out any that is false, 0 or empty. */
+export const joinFacts = (...facts) => facts.filter(Boolean).join(" · ");
+
 export function duration(seconds) {
   if (seconds < 0.01) return `${(1000 * seconds).toFixed(1)} ms`;
   if (seconds < 1) return `${Math.round(1000 * seconds)} ms`;

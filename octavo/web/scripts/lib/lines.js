@@ -15,9 +15,6 @@ export async function* readLines(stream) {
   }
 }
 
-/** Returns the JSON of a server-sent event's data line, or null for any other line. */
-export const parseEvent = (line) => (line.startsWith("data:") ? parseOrNull(line.slice(5)) : null);
-
 export function parseOrNull(json) {
   try {
     return JSON.parse(json);

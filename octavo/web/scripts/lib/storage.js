@@ -1,5 +1,6 @@
 // Keeps values across a reload, in the tab's session storage. Tabs and route prefixes share none.
 
+import { asText } from "./coerce.js";
 import { byId } from "./dom.js";
 
 const PREFIX = `octavo ${location.pathname.replace(/\/*$/, "/")} `;
@@ -14,6 +15,8 @@ export function load(name) {
     return null;
   }
 }
+
+export const loadText = (name) => asText(load(name), Infinity);
 
 /** Saves a value as JSON, or shows a notice if the storage is full or blocked. */
 export function save(name, value) {

@@ -24,7 +24,7 @@ const TOKEN = anyOf(
   /(?<url>https?:\/\/(?:[^\s<>"`()\u3000-\u303f\uff00-\uff20]|\([^\s()]{0,99}\)){1,2000}(?<![.,;:!?'*~\]]))/,
   /(?<run>\*+|_+|~+)/,
 );
-const CELL_TOKEN = anyOf(CODE, MATHS, /\\?\|/);
+const CELL_TOKEN = anyOf(CODE, MATHS, /\\?\|/, /[\w ]+|./); // every character is in some token
 const PATH_OR_PATTERN = /[A-Za-z]:\\|\\[^*_`]|\\\*\.\w/;
 
 /** Returns the nodes of a text. `linked` says that it is a link's label, which holds no other link. */
@@ -46,15 +46,11 @@ export function inline(text, linked = false) {
 export function splitCells(line, count = Infinity) {
   const row = line.trim().replace(/^\||(?<!\\)\|$/g, "");
   const cells = [""];
-  let done = 0;
-  for (const { 0: source, index, groups } of row.matchAll(CELL_TOKEN)) {
-    cells[cells.length - 1] += row.slice(done, index);
-    done = index + source.length;
+  for (const { 0: source, groups } of row.matchAll(CELL_TOKEN)) {
     const unescapes = groups.code || source === "\\|"; // in maths, \| is a norm
     if (source === "|" && cells.length < count) cells.push("");
     else cells[cells.length - 1] += unescapes ? source.replaceAll("\\|", "|") : source;
   }
-  cells[cells.length - 1] += row.slice(done);
   return cells;
 }
 
