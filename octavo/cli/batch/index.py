@@ -1,13 +1,15 @@
 """Matches the rows of a batch's input with the lines of its output."""
 
 import contextlib
+import enum
 import itertools
 import json
 import sqlite3
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from octavo.cli.batch.rows import Row
+from octavo.cli.batch.jsonl import Json
+from octavo.cli.batch.rows import Row, row_key, split_id
 from octavo.errors import StartupError
 
 _SCHEMA = """
@@ -29,14 +31,15 @@ class Span(NamedTuple):
     new_line: int | None = None  # the value for its `line` field, if its row has moved
 
 
-class SavedAnswer(NamedTuple):
-    """An answer that an earlier run left in the output."""
+class Count(enum.StrEnum):
+    """What `Index.count` can count. Each value is what its query selects from."""
 
-    key: str
-    request_hash: str | None
-    has_custom_id: bool
-    line: object  # its `line` field, as found
-    span: Span
+    ROWS = "input"
+    ANSWERED = "output JOIN input USING (key)"  # rows that have an output line
+    UNVERIFIED = f"{ANSWERED} WHERE output.request_hash IS NULL"
+    WITHOUT_ROW = "output WHERE key NOT IN (SELECT key FROM input)"
+    MOVED = "output WHERE new_line IS NOT NULL"  # answers whose row is now on another line
+    OUTDATED = "outdated"
 
 
 class Index:
@@ -63,36 +66,38 @@ class Index:
         query = """INSERT INTO occurrences VALUES (?, 1)
             ON CONFLICT (key) DO UPDATE SET count = count + 1"""
         self._database.execute(query, [key])
-        return self._count("SELECT count FROM occurrences WHERE key = ?", key)
+        return self._number("SELECT count FROM occurrences WHERE key = ?", key)
 
     def add_row(self, row: Row) -> None:
         values = row.line, row.key, row.request_hash, json.dumps(row)
         self._database.execute("INSERT INTO input VALUES (?, ?, ?, ?)", values)
 
-    def add_saved(self, answer: SavedAnswer) -> None:
-        """Files an earlier answer as current or as outdated. All rows must have been added."""
+    def add_saved(self, answer: Json, span: Span) -> None:
+        """Files an earlier run's answer as current or as outdated. Add all the rows first."""
+        key, request_hash = split_id(answer["id"])
+        if has_custom_id := answer.get("custom_id") is not None:
+            key = row_key(answer["custom_id"])
         query = "SELECT line, request_hash FROM input WHERE key = ?"
-        span = answer.span
-        if row := self._database.execute(query, [answer.key]).fetchone():
+        if row := self._database.execute(query, [key]).fetchone():
             line, request = row
-            current = request is not None and answer.request_hash in (request, None)
-            if not answer.has_custom_id and answer.line != line:
+            current = request is not None and request_hash in (request, None)
+            if not has_custom_id and answer.get("line") != line:
                 span = span._replace(new_line=line)
         else:
             # Its custom_id still says what it answers, so several inputs can share one output.
-            current = answer.has_custom_id
+            current = has_custom_id
         if not current:
             self._add_outdated(span)
             return
         query = "SELECT request_hash, start, size FROM output WHERE key = ?"
-        if earlier := self._database.execute(query, [answer.key]).fetchone():
+        if earlier := self._database.execute(query, [key]).fetchone():
             # Of two answers the first stays, unless only the second is known to fit the request.
             request, start, size = earlier
-            if request or not answer.request_hash:
+            if request or not request_hash:
                 self._add_outdated(span)
                 return
             self._add_outdated(Span(start, size))
-        self.add_output(answer.key, answer.request_hash, span)
+        self.add_output(key, request_hash, span)
 
     def add_output(self, key: str, request_hash: str | None, span: Span) -> None:
         """Records where a row's output line is, in place of any earlier one."""
@@ -122,32 +127,11 @@ class Index:
         query = "SELECT start, size FROM outdated ORDER BY start"
         return (Span(*each) for each in self._database.execute(query))
 
-    def count_rows(self) -> int:
-        return self._count("SELECT count(*) FROM input")
-
-    def count_answered(self) -> int:
-        """Counts the rows that have an output line."""
-        return self._count("SELECT count(*) FROM output JOIN input USING (key)")
-
-    def count_unverified(self) -> int:
-        """Counts the rows whose answer has no request hash."""
-        return self._count(
-            "SELECT count(*) FROM output JOIN input USING (key) WHERE output.request_hash IS NULL"
-        )
-
-    def count_without_row(self) -> int:
-        """Counts the answers whose custom_id is not in the input."""
-        return self._count("SELECT count(*) FROM output WHERE key NOT IN (SELECT key FROM input)")
-
-    def count_moved(self) -> int:
-        """Counts the answers whose row is now on another line of the input."""
-        return self._count("SELECT count(new_line) FROM output")
-
-    def count_outdated(self) -> int:
-        return self._count("SELECT count(*) FROM outdated")
+    def count(self, what: Count) -> int:
+        return self._number(f"SELECT count(*) FROM {what}")
 
     def _add_outdated(self, span: Span) -> None:
         self._database.execute("INSERT INTO outdated VALUES (?, ?)", [span.start, span.size])
 
-    def _count(self, query: str, *values: str) -> int:
+    def _number(self, query: str, *values: str) -> int:
         return int(self._database.execute(query, values).fetchone()[0])

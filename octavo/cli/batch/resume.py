@@ -4,10 +4,10 @@ import json
 
 import pydantic_core
 
-from octavo.cli.batch.ids import ID_PREFIX, row_key, split_id
-from octavo.cli.batch.index import Index, SavedAnswer, Span
-from octavo.cli.batch.jsonl import Json, Line
+from octavo.cli.batch.index import Count, Index, Span
+from octavo.cli.batch.jsonl import Json
 from octavo.cli.batch.output import OutputFile
+from octavo.cli.batch.rows import ID_PREFIX
 from octavo.cli.terminal import warn
 from octavo.errors import StartupError
 
@@ -21,8 +21,8 @@ def resume(output: OutputFile, index: Index) -> None:
     another file.
     """
     errors = _index_answers(output, index)
-    outdated = index.count_outdated()
-    if errors or outdated or index.count_moved():
+    outdated = index.count(Count.OUTDATED)
+    if errors or outdated or index.count(Count.MOVED):
         archived = index.outdated_spans() if outdated else None
         if archive := output.rewrite(index.current_spans(), archived):
             warn(
@@ -31,9 +31,9 @@ def resume(output: OutputFile, index: Index) -> None:
             )
         index.forget_output()
         _index_answers(output, index)
-    if count := index.count_without_row():
+    if count := index.count(Count.WITHOUT_ROW):
         warn(f"{count} answer(s) in {output.name} have a custom_id that is not in the input")
-    if count := index.count_unverified():
+    if count := index.count(Count.UNVERIFIED):
         warn(
             f"{count} answer(s) in {output.name} do not record their request, and are matched by "
             "custom_id alone. If a row, the model or --max-tokens has changed, delete their lines"
@@ -43,20 +43,21 @@ def resume(output: OutputFile, index: Index) -> None:
 def _index_answers(output: OutputFile, index: Index) -> int:
     """Adds the output's answers to the index, and returns the number of its error lines."""
     errors = 0
-    unreadable: Line | None = None
-    for line in output.lines():
-        if unreadable:
-            raise _refusal(output, unreadable)
-        if (result := _parse(line.text)) is None:
-            unreadable = line
+    lines = output.lines()
+    for line in lines:
+        result = _parse(line.text)
+        if result is None:
+            is_last = next(lines, None) is None
+            if not (is_last and _is_cut_short(line.text)):
+                raise StartupError(
+                    f"line {line.number} of {output.name} is not one JSON object as `octavo batch` "
+                    "writes it. Repair or delete that line, or name another output file"
+                )
+            output.truncate(line.offset)
         elif result.get("error"):
             errors += 1
         else:
-            index.add_saved(_saved_answer(result, line))
-    if unreadable:
-        if not _is_cut_short(unreadable.text):
-            raise _refusal(output, unreadable)
-        output.truncate(unreadable.offset)
+            index.add_saved(result, Span(line.offset, len(line.text.encode())))
     return errors
 
 
@@ -73,14 +74,6 @@ def _parse(text: str) -> Json | None:
     return result if line_id.startswith(ID_PREFIX) and line_id.isascii() and has_outcome else None
 
 
-def _saved_answer(result: Json, line: Line) -> SavedAnswer:
-    key, request_hash = split_id(result["id"])
-    if has_custom_id := result.get("custom_id") is not None:
-        key = row_key(result["custom_id"])
-    span = Span(line.offset, len(line.text.encode()))
-    return SavedAnswer(key, request_hash, has_custom_id, result.get("line"), span)
-
-
 def _is_cut_short(text: str) -> bool:
     """Says whether the text is what a kill leaves of a line: its start, with nothing else wrong."""
     if not _OPENING.startswith(text[: len(_OPENING)]):
@@ -90,10 +83,3 @@ def _is_cut_short(text: str) -> bool:
     except ValueError as error:
         return str(error).startswith("EOF")
     return False
-
-
-def _refusal(output: OutputFile, line: Line) -> StartupError:
-    return StartupError(
-        f"line {line.number} of {output.name} is not one JSON object as `octavo batch` writes it. "
-        "Repair or delete that line, or name another output file"
-    )

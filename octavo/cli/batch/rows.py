@@ -1,15 +1,21 @@
-"""Turns the rows of a batch's input into requests."""
+"""Turns the rows of a batch's input into requests, and gives each the `id` of its output line.
 
+An `id` is `batch_req_ROWKEY_REQUESTHASH`, or only `batch_req_ROWKEY` for an invalid row. Output
+files outlive a release: a change to either hash would make every answer in them look outdated.
+"""
+
+import hashlib
 import json
 import re
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pydantic_core
 
-from octavo.cli.batch.ids import join_id, request_hash, row_key
 from octavo.cli.batch.jsonl import Json, Line
 
+ID_PREFIX = "batch_req_"
+_DELIVERY_FIELDS = "priority", "stream", "stream_options"  # they do not change the answer
 _LOW_PRIORITY = 100
 _EMBEDDINGS = "/v1/embeddings"
 _PATH_OF_FIELD = {"messages": "/v1/chat/completions", "prompt": "/v1/completions"}
@@ -38,7 +44,7 @@ class Row(NamedTuple):
 
     def output_line(self, response: Json | None, error: Json | None) -> Json:
         """Returns what is written to the output for this row."""
-        line_id = join_id(self.key, self.request_hash)
+        line_id = ID_PREFIX + "_".join(filter(None, (self.key, self.request_hash)))
         return {"id": line_id, **self.labels, "response": response, "error": error}
 
 
@@ -140,3 +146,30 @@ def _require_finite(value: Json) -> None:
         json.dumps(value, allow_nan=False)
     except ValueError:
         raise ValueError("it holds NaN or Infinity, which JSON does not allow; use null") from None
+
+
+def row_key(identity: Any) -> str:
+    """Hashes what a row is known by: its custom_id if it has one."""
+    return _hash(json.dumps(identity))
+
+
+def request_hash(path: str, body: Json) -> str:
+    """Hashes a request, whatever its order of keys or its spelling of text and numbers."""
+    fields = {k: v for k, v in body.items() if v is not None and k not in _DELIVERY_FIELDS}
+    normalized = json.loads(json.dumps(fields), parse_float=_whole_as_int)
+    return _hash(json.dumps([path, normalized], sort_keys=True))
+
+
+def split_id(line_id: str) -> tuple[str, str | None]:
+    """Returns the row key and, if the `id` has one, the request hash."""
+    key, _, request = line_id.removeprefix(ID_PREFIX).partition("_")
+    return key, request or None
+
+
+def _whole_as_int(literal: str) -> float | int:
+    number = float(literal)
+    return int(number) if number.is_integer() else number
+
+
+def _hash(text: str) -> str:
+    return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from octavo.cli.batch.error_summary import ErrorSummary
-from octavo.cli.batch.index import Index
+from octavo.cli.batch.index import Count, Index
 from octavo.cli.batch.jsonl import Json, json_lines
 from octavo.cli.batch.output import OutputFile
 from octavo.cli.batch.resume import resume
@@ -43,7 +43,7 @@ def run_batch(
             raise StartupError(one_line(error)) from None
         try:
             with contextlib.closing(OutputFile(out)) as output:
-                if not index.count_rows():
+                if not index.count(Count.ROWS):
                     # More likely a failed export than a wish to move every answer out.
                     warn(f"{source} is empty")
                     return Totals(0, 0)
@@ -71,7 +71,7 @@ def _send_pending(
     server: Server, output: OutputFile, index: Index, concurrency: int, progress: OnProgress
 ) -> Totals:
     """Sends the rows that have no output line, then puts the output in the input's order."""
-    done, total, errors = index.count_answered(), index.count_rows(), ErrorSummary()
+    done, total, errors = index.count(Count.ANSWERED), index.count(Count.ROWS), ErrorSummary()
 
     def record(row: Row, line: Json) -> None:
         nonlocal done
