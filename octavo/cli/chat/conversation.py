@@ -9,10 +9,9 @@ from typing import Any
 
 import aiohttp
 
-from octavo.cli.chat import user_input
+from octavo.cli import text_input
 from octavo.cli.http_client import Server, error_of
 from octavo.cli.terminal import brief, without_controls
-from octavo.cli.text_input import BOM, require_utf8
 from octavo.errors import StartupError, one_line
 
 _CUT_SHORT = {
@@ -33,20 +32,21 @@ def converse(
     The only turn is `prompt`, followed by standard input if `all_input` is set. With neither, each
     line of standard input is a turn.
     """
-    system, prompt = _argument(system, "--system"), _argument(prompt, "the prompt")
+    system = text_input.argument(system, "--system")
+    prompt = text_input.argument(prompt, "the prompt")
     given = {name: value for name, value in options.items() if value is not None}
     options = {"model": asyncio.run(server.first_model())} | given
     if all_input:
-        prompt = user_input.with_all_input(prompt)
-    elif prompt is not None and user_input.input_is_redirected():
+        prompt = text_input.with_all_input(prompt)
+    elif prompt is not None and text_input.input_is_redirected():
         _note("standard input is not sent with a prompt unless you add --stdin")
     interactive = prompt is None and sys.stdin.isatty()
     turns: Iterable[str]
     if interactive:
         _show(f"{options['model']}. /clear starts anew, Ctrl-C stops an answer, Ctrl-D leaves.\n")
-        turns = user_input.typed_turns()
+        turns = text_input.typed_turns()
     else:
-        turns = user_input.piped_turns() if prompt is None else [prompt]
+        turns = text_input.piped_turns() if prompt is None else [prompt]
     opening = [{"role": "system", "content": system}] if system else []
     history = list(opening)
     for turn in turns:
@@ -70,14 +70,6 @@ def converse(
         if finish_reason in _CUT_SHORT:
             _note(_CUT_SHORT[finish_reason])
         history = [*messages, {"role": "assistant", "content": "".join(pieces)}]
-
-
-def _argument(text: str | None, name: str) -> str | None:
-    """Checks text from the command line, which may be a file's, as in "$(cat prompt.txt)"."""
-    if text is None:
-        return None
-    require_utf8(text, name)
-    return text.removeprefix(BOM)
 
 
 async def _stream(server: Server, body: dict[str, Any], pieces: list[str]) -> str | None:
