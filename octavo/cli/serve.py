@@ -26,8 +26,7 @@ def serve(
 ) -> None:
     """Serve a model to OpenAI clients, on a local Ray instance."""
     from deployments import local_cluster
-    from octavo.config.embedding_model import resolve_embedding
-    from octavo.config.served_model import resolve
+    from octavo.config.served_model import resolve, resolve_embedding
     from octavo.models.lora.config import adapter_weights
 
     # Ctrl-C ends the process at once: there is nothing to clean up yet, and Python's own handler
@@ -73,7 +72,7 @@ def _print_ready(names: str, url: str, runtime: Any, embedding: str | None) -> N
     """Prints the line that says that the server is ready. `runtime` is from `/health`."""
     how = "no generator until the first request"
     if runtime:
-        how = f"{runtime['device']}, {runtime['backend']} back end, "
+        how = f"{runtime['device']}, {runtime['backend']} backend, "
         if runtime["backend"] == "native":
             how += f"{runtime['kernels']} kernels, "
             if runtime["kernels"] == "reference":

@@ -14,10 +14,8 @@ _PRIVATE_SUFFIXES = ".localhost", ".internal", ".svc", ".cluster.local"
 
 
 def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+    address = _ip_address(host)
+    return address.is_loopback if address else host == "localhost"
 
 
 def check_exposure(host: str, has_key: bool, allow_unauthenticated: bool) -> None:
@@ -32,7 +30,7 @@ def check_exposure(host: str, has_key: bool, allow_unauthenticated: bool) -> Non
 def is_allowed_host(header: str, allowed_hosts: Collection[str] = ()) -> bool:
     """Whether a `Host` header is safe from DNS rebinding, or is one of `allowed_hosts`."""
     name = host_name(header)
-    if "." not in name or name.endswith(_PRIVATE_SUFFIXES) or _is_address(name):
+    if "." not in name or name.endswith(_PRIVATE_SUFFIXES) or _ip_address(name):
         return bool(name) or not header
     return any(
         name == allowed or (allowed.startswith("*") and name.endswith(allowed[1:]))
@@ -49,9 +47,8 @@ def host_name(authority: str) -> str:
     return (name or "").removesuffix(".")
 
 
-def _is_address(name: str) -> bool:
+def _ip_address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
-        ipaddress.ip_address(name)
+        return ipaddress.ip_address(name)
     except ValueError:
-        return False
-    return True
+        return None

@@ -1,4 +1,4 @@
-"""Derives the command-line flags, and the table in docs/settings.md, from `Settings`.
+"""Derives the command-line flags, and the table in docs/reference/settings.md, from `Settings`.
 
 `python -m octavo.config.flags` prints the table.
 """

@@ -1,6 +1,6 @@
-"""Resolves a model's settings against its files, once, before any deployment starts."""
+"""Resolves each model's settings against its files, once, before any deployment starts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import octavo
@@ -12,6 +12,7 @@ from octavo.errors import StartupError
 from octavo.models.config import token_ids
 from octavo.models.loader.source import TOKENIZER_FILES, ModelSource, read_json
 from octavo.models.lora.config import pin_adapter
+from octavo.models.pooling.config import EmbeddingConfig, read_embedding_config
 from octavo.tokenizer.template_file import read_template
 
 
@@ -26,7 +27,7 @@ class ServedModel:
     defaults: GenerationDefaults
     chat_template: str | None  # None for the model's own
     fingerprint: str  # a hash of everything outside the generators that can change an answer
-    vocabulary: str  # a hash of the tokeniser's files, which give the ids their meaning
+    vocabulary: str  # a hash of the tokenizer's files, which give the ids their meaning
     quantization: str  # as asked for, or as the checkpoint is stored
     adapters: dict[str, ModelSource]
     draft: ModelSource | None
@@ -70,10 +71,21 @@ def resolve(settings: Settings) -> ServedModel:
     )
 
 
+def resolve_embedding(settings: Settings) -> EmbeddingConfig | None:
+    """Returns the config of `settings.embedding_model`, or None if there is no such model."""
+    if not (name := settings.embedding_model):
+        return None
+    source = replace(settings.source_of(name), trust_remote_code=settings.trust_remote_code)
+    config = read_embedding_config(name, source)
+    if any(name in (own.name, *own.lora_modules) for own in settings.each_model()):
+        raise StartupError(f"the embedding model's name {name!r} is a chat model's or an adapter's")
+    return config
+
+
 def _check_same_tokens(folder: Path, draft: ModelSource) -> None:
     """Refuses a draft model with another vocabulary, since every draft token would be rejected."""
     files = [place / "tokenizer.json" for place in (folder, draft.folder())]
     if all(file.is_file() for file in files):
         ours, its = (read_json(file).get("model", {}).get("vocab") for file in files)
         if ours != its:
-            raise StartupError(f"the draft model {draft.model!r} has another tokeniser")
+            raise StartupError(f"the draft model {draft.model!r} has another tokenizer")

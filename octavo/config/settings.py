@@ -1,8 +1,9 @@
 """Declares every server setting, once.
 
 To add a setting, add a field to `Settings`, with a docstring under it. The field becomes a flag of
-`octavo serve`, a key of serve_config.yaml and a row of docs/settings.md (see flags.py), and the
-docstring is its help text. It reaches the engine if `EngineConfig` has a field of the same name.
+`octavo serve`, a key of serve_config.yaml and a row of docs/reference/settings.md (see flags.py),
+and the docstring is its help text. It reaches the engine if `EngineConfig` has a field of the same
+name.
 """
 
 import os

@@ -48,9 +48,7 @@ class RunMetrics:
     output_tokens_per_second: float
     first_token_ms: Percentiles | None  # time to first token (TTFT)
     between_tokens_ms: Percentiles | None  # time per output token (TPOT): each request's mean
-    between_chunks_ms: (
-        Percentiles | None
-    )  # inter-token latency (ITL); a chunk may hold several tokens
+    between_chunks_ms: Percentiles | None  # inter-token latency (ITL), from chunk to chunk
 
     @classmethod
     def of(cls, workload: str, rate: float | None, traces: list[Trace]) -> "RunMetrics":

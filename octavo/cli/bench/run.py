@@ -1,5 +1,6 @@
 """Checks what `octavo bench` was asked for, runs it and writes the results."""
 
+import contextlib
 import dataclasses
 import importlib.util
 import itertools
@@ -111,10 +112,7 @@ def _items(given: list[str]) -> list[str]:
 
 
 def _rate(text: str) -> float:
-    try:
-        rate = float(text)
-    except ValueError:
-        rate = math.nan
-    if not 0 < rate < math.inf:
-        raise StartupError(f"--rate takes requests a second, such as 0.5,1,2, and not {text!r}")
-    return rate
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise StartupError(f"--rate takes requests a second, such as 0.5,1,2, and not {text!r}")

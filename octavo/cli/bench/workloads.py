@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 TEMPERATURE, TOP_P = 0.7, 0.9
-# So common that, after a space, each is one token in the usual tokenisers.
+# So common that, after a space, each is one token in the usual tokenizers.
 _COMMON = """the and for that with from this have will your about more when time they what
 there which their other some into than then them only over also after first well year work
 make like just know take people good look come think back even want give most find here thing
