@@ -1,18 +1,14 @@
 """`octavo replay`: serves the web page with a recording in it, or writes that page to a file."""
 
+import asyncio
 import socket
-import socketserver
-import sys
-import urllib.parse
-from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 from octavo.cli import options
-from octavo.cli.startup import http_url
+from octavo.cli.startup import http_url, listen
 from octavo.config.exposure import is_allowed_host, is_loopback
 from octavo.config.settings import read_settings
 from octavo.errors import StartupError
@@ -45,9 +41,9 @@ def replay(
             "give --allow-unauthenticated if that is meant"
         )
     hosts = read_settings({"allowed_hosts": allowed_hosts}, environ={}).allowed_hosts
-    with ReplayServer(page, host, port, (*hosts, host.lower())) as server:
-        print(f"The replay is at {server.url}", flush=True)
-        server.serve_forever()
+    with listen(host, port) as listener:
+        print(f"The replay is at {http_url(host, port)}/", flush=True)
+        _serve_page(page, listener, (*hosts, host.lower()))
 
 
 def export(page: Page, folder: Path) -> Path:
@@ -68,47 +64,21 @@ def _is_export(index: Path) -> bool:
         return _EXPORT_MARK in file.read(200)
 
 
-class ReplayServer(socketserver.ThreadingTCPServer):
-    """An HTTP server that has one page, at `/`."""
+def _serve_page(page: Page, listener: socket.socket, allowed_hosts: tuple[str, ...]) -> None:
+    """Serves the page at `/`, and nothing else, until the process is stopped."""
+    from aiohttp import web
 
-    allow_reuse_address = daemon_threads = True
+    async def answer(request: web.Request) -> web.Response:
+        if not is_allowed_host(request.headers.get("Host", ""), allowed_hosts):
+            raise web.HTTPForbidden(reason="This host is not in --allowed-hosts")
+        return web.Response(text=page.html, content_type="text/html", headers=page.headers)
 
-    def __init__(
-        self, page: Page, host: str, port: int, allowed_hosts: tuple[str, ...] = ()
-    ) -> None:
-        self.allowed_hosts = allowed_hosts
-        self.body, self.headers = page.html.encode(), page.headers
-        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        try:
-            super().__init__((host, port), _Handler)
-        except OSError as error:
-            raise StartupError(f"cannot listen on {host} port {port}: {error.strerror}") from error
-        self.url = http_url(host, self.server_address[1]) + "/"
+    async def serve() -> None:
+        application = web.Application()
+        application.router.add_get("/", answer)
+        runner = web.AppRunner(application)
+        await runner.setup()
+        await web.SockSite(runner, listener).start()
+        await asyncio.Event().wait()
 
-    def handle_error(self, request: Any, client_address: Any) -> None:
-        if not isinstance(sys.exception(), ConnectionError):  # a browser may leave at any time
-            super().handle_error(request, client_address)
-
-
-class _Handler(BaseHTTPRequestHandler):
-    """Answers one request to a `ReplayServer`."""
-
-    server: ReplayServer
-    timeout = 60
-
-    def do_GET(self) -> None:
-        if not is_allowed_host(self.headers.get("Host", ""), self.server.allowed_hosts):
-            return self.send_error(HTTPStatus.FORBIDDEN, "This host is not in --allowed-hosts")
-        if urllib.parse.urlsplit(self.path).path != "/":
-            return self.send_error(HTTPStatus.NOT_FOUND)
-        self.send_response(HTTPStatus.OK)
-        self.send_header("Content-Type", "text/html; charset=utf-8")
-        self.send_header("Content-Length", str(len(self.server.body)))
-        for name, value in self.server.headers.items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(self.server.body)
-        return None
-
-    def log_message(self, format: str, *args: Any) -> None:
-        """Logs nothing, in place of the base class's line for each request."""
+    asyncio.run(serve())

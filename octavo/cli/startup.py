@@ -1,4 +1,4 @@
-"""The steps that `octavo serve` and `octavo route` share before and after Ray starts."""
+"""The start-up steps that `octavo serve`, `octavo route` and `octavo replay` share."""
 
 import json
 import os
@@ -46,15 +46,21 @@ def settings_for_address(host: str, port: int, settings: Settings) -> Settings:
     """Checks that the server may and can listen there, and adds `host` to the allowed hosts."""
     keys = KeyStore(settings.api_key_file, settings.admin_key_file)
     check_exposure(host, keys.required, settings.allow_unauthenticated)
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        socket.create_server((host, port), family=family).close()
-    except OSError as error:
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else str(error)
-        raise StartupError(f"cannot listen on {host} port {port}: {reason}") from error
+    listen(host, port).close()
     if keys.required and not settings.allowed_hosts:  # any name may be used
         return settings
     return settings.model_copy(update={"allowed_hosts": (*settings.allowed_hosts, host.lower())})
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Returns a socket that listens there. One on `::` takes IPv4 connections too."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    dual_stack = host == "::" and socket.has_dualstack_ipv6()
+    try:
+        return socket.create_server((host, port), family=family, dualstack_ipv6=dual_stack)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else str(error)
+        raise StartupError(f"cannot listen on {host} port {port}: {reason}") from error
 
 
 def local_url(host: str, port: int) -> str:

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from octavo.cli.replay import ReplayServer, export
+from octavo.cli.replay import export
+from octavo.cli.startup import listen
 from octavo.errors import StartupError
 from octavo.web.page import render
 from octavo.web.recording import pack, read_events, schedule
@@ -85,6 +86,6 @@ def test_the_command_serves_only_the_page_without_ray_or_torch():
             assert "connect-src 'none'" in response.headers["Content-Security-Policy"]
         assert fetch(f"http://127.0.0.1:{port}/{RECORDING.name}")[0] == 404
         with pytest.raises(StartupError, match=f"cannot listen on 127.0.0.1 port {port}"):
-            ReplayServer(expected, "127.0.0.1", port)
+            listen("127.0.0.1", port)
         imported = set(re.findall(r"\| +(\w+)$", replay.output, re.MULTILINE))
     assert "typer" in imported and not imported & {"ray", "torch"}
