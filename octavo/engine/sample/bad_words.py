@@ -9,42 +9,36 @@ from octavo.engine.sampling_params import TokenSequences
 _CACHED_INDEXES = 32
 
 
-class _Index(NamedTuple):
-    """Banned sequences, arranged for lookup by all their tokens but the last."""
-
-    endings: Mapping[tuple[int, ...], list[int]]  # the last tokens, by all that come before them
-    lengths: list[int]  # of those keys, in ascending order
-
-
 class BadWords(NamedTuple):
     """The banned sequences, and as many of the output's last tokens as could begin one."""
 
-    lookup: _Index
+    endings: Mapping[tuple[int, ...], list[int]]  # the last tokens, by all that come before them
+    lengths: list[int]  # of those keys, in ascending order
     recent: tuple[int, ...]
 
     @classmethod
     def of(cls, sequences: TokenSequences, before: Sequence[int]) -> "BadWords":
         """Returns the state at the start of an output. A banned sequence may begin in `before`."""
-        lookup = _build_index(sequences)
-        return cls(lookup, _last(before, lookup.lengths[-1]))
+        endings, lengths = _build_index(sequences)
+        return cls(endings, lengths, _last(before, lengths[-1]))
 
     def after(self, token: int) -> "BadWords":
         """Returns the state after one more token."""
-        return BadWords(self.lookup, _last((*self.recent, token), self.lookup.lengths[-1]))
+        return BadWords(self.endings, self.lengths, _last((*self.recent, token), self.lengths[-1]))
 
     def banned(self) -> list[int]:
         """Returns the tokens that may not come next."""
-        endings, lengths = self.lookup
-        prefixes = (_last(self.recent, size) for size in lengths if size <= len(self.recent))
-        return [token for prefix in prefixes for token in endings.get(prefix, ())]
+        prefixes = (_last(self.recent, size) for size in self.lengths if size <= len(self.recent))
+        return [token for prefix in prefixes for token in self.endings.get(prefix, ())]
 
 
 @functools.lru_cache(_CACHED_INDEXES)
-def _build_index(sequences: TokenSequences) -> _Index:
+def _build_index(sequences: TokenSequences) -> tuple[dict[tuple[int, ...], list[int]], list[int]]:
+    """Returns the `endings` and `lengths` of `BadWords`."""
     endings: dict[tuple[int, ...], list[int]] = {}
     for sequence in sequences:
         endings.setdefault(sequence[:-1], []).append(sequence[-1])
-    return _Index(endings, sorted(set(map(len, endings))))
+    return endings, sorted(set(map(len, endings)))
 
 
 def _last(tokens: Sequence[int], count: int) -> tuple[int, ...]:
