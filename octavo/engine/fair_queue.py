@@ -2,13 +2,15 @@
 
 A tenant is one API key. A group is all the prompts and choices that a client asked for in one call.
 So neither a busy tenant nor a call with a thousand prompts can starve the others.
+`fits_beside_largest` does the same for a queue's limit, so that one client cannot fill it for all.
 """
 
 import bisect
+import collections
 import heapq
 import itertools
 import operator
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -187,3 +189,30 @@ class FairQueue(Generic[M]):
 def remove_by_rank(members: list[M], member: M) -> None:
     """Removes a member from a list that is in order of rank."""
     del members[bisect.bisect_left(members, member.rank, key=by_rank)]
+
+
+class Queued(NamedTuple):
+    """An entry in a queue. Its size is in the unit of the limit: tokens, or sequences."""
+
+    tenant: str
+    group: str
+    size: int
+
+
+def fits_beside_largest(entry: Queued, queue: Iterable[Queued], limit: int) -> bool:
+    """Returns whether the queue stays within `limit`, not counting one clearly larger client.
+
+    That is the largest tenant, or the largest group of the new entry's own tenant. Only one is
+    left out, so the queue stays bounded.
+    """
+    tenants, groups = collections.Counter[str](), collections.Counter[str]()
+    for tenant, group, size in queue:
+        tenants[tenant] += size
+        if tenant == entry.tenant:
+            groups[group] += size
+    total, left_out = tenants.total() + entry.size, 0
+    for sizes, own in (tenants, entry.tenant), (groups, entry.group):
+        largest = max(sizes.values(), default=0)
+        if is_clearly_larger(largest, sizes[own] + entry.size):
+            left_out = max(left_out, largest)
+    return total - left_out <= limit
