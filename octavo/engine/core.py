@@ -53,14 +53,13 @@ class Engine:
         runner: ModelRunner | OwnCacheRunner,
         scheduler: Scheduler,
         runtime: RuntimeInfo,
-        context_length: int,
         overlap: bool = False,
         speculator: Speculator | None = None,
     ) -> None:
         self.runner, self.scheduler, self.runtime = runner, scheduler, runtime
-        self.context_length = context_length
+        self.context_length = scheduler.limits.context_length
         # One more than the KV pool holds, since the last token is sampled but never cached.
-        self._max_length = min(context_length, runtime.num_blocks * runtime.block_size + 1)
+        self._max_length = min(self.context_length, runtime.num_blocks * runtime.block_size + 1)
         self._sequences: dict[str, Sequence] = {}  # those whose last output is yet to come, by id
         self._overlap, self._speculator = overlap, speculator
         self._pending: _PendingStep | None = None
@@ -149,7 +148,8 @@ class Engine:
                 outputs += self._collect()
             launched = self._sample(chunks, rows)
         except Exception as error:
-            self.runner.wait()
+            # This raises if the device has had a fault, after which it can run nothing.
+            torch.get_device_module(self.runner.ops.device).synchronize()
             outputs += self._collect()
             for chunk in filter(self._is_live, chunks):
                 if len(chunks) > 1 or chunk.draft:

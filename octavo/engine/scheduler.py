@@ -37,9 +37,9 @@ class Scheduler:
     in the prefix cache whatever has not been evicted.
     """
 
-    def __init__(self, limits: Limits, pool: BlockPool) -> None:
-        self.limits, self.pool = limits, pool
-        self.prefix_cache = PrefixCache(pool, limits.block_size, limits.prefix_caching)
+    def __init__(self, limits: Limits, num_blocks: int) -> None:
+        self.limits, self.pool = limits, BlockPool(num_blocks)
+        self.prefix_cache = PrefixCache(self.pool, limits.block_size, limits.prefix_caching)
         # Both are in order of rank. Any thread may copy them.
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []

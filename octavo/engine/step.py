@@ -4,7 +4,9 @@ import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.sequence import DraftToken, Sequence
+from octavo.engine.types import Request
 
 
 class Chunk(NamedTuple):
@@ -17,6 +19,14 @@ class Chunk(NamedTuple):
     draft: tuple[DraftToken, ...] = ()  # these follow its last token, and each samples too
 
 
+def unscheduled_chunk(ids: list[int], start: int, blocks: range, sampling: SamplingParams) -> Chunk:
+    """Returns a chunk of `ids[start:]` in these blocks, for the steps that are run at start."""
+    sequence = Sequence(Request("startup", ids, sampling))
+    sequence.blocks.extend(blocks)
+    sequence.computed = start
+    return Chunk(sequence, len(ids) - start, True)
+
+
 @dataclass(frozen=True)
 class Limits:
     """The sizes that the scheduler keeps to, and that the runner's buffers are made for."""
@@ -27,6 +37,7 @@ class Limits:
     # The context length at which a token's attention costs as much as the rest of its forward
     # pass. Prefill chunks shrink beyond it, so that a long prompt does not stall the decodes.
     costly_context: int
+    context_length: int  # the most tokens of one sequence: vLLM's max_model_len
     prefix_caching: bool = True
 
     def token_cost(self, context: int) -> float:

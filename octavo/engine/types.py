@@ -45,7 +45,7 @@ class EmbeddingSpan(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """One sequence to generate: a tokenised prompt and how to sample after it."""
+    """One sequence to generate: a tokenized prompt and how to sample after it."""
 
     id: str
     prompt: list[int]

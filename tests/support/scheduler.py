@@ -3,7 +3,6 @@
 import dataclasses
 from array import array
 
-from octavo.engine.block_pool import BlockPool
 from octavo.engine.scheduler import Scheduler
 from octavo.engine.sequence import Sequence
 from octavo.engine.step import Limits
@@ -17,9 +16,9 @@ class SchedulerRig:
 
     def __init__(self, blocks, max_tokens=64, max_sequences=8, costly_context=10**6, caching=True):
         limits = Limits(
-            BLOCK_SIZE, min(max_sequences, max_tokens), max_tokens, costly_context, caching
+            BLOCK_SIZE, min(max_sequences, max_tokens), max_tokens, costly_context, 10**6, caching
         )
-        self.scheduler = Scheduler(limits, BlockPool(blocks))
+        self.scheduler = Scheduler(limits, blocks)
         self.slots, self.computed, self.owed_logprobs = {}, 0, {}
 
     def add(self, prompt, max_tokens=1, priority=0, logprobs=False, group="", tenant="", salt=""):

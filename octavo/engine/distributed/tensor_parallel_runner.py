@@ -39,17 +39,12 @@ class TensorParallelRunner(ModelRunner):
     """A `ModelRunner` whose forward passes and block copies involve every rank of a group."""
 
     def __init__(
-        self,
-        model: DecoderModel,
-        caches: list[Any],
-        limits: Limits,
-        context_length: int,
-        group: TensorParallelGroup,
+        self, model: DecoderModel, caches: list[Any], limits: Limits, group: TensorParallelGroup
     ) -> None:
         self._group, self._rank, ranks = group, group.shard.rank, group.shard.ranks
         # Each rank's part of the vocabulary, in both the embedding and the LM head.
         self._vocab_spans = [Shard(rank, ranks).of(model.vocab_size) for rank in range(ranks)]
-        super().__init__(model, caches, limits, context_length, group.all_reduce)
+        super().__init__(model, caches, limits, group.all_reduce)
         widest = max(layer.shape[1] for layer in self._layers)  # read_blocks pads each to it
         self._block_bytes = group.all_gather_object(widest)  # by rank
 

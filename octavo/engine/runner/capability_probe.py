@@ -7,11 +7,10 @@ the model's cache, chunked prefill and batched decoding must each reproduce thos
 import logging
 import math
 import random
-from array import array
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import torch
 from torch import Tensor
@@ -20,9 +19,7 @@ from octavo.engine.runner.cache_layout import CacheLayout, CacheRow, PaddingSide
 from octavo.engine.runner.model_runner import ModelRunner
 from octavo.engine.runner.own_cache_runner import OwnCacheExecutor
 from octavo.engine.sampling_params import SamplingParams
-from octavo.engine.sequence import Sequence
-from octavo.engine.step import Chunk, Limits
-from octavo.engine.types import Request
+from octavo.engine.step import Limits, unscheduled_chunk
 from octavo.errors import StartupError, one_line
 from octavo.models.backends.own_cache_model import OwnCacheModel
 from octavo_kernels.ops import ceil_div
@@ -36,7 +33,6 @@ _DECODE_STEPS = 4
 _MAX_DECODE_ERROR = 0.25  # no rounding makes such an error, so the cache does not work
 _FLOAT32_TOLERANCE, _HALF_TOLERANCE = 2e-3, 4e-2  # relative, by the type of activations
 _MASKED_LOGIT = -1e4  # below this, the model has ruled a token out
-_SIDES: tuple[PaddingSide, ...] = "left", "right"
 
 
 class CapabilityProbe:
@@ -70,7 +66,7 @@ class CapabilityProbe:
         executor = replace(self.executor, layout=self._layout())
         error = _attempt(lambda: self._chunked_prefill_error(executor), math.inf)
         executor = replace(executor, chunked_prefill=error < self._tolerance)
-        for side in _SIDES if self.may_pad else ():
+        for side in get_args(PaddingSide) if self.may_pad else ():
             padded = replace(executor, padding_side=side)
             if _attempt(partial(self._batched_decode_error, padded), math.inf) < self._tolerance:
                 return padded
@@ -85,15 +81,15 @@ class CapabilityProbe:
         outside attention shows. `allocate` makes a KV cache of so many blocks.
         """
         blocks, found = ceil_div(PROBE_LENGTH, limits.block_size), []
-        runner = ModelRunner(model, allocate(2 * blocks), limits, PROBE_LENGTH)
+        runner = ModelRunner(
+            model, allocate(2 * blocks), replace(limits, context_length=PROBE_LENGTH)
+        )
         tokens = [(text, at) for at in range(PROBE_LENGTH) for text in range(2)]
         for start in range(0, len(tokens), limits.max_sequences):
             chunks = []
             for text, at in tokens[start : start + limits.max_sequences]:
-                sequence = Sequence(Request("probe", self._texts[text], SamplingParams(1)))
-                sequence.blocks = array("i", range(text * blocks, (text + 1) * blocks))
-                sequence.computed = at
-                chunks.append(Chunk(sequence, 1, True))
+                ids, table = self._texts[text][: at + 1], range(text * blocks, (text + 1) * blocks)
+                chunks.append(unscheduled_chunk(ids, at, table, SamplingParams(1)))
             runner.forward(chunks)
             found.append(runner.logits.live.clone())
         expected = torch.stack(self._expected, 1).flatten(0, 1)

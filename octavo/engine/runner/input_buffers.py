@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from octavo_kernels.ops import round_up
 
 TypeCode = Literal["i", "f", "Q"]  # as `memoryview.cast` takes it
+_Record = TypeVar("_Record")
 _DTYPES = {"i": torch.int32, "f": torch.float32, "Q": torch.int64}
 _ALIGNMENT = 16  # bytes; Triton would compile another kernel for a pointer that is not aligned
 
@@ -41,6 +42,11 @@ class InputBuffers:
         """Returns an array on the device, as the ops read it."""
         code, span = self._layout[name]
         return self.memory[span].view(_DTYPES[code])
+
+    def as_record(self, record: type[_Record], **others: object) -> _Record:
+        """Builds a dataclass from the arrays that are named as its fields, and from `others`."""
+        arrays = {name: self[name] for name in record.__annotations__ if name not in others}
+        return record(**arrays, **others)
 
     def end_of(self, name: str) -> int:
         """Returns how many bytes of `memory` there are up to the end of an array."""

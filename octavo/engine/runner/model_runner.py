@@ -48,11 +48,10 @@ class ModelRunner:
         model: PagedModel,
         caches: list[Any],
         limits: Limits,
-        context_length: int,
         all_reduce: Callable[[Tensor], None] | None = None,
     ) -> None:
         ops, rows, sequences = model.ops, limits.max_tokens, limits.max_sequences
-        self.ops, self.caches = ops, caches
+        self.ops, self.caches, self.limits = ops, caches, limits
         self._layers = [c.data.view(torch.uint8).flatten(1) for c in caches]  # [blocks, bytes]
         self._adapters = {name: array("i", [i]) for i, name in enumerate([None, *model.adapters])}
         self._block_size, self.span_width = limits.block_size, model.span_width
@@ -72,26 +71,15 @@ class ModelRunner:
             in_span=("i", rows if self.span_width else 1),  # whether a token is in a span
             # The last two are large, and are copied only as far as they are used.
             # The block tables lie end to end.
-            tables=("i", sequences * ceil_div(context_length, limits.block_size)),
+            tables=("i", sequences * ceil_div(limits.context_length, limits.block_size)),
             span_vectors=("f", rows * self.span_width or 1),
         )
-        names = "sequences", "row_starts", "positions", "slots", "table_starts", "tables"
-        lists = {name: buffers[name] for name in (*names, "state_slots")}
         logits = ops.rows(sequences, model.logits_width, buffers["sampled"])
         self.logits = self._logits_to_sample(logits)
         self.sample = Sampler(ops, self.logits)
         self.sampled_ids = self.sample.sampled_ids
-        inputs = Inputs(
-            rows=buffers["rows"],
-            ids=buffers["ids"],
-            adapters=buffers["adapters"],
-            last_tokens=self.sampled_ids,
-            batch=Batch(**lists, max_model_len=context_length),
-            sampled=buffers["sampled"],
-            sampled_rows=buffers["sampled_rows"],
-            in_span=buffers["in_span"],
-            span_vectors=buffers["span_vectors"],
-        )
+        batch = buffers.as_record(Batch, max_model_len=limits.context_length)
+        inputs = buffers.as_record(Inputs, batch=batch, last_tokens=self.sampled_ids)
         self._forward = model.bind(inputs, caches, logits, all_reduce)
 
     def forward(self, chunks: list[Chunk]) -> None:
@@ -146,10 +134,6 @@ class ModelRunner:
         index = upload(blocks, self.ops.device, torch.int64)
         for copy, layer in zip(shards[0], self._layers, strict=True):
             layer.index_copy_(0, index, copy[:, : layer.shape[1]].to(self.ops.device))
-
-    def wait(self) -> None:
-        """Waits for the device. Raises if it has had a fault, after which it can run nothing."""
-        torch.get_device_module(self.ops.device).synchronize()
 
     def _write_spans(self, host: dict[str, Any], chunks: list[Chunk]) -> bool:
         """Puts the vectors of embedding spans in their tokens' rows. Returns whether any are."""

@@ -121,11 +121,6 @@ class OwnCacheRunner:
     def write_blocks(self, blocks: Sequence[int], shards: list[Tensor]) -> NoReturn:
         raise TypeError(NO_KV_TRANSFER)
 
-    def wait(self) -> None:
-        """Waits until the device has finished the step."""
-        if self.ops.device.type == "cuda":
-            torch.cuda.synchronize()
-
     def _prefill(self, chunk: Chunk) -> Tensor:
         """Runs one chunk alone. Without chunked prefill, it runs the text from its start."""
         executor, sequence = self._executor, chunk.sequence

@@ -44,7 +44,7 @@ class Sampler:
             top_k=("i", rows),
             keys=("Q", rows),
         )
-        sampling = Sampling(inputs["temperature"], inputs["top_p"], inputs["top_k"], inputs["keys"])
+        sampling = inputs.as_record(Sampling)
         self.sampled_ids = ids = torch.zeros(rows, dtype=torch.int32, device=ops.device)
         first_rows = replace(logits, count=inputs["count"])  # later ones are for prompt logprobs
         self._run = ops.record(lambda: ops.sample(ids, first_rows, sampling), rows)

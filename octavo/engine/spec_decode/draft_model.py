@@ -9,7 +9,7 @@ from array import array
 
 from octavo.engine.runner.model_runner import ModelRunner
 from octavo.engine.sequence import Sequence
-from octavo.engine.step import Chunk, Limits
+from octavo.engine.step import Chunk
 from octavo.engine.types import Request
 from octavo_kernels.ops import ceil_div
 
@@ -51,11 +51,9 @@ class DraftSequence(Sequence):
 class DraftModel:
     """Runs the draft model. `cost` is that of its step, as a share of the target model's."""
 
-    def __init__(
-        self, runner: ModelRunner, limits: Limits, context_length: int, cost: float
-    ) -> None:
+    def __init__(self, runner: ModelRunner, context_length: int, cost: float) -> None:
         self.cost, self.context_length = cost, context_length
-        self._runner, self._limits = runner, limits
+        self._runner, self._limits = runner, runner.limits
         # Its own prefix cache: the hash of what it last wrote to each block, if that was full.
         self._block_hashes: dict[int, bytes | None] = {}
 

@@ -1,1 +1,1 @@
-"""Builds an engine: chooses the back end, loads the model and sizes the KV cache."""
+"""Builds an engine: chooses the backend, loads the model and sizes the KV cache."""

@@ -1,4 +1,4 @@
-"""Chooses the back end that runs a model: native, transformers or ONNX Runtime.
+"""Chooses the backend that runs a model: native, transformers or ONNX Runtime.
 
 It reads only config.json and imports no torch, so that a bad combination of model and settings is
 refused before any weights are downloaded.
@@ -43,7 +43,7 @@ _DEFAULT_CONTEXT_LENGTH = 4096  # of a model that states none
 
 @dataclass(frozen=True)
 class BackendPlan:
-    """The chosen back end, and what is known of the model before it is loaded."""
+    """The chosen backend, and what is known of the model before it is loaded."""
 
     backend: str
     context_length: int
@@ -51,7 +51,7 @@ class BackendPlan:
     quantization: str
     native: ModelConfig | None = None
     remote_code: bool = False
-    reason: str | None = None  # why the native back end was not chosen
+    reason: str | None = None  # why the native backend was not chosen
 
     @property
     def supports_kv_transfer(self) -> bool:
@@ -63,13 +63,14 @@ class BackendPlan:
 
 
 def choose_backend(config: EngineConfig) -> BackendPlan:
-    """Chooses the back end, and refuses settings that it cannot serve this model with."""
+    """Chooses the backend, and refuses settings that it cannot serve this model with."""
     raw = read_config_json(config.source.folder(), config.hf_overrides)
     with reading_config():
         plan = _choose(config, raw)
     if plan.native and plan.native.has_recurrent_state and config.tensor_parallel_size > 1:
         raise StartupError("tensor_parallel_size must be 1 for a model with Mamba layers")
-    if config.quantization == "int8" and (plan.backend == "onnx" or _is_prequantized(plan, raw)):
+    prequantized = plan.native.stored if plan.native else raw.get("quantization_config")
+    if config.quantization == "int8" and (plan.backend == "onnx" or prequantized):
         raise StartupError("the checkpoint is quantised already, or ONNX: leave quantization out")
     if config.draft_model:
         _check_draft_model(config, plan)
@@ -79,10 +80,6 @@ def choose_backend(config: EngineConfig) -> BackendPlan:
         setting = "lora_modules" if config.lora_modules else "tensor_parallel_size above 1"
         raise StartupError(f"{setting} needs the native back end, but {plan.reason}")
     return plan
-
-
-def _is_prequantized(plan: BackendPlan, raw: dict[str, Any]) -> bool:
-    return bool(plan.native.stored if plan.native else raw.get("quantization_config"))
 
 
 def _check_draft_model(config: EngineConfig, plan: BackendPlan) -> None:

@@ -8,15 +8,12 @@ import platform
 import sys
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 import octavo
-import octavo_kernels
 from octavo import machine
-from octavo.engine.block_pool import BlockPool
 from octavo.engine.config import EngineConfig
 from octavo.engine.core import Engine
 from octavo.engine.distributed.collectives import TensorParallelGroup
@@ -28,7 +25,6 @@ from octavo.engine.spec_decode.draft_model import DraftModel
 from octavo.engine.spec_decode.speculator import Speculator
 from octavo.engine.startup import fallback_backends, memory_budget, resolution
 from octavo.engine.startup.backend_selection import BITSANDBYTES, choose_backend
-from octavo.engine.startup.profiling import profile_free_memory
 from octavo.engine.step import Limits
 from octavo.engine.types import Request, RuntimeInfo
 from octavo.errors import StartupError
@@ -64,13 +60,12 @@ class _LoadedRank(NamedTuple):
     draft: _LoadedModel | None
     limits: Limits
     runtime: RuntimeInfo
-    context_length: int
 
 
 def load_engine(
     config: EngineConfig, progress: Progress | None = None, ranks: TensorParallelGroup | None = None
 ) -> Engine:
-    """Loads a model on the back end that suits it, and returns an engine that is ready to step.
+    """Loads a model on the backend that suits it, and returns an engine that is ready to step.
 
     Under tensor parallelism every rank calls this, and if one fails to load, all raise its error.
     """
@@ -117,62 +112,46 @@ def load_weights(
         draft = _load_model(config.for_draft_model(), *stored, ops, Shard())
 
     width = 2 * model_config.heads * model_config.head_dim  # attention's multiply-adds for each key
-    limits = resolution.choose_limits(config, model_config.active_layer_parameters // width)
+    costly_context = model_config.active_layer_parameters // width
+    limits = resolution.choose_limits(config, context_length, costly_context)
     if slot_bytes := target.kv_cache.slot_bytes:
-        # No prefix caching: a cached block would need the state at its end, which is far larger.
-        slots = memory_budget.count_slots(config, slot_bytes, limits.max_sequences)
-        limits = replace(limits, max_sequences=slots, prefix_caching=False)
-    blocks = _count_blocks(config, target, draft, limits, context_length, shard)
+        limits = memory_budget.fit_states(config, limits, slot_bytes)
     # Speculative decoding must leave the answer as it is. A recurrent state cannot take back a
     # rejected draft token, and the reference ops are not batch invariant.
     speculates = ops.batch_invariant and not slot_bytes and not config.disable_speculation
     proposer = "model" if draft else "lookup"
-    runtime = RuntimeInfo(
-        device=config.device,
+    runtime = replace(
+        resolution.runtime_info(config, ops, target.weight_bytes, target.dtype),
         backend="native",
-        kernels=ops.name,
-        quantization=config.quantization,
-        weight_bytes=target.weight_bytes,
         kv_cache_dtype=target.kv_cache.dtype,
-        threads=resolution.threads_of(config),
-        block_size=config.block_size,
-        num_blocks=blocks,
-        dtype=str(target.dtype).removeprefix("torch."),
+        num_blocks=_count_blocks(config, target, draft, limits),
         checkpoint_format=model_config.stored.name if model_config.stored else None,
-        cuda_graphs=ops.graphs,
         prefix_caching=limits.prefix_caching,
         state_slots=limits.max_sequences if slot_bytes else 0,
         adapters=target.model.adapters,
         speculation=proposer if speculates else None,
     )
-    return _LoadedRank(target, draft, limits, runtime, context_length)
+    return _LoadedRank(target, draft, limits, runtime)
 
 
 def _count_blocks(
-    config: EngineConfig,
-    target: _LoadedModel,
-    draft: _LoadedModel | None,
-    limits: Limits,
-    context_length: int,
-    shard: Shard,
+    config: EngineConfig, target: _LoadedModel, draft: _LoadedModel | None, limits: Limits
 ) -> int:
     """Returns how many KV blocks fit beside the weights, the buffers and any recurrent states."""
-    free = partial(memory_budget.free_memory, config)
-
-    def profile(loaded: _LoadedModel) -> int:
-        with memory_budget.allocating(config, "buffers"):
-            allocate = loaded.kv_cache.allocate
-            return profile_free_memory(loaded.model, allocate, limits, context_length, free)
-
-    left, block_bytes = profile(target), target.kv_cache.block_bytes
+    left = memory_budget.profile_free_memory(config, target.model, target.kv_cache, limits)
+    block_bytes = target.kv_cache.block_bytes
     if config.device == "cpu":  # where the states count as used only once they are written
         left -= target.kv_cache.slot_bytes * limits.max_sequences
-    if shard.ranks > 1:  # rank 0 holds all float32 logits twice: in pieces, and joined
+    if (
+        config.tensor_parallel_size > 1
+    ):  # rank 0 holds all float32 logits twice: in pieces, and joined
         left -= 2 * torch.float32.itemsize * limits.max_sequences * target.model.vocab_size
     if draft:
-        left -= free() - profile(draft)  # what the draft model's buffers take
+        before = memory_budget.free_memory(config)
+        after = memory_budget.profile_free_memory(config, draft.model, draft.kv_cache, limits)
+        left -= before - after  # what the draft model's buffers take
         block_bytes += draft.kv_cache.block_bytes
-    return resolution.choose_blocks(config, limits, context_length, max(left, 0), block_bytes)
+    return memory_budget.count_blocks(config, limits, max(left, 0), block_bytes)
 
 
 def _load_model(
@@ -214,27 +193,26 @@ def _merge_ranks(reports: list[Any]) -> RuntimeInfo:
 
 def _assemble(config: EngineConfig, rank: _LoadedRank, ranks: TensorParallelGroup | None) -> Engine:
     """Allocates the KV cache, and wires the runner, the scheduler and speculative decoding."""
-    (model, kv_cache, weight_bytes, _), draft, limits, runtime, context_length = rank
+    (model, kv_cache, weight_bytes, _), draft, limits, runtime = rank
     drafter = None
     with memory_budget.allocating(replace(config, device=runtime.device), "KV cache"):
-        parts = model, kv_cache.allocate(runtime.num_blocks), limits, context_length
+        parts = model, kv_cache.allocate(runtime.num_blocks), limits
         runner = TensorParallelRunner(*parts, ranks) if ranks else ModelRunner(*parts)
         if draft:
-            caches = draft.kv_cache.allocate(runtime.num_blocks)
-            small = ModelRunner(draft.model, caches, limits, context_length)
+            small = ModelRunner(draft.model, draft.kv_cache.allocate(runtime.num_blocks), limits)
             cost = draft.weight_bytes / weight_bytes  # of its step, against the main model's
-            drafter = DraftModel(small, limits, draft.model.config.max_model_len, cost)
+            drafter = DraftModel(small, draft.model.config.max_model_len, cost)
     # On a CPU, preparing a step early would only take a core from the kernels.
     overlap = runtime.device == "cuda" if config.overlap is None else config.overlap
-    scheduler = Scheduler(limits, BlockPool(runtime.num_blocks))
+    scheduler = Scheduler(limits, runtime.num_blocks)
     speculation = None
     if runtime.speculation:
         free_rows = _FREE_ROWS_WITH_EXPERTS if model.config.experts else _FREE_ROWS[runtime.device]
         speculation = Speculator(scheduler, free_rows, model.vocab_size, drafter)
-    return Engine(runner, scheduler, runtime, context_length, overlap, speculation)
+    return Engine(runner, scheduler, runtime, overlap, speculation)
 
 
-def fingerprint_of(config: EngineConfig, runtime: RuntimeInfo) -> str:
+def fingerprint_of(config: EngineConfig, engine: Engine) -> str:
     """Returns a hash of all that decides the logits: weights, config, kernels and versions."""
     from octavo import fingerprint  # the GPU tests run without xxhash
 
@@ -243,12 +221,10 @@ def fingerprint_of(config: EngineConfig, runtime: RuntimeInfo) -> str:
         files = fingerprint.of_files([adapter_weights(name, source)])
         return name, read_adapter_config(name, source), files
 
-    weights = fingerprint.of_files(config.source.weight_files())
+    weights, runtime = fingerprint.of_files(config.source.weight_files()), engine.runtime
     chosen = runtime.kernels, runtime.quantization, runtime.dtype, runtime.kv_cache_dtype
     card = torch.cuda.get_device_name() if runtime.device == "cuda" else platform.machine()
-    triton = (
-        importlib.metadata.version("triton") if runtime.kernels in octavo_kernels.TRITON else None
-    )
+    triton = importlib.metadata.version("triton") if engine.runner.ops.compiles_at_runtime else None
     versions = octavo.__version__, torch.__version__, triton
     model = choose_backend(config).native or _describe_fallback(config, runtime)
     if config.lora_modules:

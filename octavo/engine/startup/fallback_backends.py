@@ -4,7 +4,6 @@ A transformers model gets paged attention if the capability probe allows it. Any
 ONNX graph, keeps a cache of its own.
 """
 
-import functools
 import gc
 import logging
 from dataclasses import replace
@@ -13,7 +12,6 @@ from typing import Any
 import torch
 
 from octavo import machine
-from octavo.engine.block_pool import BlockPool
 from octavo.engine.config import EngineConfig
 from octavo.engine.core import Engine
 from octavo.engine.runner.capability_probe import PROBE_LENGTH, CapabilityProbe
@@ -22,8 +20,6 @@ from octavo.engine.runner.own_cache_runner import OwnCacheRunner
 from octavo.engine.scheduler import Scheduler
 from octavo.engine.startup import memory_budget, resolution
 from octavo.engine.startup.backend_selection import BackendPlan
-from octavo.engine.startup.profiling import profile_free_memory
-from octavo.engine.step import Limits
 from octavo.engine.types import RuntimeInfo
 from octavo.errors import one_line
 from octavo.models.backends.onnx import OnnxModel
@@ -33,8 +29,6 @@ from octavo_kernels.ops import FP8, Ops
 
 logger = logging.getLogger(__name__)
 
-# The scheduler's `costly_context` for a model whose attention sizes are not known.
-_COSTLY_CONTEXT = 4096
 # A step holds the old and the new copy of a model's own cache, and each may be half padding.
 _CACHE_COPIES = 4
 _MIN_TOKEN_BYTES = 4096  # so that a cache that does not grow gets no endless pool
@@ -50,8 +44,8 @@ def load_onnx(config: EngineConfig, plan: BackendPlan) -> Engine:
     torch.set_num_threads(1)  # its threads would spin on the cores that ONNX Runtime needs
     with memory_budget.running(config):
         probe = CapabilityProbe(model, model.dtype == "float32")
-    runtime = _runtime_info(config, plan, ops, model.weight_bytes, model.dtype)
-    runtime = replace(runtime, kernels=model.provider)
+    runtime = resolution.runtime_info(config, ops, model.weight_bytes, model.dtype)
+    runtime = replace(runtime, kernels=model.provider, quantization=plan.quantization)
     return _own_cache_engine(config, plan, ops, runtime, probe)
 
 
@@ -65,7 +59,8 @@ def load_transformers(config: EngineConfig, plan: BackendPlan, progress: Progres
     from octavo.models.backends.transformers.model import TransformersModel
 
     logger.info("transformers runs this model, since %s", plan.reason)
-    ops, limits = resolution.choose_ops(config, graphs=False), _limits(config)
+    ops = resolution.choose_ops(config, graphs=False)
+    limits = resolution.choose_limits(config, plan.context_length)
     # The kernel check is on, since replacing a model's experts runs them.
     with memory_budget.allocating(config, "weights"), ops.checking():
         linear_ops = LinearOps(ops, limits.max_tokens, limits.max_sequences)
@@ -91,31 +86,21 @@ def load_transformers(config: EngineConfig, plan: BackendPlan, progress: Progres
             logger.warning("the model gets no paged attention: %s", one_line(error))
             paged, probe.may_pad = None, not isinstance(error, paged_attention.CachePositionsError)
     linear_ops.clear_recordings()
-    dtype = str(loaded.dtype).removeprefix("torch.")
-    runtime = replace(
-        _runtime_info(config, plan, ops, loaded.weight_bytes, dtype),
-        quantization=loaded.quantization,
-        checkpoint_format=loaded.stored,
-        report=loaded.report,
-    )
     if paged is None:
-        return _own_cache_engine(config, plan, ops, runtime, probe)
+        return _own_cache_engine(config, plan, ops, loaded.runtime, probe)
 
     kv_dtype = FP8 if config.kv_cache_dtype == "fp8" else loaded.kv_dtype
     kv_cache = paged.kv_cache(config.block_size, kv_dtype)
-    caches, block_bytes = kv_cache.allocate, kv_cache.block_bytes
     # The costly context is the length at which a token's attention costs as much as its weights.
     width = sum(2 * call.heads * call.head_dim for call in paged.calls)
-    limits = resolution.choose_limits(config, loaded.layer_parameters // width)
-    free = functools.partial(memory_budget.free_memory, config)
-    with memory_budget.allocating(config, "buffers"):
-        room = profile_free_memory(paged, caches, limits, plan.context_length, free)
+    limits = resolution.choose_limits(config, plan.context_length, loaded.layer_parameters // width)
+    room = memory_budget.profile_free_memory(config, paged, kv_cache, limits)
     linear_ops.clear_recordings()
-    blocks = resolution.choose_blocks(config, limits, plan.context_length, room, block_bytes)
+    blocks = memory_budget.count_blocks(config, limits, room, kv_cache.block_bytes)
     with memory_budget.allocating(config, "KV cache"):
-        runner = ModelRunner(paged, caches(blocks), limits, plan.context_length)
-    runtime = replace(runtime, kv_cache_dtype=kv_cache.dtype, num_blocks=blocks)
-    return _engine(runner, limits, runtime, plan)
+        runner = ModelRunner(paged, kv_cache.allocate(blocks), limits)
+    runtime = replace(loaded.runtime, kv_cache_dtype=kv_cache.dtype, num_blocks=blocks)
+    return Engine(runner, Scheduler(limits, blocks), runtime)
 
 
 def _own_cache_engine(
@@ -131,7 +116,8 @@ def _own_cache_engine(
     """
     with memory_budget.running(config):
         executor = probe.choose_executor()
-    layout, limits = executor.layout, replace(_limits(config), prefix_caching=False)
+    layout = executor.layout
+    limits = replace(resolution.choose_limits(config, plan.context_length), prefix_caching=False)
     if config.kv_cache_dtype == "fp8":
         logger.warning("kv_cache_dtype is fp8, but the model keeps a cache of its own")
     if layout is None:
@@ -140,43 +126,13 @@ def _own_cache_engine(
         logger.warning("the model cannot decode texts of different lengths together")
     state_bytes = _CACHE_COPIES * layout.state_bytes if layout else 0
     if state_bytes:
-        slots = memory_budget.count_slots(config, state_bytes, limits.max_sequences)
-        limits = replace(limits, max_sequences=slots)
+        limits = memory_budget.fit_states(config, limits, state_bytes)
     room = memory_budget.free_memory(config) - state_bytes * limits.max_sequences
     token_bytes = max(_CACHE_COPIES * layout.token_bytes if layout else 0, _MIN_TOKEN_BYTES)
-    block_bytes = token_bytes * config.block_size
-    blocks = resolution.choose_blocks(config, limits, plan.context_length, room, block_bytes)
+    blocks = memory_budget.count_blocks(config, limits, room, token_bytes * config.block_size)
     cache, batched = "own" if layout else "none", bool(executor.padding_side)
-    runtime = replace(runtime, cache=cache, batched=batched, num_blocks=blocks)
-    runner = OwnCacheRunner(executor, ops, limits, probe.vocabulary)
-    return _engine(runner, limits, runtime, plan)
-
-
-def _limits(config: EngineConfig) -> Limits:
-    return resolution.choose_limits(config, _COSTLY_CONTEXT)
-
-
-def _runtime_info(
-    config: EngineConfig, plan: BackendPlan, ops: Ops[Any, Any], weight_bytes: int, dtype: str
-) -> RuntimeInfo:
-    """Returns what both back ends report in /health. The number of blocks is filled in later."""
-    return RuntimeInfo(
-        device=config.device,
-        backend=plan.backend,
-        kernels=ops.name,
-        quantization=plan.quantization,
-        weight_bytes=weight_bytes,
-        kv_cache_dtype=dtype,
-        threads=resolution.threads_of(config),
-        block_size=config.block_size,
-        num_blocks=0,
-        dtype=dtype,
+    runtime = replace(
+        runtime, cache=cache, batched=batched, num_blocks=blocks, prefix_caching=False
     )
-
-
-def _engine(
-    runner: ModelRunner | OwnCacheRunner, limits: Limits, runtime: RuntimeInfo, plan: BackendPlan
-) -> Engine:
-    scheduler = Scheduler(limits, BlockPool(runtime.num_blocks))
-    runtime = replace(runtime, prefix_caching=limits.prefix_caching)
-    return Engine(runner, scheduler, runtime, plan.context_length)
+    runner = OwnCacheRunner(executor, ops, limits, probe.vocabulary)
+    return Engine(runner, Scheduler(limits, blocks), runtime)

@@ -1,16 +1,33 @@
-"""Budgets memory for the weights and the KV cache, and says what to change if it is too little."""
+"""Budgets memory for the weights and the KV cache, and says what to change if it is too little.
+
+A profile run measures what a step needs, and the KV cache gets what is left.
+"""
 
 import contextlib
+import gc
+import logging
+import random
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
 from octavo import machine
 from octavo.engine.config import EngineConfig
+from octavo.engine.runner.model_runner import ModelRunner, PagedModel
+from octavo.engine.sampling_params import SamplingParams
+from octavo.engine.step import Limits, unscheduled_chunk
 from octavo.errors import StartupError, one_line
+from octavo.models.kv_cache_spec import KVCacheAllocator
+from octavo_kernels.ops import ceil_div
+
+logger = logging.getLogger(__name__)
 
 _HOST_SHARE = 0.5  # of free memory, for the KV caches of all replicas on one CPU machine
+_PROFILE_CONTEXT = 600  # tokens; attention splits a context this long into more than two parts
+_PROFILE_STREAMS = 12  # requests in a step that mixes prefill and decode
+_GRAPH_BYTES = 256 << 20  # an allowance, since the graphs are captured on the final KV cache
 
 
 def free_memory(config: EngineConfig) -> int:
@@ -32,8 +49,63 @@ def require_for_weights(config: EngineConfig, needed: int) -> None:
         )
 
 
-def count_blocks(config: EngineConfig, free_bytes: int, block_bytes: int, max_useful: int) -> int:
-    """Returns `num_blocks` if it is set, and else as many blocks as fit and can be used."""
+def profile_free_memory(
+    config: EngineConfig, model: PagedModel, kv_cache: KVCacheAllocator, limits: Limits
+) -> int:
+    """Does the profile run, and returns the bytes that stay free during the largest step.
+
+    Kernels that are compiled at run time are compared with the reference ops on the way.
+    """
+    ops, length = model.ops, min(_PROFILE_CONTEXT, limits.context_length)
+    if ops.device.type == "cpu" and not ops.compiles_at_runtime:
+        return free_memory(config)
+    with allocating(config, "buffers"), ops.checking():
+        caches = kv_cache.allocate(ceil_div(length, limits.block_size))
+        left = _profile(config, ModelRunner(model, caches, limits), length)
+    gc.collect()
+    return max(left, 0)
+
+
+def _profile(config: EngineConfig, runner: ModelRunner, length: int) -> int:
+    """Runs steps of every size on a random text, and then the largest while memory is watched."""
+    limits = runner.limits
+    ids = random.Random(0).choices(range(runner.logits.width), k=length)
+    blocks = range(ceil_div(length, limits.block_size))
+
+    def step(*spans: tuple[int, int]) -> None:
+        """Runs one step, in which each (start, end) of the text is a request of its own."""
+        chunks = []
+        for seed, (start, end) in enumerate(spans):
+            # Vary temperature, top_p and top_k, so that each path of the sampler runs.
+            sampling = SamplingParams(1, seed % 3 / 2, (0.9, 1)[seed % 2], seed % 4 * 20, seed)
+            chunks.append(unscheduled_chunk(ids[:end], start, blocks, sampling))
+            chunks[-1].sequence.slot = seed
+        runner.forward(chunks)
+        runner.sample([chunk.sequence for chunk in chunks])()
+
+    def mixed(start: int, end: int) -> None:
+        """Runs these tokens as one prefill chunk followed by single decode tokens."""
+        middle = max(start + 1, end + 1 - min(_PROFILE_STREAMS, limits.max_sequences))
+        step((start, middle), *((at, at + 1) for at in range(middle, end)))
+
+    size = min(length, limits.max_tokens)
+    for start in range(0, length, size):
+        mixed(start, min(start + size, length))
+    for power in reversed(range((size - 1).bit_length())):
+        mixed(length - 2**power, length)
+    if runner.ops.device.type != "cuda":
+        return free_memory(config)
+
+    torch.cuda.reset_peak_memory_stats()
+    each = min(length, limits.max_tokens // limits.max_sequences)
+    step(*[(length - each, length)] * limits.max_sequences)
+    transient = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    return free_memory(config) - transient - _GRAPH_BYTES
+
+
+def count_blocks(config: EngineConfig, limits: Limits, free_bytes: int, block_bytes: int) -> int:
+    """Returns `num_blocks` if it is set, and else as many KV blocks as fit and can be used."""
+    max_useful = limits.max_sequences * ceil_div(limits.context_length, limits.block_size)
     fitting = int(free_bytes * _share(config)) // block_bytes
     blocks = config.num_blocks or min(max_useful, fitting)
     if not blocks:
@@ -43,15 +115,22 @@ def count_blocks(config: EngineConfig, free_bytes: int, block_bytes: int, max_us
             f"num_blocks = {blocks} needs {_gib(blocks * block_bytes)} for the KV cache, "
             f"but only {_gib(free_bytes)} is free"
         )
+    if blocks * limits.block_size < limits.context_length:
+        logger.warning(
+            "the KV cache holds %d tokens, fewer than the context length of %d",
+            blocks * limits.block_size,
+            limits.context_length,
+        )
     return blocks
 
 
-def count_slots(config: EngineConfig, slot_bytes: int, max_useful: int) -> int:
-    """Returns how many sequences get a recurrent state, in up to half of the KV cache's budget."""
-    slots = min(max_useful, int(free_memory(config) * _share(config) / 2) // slot_bytes)
+def fit_states(config: EngineConfig, limits: Limits, slot_bytes: int) -> Limits:
+    """Lowers `max_sequences` until their recurrent states fit in half of the KV cache's budget."""
+    slots = min(limits.max_sequences, int(free_memory(config) * _share(config) / 2) // slot_bytes)
     if not slots:
         raise StartupError(f"no memory is left for recurrent states: {_advice(config, False)}")
-    return slots
+    # No prefix caching: a cached block would need the state at its end, which is far larger.
+    return replace(limits, max_sequences=slots, prefix_caching=False)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """Config resolution: turns settings that are left open into values for this machine.
 
-Every back end gets its device, threads, kernels, dtype, batch limits and KV blocks from here.
+Every backend gets its device, threads, kernels, dtype and batch limits from here.
 """
 
 import contextlib
@@ -14,15 +14,16 @@ import torch
 import octavo_kernels
 from octavo import machine
 from octavo.engine.config import KERNEL_REQUIREMENTS, EngineConfig
-from octavo.engine.startup import memory_budget
 from octavo.engine.step import Limits
+from octavo.engine.types import RuntimeInfo
 from octavo.errors import StartupError, one_line
-from octavo_kernels.ops import FP8, KernelCheckError, Ops, ceil_div
+from octavo_kernels.ops import FP8, KernelCheckError, Ops
 
 logger = logging.getLogger(__name__)
 
 QUANTIZED_DTYPES = {"fp8": FP8, "int8": torch.int8}  # the quantisations of our own kernels
 _DEFAULT_BATCHED_TOKENS = {"cpu": 384, "cuda": 2048}
+_COSTLY_CONTEXT = 4096  # for a model whose attention sizes are not known
 _REFERENCE_OPT_IN = f"set {octavo_kernels.ENV_VAR}=reference to run on the slow reference ops"
 
 
@@ -106,7 +107,9 @@ def choose_dtype(config: EngineConfig, ops: Ops[Any, Any], stored: torch.dtype) 
     return ops.compute_dtype
 
 
-def choose_limits(config: EngineConfig, costly_context: int) -> Limits:
+def choose_limits(
+    config: EngineConfig, context_length: int, costly_context: int = _COSTLY_CONTEXT
+) -> Limits:
     """Returns the scheduler's limits on one step.
 
     `costly_context` is the context length at which a token's attention costs as much as the rest.
@@ -118,20 +121,27 @@ def choose_limits(config: EngineConfig, costly_context: int) -> Limits:
         max_sequences=min(config.max_num_seqs, tokens),
         max_tokens=tokens,
         costly_context=max(1, costly_context),
+        context_length=context_length,
         prefix_caching=not config.disable_prefix_caching,
     )
 
 
-def choose_blocks(
-    config: EngineConfig, limits: Limits, context_length: int, free_bytes: int, block_bytes: int
-) -> int:
-    """Returns the number of KV cache blocks, and warns if they cannot hold one whole context."""
-    max_useful = limits.max_sequences * ceil_div(context_length, config.block_size)
-    blocks = memory_budget.count_blocks(config, free_bytes, block_bytes, max_useful)
-    if blocks * config.block_size < context_length:
-        logger.warning(
-            "the KV cache holds %d tokens, fewer than the context length of %d",
-            blocks * config.block_size,
-            context_length,
-        )
-    return blocks
+def runtime_info(
+    config: EngineConfig, ops: Ops[Any, Any], weight_bytes: int, dtype: str | torch.dtype
+) -> RuntimeInfo:
+    """Returns what every backend reports in /health. Each then fills in the facts of its cache."""
+    name = str(dtype).removeprefix("torch.")
+    return RuntimeInfo(
+        device=config.device,
+        backend=config.backend,
+        kernels=ops.name,
+        quantization=config.quantization,
+        weight_bytes=weight_bytes,
+        kv_cache_dtype=name,
+        threads=threads_of(config),
+        block_size=config.block_size,
+        num_blocks=0,
+        dtype=name,
+        cuda_graphs=ops.graphs,
+        prefix_caching=not config.disable_prefix_caching,
+    )

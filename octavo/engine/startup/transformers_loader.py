@@ -1,6 +1,6 @@
-"""Loads a model for the transformers back end, and prepares it for its device and our kernels."""
+"""Loads a model for the transformers backend, and prepares it for its device and our kernels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ import torch
 from octavo.engine.config import EngineConfig
 from octavo.engine.startup import memory_budget, resolution
 from octavo.engine.startup.backend_selection import BITSANDBYTES, BackendPlan
+from octavo.engine.types import RuntimeInfo
 from octavo.errors import StartupError
 from octavo.models.backends.transformers import loading
 from octavo.models.backends.transformers.layers import LayerReplacer, float_tensors
@@ -24,11 +25,8 @@ class LoadedModel:
     model: Any
     dtype: torch.dtype  # of activations
     kv_dtype: torch.dtype  # of a paged KV cache that is not FP8
-    quantization: str
-    stored: str | None  # the method, of a checkpoint that is quantised already
-    weight_bytes: int
     layer_parameters: int  # in the decoder's layers, without the embedding and the output layer
-    report: Any  # from the model's own FP8 runtime, if it has one
+    runtime: RuntimeInfo
 
 
 def load_transformers_model(
@@ -65,7 +63,7 @@ def load_transformers_model(
     own_runtime = loading.has_own_runtime(model)
     if own_runtime and bnb_type:
         raise StartupError("the model brings its own FP8 runtime: leave quantization out")
-    # A CPU is fastest in float32, as it is under the native back end.
+    # A CPU is fastest in float32, as it is under the native backend.
     on_cpu = config.device == "cpu" and ops.compute_dtype is None
     keep_weights = own_runtime or bool(stored and not bitsandbytes)
     activations = torch.float32 if on_cpu and not keep_weights else dtype
@@ -89,10 +87,12 @@ def load_transformers_model(
         model.to(ops.device)
     report = loading.start_own_runtime(model) if own_runtime else None
     size = linear_ops.weight_bytes + _bytes_of(model)
+    runtime = resolution.runtime_info(config, ops, size, activations)
+    runtime = replace(runtime, quantization=quantization, checkpoint_format=stored, report=report)
     # Beside quantised weights, a float32 cache is worth nothing.
     halve_cache = dtype == torch.float32 and config.dtype == "auto" and quantization != "none"
     kv_dtype = torch.float16 if halve_cache else dtype
-    return LoadedModel(model, activations, kv_dtype, quantization, stored, size, parameters, report)
+    return LoadedModel(model, activations, kv_dtype, parameters, runtime)
 
 
 def _to_float32(config: EngineConfig, tensors: list[torch.Tensor]) -> None:
