@@ -21,8 +21,7 @@ from deployments.request_router import SelectorRouter
 from deployments.tokenizer import Tokenizer
 from octavo import fingerprint
 from octavo.api.middleware.body_limit import LARGEST_BODY
-from octavo.config.embedding_model import resolve_embedding
-from octavo.config.served_model import ServedModel, resolve
+from octavo.config.served_model import ServedModel, resolve, resolve_embedding
 from octavo.config.settings import Settings, read_settings
 from octavo.config.types import ReplicaRange
 from octavo.errors import StartupError

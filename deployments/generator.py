@@ -65,7 +65,7 @@ class Generator:
         machine.prepare_threads()
 
         self._runtime, source = engine.runtime, config.source
-        self._fingerprint = fingerprint_of(config, engine.runtime)
+        self._fingerprint = fingerprint_of(config, engine)
         kv_format = {"kv_format": f"{self._fingerprint}/{config.block_size}"}
         # What this replica serves. A call may require any of these entries.
         self._metadata = {"name": settings.name, "vocabulary": vocabulary} | kv_format

@@ -26,6 +26,6 @@ class Router:
 
 
 def assemble(workers: Workers, settings: Settings) -> serve.Application:
-    router = deployment(serve.ingress()(Router), workers.timeout_seconds, attempts=1)
+    router = deployment(serve.ingress()(Router), settings.request_timeout_s, attempts=1)
     application: serve.Application = router.bind(workers, settings)
     return application

@@ -3,6 +3,8 @@
 They know nothing of HTTP: `octavo/api/errors.py` gives each its status and its JSON body.
 """
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 
@@ -81,3 +83,18 @@ def context_exceeded(
 def one_line(error: BaseException | str) -> str:
     """Returns the error's message on one line, or its class's name if the message is empty."""
     return " ".join(str(error).split()) or type(error).__name__
+
+
+@contextlib.contextmanager
+def as_startup_error(prefix: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turns an error of these kinds into a `StartupError` that reads "prefix: its message"."""
+    try:
+        yield
+    except kinds as error:
+        raise StartupError(f"{prefix}: {one_line(error)}") from error
+
+
+def untrusted_code(owner: str, entry: str | None = None) -> StartupError:
+    """Makes the error for remote code that may not run. `entry` names it, as `auto_map` does."""
+    found = f"{owner} runs code of its own" + (f" ({entry})" if entry else "")
+    return StartupError(f"{found}: read it, and if you trust it, give --trust-remote-code")

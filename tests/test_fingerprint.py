@@ -15,7 +15,7 @@ from tests.support.engines import edit_config
 def fingerprint(folder, **given):
     settings = Settings(model=str(folder), **{"num_blocks": 8} | given)
     config = settings.engine_config()
-    return resolve(settings).fingerprint, fingerprint_of(config, load_engine(config).runtime)
+    return resolve(settings).fingerprint, fingerprint_of(config, load_engine(config))
 
 
 @pytest.fixture

@@ -125,7 +125,7 @@ def work_of(
 def measure(config: ModelConfig, quantization: str) -> Iterator[tuple[str, str, float]]:
     """Yields the best time in seconds of each kernel in each kind of step."""
     settings = EngineConfig(ModelSource("random"), quantization=quantization, num_blocks=512)
-    (model, kv_cache, *_), _, limits, _, context = load_weights(
+    (model, kv_cache, *_), _, limits, _ = load_weights(
         settings, config, RandomTensors("cpu"), Shard()
     )
     ops = model.ops
@@ -134,7 +134,7 @@ def measure(config: ModelConfig, quantization: str) -> Iterator[tuple[str, str, 
         cache.data.fill_(1)
     for kernel in ("whole step", *_KERNELS):
         model.ops = _SingleKernelOps(ops, kernel) if kernel in _KERNELS else ops
-        runners[kernel] = ModelRunner(model, caches, limits, context)
+        runners[kernel] = ModelRunner(model, caches, limits)
     for step, (count, cached, new) in _STEPS.items():
         chunks, each = [], math.ceil((cached + new) / limits.block_size)
         for n in range(count):

@@ -50,13 +50,10 @@ _UNFORWARDED_HEADERS = {
 
 @dataclass(frozen=True)
 class Workers:
-    """The workers' URLs, the routing policy of each pool, and a request's time limit."""
+    """The URLs of the prefill workers and of the decode workers."""
 
     prefill: Mapping[str, int | None]  # each URL's bootstrap port
     decode: tuple[str, ...]
-    prefill_policy: PolicyName
-    decode_policy: PolicyName
-    timeout_seconds: float
 
 
 class _WorkerPool:
@@ -116,9 +113,9 @@ class SglangProxy:
     """Holds the proxy's ASGI `app`. Make it on the event loop that it is to run on."""
 
     def __init__(self, workers: Workers, settings: Settings, keys: KeyStore) -> None:
-        self._workers, self.drain = workers, Drain()
-        self._prefill = _WorkerPool("prefill", list(workers.prefill), workers.prefill_policy)
-        self._decode = _WorkerPool("decode", list(workers.decode), workers.decode_policy)
+        self._workers, self._settings, self.drain = workers, settings, Drain()
+        self._prefill = _WorkerPool("prefill", list(workers.prefill), settings.prefill_policy)
+        self._decode = _WorkerPool("decode", list(workers.decode), settings.decode_policy)
         self.session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -146,7 +143,7 @@ class SglangProxy:
 
         Leaving an attempt closes both its connections, on which the workers free their KV blocks.
         """
-        deadline = time.monotonic() + self._workers.timeout_seconds
+        deadline = time.monotonic() + self._settings.request_timeout_s
         for retries_left in reversed(range(_ATTEMPTS)):
             async with contextlib.AsyncExitStack() as stack:
                 try:
@@ -189,7 +186,7 @@ class SglangProxy:
             except aiohttp.ClientError as error:
                 raise pool.failure(url, error) from None
             except TimeoutError:
-                message = f"The request took over {self._workers.timeout_seconds:g} s."
+                message = f"The request took over {self._settings.request_timeout_s:g} s."
                 raise DeadlineError(message, code="timeout") from None
             if upstream.status >= 500:
                 raise pool.failure(url, f"status {upstream.status}")

@@ -40,9 +40,6 @@ def route(
     workers = Workers(
         dict(zip(map(_worker_url, prefill), map(_bootstrap_port, ports), strict=True)),
         tuple(dict.fromkeys(map(_worker_url, decode))),
-        settings.prefill_policy,
-        settings.decode_policy,
-        settings.request_timeout_s,
     )
     settings = startup.settings_for_address(host, port, settings)
     with local_cluster.routing(workers, settings, host, port) as running:

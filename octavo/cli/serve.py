@@ -75,8 +75,8 @@ def _print_ready(names: str, url: str, runtime: Any, embedding: str | None) -> N
         how = f"{runtime['device']}, {runtime['backend']} backend, "
         if runtime["backend"] == "native":
             how += f"{runtime['kernels']} kernels, "
-            if runtime["kernels"] == "reference":
-                warn(f"running on the slow reference ops. {KERNEL_REQUIREMENTS[runtime['device']]}")
+        if not runtime["optimized"]:
+            warn(f"running on the slow reference ops. {KERNEL_REQUIREMENTS[runtime['device']]}")
         how += f"quantization {runtime['quantization']}"
     beside = f", and {embedding} for embeddings" if embedding else ""
     print(f"octavo is ready at {url}/v1 with {names} ({how}){beside}", flush=True)

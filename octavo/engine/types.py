@@ -103,6 +103,7 @@ class RuntimeInfo:
     num_blocks: int
     dtype: str  # of what is not quantised
     checkpoint_format: str | None = None  # of one that was stored quantised
+    optimized: bool = True  # False if the native backend runs on the slow reference ops
     cuda_graphs: bool = False
     ranks: int = 1  # `weight_bytes` is their sum, and `threads` what each has
     cache: str = "paged"  # or "own", where the model keeps one of its own, or "none"

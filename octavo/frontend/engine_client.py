@@ -8,7 +8,7 @@ A call is named after its first sequence.
 import asyncio
 import contextlib
 
-from octavo.engine.queue_limits import Queued, fits_beside_largest
+from octavo.engine.fair_queue import Queued, fits_beside_largest
 from octavo.engine.types import HEARTBEAT_SECONDS, MAX_WAITING, Ack, Request
 from octavo.errors import OverloadedError
 from octavo.frontend.failover import Failover

@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterable
 import torch
 
 from octavo.engine.core import Engine
-from octavo.engine.fair_queue import group_of
-from octavo.engine.queue_limits import Queued, fits_beside_largest
+from octavo.engine.fair_queue import Queued, fits_beside_largest, group_of
 from octavo.engine.types import MAX_WAITING, EngineStats, Output, Request
 from octavo.errors import OverloadedError, RequestError
 from octavo.replica.engine_events import EngineObserver

@@ -11,8 +11,7 @@ import uuid
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field, replace
 
-from octavo.engine.fair_queue import FairQueue, Rank, group_of
-from octavo.engine.queue_limits import Queued, fits_beside_largest
+from octavo.engine.fair_queue import FairQueue, Queued, Rank, fits_beside_largest, group_of
 from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.scheduler import Scheduler
 from octavo.engine.sequence import Sequence

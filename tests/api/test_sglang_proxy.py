@@ -81,8 +81,11 @@ def proxy(prefill, decode, policies=("round_robin", "manual"), seconds=60, envir
 
     async def main():
         ports = {worker.url: 9000 + index for index, worker in enumerate(prefill)}
-        workers = Workers(ports, tuple(worker.url for worker in decode), *policies, seconds)
-        made = SglangProxy(workers, Settings(), KeyStore(environ=environ or {}))
+        workers = Workers(ports, tuple(worker.url for worker in decode))
+        settings = Settings(
+            prefill_policy=policies[0], decode_policy=policies[1], request_timeout_s=seconds
+        )
+        made = SglangProxy(workers, settings, KeyStore(environ=environ or {}))
         loop = asyncio.get_running_loop()
         proxy.drain = lambda seconds: asyncio.run_coroutine_threadsafe(made.drain(seconds), loop)
         servers.append(uvicorn.Server(uvicorn.Config(made.app, log_config=None)))

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from octavo.api.errors import status_of
-from octavo.engine.queue_limits import Queued, fits_beside_largest
+from octavo.engine.fair_queue import Queued, fits_beside_largest
 from octavo.engine.types import MAX_WAITING
 from octavo.replica.engine_loop import EngineLoop
 from tests.support.engines import eventually, load, random_ids, request, run

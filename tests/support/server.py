@@ -15,8 +15,7 @@ from safetensors.torch import save_file
 
 from deployments.api_server import ApiServer
 from octavo.config.api_keys import KeyStore
-from octavo.config.embedding_model import resolve_embedding
-from octavo.config.served_model import resolve
+from octavo.config.served_model import resolve, resolve_embedding
 from octavo.config.settings import Settings
 from octavo.engine.startup.build import load_engine
 from octavo.frontend.model_registry import (

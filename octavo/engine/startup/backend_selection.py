@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from octavo.engine.config import EngineConfig
-from octavo.errors import NotNativeError, StartupError
+from octavo.errors import NotNativeError, StartupError, untrusted_code
 from octavo.models.config import ModelConfig, read_config, reading_config, token_ids
 from octavo.models.hf_config.known_keys import integer_defaults, transformers_has
 from octavo.models.hf_config.overrides import read_config_json
@@ -174,10 +174,7 @@ def _runs_remote_code(config: EngineConfig, raw: dict[str, Any]) -> bool:
         return False
     if config.source.trust_remote_code:
         return True
-    raise StartupError(
-        f"model {config.source.model!r} runs code of its own ({own}): "
-        "read it, and if you trust it, give --trust-remote-code"
-    )
+    raise untrusted_code(f"model {config.source.model!r}", own)
 
 
 def _stored_bitsandbytes(raw: dict[str, Any]) -> str | None:

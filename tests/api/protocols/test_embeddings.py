@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from octavo.api.errors import status_of
-from octavo.config.embedding_model import resolve_embedding
+from octavo.config.served_model import resolve_embedding
 from octavo.config.settings import Settings
 from octavo.errors import RequestError
 from octavo.frontend.embeddings import EmbeddingPipeline, EmbeddingRequest

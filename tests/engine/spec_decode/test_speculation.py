@@ -177,7 +177,7 @@ def test_a_draft_model_that_cannot_help_is_refused(wide, sentencepiece, tiny, tm
     foreign = shutil.copytree(sentencepiece, tmp_path / "foreign")
     shutil.copy(tiny / "config.json", foreign)
     for settings, cause in [
-        ({"draft_model": str(foreign)}, "another tokeniser"),
+        ({"draft_model": str(foreign)}, "another tokenizer"),
         ({"draft_model": str(wide), "backend": "transformers"}, "backend is transformers"),
         ({"draft_model": str(wide), "tensor_parallel_size": 2}, "tensor_parallel_size of 1"),
     ]:

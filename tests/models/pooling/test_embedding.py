@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from octavo.api.errors import status_of
-from octavo.config.embedding_model import resolve_embedding
+from octavo.config.served_model import resolve_embedding
 from octavo.config.settings import Settings
 from octavo.errors import StartupError
 from octavo.models.pooling.inputs import EmbedInput, EmbedJob, TokenizeJob, group_by_length
