@@ -7,7 +7,6 @@ from ray import serve
 from starlette.types import ASGIApp
 
 from deployments.actors.metrics_aggregator import MetricsAggregatorClient
-from deployments.api_server import ApiServer
 from deployments.back_pressure import BackPressure
 from deployments.handles.replicas import ServeReplicas
 from deployments.handles.stages import EmbedderHandles, StageHandles
@@ -15,8 +14,12 @@ from deployments.key_policy import load_keys
 from deployments.ray_compat import set_up_replica
 from deployments.replica_pool import PoolHandle, ReplicaPool
 from octavo import machine
+from octavo.api.app import ApiServer
 from octavo.config.served_model import ServedModel
 from octavo.config.settings import Settings
+from octavo.frontend.embeddings import EmbeddingPipeline
+from octavo.frontend.model_registry import ChatEntry, EmbeddingEntry, ModelRegistry
+from octavo.frontend.pipeline import Pipeline
 from octavo.models.pooling.config import EmbeddingConfig
 from octavo.observability.event_log import EventQuery, EventReport
 from octavo.tasks import detach
@@ -42,20 +45,22 @@ class Ingress:
         set_up_replica()
         keys = await asyncio.to_thread(load_keys, settings, key_variables)
         machine.prepare_threads()
-        chat: list[Any] = []
+        chat: list[ChatEntry] = []
         named_pools: list[tuple[str, ReplicaPool]] = []
         for model, own, pools in models:
             handles = StageHandles(model, len(models) == 1, tokenizer, detokenizer, pools)
-            chat.append((model, own, handles, handles.health))
+            chat.append(ChatEntry(model, own, Pipeline(handles, model, own), handles.health))
             named_pools += [(model.name, pool) for pool in handles.pools]
         embedding = None
         if embedder:
             embedders = EmbedderHandles(*embedder)
-            embedding = embedder[0], embedders, embedders.health
+            pipeline = EmbeddingPipeline(embedders, embedder[0], settings)
+            embedding = EmbeddingEntry(embedder[0], pipeline, embedders.health)
         self._replicas = ServeReplicas(named_pools, embedder[0].name if embedder else None)
         aggregator = MetricsAggregatorClient(serve.get_replica_context().app_name)
+        registry = ModelRegistry(chat, embedding)
         self._server = ApiServer(
-            settings, keys, chat, embedding, self._replicas, aggregator.post, self._cancel_anywhere
+            settings, keys, registry, self._replicas, aggregator.post, self._cancel_anywhere
         )
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
@@ -71,7 +76,7 @@ class Ingress:
 
     async def observe(self, query: EventQuery) -> EventReport:
         """Returns this replica's recent request events, for another ingress's event hub."""
-        return self._server.observability.stat_logger.event_log.read(query.cursors or {})
+        return self._server.stat_logger.event_log.read(query.cursors or {})
 
     async def _cancel_anywhere(self, name: str, tenant: str | None) -> bool:
         """Aborts a request at whichever ingress replica has it."""

@@ -13,7 +13,7 @@ class StartupError(Exception):
 
 
 class NotNativeError(StartupError):
-    """The native back end cannot run this model, though the transformers back end may."""
+    """The native backend cannot run this model, though the transformers backend may."""
 
 
 @dataclass

@@ -82,7 +82,7 @@ def tokenizer(smol):
 
 @pytest.fixture(scope="session")
 def wide(smol, tmp_path_factory):
-    """A small random Llama with the real tokeniser, and the tokens that mark calls and thoughts."""
+    """A small random Llama with the real tokenizer, and the tokens that mark calls and thoughts."""
     folder, tokenizer = tmp_path_factory.mktemp("wide"), TokenizersBackend.from_pretrained(smol)
     tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>"])
     tokenizer.add_tokens(["[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"], special_tokens=True)
@@ -93,7 +93,7 @@ def wide(smol, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def sentencepiece(tmp_path_factory):
-    """The folder of a tokeniser of Llama 2's kind: ▁ for a space, byte fallback, and a BOS."""
+    """The folder of a tokenizer of Llama 2's kind: ▁ for a space, byte fallback, and a BOS."""
     trained = Tokenizer(models.BPE())
     trained.pre_tokenizer = pre_tokenizers.Metaspace()
     text = ["the quick brown fox says hello to the world [INST] <s> </s> user"] * 3

@@ -2,7 +2,7 @@
 
 python -m benchmarks.cpu.lm_eval_harness [--model MODEL]
 
-It uses lm-eval's `local-completions` and `hf` back ends, and needs `pip install 'lm-eval[api]'`.
+It uses lm-eval's `local-completions` and `hf` backends, and needs `pip install 'lm-eval[api]'`.
 """
 
 import json

@@ -25,7 +25,7 @@ _QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
 def _serve(model: str, name: str, loads: list[Load]) -> tuple[str, list[float], list[float]]:
-    """Returns the back end, the MiB of the weights and of the idle generator, and the speeds."""
+    """Returns the backend, the MiB of the weights and of the idle generator, and the speeds."""
     flags = [f"--{key.replace('_', '-')}={value}" for key, value in quality.SETTINGS[name].items()]
     with serving([*OCTAVO, model, "--disable-speculation", *flags]) as (url, pid):
         resident = replica_process(pid, "Generator").memory_info().rss
@@ -55,7 +55,7 @@ def main() -> None:
     qualities = quality.measure(model, quality.python_manual())
     print(f"\ntransformers: {peer[0]:.3g} tokens/s on solo and {peer[1]:.3g} on chat\n")
     print(
-        "| quantization | back end | weights, MiB | generator, MiB | perplexity | mean KL |", end=""
+        "| quantization | backend | weights, MiB | generator, MiB | perplexity | mean KL |", end=""
     )
     print(" same top token | solo | chat |\n|---|---|" + "--:|" * 7)
     for name, (backend, memory, speeds) in served.items():

@@ -33,7 +33,7 @@ class HealthProbe:
         self._health = SingleFlight(self._find_health, _CACHE_SECONDS)
         self._checks = SingleFlight(self._check_replicas, _CACHE_SECONDS)
 
-    async def look(self) -> Health:
+    async def check(self) -> Health:
         """Returns the model's health, from Serve's status and a ping to each deployment."""
         return await self._health()
 

@@ -1,7 +1,4 @@
-"""Derives the command-line flags, and the table in docs/reference/settings.md, from `Settings`.
-
-`python -m octavo.config.flags` prints the table.
-"""
+"""Derives the command-line flags from `Settings`."""
 
 import inspect
 import itertools
@@ -57,23 +54,12 @@ def join_adapters(arguments: list[str]) -> list[str]:
     return [*kept[:place], _ADAPTERS, joined, *kept[place:]]
 
 
-def settings_table() -> str:
-    """Returns every setting's key, default and help text as a Markdown table."""
-    lines = ["| Key | Default | Meaning |", "|---|---|---|"]
-    for name in Settings.model_fields:
-        default = f"`{value}`" if (value := _default(name)) else ""
-        choices = ", ".join(f"`{choice}`" for choice in _choices(name))
-        meaning = f"One of {choices}. {_help(name)}" if choices else _help(name)
-        lines.append(f"| `{name}` | {default} | {meaning} |")
-    return "\n".join(lines)
-
-
-def _help(name: str) -> str:
+def help_of(name: str) -> str:
     """Returns a setting's docstring as one line."""
     return " ".join(str(Settings.model_fields[name].description).split())
 
 
-def _default(name: str) -> str | None:
+def default_of(name: str) -> str | None:
     """Returns a setting's default as a user would type it, if it has one."""
     default = Settings.model_fields[name].default
     if isinstance(default, tuple):
@@ -83,25 +69,21 @@ def _default(name: str) -> str | None:
     return None if default in (None, {}) else str(default)
 
 
-def _choices(name: str) -> tuple[str, ...]:
+def choices_of(name: str) -> tuple[str, ...]:
     annotation = Settings.model_fields[name].annotation
     return typing.get_args(annotation) if typing.get_origin(annotation) is typing.Literal else ()
 
 
 def _option(name: str) -> inspect.Parameter:
     """Returns a setting's flag. Its value stays text, to be parsed just as a config key's is."""
-    flag, text = name.replace("_", "-"), _help(name)
+    flag, text = name.replace("_", "-"), help_of(name)
     kind: Any
     if Settings.model_fields[name].annotation is bool:
         kind, option = bool, typer.Option(f"--{flag}/--no-{flag}", help=text, show_default=False)
     else:
-        if default := _default(name):
+        if default := default_of(name):
             text += f"  [default: {default}]"
-        metavar = "|".join(_choices(name)) or "VALUE"
+        metavar = "|".join(choices_of(name)) or "VALUE"
         kind, option = str, typer.Option(f"--{flag}", help=text, metavar=metavar)
     typed = Annotated[kind | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=typed)
-
-
-if __name__ == "__main__":
-    print(settings_table())

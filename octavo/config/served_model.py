@@ -45,7 +45,7 @@ def resolve(settings: Settings) -> ServedModel:
     if len(settings.pools) > 1 and not plan.supports_kv_transfer:
         raise StartupError(NO_KV_TRANSFER)
     path = Path(folder, "generation_config.json")
-    generation = read_json(path) if path.is_file() else {}
+    generation = read_json(path, optional=True)
     defaults = merge_defaults(path, generation, settings.override_generation_config)
     context_length = plan.context_length
     eos_token_ids = frozenset(plan.eos_token_ids + token_ids(generation.get("eos_token_id")))

@@ -4,7 +4,7 @@ import asyncio
 import logging
 
 from octavo.frontend.stages import Stages
-from octavo.tasks import detach
+from octavo.tasks import SingleFlight
 
 logger = logging.getLogger(__name__)
 
@@ -18,13 +18,12 @@ class AbortSender:
     def __init__(self, stages: Stages) -> None:
         self._stages = stages
         self._unsent: set[str] = set()
-        self._sending = False
+        self._sender = SingleFlight(self._send)
 
     def abort(self, *sequence_ids: str) -> None:
         self._unsent.update(sequence_ids)
-        if sequence_ids and not self._sending:
-            self._sending = True
-            detach(self._send())
+        if sequence_ids:
+            self._sender.start()
 
     async def _send(self) -> None:
         while self._unsent:
@@ -33,4 +32,3 @@ class AbortSender:
                 await self._stages.abort(ids)
             except (Exception, asyncio.CancelledError) as error:
                 logger.warning("an abort did not reach the generators: %r", error)
-        self._sending = False

@@ -25,7 +25,7 @@ class ReplicaCheck(NamedTuple):
     """The result of asking one generator for a token."""
 
     pool: str
-    place: int
+    index_in_pool: int
     replica: str
     error: str | None
 
@@ -33,7 +33,8 @@ class ReplicaCheck(NamedTuple):
 class Probe(Protocol):
     """Checks the health of one model's deployments."""
 
-    async def look(self) -> Health: ...
+    async def check(self) -> Health:
+        """Returns the deployments' state, without generating."""
 
     async def generate(self) -> list[ReplicaCheck]:
         """Has each running generator make a token."""

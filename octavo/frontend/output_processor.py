@@ -13,7 +13,7 @@ from octavo.frontend.aborts import AbortSender
 from octavo.frontend.choice import Choice
 from octavo.frontend.request_state import RequestState, RequestStatus, parse_sequence_id
 from octavo.frontend.stages import Stages, replica_lost, unless_failed
-from octavo.tasks import detach
+from octavo.tasks import SingleFlight
 from octavo.tokenizer.detokenizer import Decoded, DecodeJob
 
 _Answer = tuple[RequestState, Choice]
@@ -28,7 +28,7 @@ class OutputProcessor:
         self.aborts = AbortSender(stages)
         self.served = 0  # requests that were answered in full
         self._undecoded: set[_Answer] = set()
-        self._decoding = False
+        self._decoder = SingleFlight(self._decode_loop)
 
     def process(self, output: Output, generator_fingerprint: str) -> None:
         """Adds a sequence's new tokens to its choice."""
@@ -91,9 +91,7 @@ class OutputProcessor:
 
     def _queue_decode(self, state: RequestState, choice: Choice) -> None:
         self._undecoded.add((state, choice))
-        if not self._decoding:
-            self._decoding = True
-            detach(self._decode_loop())
+        self._decoder.start()
 
     async def _decode_loop(self) -> None:
         """Keeps one call in flight for all streams. What arrives meanwhile makes up the next."""
@@ -101,7 +99,6 @@ class OutputProcessor:
             self._undecoded.clear()
             await self._decode({(state, choice): choice.take_job() for state, choice in answers})
         self._undecoded.clear()
-        self._decoding = False
 
     async def _decode(self, jobs: dict[_Answer, DecodeJob]) -> None:
         try:

@@ -8,6 +8,7 @@ import time
 from dataclasses import dataclass, field
 
 from octavo.config.api_keys import ANYONE
+from octavo.config.settings import Settings
 from octavo.engine.types import Output
 from octavo.errors import RequestError
 from octavo.frontend.types import Delta, Generation, Usage
@@ -24,20 +25,20 @@ CLIENT_CLOSED = 499  # the status of a request whose client went away
 class StatLogger:
     """Tracks an ingress's open requests, and holds what their stats are reported to."""
 
-    def __init__(self, event_log: EventLog, post: PostUpdate, shows_text: bool) -> None:
-        self.event_log, self.shows_text = event_log, shows_text
+    def __init__(self, event_log: EventLog, post: PostUpdate, settings: Settings) -> None:
+        self.event_log, self.shows_text = event_log, settings.events_show_text
         self.reporter = MetricsReporter(post, self._count_open)
         self.open: set[RequestStats] = set()
-
-    def log_to(self, path: str) -> None:
-        """Sends the request log to a file, and counts the lines that cannot be written."""
-        loop = asyncio.get_running_loop()
-        file = RequestLogFile(
-            path, lambda lines: loop.call_soon_threadsafe(self._count_lost, lines)
-        )
-        request_log.handlers, request_log.propagate = [file], False
+        if settings.request_log:
+            loop = asyncio.get_running_loop()
+            file = RequestLogFile(
+                settings.request_log,
+                lambda lines: loop.call_soon_threadsafe(self._count_lost, lines),
+            )
+            request_log.handlers, request_log.propagate = [file], False
 
     def _count_lost(self, lines: int) -> None:
+        """Counts lines that could not be written to the request log's file."""
         metrics.LOST_LOG_LINES.add(self.reporter.pending.counts, "", lines)
         self.reporter.wake()
 

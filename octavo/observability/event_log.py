@@ -68,5 +68,5 @@ class EventLog:
 
 
 def event(kind: str, payload: Json, step: int | None = None) -> Json:
-    """Makes an event in the format that docs/events.md describes."""
+    """Makes an event in the format that docs/reference/events.md describes."""
     return {"type": kind, "step": step, "timestamp": round(time.time(), 3), "payload": payload}

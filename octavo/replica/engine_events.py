@@ -1,4 +1,7 @@
-"""Makes the events that describe an engine's KV blocks and queues. docs/reference/events.md lists them."""
+"""Makes the events that describe an engine's KV blocks and queues.
+
+docs/reference/events.md lists them.
+"""
 
 import time
 from array import array

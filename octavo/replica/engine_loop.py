@@ -45,20 +45,20 @@ class EngineLoop:
         self._inbox: queue.SimpleQueue[list[Request] | set[str] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()  # held while a request moves from inbox to scheduler
         self._reserved: dict[str, Request] = {}  # those that the scheduler does not have yet
-        self._inbox_requests = self._inbox_tokens = self._admitted = self._admissions = 0
+        self._inbox_tokens = self._admitted = self._admissions = 0
         self._step_started: float | None = None
         self._slowest_step = 0.0
         self.answered_steps = 0  # those that gave a token
         self._held: dict[str, Output] = {}  # what waits for the next interval, by request id
         self._awaiting_first_token: set[str] = set()
         self._sent_at = 0.0
-        self.observer = EngineObserver(engine, replica, lambda: self._inbox_requests)
+        self.observer = EngineObserver(engine, replica, lambda: len(self._reserved))
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
     @property
     def idle(self) -> bool:
-        return not (self._engine.busy or self._inbox_requests)
+        return not (self._engine.busy or self._reserved)
 
     def submit(self, calls: list[list[Request]]) -> list[RequestError | None]:
         """Queues each call's requests, all or none. Returns each call's refusal, or None."""
@@ -96,20 +96,17 @@ class EngineLoop:
         """Returns why the engine is dead or stuck, or None if it is healthy."""
         if not self._thread.is_alive():
             return "the engine's thread has ended"
-        started = self._step_started
+        seconds = time.monotonic() - started if (started := self._step_started) else 0
         # A large model on a few cores takes long over a healthy step.
-        if (
-            started
-            and time.monotonic() - started > self._timeout + _STALL_FACTOR * self._slowest_step
-        ):
-            return f"the engine has been in one step for {time.monotonic() - started:.0f} s"
+        if seconds > self._timeout + _STALL_FACTOR * self._slowest_step:
+            return f"the engine has been in one step for {seconds:.0f} s"
         return None
 
     def stats(self) -> EngineStats:
         scheduler = self._engine.scheduler
         return EngineStats(
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting) + self._inbox_requests,
+            waiting=len(scheduler.waiting) + len(self._reserved),
             used_blocks=scheduler.pool.size - scheduler.pool.available,
             preemptions=scheduler.preemptions,
             admitted=self._admitted,
@@ -135,7 +132,6 @@ class EngineLoop:
             message = f"The server is busy, with {queued} prompt tokens waiting. Try again shortly."
             return OverloadedError(message, code="queue_full")
         self._reserved.update((request.id, request) for request in requests)
-        self._inbox_requests += len(requests)
         self._inbox_tokens += sum(len(request.prompt) for request in requests)
         self._admitted += len(requests)
         return None
@@ -148,7 +144,7 @@ class EngineLoop:
         """
         scheduler = self._engine.scheduler
         queued = scheduler.waiting_tokens + self._inbox_tokens
-        count_fits = len(scheduler.waiting) + self._inbox_requests + len(requests) <= MAX_WAITING
+        count_fits = len(scheduler.waiting) + len(self._reserved) + len(requests) <= MAX_WAITING
         tokens_fit = not queued or queued + tokens <= self._capacity
         if count_fits and tokens_fit:
             return True
@@ -195,7 +191,6 @@ class EngineLoop:
 
     def _leave_inbox(self, request: Request) -> None:
         self._reserved.pop(request.id, None)
-        self._inbox_requests -= 1
         self._inbox_tokens -= len(request.prompt)
 
     def _send(self, outputs: list[Output]) -> None:

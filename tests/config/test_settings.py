@@ -8,13 +8,13 @@ import shutil
 import pytest
 import yaml
 
-from octavo.config.flags import settings_table
 from octavo.config.sampling_fields import sampling_overrides
 from octavo.config.served_model import resolve
 from octavo.config.settings import Settings, read_settings
 from octavo.engine.sampling_params import SamplingParams
 from octavo.errors import StartupError
 from tests.support.engines import ROOT
+from tests.support.settings_table import settings_table
 
 
 def read(text, **environ):

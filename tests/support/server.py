@@ -13,15 +13,20 @@ import torch
 import uvicorn
 from safetensors.torch import save_file
 
-from deployments.api_server import ApiServer
+from octavo.api.app import ApiServer
 from octavo.config.api_keys import KeyStore
 from octavo.config.served_model import resolve, resolve_embedding
 from octavo.config.settings import Settings
 from octavo.engine.startup.build import load_engine
+from octavo.frontend.embeddings import EmbeddingPipeline
 from octavo.frontend.model_registry import (
+    ChatEntry,
+    EmbeddingEntry,
     Health,
+    ModelRegistry,
     ReplicaCheck,
 )
+from octavo.frontend.pipeline import Pipeline
 from octavo.models.loader.tokenizer import load_tokenizer
 from octavo.observability.metrics_aggregator import MetricsAggregator
 from octavo.replica.engine_replica import EngineReplica
@@ -153,7 +158,7 @@ class Probe:
     def __init__(self, stages):
         self.stages = stages
 
-    async def look(self):
+    async def check(self):
         runtime = self.stages.engine.runtime
         return Health("ok", runtime, ((runtime, self.stages.loop.stats()),))
 
@@ -201,7 +206,7 @@ class Embedders:
     async def failed(self, stage):
         return self.status == "failed"
 
-    async def look(self):
+    async def check(self):
         return Health(self.status)
 
     async def generate(self):
@@ -227,7 +232,8 @@ def serving(folder, keys=(), **given):
         embedding = None
         if embedding_config := resolve_embedding(settings):
             rig.embedders = Embedders(embedding_config)
-            embedding = embedding_config, rig.embedders, rig.embedders
+            pipeline = EmbeddingPipeline(rig.embedders, embedding_config, settings)
+            embedding = EmbeddingEntry(embedding_config, pipeline, rig.embedders)
         aggregator = MetricsAggregator()
 
         async def post(update):
@@ -238,9 +244,9 @@ def serving(folder, keys=(), **given):
 
         environ = {"OCTAVO_API_KEY": "\n".join(keys)} if keys else {}
         store = KeyStore(settings.api_key_file, settings.admin_key_file, environ)
-        chat = [(model, settings, stages, Probe(stages))]
+        chat = ChatEntry(model, settings, Pipeline(stages, model, settings), Probe(stages))
         replicas = SingleReplica(stages, model.name)
-        api = ApiServer(settings, store, chat, embedding, replicas, post, cancel)
+        api = ApiServer(settings, store, ModelRegistry([chat], embedding), replicas, post, cancel)
         loop = asyncio.get_running_loop()
         rig.drain = lambda seconds: asyncio.run_coroutine_threadsafe(api.drain(seconds), loop)
         rig.server = uvicorn.Server(uvicorn.Config(api.app, log_config=None, access_log=False))

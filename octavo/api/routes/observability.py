@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 
 from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -13,44 +13,17 @@ from octavo.api.routes.status import gather_health, worst_status
 from octavo.api.scope import CALLER
 from octavo.api.streaming import EventStream, ScopedResponse
 from octavo.config.api_keys import KeyStore
-from octavo.config.settings import Settings
 from octavo.frontend.model_registry import ModelRegistry
 from octavo.frontend.request_stats import StatLogger
-from octavo.observability.event_hub import EventHub, Replicas
-from octavo.observability.event_log import EventLog
+from octavo.observability.event_hub import EventHub
 from octavo.observability.metrics import MetricsSnapshot
-from octavo.observability.metrics_aggregator import MetricsUpdate, Totals
-from octavo.observability.recorder import Recorder
 
 _KEEP_ALIVE_SECONDS = 15
 
 
-class Observability:
-    """One ingress's stat logger, event hub and recorder.
-
-    Make it on the event loop that it is to run on. `post` sends this ingress's metrics to the
-    aggregator, and returns the totals over all ingresses.
-    """
-
-    def __init__(
-        self,
-        replicas: Replicas,
-        post: Callable[[MetricsUpdate], Awaitable[Totals]],
-        settings: Settings,
-    ) -> None:
-        event_log, shows_text = EventLog(replicas.name), settings.events_show_text
-        self.stat_logger = StatLogger(event_log, post, shows_text)
-        self.hub = EventHub(replicas, event_log, shows_text)
-        self._recorder = settings.record and Recorder(settings.record, self.hub)
-        if settings.request_log:
-            self.stat_logger.log_to(settings.request_log)
-
-
 def add_observability_routes(
-    app: FastAPI, registry: ModelRegistry, observability: Observability, keys: KeyStore
+    app: FastAPI, registry: ModelRegistry, stat_logger: StatLogger, hub: EventHub, keys: KeyStore
 ) -> None:
-    stat_logger, hub = observability.stat_logger, observability.hub
-
     @app.get("/engine/snapshot")
     async def snapshot(request: Request) -> Response:
         """Returns the present state of every engine, as far as the caller's key may see it."""

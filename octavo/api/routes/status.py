@@ -109,7 +109,7 @@ def add_status_routes(app: FastAPI, registry: ModelRegistry, drain: Drain) -> No
 
 async def gather_health(entries: Sequence[ChatEntry | EmbeddingEntry]) -> dict[str, Health]:
     """Returns each model's health, by its name."""
-    found = await asyncio.gather(*(entry.probe.look() for entry in entries))
+    found = await asyncio.gather(*(entry.probe.check() for entry in entries))
     return {entry.model.name: health for entry, health in zip(entries, found, strict=True)}
 
 

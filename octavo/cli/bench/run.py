@@ -14,7 +14,7 @@ from octavo.cli.bench.driver import Target, drive
 from octavo.cli.bench.metrics import RunMetrics
 from octavo.cli.bench.workloads import WARM_UP, WORKLOADS, Load, sample_load
 from octavo.cli.terminal import OnProgress
-from octavo.errors import StartupError
+from octavo.errors import StartupError, as_startup_error
 
 _SWEEP_SECONDS = 30  # how long each rate of a sweep is sent for, by default
 _MIN_SWEEP_REQUESTS = 16
@@ -54,10 +54,8 @@ def plan(
 
 def read_fields(text: str) -> dict[str, Any]:
     """Parses the value of `--extra`."""
-    try:
+    with as_startup_error("--extra is not JSON", ValueError):
         fields = json.loads(text)
-    except ValueError as error:
-        raise StartupError(f"--extra is not JSON: {error}") from None
     if not isinstance(fields, dict):
         raise StartupError('--extra must be a JSON object, such as {"top_k": 40}')
     return fields

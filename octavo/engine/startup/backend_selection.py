@@ -78,7 +78,7 @@ def choose_backend(config: EngineConfig) -> BackendPlan:
         Shard(0, config.tensor_parallel_size).narrow(plan.native)  # raises if it cannot be split
     elif config.tensor_parallel_size > 1 or config.lora_modules:
         setting = "lora_modules" if config.lora_modules else "tensor_parallel_size above 1"
-        raise StartupError(f"{setting} needs the native back end, but {plan.reason}")
+        raise StartupError(f"{setting} needs the native backend, but {plan.reason}")
     return plan
 
 

@@ -123,6 +123,7 @@ def load_weights(
     runtime = replace(
         resolution.runtime_info(config, ops, target.weight_bytes, target.dtype),
         backend="native",
+        optimized=ops.optimized,
         kv_cache_dtype=target.kv_cache.dtype,
         num_blocks=_count_blocks(config, target, draft, limits),
         checkpoint_format=model_config.stored.name if model_config.stored else None,
@@ -142,9 +143,8 @@ def _count_blocks(
     block_bytes = target.kv_cache.block_bytes
     if config.device == "cpu":  # where the states count as used only once they are written
         left -= target.kv_cache.slot_bytes * limits.max_sequences
-    if (
-        config.tensor_parallel_size > 1
-    ):  # rank 0 holds all float32 logits twice: in pieces, and joined
+    if config.tensor_parallel_size > 1:
+        # Rank 0 holds all float32 logits twice: in pieces, and joined.
         left -= 2 * torch.float32.itemsize * limits.max_sequences * target.model.vocab_size
     if draft:
         before = memory_budget.free_memory(config)

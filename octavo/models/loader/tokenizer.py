@@ -46,10 +46,10 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> "Tokenizers
             )
     except Exception as error:  # `tokenizers` raises plain Exception
         if "trust_remote_code=True" in str(error):
-            raise untrusted_code(f"the tokeniser in {folder}") from error
-        raise StartupError(f"cannot load the tokeniser in {folder}: {one_line(error)}") from error
+            raise untrusted_code(f"the tokenizer in {folder}") from error
+        raise StartupError(f"cannot load the tokenizer in {folder}: {one_line(error)}") from error
     if not isinstance(tokenizer, transformers.TokenizersBackend):
-        raise StartupError(f"the tokeniser {type(tokenizer).__name__} is not supported")
+        raise StartupError(f"the tokenizer {type(tokenizer).__name__} is not supported")
     if not remote_code and "auto_map" in settings and (folder / "tokenizer.json").is_file():
         tokenizer = _load_tokenizer_json(folder, settings)  # its code only copies a built-in class
     if isinstance(tokenizer.chat_template, str):  # an editor's BOM would go into every prompt

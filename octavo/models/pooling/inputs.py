@@ -65,7 +65,7 @@ class InputTokenizer:
 
         sample = backend.encode("a")
         if any(sample.type_ids) and "token_type_ids" in tokenizer.model_input_names:
-            raise StartupError(f"the tokeniser in {folder} sets token_type_ids: it is unsupported")
+            raise StartupError(f"the tokenizer in {folder} sets token_type_ids: it is unsupported")
         # How many special tokens the tokenizer puts before and after a text.
         added = sample.special_tokens_mask
         self._leading, self._trailing = added.index(0), added[::-1].index(0)

@@ -1,4 +1,4 @@
-"""A model that cannot be served gets one line that names the cause, on either back end."""
+"""A model that cannot be served gets one line that names the cause, on either backend."""
 
 import os
 import subprocess
@@ -96,8 +96,8 @@ def test_a_pickle_runs_no_code(folder):
     ("settings", "named"),
     [
         ({"backend": "native"}, "backend is native, but"),
-        ({"tensor_parallel_size": 2}, "tensor_parallel_size above 1 needs the native back end"),
-        ({"lora_modules": {"a": None}}, "lora_modules needs the native back end"),
+        ({"tensor_parallel_size": 2}, "tensor_parallel_size above 1 needs the native backend"),
+        ({"lora_modules": {"a": None}}, "lora_modules needs the native backend"),
         ({"max_model_len": 2049}, "positions end at 2048"),
     ],
 )

@@ -1,4 +1,4 @@
-// Reads the event payloads of docs/events.md. Whatever comes in, the result has these types and bounds.
+// Reads the event payloads of docs/reference/events.md. Whatever comes in, the result has these types and bounds.
 
 import { asCount, asList, asRecord, asText } from "../lib/coerce.js";
 
