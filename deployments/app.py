@@ -149,7 +149,7 @@ def assemble(
         return pools
 
     def embedder(config: EmbeddingConfig) -> Any:
-        """Binds the embedder. Without a spare GPU it reserves no core, and uses a share of them."""
+        """Binds the embedder. With no spare GPU it runs on a share of the cores, unreserved."""
         replicas = settings.embedding_replicas or ReplicaRange(1, 1)
         on_gpu = settings.device != "cpu" and _spare_gpus(per_model, resources) >= replicas.max
         gpu = {"actor": {"num_gpus": 1}, "max_surge_percent": settings.max_surge_percent}
@@ -194,7 +194,7 @@ def _spare_gpus(per_model: list[Settings], resources: dict[str, float]) -> float
 
 
 def _placement(settings: Settings, on_gpu: bool) -> dict[str, Any]:
-    """Returns a generator's resources, with one placement group bundle a tensor-parallel rank."""
+    """Returns a generator's resources, with a placement group bundle for each rank."""
     cpus, ranks = settings.threads or 1, settings.tensor_parallel_size
     options: dict[str, Any] = {"actor": {"num_cpus": cpus, "num_gpus": int(on_gpu)}}
     if ranks > 1:

@@ -16,7 +16,7 @@ from octavo.config.types import ReplicaRange
 from octavo.engine.types import EngineStats, Request, RuntimeInfo
 
 _TARGET_KV_USAGE = 0.8  # the share of the KV cache that a fully loaded replica uses
-_TARGET_WAITING_STEPS = 8  # the steps' worth of prompt tokens that wait at one
+_TARGET_WAITING_STEPS = 8  # steps' worth of prompt tokens waiting at a fully loaded replica
 _MIN_LOAD_IN_USE = 0.01  # above zero, so that a replica in use is not scaled away
 
 
@@ -61,8 +61,8 @@ def by_engine_load(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
         sum(reported.get(name, {}).values()) for name in ("requests", "waiting_tokens", "kv")
     )
     config: Any = context.config
-    # Calls queued in Serve count only until a generator runs. After that they just pass through
-    # the queue, and the polling for events would keep an idle generator up.
+    # Calls queued in Serve count only while no generator reports, to scale up from zero. Later they
+    # just pass through the queue, and counting the polls for events would keep an idle replica up.
     if not (context.running_replicas and reported):
         requests += (context.total_queued_requests or 0) / config.target_ongoing_requests
     return math.ceil(max(requests, tokens, kv)), {}

@@ -14,9 +14,10 @@ _MAX_MESSAGES, _MAX_BYTES = 16, 1 << 20
 class BackPressure:
     """ASGI middleware that makes `send` wait while too much of a response is still unsent.
 
-    A slow client's answer then gathers upstream as text, and not here as events. Serve's own `send`
-    only appends to a queue, which gRPC's flow control stops from draining. All that is in the queue
-    then leaves as one message, and the proxy refuses one of over 4 MiB.
+    Serve's own `send` only appends to a queue, and with a slow client gRPC's flow control stops
+    that queue from draining. The whole queue later leaves as one message, which the proxy refuses
+    if it is over 4 MiB. With this middleware, the unsent answer stays in its `Generation` as merged
+    text, and does not pile up in the queue as server-sent events.
     """
 
     def __init__(self, app: ASGIApp) -> None:

@@ -139,8 +139,8 @@ def _own_ray(object_store_bytes: int | None) -> Iterator[Path]:
     os.chdir("/")
     try:
         _on_signals(lambda *_: sys.exit(0))
-        # systemd sends SIGTERM to every process of a service. Ray's inherit this mask, and so
-        # keep working while the open requests finish.
+        # systemd sends SIGTERM to every process of a service. Ray's processes inherit this mask,
+        # and so keep working while the open requests finish.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         context: Any = ray.init(
             "local",

@@ -85,7 +85,7 @@ def http_host() -> str | None:
 
 
 async def answers_within(broadcast: Any, seconds: float) -> list[Any]:
-    """Returns the answers that a broadcast gets in time. Serve's call drops all if one is late."""
+    """Returns a broadcast's timely answers. Serve's own method drops them all if one is late."""
     calls: list[asyncio.Future[Any]] = []
     try:
         async with asyncio.timeout(seconds):

@@ -82,7 +82,7 @@ class ReplicaPool:
         self._open_circuits: dict[str, float] = {}  # when each closes again, by replica
 
     def running(self) -> list[str]:
-        """Returns the running replicas' ids, in the order that `x-smg-target-worker` counts in."""
+        """Returns the running replicas' ids, sorted. `x-smg-target-worker` indexes this list."""
         replicas = ROUTERS[self.name].curr_replicas if self.name in ROUTERS else {}
         self._running = {key.unique_id: replica for key, replica in replicas.items()}
         return sorted(self._running)
@@ -128,7 +128,10 @@ class ReplicaPool:
                 self.requests.remove(selector.ids)
 
     async def prefill(self, required: dict[str, str], request: Request) -> Output | RequestError:
-        """Has a replica compute a prompt's KV blocks. Returns a refusal, and raises on a loss."""
+        """Has a replica compute a prompt's KV blocks.
+
+        A refusal is returned as a `RequestError`. If the replica is lost, this raises.
+        """
         selector = _PolicySelector(self, [request], required)
 
         def check() -> None:
@@ -167,8 +170,8 @@ class ReplicaPool:
     async def choose(self, request: Request, required: Mapping[str, str | None]) -> str | None:
         """Picks a replica by the routing policy, or returns None if none runs.
 
-        It prefers those with the `required` metadata, and among them those with a closed circuit.
-        If none has the metadata, any replica gets the request, and refuses it.
+        It prefers those with the `required` metadata, and among them those whose circuit breaker
+        has not tripped. If none has the metadata, any replica gets the request, and refuses it.
         """
         now, running = time.monotonic(), self.running()
         self._open_circuits = {name: end for name, end in self._open_circuits.items() if end > now}

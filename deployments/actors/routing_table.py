@@ -18,7 +18,7 @@ _TIMEOUT_SECONDS, _RETRY_SECONDS = 2, 3
 
 @ray.remote
 class RoutingTableActor:
-    """Holds a `RoutingTable` for each pool. `pools` gives each pool's most replicas, by name."""
+    """Holds a `RoutingTable` for each pool. `pools` maps a pool's name to its `max_replicas`."""
 
     def __init__(self, pools: dict[str, int]) -> None:
         self._tables = {pool: RoutingTable(max_replicas) for pool, max_replicas in pools.items()}

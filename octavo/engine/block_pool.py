@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 STATES = {"f": "free", "u": "used", "s": "shared", "c": "cached"}
-# A block's letter in STATES, at its reference count (0, 1, or 2 for more), plus 3 if it is cached.
+# Maps a block to its letter in STATES. The index is its reference count (capped at 2), plus 3 if
+# it is cached.
 _STATE_LETTERS = np.frombuffer(b"fus" + b"cus", np.uint8)
 
 
@@ -48,7 +49,7 @@ class BlockPool:
         return self._block_of.get(block_hash)
 
     def count_unused(self, blocks: Iterable[int]) -> int:
-        """Counts those that no sequence uses. Acquiring them lowers `available` by as many."""
+        """Counts the given blocks that no sequence uses. Acquiring each lowers `available` by 1."""
         return sum(not self.ref_counts[block] for block in blocks)
 
     def acquire(self, blocks: Iterable[int]) -> None:

@@ -1,11 +1,12 @@
 """The engine core, which runs one step at a time: schedule, forward, sample.
 
-A step is first launched and later collected. In between, each token that it samples stands in its
-sequence as the placeholder `-1 - row`. The ops resolve such an id from the sampler's last output.
-So with `overlap` (async scheduling), the next step is scheduled and launched while the device
-still works on this one. A sequence that turns out to have stopped has then wasted one row.
+A step is first launched and later collected. In between, the host does not know the sampled tokens,
+so each sequence holds the placeholder `-1 - row`, where `row` is its row of logits. The next
+forward pass replaces such an id on the device, from the sampler's last output. So with `overlap`
+(async scheduling), the next step is scheduled and launched while the device still works on this
+one. If a sequence turns out to have stopped, one token was computed for nothing.
 
-There are two exceptions. Logits processors that need the last token, such as penalties and
+Two things limit the overlap. Logits processors that need the last token, such as penalties and
 grammars, wait for it between `forward` and `sample`. A step with draft tokens overlaps no other.
 """
 
@@ -114,7 +115,7 @@ class Engine:
         return [] if sequence is None else [self._finish(sequence, [], "abort")]
 
     def step(self) -> list[Output]:
-        """Runs one step and returns the new outputs. With overlap, they are the step before's."""
+        """Runs one step and returns the new outputs. With overlap, those of the previous step."""
         speculator, outputs = self._speculator, []
         if self._pending and speculator and speculator.is_worth_waiting():
             outputs = self._collect()
@@ -133,7 +134,7 @@ class Engine:
     def _run(self, chunks: list[Chunk], overlap: bool, is_retry: bool = False) -> list[Output]:
         """Launches a step and collects the one before. Without `overlap`, it collects both.
 
-        If the step raises, each chunk is retried alone, so that only the poison request fails.
+        If the step raises, each chunk is retried alone, so that only the request at fault fails.
         """
         outputs: list[Output] = []
         rows: list[SampleRow] = []

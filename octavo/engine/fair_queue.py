@@ -2,7 +2,8 @@
 
 A tenant is one API key. A group is all the prompts and choices that a client asked for in one call.
 So neither a busy tenant nor a call with a thousand prompts can starve the others.
-`fits_beside_largest` does the same for a queue's limit, so that one client cannot fill it for all.
+`fits_beside_largest` applies a queue's size limit fairly, so that one client cannot lock the others
+out by filling the queue. Throughout, "clearly larger" means at least twice as large.
 """
 
 import bisect
@@ -25,7 +26,7 @@ class Rank(NamedTuple):
     """A request's place in line before fairness is considered. Lower goes first."""
 
     priority: int
-    is_new: bool  # an answer that began on a lost replica goes before those that have not begun
+    is_new: bool  # False for an answer resumed after a failover, so that it goes first
     arrival: int
 
     @classmethod
@@ -49,7 +50,7 @@ class Imbalance(NamedTuple, Generic[M]):
     """Two tenants, or two groups of one tenant, of which one runs clearly more than the other."""
 
     own: Collection[M]  # what runs on the smaller side
-    larger: list[M]  # what runs on the larger side, at no more urgent a priority
+    larger: list[M]  # what runs on the larger side, without those of a more urgent priority
 
 
 def group_of(request: Request) -> str:
@@ -58,7 +59,7 @@ def group_of(request: Request) -> str:
 
 
 def is_clearly_larger(size: int, other: int) -> bool:
-    """Whether one share should yield to another. The margin keeps them from trading places."""
+    """Whether `size` is at least twice `other`. The margin stops two sides yielding by turns."""
     return size >= 2 * other
 
 
@@ -147,7 +148,8 @@ class FairQueue(Generic[M]):
     def imbalance(self, member: M) -> Imbalance[M] | None:
         """Finds the tenant, or else the group of the member's tenant, that should yield to it.
 
-        Returns None if nobody runs clearly more than the member's side would with the member.
+        That is one with at least twice as many running as the member's own tenant or group, where
+        the member itself counts as running. Returns None if there is none.
         """
         in_tenant, groups = self.running_in_tenant(member), self._running_groups.get(member.tenant)
         levels = [(in_tenant, self._running.values())]

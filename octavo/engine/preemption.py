@@ -1,4 +1,8 @@
-"""The preemption policy: the victim is the youngest sequence of the largest tenant and group."""
+"""The preemption policy, which chooses the victims.
+
+Within the least urgent priority, the victim is the youngest sequence of the largest group of the
+largest tenant. Size is the number of running sequences.
+"""
 
 import collections
 from collections.abc import Iterable
@@ -22,7 +26,7 @@ def choose_victim(running: list[Sequence], queue: FairQueue[Sequence]) -> Sequen
 
 
 def in_preemption_order(sequences: Iterable[Sequence]) -> list[Sequence]:
-    """Sorts one tenant's sequences so that each is the youngest of the largest group left."""
+    """Sorts one tenant's sequences as victims: by priority, then largest group, then youngest."""
     sizes: collections.Counter[str] = collections.Counter()
     keys = {}
     for sequence in sorted(sequences, key=by_rank):

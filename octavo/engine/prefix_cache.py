@@ -1,4 +1,4 @@
-"""Automatic prefix caching: a prompt reuses the KV blocks of any earlier text that began alike.
+"""Automatic prefix caching: a prompt reuses the KV blocks of earlier text with the same prefix.
 
 Only full blocks are cached. A block's key is a chained hash of all tokens up to its end (see
 `Sequence.block_hash`), so a lookup walks a prompt's blocks until one is missing. The `BlockPool`

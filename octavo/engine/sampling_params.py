@@ -45,10 +45,10 @@ class SamplingParams:
     presence_penalty: float = _tunable(0.0, -2, 2)  # over the answer
     frequency_penalty: float = _tunable(0.0, -2, 2)  # over the answer
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    top_logprobs: int | None = None  # how many beside each token's own; None asks for no logprobs
+    top_logprobs: int | None = None  # alternatives for each token; None asks for no logprobs
     prompt_logprobs: bool = False  # whether the prompt's tokens get logprobs too
     suppress_tokens: frozenset[int] = frozenset()
     begin_suppress_tokens: frozenset[int] = frozenset()  # as the answer's first token
     bad_words: TokenSequences = frozenset()  # banned within the answer
-    bad_sequences: TokenSequences = frozenset()  # banned also where the prompt begins one
+    bad_sequences: TokenSequences = frozenset()  # banned even if they begin in the prompt
     thinking_budget: ThinkingBudget | None = None

@@ -20,18 +20,20 @@ from octavo.engine.step import Chunk, Limits, Step
 from octavo.engine.ttft import shorten_for_first_token
 from octavo.engine.types import KVPayload
 
-# How often later sequences may start before one that does not fit. After that, nothing else starts
-# until the pool has drained enough for it.
+# How many later sequences may start ahead of one that does not fit. After that, nothing behind it
+# in the queue starts until there is room for it.
 MAX_OVERTAKES = 64
 _LOOKAHEAD = 16  # how many waiting groups are tried for each sequence that starts
-_PREFILL_SHARE = 0.25  # of a step, which a large group's decodes leave to a small group's prefill
+# The share of a step that a large group's decodes must leave free for a small group's prefill.
+_PREFILL_SHARE = 0.25
 
 
 class Scheduler:
     """Keeps the waiting and running sequences, and chooses each step's chunks from them.
 
     A step first takes one token of each decoding sequence. The rest of its budget goes to chunks
-    of prompts: running ones in order of rank, and waiting ones in the order of a `FairQueue`.
+    of prompts: running ones in order of `Rank` (priority, then arrival), and waiting ones in the
+    order of a `FairQueue`.
 
     Preemption is by recomputation. The victim frees its blocks and waits again, and later finds
     in the prefix cache whatever has not been evicted.
@@ -40,7 +42,7 @@ class Scheduler:
     def __init__(self, limits: Limits, num_blocks: int) -> None:
         self.limits, self.pool = limits, BlockPool(num_blocks)
         self.prefix_cache = PrefixCache(self.pool, limits.block_size, limits.prefix_caching)
-        # Both are in order of rank. Any thread may copy them.
+        # Both lists are sorted by `Rank`. Any thread may copy them.
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         self.waiting_tokens = 0
@@ -49,8 +51,10 @@ class Scheduler:
         # Before the step runs, the engine copies each payload's last blocks into the listed ones.
         self.received_kv: list[tuple[list[int], KVPayload]] = []
         self._queue: FairQueue[Sequence] = FairQueue()
-        self._was_shortened = False  # two steps in a row never are, so that large requests go on
-        self._free_slots = list(reversed(range(limits.max_sequences)))  # a stack, like the blocks
+        # ttft.py never shortens two steps in a row, so that large requests still make progress.
+        self._was_shortened = False
+        # The unused recurrent state slots. A stack, like the pool's empty blocks.
+        self._free_slots = list(reversed(range(limits.max_sequences)))
 
     def add(self, sequence: Sequence) -> None:
         """Puts a new or preempted sequence in the waiting queue."""
@@ -175,7 +179,7 @@ class Scheduler:
         It takes none whose priority number is above `max_priority`, and none that has more than
         `max_work` tokens to compute.
         """
-        # In a full batch, a new sequence gets the row of the one that is preempted for it.
+        # A full batch has no row of logits left, but preempting for a new sequence frees one.
         while self.waiting and step.tokens_left > 0 and (step.rows_left > 0 or self._is_full):
             if (sequence := self._start_next(step, max_priority, max_work)) is None:
                 return
@@ -184,8 +188,8 @@ class Scheduler:
     def _start_next(self, step: Step, max_priority: float, max_work: float) -> Sequence | None:
         """Starts the first waiting sequence that can start, in the queue's order, and returns it.
 
-        One that does not fit is overtaken only within its priority, and only by a group that has
-        nothing running.
+        If a sequence does not fit, a later one may start ahead of it, but only one that has the
+        same priority and whose group has nothing running.
         """
         overtaken: list[Sequence] = []
         for sequence in itertools.islice(self._queue.heads(), _LOOKAHEAD):
@@ -252,8 +256,9 @@ class Scheduler:
         payload, sequence.kv_payload = sequence.kv_payload, None
         if not sequence.started:  # the time on a prefill replica counts as prefill time here
             sequence.started = time.monotonic() - (payload.seconds if payload else 0)
-        # A payload has all tokens but the last. It leaves out the blocks that were cached here when
-        # it was asked for, so it is of no use if some of those have been evicted since.
+        # A KV payload from a prefill replica covers all tokens but the last. It leaves out the
+        # blocks that were in this prefix cache when it was requested, so it is of no use if some
+        # of those have been evicted since.
         received = len(sequence.tokens) - 1
         if payload and payload.first <= len(hits) and cached < received:
             blocks = sequence.blocks[len(hits) : math.ceil(received / self.limits.block_size)]

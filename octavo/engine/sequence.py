@@ -44,7 +44,7 @@ class Sequence:
         self.computed = 0  # tokens whose keys and values are in `blocks`
         self.cached = 0  # prompt tokens that the prefix cache supplied
         self._block_hashes: list[bytes] = []
-        self.slot = 0  # holds its recurrent state; no two running sequences have the same
+        self.slot = 0  # the index of its recurrent state, unique among running sequences
         # A model's own cache, or the speculator's proposers. It is dropped with the blocks.
         self.runner_state: Any = None
 
@@ -53,17 +53,18 @@ class Sequence:
         self.overtaken = 0  # times that a later sequence started while this one did not fit
         self.length_at_start = len(self.tokens)  # when it last went from waiting to running
         self.preemptions = 0
-        self.started = self.prefill_seconds = 0.0  # when it first ran; from then to its first token
+        # `started` is when it first ran, and `prefill_seconds` is from then to its first token.
+        self.started = self.prefill_seconds = 0.0
 
         # Sampling.
         self.matcher = request.matcher
         self.penalties = Penalties.of(request)
-        self.needs_last_token = False  # whether a logits processor does; the engine sets it
+        self.needs_last_token = False  # see `LogitsProcessor.needs_last_token`; set by the engine
         # The next position whose logits are needed, for the logprob of the prompt token after it.
         self.logprob_position = 0 if request.sampling.prompt_logprobs else self.prompt_length - 1
         self.prompt_logprobs: list[Logprobs] = []
 
-        # KV transfer. The payload is one that has come in and awaits its blocks, or one to send.
+        # KV transfer. The payload was received and is not yet in blocks, or is yet to be sent.
         self.export_from = request.export_from
         self.kv_payload = request.kv_payload
 

@@ -20,7 +20,7 @@ class Chunk(NamedTuple):
 
 
 def unscheduled_chunk(ids: list[int], start: int, blocks: range, sampling: SamplingParams) -> Chunk:
-    """Returns a chunk of `ids[start:]` in these blocks, for the steps that are run at start."""
+    """Returns a chunk of `ids[start:]` in these blocks, for start-up steps with no scheduler."""
     sequence = Sequence(Request("startup", ids, sampling))
     sequence.blocks.extend(blocks)
     sequence.computed = start
@@ -84,7 +84,7 @@ class Step:
         return chunk
 
     def pause(self, sequence: Sequence) -> None:
-        """Leaves a decode out, unless the step has room for it in the end."""
+        """Sets a decode aside to free its budget. `chunks` puts it back if there is still room."""
         if chunk := self._decodes.pop(sequence, None):
             self._paused[sequence] = chunk
             self.give_back(tokens=1, rows=1)

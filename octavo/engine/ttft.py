@@ -8,13 +8,14 @@ from octavo.engine.fair_queue import FairQueue, is_clearly_larger
 from octavo.engine.sequence import Sequence
 from octavo.engine.step import Chunk, Limits, Step
 
-_MIN_SAVING = 0.25  # of a full step; less is not worth reading the weights once more
+# As a share of the token budget. A smaller saving is not worth an extra pass over the weights.
+_MIN_SAVING = 0.25
 
 
 def shorten_for_first_token(
     chunks: list[Chunk], step: Step, queue: FairQueue[Sequence], limits: Limits
 ) -> list[Chunk]:
-    """Returns the chunks less those that can wait a step, or all if that would gain little.
+    """Drops the chunks that can wait a step. Returns all chunks if that would save little.
 
     The small request is one whose first token this step samples. The chunks that can wait are those
     of a clearly larger tenant or group, and those of unfinished prompts that it has overtaken.

@@ -23,13 +23,13 @@ class RoutingHints(NamedTuple):
 
     key: bytes | None = None  # a hash of its routing key
     worker: int | None = None  # the index of a replica in its pool
-    prefill_priority: int | None = None  # on the prefill replica, if not the request's own
+    prefill_priority: int | None = None  # replaces the request's priority on the prefill replica
 
 
 class KVPayload(NamedTuple):
     """The KV blocks that a prefill replica sends to a decode replica: a prompt's last blocks."""
 
-    first: int  # the index of the first in the sequence's block table
+    first: int  # the index of its first block in the sequence's block table
     shards: "list[NDArray[np.uint8]]"  # for each rank, [layers, blocks, bytes]
     cached_tokens: int  # prompt tokens that the prefill replica's prefix cache supplied
     seconds: float = 0.0  # how long the prefill took
@@ -54,7 +54,7 @@ class Request:
     grammar: str | None = None  # in llguidance's form
     matcher: "Matcher | None" = None  # the generator makes it from `grammar` and `sampling`
     output_tokens: tuple[int, ...] = ()  # after a failover, what the lost generator produced
-    fingerprint: str | None = None  # that generator's; only an equal one gives the same answer
+    fingerprint: str | None = None  # the lost generator's, which the next one must match
     route: RoutingHints = RoutingHints()  # noqa: RUF009
     export_from: int | None = None  # asks for a KV payload of the prompt's blocks from this index
     kv_payload: KVPayload | None = None  # from a prefill replica, for all tokens but the last
@@ -123,8 +123,8 @@ class EngineStats:
     waiting: int
     used_blocks: int
     preemptions: int
-    admitted: int  # requests
-    admissions: int  # the batches that they came in
+    admitted: int  # requests admitted so far
+    admissions: int  # batches of arrivals so far, refused ones included
     cuda_allocated_bytes: int
     waiting_tokens: int
     uncomputed_tokens: int  # of the prompts that are running

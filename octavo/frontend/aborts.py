@@ -10,7 +10,7 @@ logger = logging.getLogger(__name__)
 
 
 class AbortSender:
-    """Sends aborts in batches: one call is in flight, and those that come meanwhile make the next.
+    """Sends aborts in batches: one call is in flight, and later aborts wait for the next call.
 
     A lost abort is not retried here. Whoever sees more output for the sequence aborts it again.
     """

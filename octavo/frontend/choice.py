@@ -42,14 +42,14 @@ class Choice:
         self._parser = OutputParser(encoded.syntax) if encoded.syntax and request.parsed else None
         free: VisibleTokens = "reasoning" if self._parser else "none"
         self._shown: VisibleTokens = "markers" if encoded.grammar else free
-        self._state, self._length = DecodeState(), 0  # of the text so far, without an echo
+        self._state, self._length = DecodeState(), 0  # the text's length so far, without an echo
         self._tokens: list[int] = []  # these and their logprobs are not yet in a job
         self._logprobs: list[Logprobs] = []
         self._prompt_logprobs: tuple[Logprobs, ...] = ()
         self._taken: tuple[list[int], list[Logprobs], FinishReason | None] = [], [], None
         self._unreported: list[int] = []  # decoded tokens that have made no delta yet
         self._held_logprobs: list[TokenLogprob] = []  # of tokens whose text may begin a stop string
-        self._offsets: list[int] = []  # of the tokens, until it is known where the thought ends
+        self._offsets: list[int] = []  # each token's text offset, kept until the reasoning ends
         self._echo_length = len(encoded.echo.text) if encoded.echo else 0
 
     def receive(self, output: Output) -> int:

@@ -1,4 +1,4 @@
-"""Takes a request's inputs through the embedders, a small part at a time.
+"""Takes a request's inputs through the embedders, in small batches (parts).
 
 All inputs are tokenised first, so that a refusal wastes no forward pass. A request has only a few
 parts in flight at once, so a small request waits behind those and not behind all of a large one.
@@ -16,10 +16,10 @@ from octavo.models.pooling.inputs import EmbedInput, EmbedJob, TokenizeJob, grou
 
 MAX_TOKENS = 1 << 21  # of one request
 _PART_CHARACTERS, _PART_TOKENS = 1 << 17, 2048
-_PARTS_PER_REPLICA = 2  # one travels while the other runs
+_PARTS_PER_REPLICA = 2  # one is in transit while the other is computed
 _MAX_HELD = 1 << 15  # inputs of all open requests
-# A request with fewer inputs counts as this many. Such small requests may fill twice _MAX_HELD,
-# so that large ones cannot shut them out.
+# Every request counts as at least this many inputs. One with no more than this is admitted until
+# twice _MAX_HELD inputs are open, so that large requests cannot shut small ones out.
 _FEW = 16
 _SEND_TEXT = (
     "it has token ids, which clients usually take from OpenAI's tokenizer and which mean other "

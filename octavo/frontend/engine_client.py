@@ -2,7 +2,7 @@
 
 Every call to a generator is answered by an ack. An ingress's first call to a generator then stays
 open as the output stream of all its requests there; replica/output_streams.py is the other end.
-A call is named after its first sequence.
+A call's id is the id of its first sequence.
 """
 
 import asyncio
@@ -18,7 +18,7 @@ from octavo.frontend.stages import Stages
 from octavo.tasks import detach
 
 _LOST_AFTER_SECONDS = 10 * HEARTBEAT_SECONDS  # of silence on a stream, as when its node is cut off
-_UNWANTED_SECONDS = 0.5  # for which a stream may bring only output that nobody wants
+_UNWANTED_SECONDS = 0.5  # a stream that no open request uses is closed after this long
 
 
 class EngineClient:
@@ -44,7 +44,7 @@ class EngineClient:
         detach(self._call(state, requests))
 
     async def _call(self, state: RequestState, requests: list[Request]) -> None:
-        """Runs one call to its end. Any request that still depends on it then is lost."""
+        """Runs one call to its end, then hands any request that still depends on it to failover."""
         call = requests[0].id
         self._open_calls.add(call)
         cause: BaseException | None = None

@@ -1,7 +1,7 @@
-"""Failover: a request whose generator dies goes on at another, and its answer does not change.
+"""Failover: a request whose generator dies resumes on another, and its answer does not change.
 
 The ingress holds the prompt, the seed and the tokens so far, so it only has to submit them again.
-routing/retries.py limits how often, and isolates a poison request.
+routing/retries.py limits how often, and isolates a poison request (one that crashes its replica).
 """
 
 import asyncio
@@ -48,8 +48,9 @@ class Failover:
     def on_refused(self, state: RequestState, refusal: RequestError, submit: Submit) -> None:
         """Handles a request that a generator would not take.
 
-        Any request waits for a generator with the right model and fingerprint. Only one that is
-        being resumed also waits for room in a full queue: a new one is told to try again.
+        If the generator has the wrong model or fingerprint, the request is retried. If its queue is
+        full, a first attempt fails so that the client tries again, and a later attempt is retried.
+        Retries end after `_MAX_REFUSED_SECONDS`. Any other refusal fails the request at once.
         """
         if state.status is RequestStatus.FINISHED:
             return

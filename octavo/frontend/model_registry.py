@@ -84,7 +84,7 @@ class ModelRegistry:
         return [*self.chat_models, *filter(None, [self.embedding])]
 
     def find_any(self, name: object) -> ChatEntry | EmbeddingEntry:
-        """Returns the model of that name, an adapter's base model, or for no name the first."""
+        """Returns the named model, or a named adapter's base model. The default is the first."""
         if isinstance(name, str) and name in self.named:
             return self.named[name]
         if self._lenient or name in (None, ""):

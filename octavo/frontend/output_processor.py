@@ -94,7 +94,7 @@ class OutputProcessor:
         self._decoder.start()
 
     async def _decode_loop(self) -> None:
-        """Keeps one call in flight for all streams. What arrives meanwhile makes up the next."""
+        """Keeps one detokenizer call in flight, and batches what arrives meanwhile for the next."""
         while answers := list(filter(_is_open, self._undecoded)):
             self._undecoded.clear()
             await self._decode({(state, choice): choice.take_job() for state, choice in answers})

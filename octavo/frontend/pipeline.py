@@ -5,7 +5,7 @@
     failover          submits them again if that generator is lost
     output_processor  token ids to deltas of text, which the caller reads
 
-The ingress owns a request: the other stages keep nothing that it could not give them again.
+The ingress holds all of a request's state, so it can repeat its call to any stage that is lost.
 """
 
 import asyncio
@@ -25,7 +25,7 @@ from octavo.frontend.stages import Stages, call_stage, timed_out
 from octavo.frontend.types import Generation, GenerationRequest
 from octavo.tokenizer.types import Encoded, EncodeJob
 
-_STREAM_START_SECONDS = 5  # after which a stream begins, though no generator has taken it
+_STREAM_START_SECONDS = 5  # a streamed response begins after this, even with no generator yet
 
 
 class Pipeline:

@@ -2,7 +2,7 @@
 
 A request has one id. An engine sees each of its choices as a sequence, whose id is derived from
 it: `{request id}-{choice index}.{attempt}`. The attempt is there so that late output from a
-generator that was given up is not taken for the new one's.
+generator that was given up on is not mistaken for output of the new one.
 """
 
 import asyncio
@@ -41,7 +41,7 @@ class RequestState:
     attempt: int = 0
     retries: Retries = field(default_factory=Retries)
     refused_since: float | None = None  # set while generators keep refusing it
-    # The call that it depends on: its own until the ack, and then the output stream named there.
+    # The call whose loss means a failover: its own until the ack, then the stream the ack names.
     stream_id: str | None = None
     # Sequences that ended before the ack, when there was not yet a replica to abort them on.
     pending_aborts: list[str] = field(default_factory=list)
@@ -89,7 +89,7 @@ class RequestState:
         self.attempt_settled.set()
 
     def note_output(self) -> None:
-        """Records progress. Output shares a stream with other requests, so it may beat the ack."""
+        """Records progress. Output comes on a shared stream, and may precede the ack."""
         self.retries.note_progress()
         self.refused_since = None
         self.accepted.set()

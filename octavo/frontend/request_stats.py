@@ -23,7 +23,7 @@ CLIENT_CLOSED = 499  # the status of a request whose client went away
 
 
 class StatLogger:
-    """Tracks an ingress's open requests, and holds what their stats are reported to."""
+    """Tracks an ingress's open requests, and holds the metrics reporter and the event log."""
 
     def __init__(self, event_log: EventLog, post: PostUpdate, settings: Settings) -> None:
         self.event_log, self.shows_text = event_log, settings.events_show_text

@@ -24,7 +24,7 @@ class GenerationRequest:
     max_tokens: int | None = None
     default_max_tokens: int | None = None  # the protocol's own, used if the server has none
     min_tokens: int | None = None
-    sampling: Mapping[str, float] = field(default_factory=dict)  # tunables of `SamplingParams`
+    sampling: Mapping[str, float] = field(default_factory=dict)  # temperature, top_p and the like
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
     stops: tuple[str, ...] = ()
@@ -33,12 +33,12 @@ class GenerationRequest:
     keep_stop: bool = False  # whether the text ends with the stop string that ended it
     skip_special_tokens: bool = True
     add_special_tokens: bool | None = None
-    shape: StructuredOutput | None = None
+    shape: StructuredOutput | None = None  # the structured output that the answer must match
     parsed: bool = True  # whether a chat answer is split into text, reasoning and tool calls
     top_logprobs: int | None = None  # alternatives for each token; None asks for no logprobs at all
     echo: bool = False
     priority: int = 0  # lower runs first
-    thinking_budget: int | None = None  # tokens of reasoning, after which the thought is closed
+    thinking_budget: int | None = None  # tokens of reasoning, after which its end tag is forced
     bad_words: tuple[str, ...] = ()  # strings that the answer may not contain
     cache_salt: str = ""  # only requests with the same salt share cached prompts
     label: str | None = None  # the client's own name for it, which need not be unique

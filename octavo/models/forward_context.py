@@ -2,7 +2,7 @@
 
 A forward pass is not run by Python at each step. `Ops.record` calls it ahead of time and replays
 its ops, as a CUDA graph or as a list of native calls. So buffers are sized once, for the largest
-step, and how many of their rows are live is data.
+step, and the ops read the number of rows in use from a tensor.
 """
 
 from collections.abc import Callable, Hashable

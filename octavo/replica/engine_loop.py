@@ -1,4 +1,4 @@
-"""The engine's thread, with a bounded queue of requests before it and paced output after it."""
+"""Runs the engine's thread: requests come in by a bounded queue, and outputs go out in batches."""
 
 import logging
 import queue
@@ -23,9 +23,10 @@ _STALL_FACTOR = 20  # a step may take this many times the slowest so far, beyond
 class EngineLoop:
     """Steps an engine on a thread of its own, and takes requests and aborts from an event loop.
 
-    `deliver` gets the outputs, at most once each `interval` seconds but for first and last tokens.
-    It and `on_death` are called on the engine's thread. A step that takes far over `step_timeout`
-    seconds is a `fault`. `replica` is the name that the events give.
+    `deliver` gets the outputs at most once each `interval` seconds, except that a request's first
+    and last tokens go at once. It and `on_death` are called on the engine's thread. `fault` reports
+    a step that outlasts `step_timeout` seconds plus `_STALL_FACTOR` times the slowest step so far.
+    `replica` names this replica in events.
     """
 
     def __init__(
@@ -48,7 +49,7 @@ class EngineLoop:
         self._inbox_tokens = self._admitted = self._admissions = 0
         self._step_started: float | None = None
         self._slowest_step = 0.0
-        self.answered_steps = 0  # those that gave a token
+        self.answered_steps = 0  # steps that gave an output other than an error
         self._held: dict[str, Output] = {}  # what waits for the next interval, by request id
         self._awaiting_first_token: set[str] = set()
         self._sent_at = 0.0

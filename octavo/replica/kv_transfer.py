@@ -1,4 +1,4 @@
-"""KV transfer for disaggregated prefill: a decode replica gets each prompt's KV blocks computed.
+"""KV transfer for disaggregated prefill: a decode replica fetches each prompt's KV blocks.
 
 The decode replica sends the prompt to a prefill replica, and the blocks come back as a KV payload.
 They cover all tokens but the last, which is this engine's first decode step. So the prefill replica
@@ -25,7 +25,8 @@ logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.02
 _MAX_PAYLOAD_STEPS = 8  # steps' worth of tokens that may wait as payloads in host memory
-_MAX_CALLS_PER_GROUP = 64  # Serve sends calls in order of arrival, which is not fair
+# Serve sends calls in order of arrival, so without a limit one group could delay all the others.
+_MAX_CALLS_PER_GROUP = 64
 
 # Runs a request on a prefill replica. It returns a refusal, and raises if the replica is lost.
 Prefill = Callable[[Request], Awaitable[Output | RequestError]]
@@ -135,7 +136,10 @@ class KVTransfers:
         return not promised or (fits and waiting <= _MAX_PAYLOAD_STEPS * limits.max_tokens)
 
     def _is_crowded_out(self, transfer: _Transfer) -> bool:
-        """Whether a larger tenant or request has the room. If so, the scheduler will make some."""
+        """Whether the room is taken by a clearly larger tenant or group.
+
+        If so, the transfer starts anyway, and the scheduler will preempt to make room for it.
+        """
         promised = [Queued(s.tenant, s.group, len(s.tokens)) for s in self._scheduler.waiting[:]]
         promised += [other.as_queued() for other in self._in_prefill]
         if any(other.group == transfer.group for other in promised):
@@ -192,7 +196,7 @@ class KVTransfers:
         while may_retry:
             try:
                 async with retries.attempt(self._quarantine):
-                    name = f"{first.id}.{uuid.uuid4().hex}"  # events show whose it is
+                    name = f"{first.id}.{uuid.uuid4().hex}"  # so events name the original request
                     attempt = replace(prefill_request, id=name, export_from=cached)
                     answer = await self._prefill(attempt)
             except Exception as error:

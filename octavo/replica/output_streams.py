@@ -1,8 +1,8 @@
 """Output streams: one long call from each ingress carries the output of all its requests.
 
 An ingress's first call becomes its output stream, and lasts until none of its requests is left. Its
-later calls get only an ack, which names the stream. So Ray is paid for each message and not for
-each token, no replica needs addressing, and an idle replica holds no call open.
+later calls get only an ack, which names the stream. So Ray's overhead is for each message and not
+for each token, a generator never has to call an ingress, and an idle replica holds no call open.
 """
 
 import asyncio
@@ -58,7 +58,8 @@ class OutputStreams:
             if requests[0].fingerprint not in (None, self._fingerprint):
                 message = "No generator that would go on with the same answer is left."
                 raise UnavailableError(message, code="replica_lost")
-            # Before the call can become the stream, where a slow grammar would hold up the others.
+            # Compile grammars before this call can become the stream. Otherwise a slow grammar
+            # would delay the output of the ingress's other requests.
             requests = await self._prepare(requests)
         except RequestError as error:
             yield Ack(ids[0], self._fingerprint, error)

@@ -34,8 +34,8 @@ class UnaryRequests:
     async def probe(self) -> str | None:
         """Checks that the engine generates tokens. Returns None if so, and otherwise the error.
 
-        It submits a request of its own, but any request's token will do, since the batch may be
-        full.
+        It submits a request of its own. That may have to wait if the batch is full, so a token of
+        any other request also counts.
         """
 
         async def admit(requests: list[Request]) -> RequestError | None:

@@ -86,7 +86,7 @@ class IncrementalDetokenizer:
 def decode(
     token_bytes: Mapping[int, bytes], job: DecodeJob, placeholders: Mapping[int, str] | None = None
 ) -> Decoded:
-    """Decodes one chunk. However a stream is cut into chunks, their texts join to the same."""
+    """Decodes one chunk. The joined text is the same however a stream is cut into chunks."""
     partial, text = job.state
     offsets: list[int] = []
     longest = max(map(len, job.stops), default=0)

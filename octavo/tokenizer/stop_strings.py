@@ -2,7 +2,7 @@
 
 After each token, `detokenizer.decode` ends the answer if `find_first` finds a stop string. At the
 end of a chunk it holds back the text from `find_partial_match` on, so that a client never sees a
-part of a stop string. The output parsers look for their marks with the same two functions.
+part of a stop string. The output parsers use the same two functions to find tags such as <think>.
 """
 
 import functools
@@ -48,9 +48,10 @@ class SpecialTokenStops:
         self.placeholders = functools.lru_cache(_CACHED_STOP_LISTS)(self._assign)
 
     def _assign(self, stops: tuple[str, ...]) -> tuple[dict[int, str], dict[str, str]]:
-        """Returns the placeholder of each hidden token that the stop strings name, and a mapping.
+        """Assigns a placeholder to each hidden token that the stop strings name.
 
-        That maps each string to search for, with placeholders and without, to its stop string.
+        Returns the placeholders by token id, and a map from each string to search for (with
+        placeholders and without) to the stop string that it stands for.
         """
         named = {self._ids[name] for stop in stops for name in self._names.findall(stop)}
         hidden = sorted(token for token in named if not self._bytes[token])

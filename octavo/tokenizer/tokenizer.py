@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from transformers import TokenizersBackend
 
 _MAX_CHARACTERS = 8 << 20  # tokenizing takes over 100 bytes of memory for each
-_ENDING_TOKENS = 12  # of a prompt, enough for a reasoning mark and the white space after it
+_ENDING_TOKENS = 12  # of a prompt, enough for a tag like <think> and the white space after it
 
 
 class PromptTokenizer:
@@ -100,7 +100,7 @@ class PromptTokenizer:
         return frozenset(tuple(encoding.ids) for encoding in encodings)
 
     def _opens_reasoning(self, ids: list[int]) -> bool:
-        """Tells whether the prompt ends with the mark that starts reasoning."""
+        """Tells whether the prompt ends with the tag that starts reasoning, such as <think>."""
         ending = (self._bytes[t] for t in ids[-_ENDING_TOKENS:] if 0 <= t < self._vocab_size)
         return b"".join(ending).rstrip().endswith(self._chat.reasoning_format.start.encode())
 

@@ -21,7 +21,8 @@ T = TypeVar("T")
 _NO_TIMEOUT = datetime.timedelta(days=3650)  # a rank may wait for a download, or for a request
 _MAX_ONE_ROUND_ROWS = 16  # an all-reduce of more rows takes two rounds, and moves less data
 _COMMAND_LENGTH = 4  # integers
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # before torch 2.13
+# Before torch 2.13, `all_gather_single` is called `all_gather_into_tensor`.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
 def open_rendezvous(host: str) -> Any:
@@ -98,7 +99,7 @@ class TensorParallelGroup:
         return values
 
     def broadcast_command(self, *numbers: int) -> list[int]:
-        """Returns rank 0's numbers on every rank, padded with zeros. The others pass none."""
+        """Returns rank 0's numbers on every rank, zero-padded. Only rank 0 passes any."""
         message = torch.tensor([*numbers, *[0] * (_COMMAND_LENGTH - len(numbers))])
         self.broadcast_on_host(message)
         return message.tolist()

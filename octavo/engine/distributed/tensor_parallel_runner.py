@@ -96,12 +96,12 @@ class TensorParallelRunner(ModelRunner):
     def _forward_shard(self, rows: int, logit_rows: int, input_bytes: int) -> None:
         """Runs this rank's part of a forward pass, and gathers the logits on the driver."""
         self._group.broadcast(self._inputs.memory[:input_bytes])
-        # An id of another rank's becomes the blank row that follows this rank's embeddings.
+        # An id outside this rank's vocabulary shard maps to the zero row after its embeddings.
         own, ids = self._vocab_spans[self._rank], self._inputs["ids"][:rows]
         ids.copy_((ids - own.start).where((ids >= own.start) & (ids < own.stop), own.size))
         self._forward(rows)
         if logit_rows:
-            widest = self._vocab_spans[0].size  # a narrower shard is padded by its blank row
+            widest = self._vocab_spans[0].size  # a narrower shard is padded by its zero row
             pieces = self._group.gather(self._own_logits.data[:logit_rows, :widest].contiguous())
             for span, piece in zip(self._vocab_spans, pieces, strict=False):
                 self.logits.data[:logit_rows, span.start : span.stop] = piece[:, : span.size]

@@ -16,7 +16,7 @@ _ALIGNMENT = 16  # bytes; Triton would compile another kernel for a pointer that
 
 
 class InputBuffers:
-    """Named arrays that the host fills and the ops read, end to end so that one copy moves all.
+    """Named arrays that the host fills and the ops read, in one buffer so one copy moves all.
 
     Each step, fill `host_views()` and then call `copy_to_device()`. If the ops read host memory,
     the views are the arrays themselves and nothing is copied. Otherwise two pinned buffers take
@@ -74,7 +74,7 @@ class InputBuffers:
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """Queues a copy to the device, for data that too few steps need to be in `InputBuffers`."""
+    """Queues a copy to the device, for data that is too rarely needed to be in `InputBuffers`."""
     return torch.as_tensor(values, dtype=dtype).to(device, non_blocking=True)
 
 

@@ -30,9 +30,10 @@ class LogitsProcessor(NamedTuple):
 
     apply: Callable[[Rows, list[SampleRow]], None]
     # Whether it reads the tokens that this sequence has generated. If so, the engine waits for the
-    # last of them before sampling; otherwise `tokens[-1]` may be a placeholder. Asked only once.
+    # last of them before sampling; otherwise `tokens[-1]` may be a placeholder.
+    # It is called once for each sequence, when that is added.
     needs_last_token: Callable[[Sequence], bool] = lambda sequence: False
-    # Whether it runs after logprobs are computed, so that they do not show it, as with top-p.
+    # Whether it runs after logprobs are computed. Like top-p, it then has no effect on them.
     after_logprobs: bool = False
 
 

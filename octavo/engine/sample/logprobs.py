@@ -17,8 +17,8 @@ from octavo_kernels.ops import Rows
 class StepLogprobs:
     """Computes one step's logprobs, for the rows that ask for them.
 
-    Making it takes the log-softmax, before `min_p` edits the logits. `gather` follows sampling.
-    Both only queue work on the device, and `collect` waits for it.
+    The constructor takes the log-softmax, before `min_p` edits the logits. Call `gather` after
+    sampling. Both only queue work on the device, and `collect` waits for it.
     """
 
     def __init__(self, logits: Rows, chunks: list[Chunk], rows: list[SampleRow]) -> None:

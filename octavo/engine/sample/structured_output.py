@@ -24,8 +24,8 @@ from octavo.errors import RequestError, one_line
 
 _COMPILE_THREADS = 4  # so that one slow grammar does not hold up the next
 _CACHED_GRAMMARS = 32
-# The whole batch waits for each mask. So a grammar earns this much CPU time with each token, can
-# save up at most the spare time, and fails its request if it takes more.
+# The whole batch waits for each mask, so a grammar has a budget of CPU time. It gains _MASK_SECONDS
+# with each token, up to _SPARE_SECONDS in all. A grammar that overruns it fails its request.
 _MASK_SECONDS, _SPARE_SECONDS = 0.02, 0.5
 _MAX_ERROR_LENGTH = 500
 _LIMITS = LLParserLimits(verbose_errors=False)
@@ -58,7 +58,7 @@ class GrammarMatcher:
             return self._inner.compute_ff_tokens()
 
     def copy(self) -> "GrammarMatcher":
-        """Returns a copy for a draft token, which has no spare CPU time."""
+        """Returns a copy for a draft token, with at most one mask's worth of the CPU time left."""
         return GrammarMatcher(self._inner.deep_copy(), min(self._credit, _MASK_SECONDS))
 
     def advance(self, token: int) -> None:

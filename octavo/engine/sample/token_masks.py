@@ -1,7 +1,7 @@
 """The logits processor that masks the tokens which may not come next.
 
 It serves structured output, `min_tokens`, suppressed tokens, bad words and thinking budgets. They
-share one processor because they rank against each other, so that some token is always left.
+share one processor because they can conflict, and an order of precedence must leave some token.
 """
 
 import functools

@@ -21,7 +21,7 @@ _RECOVERY_RATE = 0.01  # how far a low rate returns to the prior each time that 
 class DraftSequence(Sequence):
     """The draft model's state for one sequence: what it has read, and what it has proposed.
 
-    It shares the target sequence's block table, and lives only as long as that holds its blocks.
+    It shares the target sequence's block table, and is dropped when the target frees its blocks.
     """
 
     def __init__(self, target: Sequence) -> None:

@@ -4,9 +4,10 @@ A draft token is computed like a prompt token, and the token after it is sampled
 accepted only if sampling gave that very token in its place, so no draft can change an answer.
 Drafts come from the tokens that a grammar forces, from n-gram lookup, or from a draft model.
 
-Costs are counted in rows. Reading the weights costs a step as much as `free_rows` rows, and each
-row costs 1, or more as its context grows. A draft token pays off if its chance of acceptance for
-its cost beats the step's own ratio of tokens to cost.
+Costs are counted in rows, where a row is one token of the batch. A step has a fixed cost of
+`free_rows` for reading the weights, and each row adds 1, or more as its context grows. A draft
+token pays off if its chance of acceptance divided by its cost is above the step's expected tokens
+divided by the step's cost.
 """
 
 import itertools
@@ -20,7 +21,7 @@ from octavo.engine.spec_decode.ngram_proposer import NgramProposer
 from octavo.engine.step import Chunk
 
 _MAX_DRAFT_TOKENS = 16  # for one sequence in one step
-_MARGIN = 1.1  # by which a draft token has to pay off
+_MARGIN = 1.1  # the factor by which a draft token must beat the step's tokens per cost
 _FORCED_CHANCE = 0.99  # of acceptance, for a token that a grammar or a thinking budget forces
 _FROM_DRAFT_MODEL = -1  # stands for a token that the draft model has yet to propose
 # With overlap, a step that has drafts must wait for the one before it, and the device then waits

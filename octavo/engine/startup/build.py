@@ -94,7 +94,7 @@ def load_shard(config: EngineConfig, shard: Shard, progress: Progress | None = N
 
 
 def build_engine(config: EngineConfig, model_config: ModelConfig, tensors: Tensors) -> Engine:
-    """Builds a native engine from tensors that need not come from files, as benchmarks' do not."""
+    """Builds a native engine from tensors that need not come from files, as in benchmarks."""
     return _assemble(config, load_weights(config, model_config, tensors, Shard()), None)
 
 
@@ -175,7 +175,7 @@ def _load_model(
 
 
 def _merge_ranks(reports: list[Any]) -> RuntimeInfo:
-    """Joins what each rank reports, a `RuntimeInfo` or its error, into what all can do."""
+    """Merges the ranks' `RuntimeInfo`s into one that all support. Raises if one sent an error."""
     for rank, report in enumerate(reports):
         if isinstance(report, StartupError):
             raise StartupError(f"rank {rank}: {report}")

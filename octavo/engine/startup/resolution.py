@@ -88,7 +88,7 @@ def _check_gpu_settings(config: EngineConfig) -> None:
 
 @contextlib.contextmanager
 def reporting_kernel_failures() -> Iterator[None]:
-    """Turns a kernel's failed check into an error that ends the start."""
+    """Turns a kernel's failed check into a `StartupError`."""
     try:
         yield
     except KernelCheckError as error:

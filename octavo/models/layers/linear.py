@@ -30,7 +30,10 @@ class Linear:
     low_rank: LowRank | None = None
 
     def __call__(self, ctx: ForwardContext, x: Rows, buffer: str) -> Rows:
-        """Returns the layer's output, in the buffer of that name. A gated one feeds a matmul."""
+        """Returns the layer's output, in the buffer of that name.
+
+        A gated layer's output goes into the next matmul, so it has the precision `ctx.operand`.
+        """
         ops, lora = ctx.ops, self.low_rank
         out = ctx.buffer(buffer, self.width, ctx.operand if self.gate else Precision.HALF)
         if lora is None:

@@ -115,7 +115,8 @@ class Checkpoint:
     def table(self, name: str, tokens: Span, width: int) -> Any:
         """Reads this rank's `tokens` of an embedding table or an output layer.
 
-        These are quantised to int8, since FP8's three mantissa bits are too few for logits.
+        When weights are quantised at load, these become int8 even under FP8, whose three mantissa
+        bits are too few for logits.
         """
         parts = [self._read_shard(name, tokens, Span.whole(width), torch.int8)]
         if tokens.partial:  # a last row of zeros stands for the tokens that other ranks hold
@@ -161,7 +162,7 @@ class Checkpoint:
                 raise StartupError(f"the checkpoint has {name}, which config.json has no use for")
 
     def _read_bias(self, parts: Parts, inputs: Span) -> Tensor:
-        """Reads a fused layer's bias. Of ranks whose outputs are all-reduced, only one adds it."""
+        """Reads a fused layer's bias. In a row-parallel layer only the first rank adds it."""
         read = self.tensors.read
         bias = torch.cat([read(f"{name}.bias", (s.total,))[s.start : s.stop] for name, s in parts])
         self.weight_bytes += 4 * len(bias)

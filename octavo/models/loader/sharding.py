@@ -108,8 +108,8 @@ class Shard:
     def narrow(self, config: ModelConfig) -> ModelConfig:
         """Returns the config with the sizes of what this rank computes.
 
-        Its vocabulary has one more entry, a row of zeros that stands for the other ranks' token
-        ids.
+        With several ranks, its vocabulary has one more entry than its shard: a row of zeros that
+        stands for the other ranks' token ids.
         """
         if self.ranks == 1:
             return config

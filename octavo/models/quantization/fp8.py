@@ -1,7 +1,8 @@
 """Loads FP8 checkpoints: E4M3 weights with a scale for each tensor, row or block.
 
-This module claims the methods `fp8` (DeepSeek's and Qwen's) and `fbgemm_fp8`. compressed-tensors
-and ModelOpt store the same tensors under other configs, so their modules return an `Fp8Format` too.
+This module handles the `quant_method` values `fp8` (DeepSeek's and Qwen's) and `fbgemm_fp8`.
+compressed-tensors and ModelOpt store the same tensors under other configs, so their modules return
+an `Fp8Format` too.
 """
 
 import math
@@ -25,10 +26,12 @@ class Fp8Format:
     """
 
     name: str
-    # The (outputs, inputs) that one scale may cover. One for a row or for a tensor is always valid.
+    # The block sizes (outputs, inputs) of block-wise scales. Per-row and per-tensor scales are
+    # always accepted too.
     blocks: tuple[tuple[int, int], ...] = ()
 
-    # Activations get dynamic scales for each token, and formats with zero points are refused.
+    # These tensors are not read: activations get dynamic scales for each token, and formats that
+    # need zero points are refused.
     unused_suffixes = ".input_scale", ".input_scale_ub", ".activation_scale", "_zero_point"
 
     def __post_init__(self) -> None:
@@ -47,7 +50,7 @@ class Fp8Format:
 
     def _read_scales(self, tensors: Tensors, layer: str, outputs: int, inputs: int) -> Tensor:
         """Returns a layer's scales in the kernels' shape: [outputs], or [outputs, groups]."""
-        name = f"{layer}.weight_scale_inv"  # which multiplies too, despite its name
+        name = f"{layer}.weight_scale_inv"  # a multiplier like weight_scale, despite its name
         if name not in tensors:
             name = f"{layer}.weight_scale"
         stored = tensors.read(name)

@@ -2,6 +2,9 @@
 
 The grammar holds the model to the same format, so a call is always well formed. It may still be cut
 off, by `max_tokens` or a stop string.
+
+A function that returns `Step` is a generator: it yields to wait for more text, and what its
+docstring says it returns is the value of `yield from`.
 """
 
 import json

@@ -55,7 +55,8 @@ class CompletionWriter(Writer[CompletionFields]):
         return {"token_ids": tokens} if self.body.return_token_ids else {}
 
     def _logprobs(self, logprobs: list[TokenLogprob]) -> Json:
-        # An end-of-text token has an entry: harnesses ask for one token and drop the last entry.
+        # An end-of-text token gets an entry too, because evaluation harnesses generate one token
+        # and then drop the last entry.
         return {
             "tokens": [_printable(each.token) for each in logprobs],
             "token_logprobs": [each.logprob for each in logprobs],
