@@ -40,7 +40,9 @@ class Embedder:
     async def ping(self) -> None:
         """Does nothing. `/health` calls it to detect a frozen replica."""
 
-    async def read(self, source: ModelSource, job: TokenizeJob) -> list[EmbedInput] | RequestError:
+    async def tokenize(
+        self, source: ModelSource, job: TokenizeJob
+    ) -> list[EmbedInput] | RequestError:
         """Tokenizes a request's inputs."""
         if source != self._source:
             return _wrong_model_error()

@@ -135,8 +135,8 @@ class Cases:
             self._rows(tokens, hidden, Precision.GEMM_INPUT),
             self._rows(tokens, config.count),
         )
-        out = ops.rows(tokens, config.size, x.count, Precision.GEMM_INPUT, config.choices)
-        routing = ops.routing(tokens, config.count, config.choices)
+        out = ops.rows(tokens, config.size, x.count, Precision.GEMM_INPUT, config.top_k)
+        routing = ops.routing(tokens, config.count, config.top_k)
         ops.reference.moe_route(routing, logits, True)
         shares = routing.expert_ids.bincount(minlength=config.count).tolist()
         size = 2 * config.size * hidden
@@ -148,7 +148,7 @@ class Cases:
             ours.append(_chain([self._op(tokens, "moe_route", routing, logits, True), linear]))
             each = zip(shares, matrices, strict=True)
             theirs.append(_chain([self._product(x.live[:n], m.values) for n, m in each if n]))
-        flops = 2 * tokens * config.choices * size
+        flops = 2 * tokens * config.top_k * size
         peer = f"{self._matmul_peer} for each expert"
         return Case(f"experts, {tokens} tokens", ours, peer, theirs, moved, flops)
 

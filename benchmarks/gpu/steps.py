@@ -44,9 +44,9 @@ def decode_bytes(config: ModelConfig, batch: int, context: int) -> float:
     """Returns the bytes that a decode step must read in FP8, if experts are chosen uniformly."""
     weights = float(len(config.layers) * config.active_layer_parameters)
     if experts := config.experts:
-        touched = experts.count * (1 - (1 - experts.choices / experts.count) ** batch)
+        touched = experts.count * (1 - (1 - experts.top_k / experts.count) ** batch)
         each = 3 * experts.size * config.hidden_size
-        weights += sum(layer.sparse for layer in config.layers) * (touched - experts.choices) * each
+        weights += sum(layer.sparse for layer in config.layers) * (touched - experts.top_k) * each
     cache = 4 * batch * context * len(config.layers) * config.kv_heads * config.head_dim
     return weights + config.vocab_size * config.hidden_size + cache
 

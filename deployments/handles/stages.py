@@ -89,11 +89,11 @@ class EmbedderHandles:
     def __init__(self, model: EmbeddingConfig, embedder: Any) -> None:
         self._source = model.source
         self.health = HealthProbe({"Embedder": with_transport(embedder)}, [])
-        self._read = with_transport(embedder, method_name="read")
+        self._tokenize = with_transport(embedder, method_name="tokenize")
         self._embed = with_transport(embedder, method_name="embed")
 
-    def read(self, job: TokenizeJob) -> Call[list[EmbedInput] | RequestError]:
-        return self._call(self._read, job)
+    def tokenize(self, job: TokenizeJob) -> Call[list[EmbedInput] | RequestError]:
+        return self._call(self._tokenize, job)
 
     def embed(self, job: EmbedJob) -> Call[list[bytes] | RequestError]:
         return self._call(self._embed, job)

@@ -19,10 +19,10 @@ from octavo.engine.types import Request
 
 _clock = itertools.count()  # a logical clock, which orders arrivals and turns
 _by_key = operator.attrgetter("key")
-by_rank = operator.attrgetter("rank")
+by_order = operator.attrgetter("order")
 
 
-class Rank(NamedTuple):
+class QueueOrder(NamedTuple):
     """A request's place in line before fairness is considered. Lower goes first."""
 
     priority: int
@@ -30,7 +30,7 @@ class Rank(NamedTuple):
     arrival: int
 
     @classmethod
-    def of(cls, request: Request) -> "Rank":
+    def of(cls, request: Request) -> "QueueOrder":
         """Ranks a request that arrives now."""
         return cls(request.priority, not request.output_tokens, next(_clock))
 
@@ -40,7 +40,7 @@ class Member(Protocol):
 
     tenant: str
     group: str
-    rank: Rank
+    order: QueueOrder
 
 
 M = TypeVar("M", bound=Member)
@@ -68,7 +68,7 @@ class _Group(Generic[M]):
     """The waiting members of one group."""
 
     turn: tuple[bool, int]  # `is_new` and the clock: at its first arrival, then its latest start
-    waiting: list[M] = field(default_factory=list)  # in order of rank
+    waiting: list[M] = field(default_factory=list)  # sorted by `QueueOrder`
     key: tuple[int, int, tuple[bool, int]] | None = None  # its place in `_Tenant.order`
 
 
@@ -102,16 +102,16 @@ class FairQueue(Generic[M]):
         """Adds a waiting member."""
         if (tenant := self._waiting.get(member.tenant)) is None:
             tenant = self._waiting[member.tenant] = _Tenant(next(_clock))
-        turn = member.rank.is_new, member.rank.arrival
+        turn = member.order.is_new, member.order.arrival
         if (group := tenant.groups.get(member.group)) is None:
             group = tenant.groups[member.group] = _Group(turn)
         group.turn = min(group.turn, turn)
-        bisect.insort(group.waiting, member, key=by_rank)
+        bisect.insort(group.waiting, member, key=by_order)
         self._reorder(member)
 
     def withdraw(self, member: M) -> None:
         """Removes a waiting member."""
-        remove_by_rank(self._waiting[member.tenant].groups[member.group].waiting, member)
+        remove_sorted(self._waiting[member.tenant].groups[member.group].waiting, member)
         self._reorder(member)
 
     def start(self, member: M) -> None:
@@ -121,7 +121,7 @@ class FairQueue(Generic[M]):
         groups.setdefault(member.group, {})[member] = None
         tenant = self._waiting[member.tenant]
         tenant.turn = next(_clock)
-        tenant.groups[member.group].turn = member.rank.is_new, tenant.turn
+        tenant.groups[member.group].turn = member.order.is_new, tenant.turn
         self.withdraw(member)
 
     def finish(self, member: M) -> None:
@@ -159,7 +159,7 @@ class FairQueue(Generic[M]):
             wanted = len(own) if member in own else len(own) + 1
             larger = [share for share in shares if is_clearly_larger(len(share), wanted)]
             for share in sorted(larger, key=len, reverse=True):
-                others = [other for other in share if other.rank.priority >= member.rank.priority]
+                others = [other for other in share if other.order.priority >= member.order.priority]
                 if is_clearly_larger(len(others), wanted):
                     return Imbalance(own, others)
         return None
@@ -169,7 +169,7 @@ class FairQueue(Generic[M]):
         tenant = self._waiting[name]
         for share, group in enumerate(tenant.order, len(self._running.get(name, ()))):
             head = group.waiting[0]
-            yield head.rank.priority, share, tenant.turn, head
+            yield head.order.priority, share, tenant.turn, head
 
     def _reorder(self, member: M) -> None:
         """Moves a member's group to its new place, or drops it once nothing in it waits."""
@@ -180,7 +180,7 @@ class FairQueue(Generic[M]):
             del tenant.order[bisect.bisect_left(tenant.order, group.key, key=_by_key)]
         if group.waiting:
             running = len(self.running_in_group(member))
-            group.key = group.waiting[0].rank.priority, running, group.turn
+            group.key = group.waiting[0].order.priority, running, group.turn
             bisect.insort(tenant.order, group, key=_by_key)
             return
         del tenant.groups[member.group]
@@ -188,9 +188,9 @@ class FairQueue(Generic[M]):
             del self._waiting[member.tenant]
 
 
-def remove_by_rank(members: list[M], member: M) -> None:
-    """Removes a member from a list that is in order of rank."""
-    del members[bisect.bisect_left(members, member.rank, key=by_rank)]
+def remove_sorted(members: list[M], member: M) -> None:
+    """Removes a member from a list that is sorted by `QueueOrder`."""
+    del members[bisect.bisect_left(members, member.order, key=by_order)]
 
 
 class Queued(NamedTuple):

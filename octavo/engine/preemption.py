@@ -8,7 +8,7 @@ import collections
 from collections.abc import Iterable
 
 from octavo.engine.block_pool import BlockPool
-from octavo.engine.fair_queue import FairQueue, by_rank, is_clearly_larger
+from octavo.engine.fair_queue import FairQueue, by_order, is_clearly_larger
 from octavo.engine.sequence import Sequence
 
 
@@ -17,10 +17,10 @@ def choose_victim(running: list[Sequence], queue: FairQueue[Sequence]) -> Sequen
     return max(
         running,
         key=lambda sequence: (
-            sequence.rank.priority,
+            sequence.order.priority,
             len(queue.running_in_tenant(sequence)),
             len(queue.running_in_group(sequence)),
-            sequence.rank,
+            sequence.order,
         ),
     )
 
@@ -29,9 +29,9 @@ def in_preemption_order(sequences: Iterable[Sequence]) -> list[Sequence]:
     """Sorts one tenant's sequences as victims: by priority, then largest group, then youngest."""
     sizes: collections.Counter[str] = collections.Counter()
     keys = {}
-    for sequence in sorted(sequences, key=by_rank):
+    for sequence in sorted(sequences, key=by_order):
         sizes[sequence.group] += 1
-        keys[sequence] = sequence.rank.priority, sizes[sequence.group], sequence.rank
+        keys[sequence] = sequence.order.priority, sizes[sequence.group], sequence.order
     return sorted(keys, key=keys.__getitem__, reverse=True)
 
 

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 
 from octavo.engine.block_pool import BlockPool
-from octavo.engine.fair_queue import FairQueue, by_rank, remove_by_rank
+from octavo.engine.fair_queue import FairQueue, by_order, remove_sorted
 from octavo.engine.preemption import choose_victim, choose_victims_for, in_preemption_order
 from octavo.engine.prefix_cache import PrefixCache
 from octavo.engine.sequence import Sequence, SequenceStatus
@@ -32,7 +32,7 @@ class Scheduler:
     """Keeps the waiting and running sequences, and chooses each step's chunks from them.
 
     A step first takes one token of each decoding sequence. The rest of its budget goes to chunks
-    of prompts: running ones in order of `Rank` (priority, then arrival), and waiting ones in the
+    of prompts: running ones by priority and then arrival, and waiting ones in the
     order of a `FairQueue`.
 
     Preemption is by recomputation. The victim frees its blocks and waits again, and later finds
@@ -42,7 +42,7 @@ class Scheduler:
     def __init__(self, limits: Limits, num_blocks: int) -> None:
         self.limits, self.pool = limits, BlockPool(num_blocks)
         self.prefix_cache = PrefixCache(self.pool, limits.block_size, limits.prefix_caching)
-        # Both lists are sorted by `Rank`. Any thread may copy them.
+        # Both lists are sorted by `QueueOrder`. Any thread may copy them.
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         self.waiting_tokens = 0
@@ -59,18 +59,18 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         """Puts a new or preempted sequence in the waiting queue."""
         sequence.status = SequenceStatus.WAITING
-        bisect.insort(self.waiting, sequence, key=by_rank)
+        bisect.insort(self.waiting, sequence, key=by_order)
         self.waiting_tokens += len(sequence.tokens)
         self._queue.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Takes a sequence out, if it is still in, and frees its blocks and its slot."""
         if sequence.status is SequenceStatus.RUNNING:
-            remove_by_rank(self.running, sequence)
+            remove_sorted(self.running, sequence)
             self._queue.finish(sequence)
             self.pool.release(sequence.blocks)
             del sequence.blocks[:]
-            self._free_slots.append(sequence.slot)
+            self._free_slots.append(sequence.state_slot)
             sequence.runner_state = None
         elif sequence.status is SequenceStatus.WAITING:
             self._leave_waiting(sequence)
@@ -86,7 +86,7 @@ class Scheduler:
         if prefills or self.waiting:
             self._pause_decodes(step, prefills)
         for sequence in prefills:
-            self._admit(step, max_priority=sequence.rank.priority - 1)
+            self._admit(step, max_priority=sequence.order.priority - 1)
             if step.has_room and sequence not in step.prefills:
                 self._prefill_shorter_first(step, sequence, prefills)
                 self._prefill(step, sequence)
@@ -157,12 +157,12 @@ class Scheduler:
 
     def _prefill_shorter_first(self, step: Step, long: Sequence, prefills: list[Sequence]) -> None:
         """Offers half of the step to prompts with at most half as much work left as `long`."""
-        priority, max_work = long.rank.priority, self._work_left(long) / 2
+        priority, max_work = long.order.priority, self._work_left(long) / 2
         size = self.limits.block_size
         # A prompt that shares the block which `long` computes next should wait for it.
         if long.computed + size <= long.reusable_tokens:
             step.pending_hashes.update(self.prefix_cache.filled_by(long, size).values())
-        others = [s for s in prefills if s.rank.priority == priority and s not in step.prefills]
+        others = [s for s in prefills if s.order.priority == priority and s not in step.prefills]
         kept_tokens, kept_rows = step.tokens_left // 2, step.rows_left // 2
         step.take(kept_tokens, kept_rows)
         for sequence in sorted(others, key=self._work_left):
@@ -193,7 +193,7 @@ class Scheduler:
         """
         overtaken: list[Sequence] = []
         for sequence in itertools.islice(self._queue.heads(), _LOOKAHEAD):
-            if sequence.rank.priority > max_priority:
+            if sequence.order.priority > max_priority:
                 break
             if overtaken and self._queue.running_in_group(sequence):
                 continue
@@ -213,7 +213,7 @@ class Scheduler:
             if sequence.overtaken >= MAX_OVERTAKES:
                 break
             overtaken.append(sequence)
-            max_priority = sequence.rank.priority
+            max_priority = sequence.order.priority
         return None
 
     @property
@@ -248,8 +248,8 @@ class Scheduler:
         self._leave_waiting(sequence)
         self._queue.start(sequence)
         sequence.status = SequenceStatus.RUNNING
-        bisect.insort(self.running, sequence, key=by_rank)
-        sequence.slot, sequence.length_at_start = self._free_slots.pop(), len(sequence.tokens)
+        bisect.insort(self.running, sequence, key=by_order)
+        sequence.state_slot, sequence.length_at_start = self._free_slots.pop(), len(sequence.tokens)
         self.pool.acquire(hits)
         sequence.blocks.extend([*hits, *(self.pool.allocate() for _ in range(new_blocks))])
         cached = sequence.computed = len(hits) * self.limits.block_size
@@ -269,7 +269,7 @@ class Scheduler:
             sequence.cached = cached
 
     def _leave_waiting(self, sequence: Sequence) -> None:
-        remove_by_rank(self.waiting, sequence)
+        remove_sorted(self.waiting, sequence)
         self.waiting_tokens -= len(sequence.tokens)
 
     def _work_left(self, sequence: Sequence) -> float:

@@ -5,7 +5,7 @@ import hashlib
 from array import array
 from typing import TYPE_CHECKING, Any
 
-from octavo.engine.fair_queue import Rank, group_of
+from octavo.engine.fair_queue import QueueOrder, group_of
 from octavo.engine.sample.penalties import Penalties
 from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.types import FinishReason, Logprobs, Output, Request
@@ -44,12 +44,12 @@ class Sequence:
         self.computed = 0  # tokens whose keys and values are in `blocks`
         self.cached = 0  # prompt tokens that the prefix cache supplied
         self._block_hashes: list[bytes] = []
-        self.slot = 0  # the index of its recurrent state, unique among running sequences
+        self.state_slot = 0  # the index of its recurrent state, unique among running sequences
         # A model's own cache, or the speculator's proposers. It is dropped with the blocks.
         self.runner_state: Any = None
 
         # Scheduling.
-        self.rank = Rank.of(request)
+        self.order = QueueOrder.of(request)
         self.overtaken = 0  # times that a later sequence started while this one did not fit
         self.length_at_start = len(self.tokens)  # when it last went from waiting to running
         self.preemptions = 0

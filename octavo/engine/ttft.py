@@ -29,8 +29,8 @@ def shorten_for_first_token(
         for sequence, chunk in step.prefills.items()
         if not chunk.samples
         and sequence.group != small.group
-        and sequence.rank.priority >= small.rank.priority
-        and sequence.rank.arrival < small.rank.arrival
+        and sequence.order.priority >= small.order.priority
+        and sequence.order.arrival < small.order.arrival
     }
     if imbalance := queue.imbalance(small):
         deferred.update(imbalance.larger)

@@ -40,8 +40,8 @@ class Choice:
         self._request, self._prompt = request, encoded.ids
         self._echo = encoded.echo  # until it is written
         self._parser = OutputParser(encoded.syntax) if encoded.syntax and request.parsed else None
-        free: VisibleTokens = "reasoning" if self._parser else "none"
-        self._shown: VisibleTokens = "markers" if encoded.grammar else free
+        unconstrained: VisibleTokens = "reasoning" if self._parser else "none"
+        self._visible: VisibleTokens = "markers" if encoded.grammar else unconstrained
         self._state, self._length = DecodeState(), 0  # the text's length so far, without an echo
         self._tokens: list[int] = []  # these and their logprobs are not yet in a job
         self._logprobs: list[Logprobs] = []
@@ -68,11 +68,11 @@ class Choice:
         """Returns the job that decodes the tokens received since the last one."""
         tokens, logprobs, reason = self._taken = self._tokens, self._logprobs, self.finish_reason
         self._tokens, self._logprobs = [], []
-        spelled: set[int] | None = set() if self._thinking else None
+        bytes_wanted: set[int] | None = set() if self._thinking else None
         if self._request.top_logprobs is not None:
             every = itertools.chain(logprobs, self._prompt_logprobs)
-            spelled = {token for each in every for token, _ in each.top_logprobs}
-            spelled.update(tokens, self._prompt if self._echo else ())
+            bytes_wanted = {token for each in every for token, _ in each.top_logprobs}
+            bytes_wanted.update(tokens, self._prompt if self._echo else ())
         # An end token is no part of the text, unless the client named it and asked to keep it.
         kept = self._request.stop_token_ids if self._request.keep_stop else ()
         end = tokens[-1] if reason == "stop" and tokens[-1] not in kept else None
@@ -82,8 +82,8 @@ class Choice:
             self.stops,
             reason is not None,
             (self._request.min_tokens or 0) - self.usage.completion_tokens,
-            self._shown if self._request.skip_special_tokens else "all",
-            spelled,
+            self._visible if self._request.skip_special_tokens else "all",
+            bytes_wanted,
             end,
         )
 
@@ -172,9 +172,9 @@ class Choice:
 
 
 def _token_logprob(
-    token: int, offset: int, found: Logprobs | None, spellings: dict[int, bytes]
+    token: int, offset: int, found: Logprobs | None, token_bytes: dict[int, bytes]
 ) -> TokenLogprob:
     if found is None:
-        return TokenLogprob(spellings[token], offset, None, [])
-    top_logprobs = [(spellings[other], logprob) for other, logprob in found.top_logprobs]
-    return TokenLogprob(spellings[token], offset, found.logprob, top_logprobs)
+        return TokenLogprob(token_bytes[token], offset, None, [])
+    top_logprobs = [(token_bytes[other], logprob) for other, logprob in found.top_logprobs]
+    return TokenLogprob(token_bytes[token], offset, found.logprob, top_logprobs)

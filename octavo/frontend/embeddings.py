@@ -46,9 +46,9 @@ class Embedded(NamedTuple):
 
 
 class Embedders(Protocol):
-    """The embedder replicas, which tokenise (`read`) and embed. In a server, Ray handles."""
+    """The embedder replicas, which tokenize and embed. In a server, Ray handles."""
 
-    async def read(self, job: TokenizeJob) -> list[EmbedInput] | RequestError: ...
+    async def tokenize(self, job: TokenizeJob) -> list[EmbedInput] | RequestError: ...
 
     async def embed(self, job: EmbedJob) -> list[bytes] | RequestError: ...
 
@@ -98,8 +98,8 @@ class EmbeddingPipeline:
     async def _run(self, request: EmbeddingRequest) -> Embedded | RequestError:
         passages: list[EmbedInput] = []
         tokens = 0
-        for job in _read_jobs(request):
-            if isinstance(read := await self._embedders.read(job), RequestError):
+        for job in _tokenize_jobs(request):
+            if isinstance(read := await self._embedders.tokenize(job), RequestError):
                 return read
             passages += read
             if (tokens := tokens + sum(len(passage.ids) for passage in read)) > MAX_TOKENS:
@@ -125,7 +125,7 @@ class EmbeddingPipeline:
         return Embedded(vectors, tokens)
 
 
-def _read_jobs(request: EmbeddingRequest) -> Iterator[TokenizeJob]:
+def _tokenize_jobs(request: EmbeddingRequest) -> Iterator[TokenizeJob]:
     """Splits the inputs into parts to tokenise, of about `_PART_CHARACTERS` each."""
     first = size = 0
     for end, given in enumerate(request.inputs, 1):

@@ -81,7 +81,7 @@ class Failover:
 def _name_field(refusal: RequestError, request: GenerationRequest) -> RequestError:
     """Adds to an engine's refusal the name that the client gave to the field at fault."""
     if refusal.code == "invalid_grammar":
-        name = request.shape.field if request.shape else "tools"
+        name = request.structured_output.field if request.structured_output else "tools"
         return replace(refusal, message=f"{name}: {refusal.message}", param=name)
     if refusal.param == "prompt":
         return replace(refusal, param=prompt_field(request.prompt))

@@ -20,7 +20,9 @@ class InputProcessor:
 
     def encode_jobs(self, requests: list[GenerationRequest]) -> list[EncodeJob]:
         return [
-            EncodeJob(r.prompt, r.shape, r.echo, r.add_special_tokens, bad_words=r.bad_words)
+            EncodeJob(
+                r.prompt, r.structured_output, r.echo, r.add_special_tokens, bad_words=r.bad_words
+            )
             for r in requests
         ]
 

@@ -33,7 +33,7 @@ class GenerationRequest:
     keep_stop: bool = False  # whether the text ends with the stop string that ended it
     skip_special_tokens: bool = True
     add_special_tokens: bool | None = None
-    shape: StructuredOutput | None = None  # the structured output that the answer must match
+    structured_output: StructuredOutput | None = None  # what the answer must match
     parsed: bool = True  # whether a chat answer is split into text, reasoning and tool calls
     top_logprobs: int | None = None  # alternatives for each token; None asks for no logprobs at all
     echo: bool = False

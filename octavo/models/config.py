@@ -25,7 +25,7 @@ class ExpertsConfig:
     """The sizes of a mixture of experts (MoE)."""
 
     count: int
-    choices: int  # experts for each token (top-k)
+    top_k: int  # experts for each token (top-k)
     size: int  # the intermediate size of one expert
     shared_size: int = 0  # that of the shared expert, which every token takes; 0 for none
     normalize: bool = True  # whether a token's routing weights are rescaled to sum to 1
@@ -126,7 +126,7 @@ class ModelConfig:
     def active_layer_parameters(self) -> int:
         """The layers' parameters that one token uses, divided by the number of attention layers."""
         attention_layers = sum(not layer.mamba for layer in self.layers)
-        experts = self.experts.choices if self.experts else 0
+        experts = self.experts.top_k if self.experts else 0
         return self._layer_parameters(experts) // attention_layers
 
     @property

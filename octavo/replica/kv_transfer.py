@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field, replace
 
-from octavo.engine.fair_queue import FairQueue, Queued, Rank, fits_beside_largest, group_of
+from octavo.engine.fair_queue import FairQueue, Queued, QueueOrder, fits_beside_largest, group_of
 from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.scheduler import Scheduler
 from octavo.engine.sequence import Sequence
@@ -37,7 +37,7 @@ class _Transfer:
     """One call to the prefill pool, shared by a request's choices that have the same tokens."""
 
     tokens: list[int]  # all but the last
-    rank: Rank
+    order: QueueOrder
     tenant: str
     group: str
     requests: dict[str, Request] = field(default_factory=dict)
@@ -108,7 +108,7 @@ class KVTransfers:
             same = id(request.prompt), request.output_tokens, request.adapter, request.cache_salt
             if same not in transfers:
                 tokens = [*request.prompt, *request.output_tokens][:-1]
-                new = _Transfer(tokens, Rank.of(request), request.tenant, group_of(request))
+                new = _Transfer(tokens, QueueOrder.of(request), request.tenant, group_of(request))
                 transfers[same] = new
                 self._queue.add(new)
             transfers[same].requests[request.id] = request

@@ -109,7 +109,10 @@ async def test_every_kind_of_answer_goes_on_as_it_would_have(pair, answers, monk
     monkeypatch.setattr("octavo.routing.retries.MAX_LOSSES_IN_A_ROW", 99)
     kinds = [
         {"n": 3, "sampling": {"repetition_penalty": 1.5, "frequency_penalty": -1.0, "top_k": 5}},
-        {"shape": StructuredOutput("regex", "(日本|[a-f] ){40}", "regex"), "ignore_eos": False},
+        {
+            "structured_output": StructuredOutput("regex", "(日本|[a-f] ){40}", "regex"),
+            "ignore_eos": False,
+        },
         {"logit_bias": dict.fromkeys([10813, 116, 243], 12), "stops": ("ing t", "e s")},
         {"top_logprobs": 2, "echo": True, "min_tokens": 9},
     ]

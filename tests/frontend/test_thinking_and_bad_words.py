@@ -68,13 +68,13 @@ async def test_an_answer_that_thinks_little_or_not_at_all_is_unchanged(answer, s
 @pytest.mark.parametrize("shape", [None, StructuredOutput("regex", "[a-z ]+", "regex")])
 async def test_a_character_is_finished_before_the_thought_is_closed(answer, stages, shape):
     assert len(stages.tokenizer.encode("龘")) > 1
-    found = await answer("<think>龘龘龘", thinking_budget=1, shape=shape)
+    found = await answer("<think>龘龘龘", thinking_budget=1, structured_output=shape)
     assert found.text("reasoning") == "龘"
 
 
 async def test_a_shape_or_a_forced_call_follows_the_closed_thought(answer):
     shape = StructuredOutput("json", {"enum": [{"a": 1}]}, "schema")
-    found = await answer(f"<think>{WORDS}", thinking_budget=2, shape=shape)
+    found = await answer(f"<think>{WORDS}", thinking_budget=2, structured_output=shape)
     assert (found.text("reasoning"), json.loads(found.text())) == ("one two", {"a": 1})
     forced = Conversation(QUESTION, Tools(TOOLS[1:], required=True, parallel=False))
     found = await answer(f"<think>{WORDS}", forced, thinking_budget=2)
@@ -102,8 +102,8 @@ async def test_a_bad_word_is_only_banned_whole_and_within_the_answer(answer):
 
 async def test_bad_words_hold_as_far_as_a_grammar_leaves_a_choice(answer, stages):
     shape = StructuredOutput("regex", "one (two|2)", "regex")
-    assert (await answer(WORDS, shape=shape)).text() == "one two"
-    found = await answer(WORDS, shape=shape, bad_words=("two",))
+    assert (await answer(WORDS, structured_output=shape)).text() == "one two"
+    found = await answer(WORDS, structured_output=shape, bad_words=("two",))
     assert found.finish_reason == "stop" and stages.tokenizer.encode(" two")[0] not in found.tokens
     only = StructuredOutput("choice", ["a"], "choice")
-    assert (await answer("a", "A letter:", shape=only, bad_words=("a",))).text() == "a"
+    assert (await answer("a", "A letter:", structured_output=only, bad_words=("a",))).text() == "a"

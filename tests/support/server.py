@@ -196,7 +196,7 @@ class Embedders:
         self.model, self.jobs, self.status = EmbeddingModel(config), [], "ok"
         self.runner = ThreadPoolExecutor(1)
 
-    async def read(self, job):
+    async def tokenize(self, job):
         return self.model.tokenize(job)
 
     async def embed(self, job):

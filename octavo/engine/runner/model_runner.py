@@ -103,7 +103,7 @@ class ModelRunner:
                 slots[at] = blocks[position // size] * size + position % size
             if len(self._adapters) > 1:
                 host["adapters"][row:end] = self._adapters[sequence.adapter] * count
-            host["table_starts"][index], host["state_slots"][index] = table, sequence.slot
+            host["table_starts"][index], host["state_slots"][index] = table, sequence.state_slot
             tables[table : table + len(blocks)] = blocks
             table += len(blocks)
             if samples:

@@ -79,7 +79,7 @@ def _profile(config: EngineConfig, runner: ModelRunner, length: int) -> int:
             # Vary temperature, top_p and top_k, so that each path of the sampler runs.
             sampling = SamplingParams(1, seed % 3 / 2, (0.9, 1)[seed % 2], seed % 4 * 20, seed)
             chunks.append(unscheduled_chunk(ids[:end], start, blocks, sampling))
-            chunks[-1].sequence.slot = seed
+            chunks[-1].sequence.state_slot = seed
         runner.forward(chunks)
         runner.sample([chunk.sequence for chunk in chunks])()
 

@@ -111,10 +111,10 @@ class Llama:
 
     def parse_experts(self, hf: HfConfig) -> ExpertsConfig:
         """Describes the MoE. It is called only if some layer has experts."""
-        count, choices = hf.size("num_experts"), hf.size("num_experts_per_tok")
-        if choices > count:
-            raise ValueError(f"num_experts_per_tok = {choices} is more than the {count} experts")
-        return ExpertsConfig(count, choices, hf.size("intermediate_size"))
+        count, top_k = hf.size("num_experts"), hf.size("num_experts_per_tok")
+        if top_k > count:
+            raise ValueError(f"num_experts_per_tok = {top_k} is more than the {count} experts")
+        return ExpertsConfig(count, top_k, hf.size("intermediate_size"))
 
     def parse_mamba(self, hf: HfConfig, index: int) -> MambaConfig | None:
         """Describes a layer's Mamba-2 block, or returns None if the layer has attention."""

@@ -50,7 +50,7 @@ class MoE:
         self.down = checkpoint.experts(downs, self.inner)
 
     def __call__(self, ctx: ForwardContext, x: Rows) -> Rows:
-        ops, top_k = ctx.ops, self.config.choices
+        ops, top_k = ctx.ops, self.config.top_k
         logits = ctx.buffer("router_logits", self.router_width, Precision.FULL)
         ops.linear(logits, x, self.router)
         routing = ctx.routing("experts", self.config.count, top_k)

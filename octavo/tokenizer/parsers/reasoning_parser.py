@@ -1,10 +1,10 @@
 """Parses the reasoning with which an answer may begin, such as `<think>...</think>`."""
 
-from octavo.tokenizer.parsers.text_stream import Step, TextStream
+from octavo.tokenizer.parsers.text_stream import ParseStep, TextStream
 from octavo.tokenizer.types import OutputSyntax
 
 
-def parse_reasoning(stream: TextStream, syntax: OutputSyntax) -> Step:
+def parse_reasoning(stream: TextStream, syntax: OutputSyntax) -> ParseStep:
     """Emits the reasoning, up to and without its end mark, and returns whether there was any.
 
     Only a start mark that begins the answer counts: a later one is ordinary text. Reasoning that is

@@ -10,7 +10,7 @@ from octavo.tokenizer.stop_strings import find_first, find_partial_match
 from octavo.tokenizer.types import Piece, PieceKind
 
 # One step of a parser. It yields to wait for text, and returns whether it found what it looked for.
-Step = Generator[None, None, bool]
+ParseStep = Generator[None, None, bool]
 Writer = Callable[[str], None]
 
 
@@ -35,7 +35,7 @@ class TextStream:
         """Returns a function that emits its text, unless that is empty, as a piece of this kind."""
         return lambda text: self.pieces.append(Piece(kind, text)) if text else None
 
-    def starts_with(self, marks: tuple[str, ...]) -> Step:
+    def starts_with(self, marks: tuple[str, ...]) -> ParseStep:
         """Tells whether one of the marks comes next, after any white space. Consumes nothing."""
         while not (head := self.buffer.lstrip()).startswith(marks):
             if self.final or not any(mark.startswith(head) for mark in marks):
@@ -51,7 +51,7 @@ class TextStream:
 
     def read_until(
         self, marks: tuple[str, ...], write: Writer = _discard, trim: bool = False
-    ) -> Step:
+    ) -> ParseStep:
         """Writes the text before the first of the marks, or all of it if none comes.
 
         Text that may be the start of a mark is held back until that is decided. With `trim`, the
@@ -68,7 +68,7 @@ class TextStream:
         write(before.rstrip() if trim else before)
         return True
 
-    def read_past(self, mark: str, write: Writer = _discard, trim: bool = False) -> Step:
+    def read_past(self, mark: str, write: Writer = _discard, trim: bool = False) -> ParseStep:
         """Does as `read_until`, and consumes the mark too."""
         found = yield from self.read_until((mark,), write, trim)
         self.take(len(mark))

@@ -3,7 +3,7 @@
 The grammar holds the model to the same format, so a call is always well formed. It may still be cut
 off, by `max_tokens` or a stop string.
 
-A function that returns `Step` is a generator: it yields to wait for more text, and what its
+A function that returns `ParseStep` is a generator: it yields to wait for more text, and what its
 docstring says it returns is the value of `yield from`.
 """
 
@@ -11,20 +11,20 @@ import json
 import re
 
 from octavo.tokenizer.chat_formats import ToolCallFormat, XmlArguments
-from octavo.tokenizer.parsers.text_stream import Step, TextStream
+from octavo.tokenizer.parsers.text_stream import ParseStep, TextStream
 from octavo.tokenizer.types import OutputSyntax, Piece, ValueEncoding
 
 _JSON_PUNCTUATION = re.compile(r'[\\"{}]')  # all that decides where an object ends
 
 
-def find_tool_calls(stream: TextStream, form: ToolCallFormat) -> Step:
+def find_tool_calls(stream: TextStream, form: ToolCallFormat) -> ParseStep:
     """Returns whether the answer has calls. Emits the text before them, if the format has any."""
     if form.after_text:
         return stream.read_until(form.triggers, stream.writer("text"), trim=True)
     return stream.starts_with(form.triggers)
 
 
-def parse_tool_call(stream: TextStream, form: ToolCallFormat, syntax: OutputSyntax) -> Step:
+def parse_tool_call(stream: TextStream, form: ToolCallFormat, syntax: OutputSyntax) -> ParseStep:
     """Emits the call whose name comes next, and returns whether it is complete."""
     name_parts: list[str] = []
     if not (yield from stream.read_past(form.after_name, name_parts.append)):
@@ -36,7 +36,7 @@ def parse_tool_call(stream: TextStream, form: ToolCallFormat, syntax: OutputSynt
     return (yield from _json_arguments(stream))
 
 
-def _json_arguments(stream: TextStream) -> Step:
+def _json_arguments(stream: TextStream) -> ParseStep:
     """Passes a JSON object through as it is, counting braces to find its end."""
     write, depth, in_string, at = stream.writer("arguments"), 0, False, 0
     while True:
@@ -58,7 +58,9 @@ def _json_arguments(stream: TextStream) -> Step:
         yield
 
 
-def _xml_arguments(stream: TextStream, xml: XmlArguments, syntax: OutputSyntax, tool: str) -> Step:
+def _xml_arguments(
+    stream: TextStream, xml: XmlArguments, syntax: OutputSyntax, tool: str
+) -> ParseStep:
     """Translates tagged arguments into a JSON object."""
     write, comma = stream.writer("arguments"), ""
     unlisted = syntax.value_encodings.get((tool, None), "text")
@@ -79,7 +81,7 @@ def _xml_arguments(stream: TextStream, xml: XmlArguments, syntax: OutputSyntax, 
     return False
 
 
-def _xml_value(stream: TextStream, encoding: ValueEncoding, end: str) -> Step:
+def _xml_value(stream: TextStream, encoding: ValueEncoding, end: str) -> ParseStep:
     """Emits one value as JSON. A string that is cut off gets no closing quote."""
     write = stream.writer("arguments")
     is_null = encoding == "nullable" and (yield from stream.starts_with((f"null{end}",)))

@@ -140,7 +140,7 @@ class Slow:
     """Embeds one job at a time, in the order of their coming."""
 
     def __init__(self, real):
-        self.read, self.turn, self.done, self.given_up = real.read, asyncio.Lock(), 0, False
+        self.tokenize, self.turn, self.done, self.given_up = real.tokenize, asyncio.Lock(), 0, False
 
     async def embed(self, job):
         async with self.turn:

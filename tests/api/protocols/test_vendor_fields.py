@@ -104,7 +104,7 @@ def test_synonyms_and_shared_fields_arrive_in_the_request(route):
         ({"structured_outputs": {"choice": ["a"]}}, "choice", ["a"]),
         ({"response_format": {"type": "json_object"}}, "json", {"type": "object"}),
     ]:
-        assert translated(route, fields).shape[:2] == (kind, source), fields
+        assert translated(route, fields).structured_output[:2] == (kind, source), fields
 
 
 @every_route
@@ -307,9 +307,11 @@ def test_a_schema_is_obeyed_wherever_a_client_puts_it(route):
         {"output_config": {"format": {"type": "json_schema"} | schema}},
         {"response_format": {"type": "json_object", "json_schema": schema}},
     ]:
-        assert translated(route, fields).shape.source == {"const": 7}
+        assert translated(route, fields).structured_output.source == {"const": 7}
     blank = {"type": "json_object", "json_schema": {"name": "", "schema": None}}
-    assert translated(route, {"response_format": blank}).shape.source == {"type": "object"}
+    assert translated(route, {"response_format": blank}).structured_output.source == {
+        "type": "object"
+    }
     assert refused(route, {"response_format": blank | {"json_schema": {"properties": {}}}})
 
 

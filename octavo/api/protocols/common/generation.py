@@ -129,7 +129,7 @@ class SamplingFields(ThinkingFields, StructuredOutputFields):
             label=self.request_id,
             cache_salt=joined_salt(self.cache_salt, self.extra_key),
             thinking_budget=budget,
-            shape=output,
+            structured_output=output,
         )
         return replace(request, **own)
 

@@ -120,10 +120,10 @@ class LayerReplacer:
             return y + getattr(module, f"{stack}_bias")[experts] if module.has_bias else y
 
         def forward(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-            experts, choices = top_k_index.flatten().long(), top_k_index.shape[-1]
-            x = project(up, names[0], hidden_states.repeat_interleave(choices, 0), experts)
+            experts, top_k = top_k_index.flatten().long(), top_k_index.shape[-1]
+            x = project(up, names[0], hidden_states.repeat_interleave(top_k, 0), experts)
             x = module._apply_gate(x) if module.has_gate else module.act_fn(x)
-            x = project(down, names[1], x, experts).view(-1, choices, down.outputs)
+            x = project(down, names[1], x, experts).view(-1, top_k, down.outputs)
             return (x * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 
         # Compare with the module's own forward on two random tokens.
