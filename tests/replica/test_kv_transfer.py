@@ -117,7 +117,10 @@ async def test_every_kind_of_answer_is_the_same(pools, wide):
     made = pools(wide, load_tokenizer(wide))
     requests = [
         asked(
-            60, 1, shape=StructuredOutput("regex", "(日本|[a-f] ){9}", "regex"), ignore_eos=False
+            60,
+            1,
+            structured_output=StructuredOutput("regex", "(日本|[a-f] ){9}", "regex"),
+            ignore_eos=False,
         ),
         asked(60, 2, sampling={"repetition_penalty": 1.5}, top_logprobs=2),
         asked(60, 3, top_logprobs=1, echo=True),

@@ -13,9 +13,9 @@ import runpy, sys
 sys.modules.update(ray=None, pydantic=None)
 import torch
 if not torch.cuda.is_available():
-    from tests.support.triton_interpreter import hasten, repair
+    from tests.support.triton_interpreter import speed_up, repair
     repair()
-    hasten()
+    speed_up()
     torch.set_num_threads(1)
 runpy.run_module(sys.argv.pop(1), run_name="__main__")
 """
