@@ -90,6 +90,7 @@ def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("other", type=Path, help="a checkout in which ./run has installed")
     parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     options, rng = parser.parse_args(), random.Random(0)
     checkouts = [Path(__file__).parents[2], options.other.absolute()]
     print("| start | workload | this checkout | the other | median ratio |\n|---|---|--:|--:|--:|")
@@ -98,7 +99,8 @@ def main() -> None:
             urls = [stack.enter_context(start(checkout)) for checkout in checkouts]
             print("kernels:", *map(kernels_of, urls), file=sys.stderr)
             take_turns(urls, WARM_UP, 2, rng)
-            for label, workload in WORKLOADS.items():
+            for label in options.workloads:
+                workload = WORKLOADS[label]
                 turns = options.rounds * (_SOLO_TURNS if workload.streams == 1 else 1)
                 speeds = take_turns(urls, workload, turns, rng)
                 print(speeds, file=sys.stderr)
