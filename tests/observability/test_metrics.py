@@ -19,8 +19,9 @@ NAME = 'odd "name"\\\n'
 TRACE = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def small(wide):
+    """A new server for each test, since its counters never go back to zero."""
     with serving(wide, served_model_name=NAME, num_blocks=24, max_num_seqs=4) as rig:
         yield rig
 
