@@ -63,7 +63,7 @@ class Pipeline:
         state = self._inputs.process(requests, prompts, streamed, route, adapter, stats)
         self._outputs.requests[state.id] = state
         self._engine.submit(state)
-        timer = loop.call_at(deadline, self._outputs.fail, state, timed_out(self._timeout))
+        timer = loop.call_at(deadline, lambda: self._outputs.fail(state, timed_out(self._timeout)))
         accepted = asyncio.create_task(self._failover.wait_for(state.accepted, state))
         try:
             await asyncio.wait([accepted], timeout=_STREAM_START_SECONDS if streamed else None)

@@ -54,7 +54,7 @@ class ModelRunner:
         self.ops, self.caches, self.limits = ops, caches, limits
         self._layers = [c.data.view(torch.uint8).flatten(1) for c in caches]  # [blocks, bytes]
         self._adapters = {name: array("i", [i]) for i, name in enumerate([None, *model.adapters])}
-        self._block_size, self.span_width = limits.block_size, model.span_width
+        self.span_width = model.span_width
         self._inputs = buffers = InputBuffers(
             ops.device,
             rows=("i", 1),  # how many tokens the step has
@@ -69,8 +69,8 @@ class ModelRunner:
             state_slots=("i", sequences),
             sampled_rows=("i", sequences),  # the tokens whose logits are computed
             in_span=("i", rows if self.span_width else 1),  # whether a token is in a span
-            # The last two are large, and are copied only as far as they are used.
-            # The block tables lie end to end.
+            # The last two are large. The block tables lie end to end, and are copied only as far
+            # as they are used, unless the step has a span: then all the buffers are copied whole.
             tables=("i", sequences * ceil_div(limits.context_length, limits.block_size)),
             span_vectors=("f", rows * self.span_width or 1),
         )
@@ -89,7 +89,7 @@ class ModelRunner:
         """
         host = self._inputs.host_views()
         ids, positions, slots, tables = (host[n] for n in ("ids", "positions", "slots", "tables"))
-        size, row, table = self._block_size, 0, 0
+        size, row, table = self.limits.block_size, 0, 0
         sample_rows, logprob_rows = array("i"), array("i")
         for index, (sequence, count, samples, logprobs_at, draft) in enumerate(chunks):
             blocks, first = sequence.blocks, sequence.computed
