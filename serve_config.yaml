@@ -1,5 +1,5 @@
 # serve deploy serve_config.yaml, or serve run serve_config.yaml. docs/reference/settings.md lists the keys.
-proxy_location: HeadOnly
+proxy_location: EveryNode  # with the callback below: the head, and each node with an ingress
 
 http_options:
   host: 127.0.0.1  # 0.0.0.0 serves the network, and needs a key: see docs/guides/access.md
@@ -9,7 +9,7 @@ logging_config:
   log_level: WARNING
   enable_access_log: false
 
-# These halve what Ray spends on a token, and the last has frozen replicas ended at once.
+# These cut Ray's own CPU use, have frozen replicas ended at once, and keep proxies off GPU nodes.
 # They apply when Serve starts: `serve shutdown` first.
 controller_options:
   runtime_env:
@@ -19,6 +19,7 @@ controller_options:
       RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.5"
       RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "5000"
       RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
+      RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH: deployments.ray_compat.run_proxies_beside_ingresses
 
 applications:
   - name: octavo

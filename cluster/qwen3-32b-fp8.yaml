@@ -1,5 +1,5 @@
 # Qwen3-32B in FP8, on up to four of cluster.yaml's GPU workers. docs/guides/clusters.md is the manual.
-proxy_location: HeadOnly
+proxy_location: EveryNode  # with the callback below: the head, and each node with an ingress
 
 http_options:
   host: 127.0.0.1  # before opening it to a network, set OCTAVO_API_KEY in secrets.env
@@ -17,6 +17,7 @@ controller_options:
       RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.5"
       RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "5000"
       RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
+      RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH: deployments.ray_compat.run_proxies_beside_ingresses
 
 applications:
   - name: octavo

@@ -8,7 +8,7 @@ spec:
   # Clients call octavo-head-svc:8000. KubeRay's octavo-serve-svc also lists the workers, which run
   # no proxy: a stream that entered through a GPU worker could not outlive it.
   serveConfigV2: |
-    proxy_location: HeadOnly
+    proxy_location: EveryNode  # with the callback below: the head, and each node with an ingress
     http_options:
       host: 0.0.0.0
       port: 8000
@@ -23,6 +23,7 @@ spec:
           RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.5"
           RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "5000"
           RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
+          RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH: deployments.ray_compat.run_proxies_beside_ingresses
     applications:
       - name: octavo
         route_prefix: /

@@ -9,13 +9,13 @@ import ray
 from ray import serve
 
 from deployments.actors.routing_table import ACTOR_NAME, RoutingTableActor
-from deployments.autoscaling import autoscaling_config, by_engine_load
+from deployments.autoscaling import autoscaling_config, by_reported_load
 from deployments.detokenizer import Detokenizer
 from deployments.embedder import Embedder
 from deployments.generator import Generator
 from deployments.ingress import Ingress
 from deployments.key_policy import needed_variables
-from deployments.ray_compat import serve_logger
+from deployments.ray_compat import USES_HAPROXY, serve_logger
 from deployments.replica_pool import PoolHandle
 from deployments.request_router import SelectorRouter
 from deployments.tokenizer import Tokenizer
@@ -36,6 +36,9 @@ CONTROLLER_ENV = {
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
     # Otherwise Serve waits for a frozen replica to finish its requests, and its GPU stays taken.
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
+    "RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH": (
+        "deployments.ray_compat.run_proxies_beside_ingresses"
+    ),
 }
 _REPLICA_ENV = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
@@ -113,12 +116,10 @@ def assemble(
     machines = capacity.machines
     ranks_per_machine = math.ceil(sum(own.max_ranks for own in per_model) / machines)
 
-    def light_stage(
-        target: Any, replicas: ReplicaRange, target_calls: float, **options: Any
-    ) -> Any:
-        """Makes a deployment that reserves no CPU, and scales on its number of ongoing calls."""
-        scaling = autoscaling_config(settings, replicas, target_calls)
-        defaults = {"actor": on_front_node, "autoscaling_config": scaling, "max_surge_percent": 100}
+    def light_stage(target: Any, replicas: ReplicaRange, **options: Any) -> Any:
+        """Makes a deployment that reserves no CPU, and scales on the CPU time that it uses."""
+        defaults = {"actor": on_front_node, "max_surge_percent": 100}
+        defaults |= _rpc_options(autoscaling_config(settings, replicas, _MAX_CALLS))
         return deployment(target, drain_seconds, attempts, **defaults | options)
 
     def generator_pools(own: Settings, model: ServedModel) -> list[PoolHandle]:
@@ -144,13 +145,8 @@ def assemble(
                 own.request_timeout_s,
                 attempts,
                 name=name,
-                autoscaling_config=scaling | {"policy": {"policy_function": by_engine_load}},
                 max_surge_percent=own.max_surge_percent,
-                request_router_config={
-                    "request_router_class": SelectorRouter,
-                    "request_router_kwargs": {"pool": name},
-                    "request_routing_stats_period_s": 2 if plan.replicas.max > 1 else 60,
-                },
+                **_rpc_options(scaling, report_seconds=2 if plan.replicas.max > 1 else 60),
                 **_placement(own, on_gpu) | _routing_table_options(pools, on_front_node),
             )
             prefill = pools[0] if pools else None
@@ -167,8 +163,14 @@ def assemble(
         on_gpu = settings.device != "cpu" and bool(
             capacity.gpus if share else spare >= replicas.max
         )
-        gpu = {"actor": {"num_gpus": share or 1}, "max_surge_percent": settings.max_surge_percent}
-        embedders = light_stage(Embedder, replicas, 4, **(gpu if on_gpu else {}))
+        embedders = deployment(
+            Embedder,
+            drain_seconds,
+            attempts,
+            actor={"num_gpus": share or 1} if on_gpu else on_front_node,
+            autoscaling_config=autoscaling_config(settings, replicas, 4),
+            max_surge_percent=settings.max_surge_percent if on_gpu else 100,
+        )
         models_per_machine = ranks_per_machine + math.ceil(replicas.max / machines)
         gpu_memory = (share or 1) * settings.gpu_memory_utilization if on_gpu else 0
         return embedders.bind(config, gpu_memory, models_per_machine)
@@ -176,22 +178,36 @@ def assemble(
     served = [(m, own, generator_pools(own, m)) for own, m in zip(per_model, models, strict=True)]
     ingresses = settings.ingress_replicas or ReplicaRange(1, max_generators)
     tokenizers = ReplicaRange(1, max(max_generators, ingresses.max))
-    # An output stream from a generator costs an ingress as much as four clients' streams do.
-    target_streams = max(24, 104 - 4 * max_generators)
     options = _routing_table_options([pools[-1] for _, _, pools in served], on_front_node)
     if not any(own.max_surge_percent for own in per_model):
         # An old ingress that stayed up would take requests for generators that are gone.
         options |= {"max_surge_percent": 0, "rolling_update_percentage": 1.0}
-    ingress = light_stage(serve.ingress()(Ingress), ingresses, target_streams, **options)
+    router = {"request_router_class": SelectorRouter, "request_router_kwargs": {"is_ingress": True}}
+    options["request_router_config"] = {} if USES_HAPROXY else router
+    ingress = light_stage(serve.ingress()(Ingress), ingresses, **options)
     application: serve.Application = ingress.bind(
         settings,
         needed_variables(settings),
         served,
-        light_stage(Tokenizer, tokenizers, 8).bind(models),
-        light_stage(Detokenizer, tokenizers, 2).bind([model.source for model in models]),
+        light_stage(Tokenizer, tokenizers).bind(models),
+        light_stage(Detokenizer, tokenizers).bind(models),
         (embedding, embedder(embedding)) if embedding else None,
     )
     return application
+
+
+def _rpc_options(scaling: dict[str, Any], report_seconds: float = 60) -> dict[str, Any]:
+    """Returns the options of a deployment that is called by RPC, and so reports its own load.
+
+    Serve passes a replica's routing stats on to its callers every `report_seconds`.
+    """
+    return {
+        "autoscaling_config": scaling | {"policy": {"policy_function": by_reported_load}},
+        "request_router_config": {
+            "request_router_class": SelectorRouter,
+            "request_routing_stats_period_s": report_seconds,
+        },
+    }
 
 
 def _routing_table_options(pools: list[PoolHandle], placement: dict[str, Any]) -> dict[str, Any]:

@@ -1,11 +1,12 @@
-"""Autoscaling: the signal that each generator reports, and the policy that acts on it.
+"""Autoscaling: the load that each replica reports, and the policy that acts on it.
 
-Serve's default signal is the number of ongoing calls. That suits the other deployments, but one
-call to a generator (an output stream) carries any number of requests. So each generator measures
-its engine's load with `AutoscalingMetrics`, and `by_engine_load` adds the figures up.
+Serve's default signal is the number of ongoing calls, but it does not see RPC calls. So a generator
+measures its engine with `AutoscalingMetrics`, the ingress, tokenizer and detokenizer measure their
+`CpuLoad`, and `by_reported_load` adds the figures up.
 """
 
 import math
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,20 @@ from octavo.engine.types import EngineStats, Request, RuntimeInfo
 _TARGET_KV_USAGE = 0.8  # the share of the KV cache that a fully loaded replica uses
 _TARGET_WAITING_STEPS = 8  # steps' worth of prompt tokens waiting at a fully loaded replica
 _MIN_LOAD_IN_USE = 0.01  # above zero, so that a replica in use is not scaled away
+_TARGET_CPU = 0.7  # the share of a core that a fully loaded ingress, tokenizer or detokenizer uses
+
+
+class CpuLoad:
+    """Measures this process's CPU time since the last call, as a share of one replica's target."""
+
+    def __init__(self) -> None:
+        self._cpu, self._clock = time.process_time(), time.monotonic()
+
+    def __call__(self) -> dict[str, float]:
+        cpu, clock = time.process_time(), time.monotonic()
+        share = (cpu - self._cpu) / max(clock - self._clock, 0.1)  # two calls may come at once
+        self._cpu, self._clock = cpu, clock
+        return {"cpu": share / _TARGET_CPU}
 
 
 class AutoscalingMetrics:
@@ -50,22 +65,20 @@ class AutoscalingMetrics:
         }
 
 
-def by_engine_load(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
-    """Returns how many generators a pool needs: enough for the largest of the three loads.
+def by_reported_load(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
+    """Returns how many replicas a deployment needs: enough for the largest of its loads.
 
     This is a Serve autoscaling policy. It runs in the controller, which applies the delays and the
     bounds to its answer.
     """
     reported: Any = context.aggregated_metrics or {}
-    requests, tokens, kv = (
-        sum(reported.get(name, {}).values()) for name in ("requests", "waiting_tokens", "kv")
-    )
+    loads = [sum(by_replica.values()) for by_replica in reported.values()]
     config: Any = context.config
-    # Calls queued in Serve count only while no generator reports, to scale up from zero. Later they
+    # Calls queued in Serve count only while no replica reports, to scale up from zero. Later they
     # just pass through the queue, and counting the polls for events would keep an idle replica up.
     if not (context.running_replicas and reported):
-        requests += (context.total_queued_requests or 0) / config.target_ongoing_requests
-    return math.ceil(max(requests, tokens, kv)), {}
+        loads.append((context.total_queued_requests or 0) / config.target_ongoing_requests)
+    return math.ceil(max(loads)), {}
 
 
 def autoscaling_config(settings: Settings, replicas: ReplicaRange, target: float) -> dict[str, Any]:

@@ -1,31 +1,37 @@
 """The detokenizer deployment: token ids to text, for many streams of one model in one call."""
 
-from deployments.ray_compat import set_up_replica
-from octavo.models.loader.source import ModelSource
+from deployments.handles.methods import DECODE
+from deployments.rpc_replica import RpcReplica
+from octavo.config.served_model import ServedModel
 from octavo.models.loader.tokenizer import keep_torch_out, load_tokenizer
 from octavo.replica.model_cache import ModelCache
 from octavo.tokenizer.detokenizer import Decoded, DecodeJob, IncrementalDetokenizer
 
 
-class Detokenizer:
+class Detokenizer(RpcReplica):
     """Decodes token ids for every served model.
 
-    It keeps nothing between calls, so any replica can take any call.
+    It keeps nothing between calls, so any replica can take any call. RPC serves the models that it
+    started with, and a call through a Serve handle brings its model along.
     """
 
-    def __init__(self, sources: list[ModelSource]) -> None:
-        set_up_replica()
+    def __init__(self, models: list[ServedModel]) -> None:
+        super().__init__()
         keep_torch_out()
-        self._decoders = ModelCache({source: _load(source) for source in set(sources)})
+        distinct = {model.vocabulary: model for model in models}
+        self._own_decoders = {vocabulary: _load(model) for vocabulary, model in distinct.items()}
+        self._decoders = ModelCache(self._own_decoders)
+        self.metadata = dict.fromkeys(distinct, True)
+        self.rpc.unary(DECODE, self._decode)
 
-    async def ping(self) -> None:
-        """Does nothing. `/health` calls it to detect a frozen replica."""
+    async def __call__(self, model: ServedModel, jobs: list[DecodeJob]) -> list[Decoded]:
+        return list(map(await self._decoders.get(model.vocabulary, lambda: _load(model)), jobs))
 
-    async def __call__(self, source: ModelSource, jobs: list[DecodeJob]) -> list[Decoded]:
-        decode = await self._decoders.get(source, lambda: _load(source))
-        return [decode(job) for job in jobs]
+    async def _decode(self, argument: tuple[str, list[DecodeJob]]) -> list[Decoded]:
+        vocabulary, jobs = argument
+        return list(map(self._own_decoders[vocabulary], jobs))
 
 
-def _load(source: ModelSource) -> IncrementalDetokenizer:
-    tokenizer = load_tokenizer(source.folder(), source.trust_remote_code)
+def _load(model: ServedModel) -> IncrementalDetokenizer:
+    tokenizer = load_tokenizer(model.source.folder(), model.source.trust_remote_code)
     return IncrementalDetokenizer(tokenizer.backend_tokenizer)

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import gc
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from pathlib import Path
 from typing import Any, NoReturn, cast
 
@@ -18,8 +18,10 @@ from ray import serve
 
 from deployments.actors.tensor_parallel_worker import start_workers
 from deployments.autoscaling import AutoscalingMetrics
-from deployments.ray_compat import serve_logger, set_up_replica
+from deployments.handles.methods import ABORT, GENERATE, Submission
+from deployments.ray_compat import serve_logger
 from deployments.replica_pool import PoolHandle, ReplicaPool
+from deployments.rpc_replica import RpcReplica
 from octavo import machine
 from octavo.config.settings import Settings
 from octavo.engine.config import EngineConfig
@@ -28,17 +30,18 @@ from octavo.errors import RequestError, UnavailableError
 from octavo.observability.event_log import EventQuery, EventReport
 from octavo.replica.startup import start_engine
 from octavo.routing.load_tracker import load_report
+from octavo.rpc.codec import from_differences
 from octavo.tokenizer.vocabulary import GrammarVocabulary
 
 
-class Generator:
+class Generator(RpcReplica):
     """Runs one engine: admits requests through `serve.batch` and streams their tokens back.
 
     The same class serves a single pool, a prefill pool and a decode pool. A decode replica is one
     that is given a handle to the `prefill` pool.
 
-    Each remote method has a `selector` parameter, which only the caller's router reads (see
-    `ReplicaSelector`). It arrives here as None.
+    Requests and aborts come by RPC, and all else through Serve handles. A handle call's `selector`
+    argument is only for the caller's router (see `ReplicaSelector`), and arrives here as None.
     """
 
     async def __init__(  # type: ignore[misc]
@@ -50,7 +53,7 @@ class Generator:
         progress_file: Path | None,
         prefill: PoolHandle | None,
     ) -> None:
-        set_up_replica()
+        super().__init__()
         progress = functools.partial(_write_progress, progress_file) if progress_file else None
         self._workers: list[Any] = []
 
@@ -74,8 +77,8 @@ class Generator:
         )
         kv_format = {"kv_format": f"{self._fingerprint}/{layout}"}
         # What this replica serves. A call may require any of these entries.
-        self._metadata = {"name": settings.name, "vocabulary": vocabulary} | kv_format
-        self._metadata["fingerprint"] = self._fingerprint
+        self.metadata = {"name": settings.name, "vocabulary": vocabulary} | kv_format
+        self.metadata["fingerprint"] = self._fingerprint
         self._autoscaling_metrics = AutoscalingMetrics(
             engine.runtime, target_requests, engine.scheduler.limits.max_tokens
         )
@@ -93,6 +96,8 @@ class Generator:
             on_death=lambda: _exit("the engine's thread died"),
             prefill=functools.partial(ReplicaPool(prefill).prefill, kv_format) if prefill else None,
         )
+        self.rpc.streaming(GENERATE, self._generate)
+        self.rpc.unary(ABORT, self._abort)
         gc.freeze()  # a full collection should not outlast a step
 
     @serve.batch
@@ -100,35 +105,31 @@ class Generator:
         """Hands calls that arrived together to the engine. Returns each one's refusal, or None."""
         return self._replica.intake.submit(calls)
 
-    async def generate(
-        self, ingress: str, required: dict[str, str], requests: list[Request], selector: None = None
-    ) -> AsyncIterator[Ack | list[Output]]:
-        """Admits requests and yields an ack, then outputs if this call is the output stream.
-
-        It refuses the requests if this replica lacks any of the `required` metadata.
-        """
-        if not required.items() <= self._metadata.items():
+    async def _generate(self, submission: Submission) -> AsyncGenerator[Ack | list[Output], None]:
+        """Admits requests and yields an ack, then outputs if this call is the output stream."""
+        requests = from_differences(Request, submission.requests)
+        if not submission.required.items() <= self.metadata.items():
             yield Ack(requests[0].id, self._fingerprint, _wrong_model_error())
             return
-        messages = self._replica.output_streams.generate(ingress, requests)
+        messages = self._replica.output_streams.generate(submission.ingress, requests)
         async with contextlib.aclosing(messages):
             async for message in messages:
                 yield message
+
+    async def _abort(self, ids: list[str]) -> None:
+        self._replica.intake.abort(ids)
 
     async def prefill(
         self, caller: str, required: dict[str, str], request: Request, selector: None = None
     ) -> Output | RequestError:
         """Computes a prompt's KV blocks for a decode replica, and returns them in the output."""
-        if not required.items() <= self._metadata.items():
+        if not required.items() <= self.metadata.items():
             return _wrong_model_error()
         self._prefills.update([caller])
         try:
             return await self._replica.unary_requests.run(request, self._enqueue)
         finally:
             self._prefills -= collections.Counter([caller])
-
-    async def abort(self, ids: list[str], selector: None = None) -> None:
-        self._replica.intake.abort(ids)
 
     async def probe(self, selector: None = None) -> str | None:
         """Generates a token, for `/health_generate`. Returns None, or why it could not."""
@@ -140,10 +141,6 @@ class Generator:
     async def observe(self, query: EventQuery, selector: None = None) -> EventReport:
         """Returns the engine's recent events, for `/engine/events` and `/engine/snapshot`."""
         return self._replica.loop.observer.report(query)
-
-    async def record_replica_metadata(self) -> dict[str, str]:
-        """Serve's hook: says what this replica serves, for callers to choose by."""
-        return self._metadata
 
     async def record_routing_stats(self) -> dict[str, Any]:
         """Serve's hook: reports this replica's load to every caller."""

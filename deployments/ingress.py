@@ -2,20 +2,22 @@
 
 import asyncio
 import contextlib
+import gc
 from typing import Any
 
 from ray import serve
 from starlette.types import ASGIApp
 
 from deployments.actors.metrics_aggregator import MetricsAggregatorClient
-from deployments.back_pressure import BackPressure
 from deployments.handles.replicas import ServeReplicas
 from deployments.handles.stages import EmbedderHandles, StageHandles
 from deployments.key_policy import load_keys
-from deployments.ray_compat import set_up_replica
+from deployments.proxy.back_pressure import BackPressure
 from deployments.replica_pool import PoolHandle, ReplicaPool
+from deployments.rpc_replica import RpcReplica
 from octavo import machine
 from octavo.api.app import ApiServer
+from octavo.api.forwarding import HTTP, answer_with
 from octavo.config.served_model import ServedModel
 from octavo.config.settings import Settings
 from octavo.frontend.embeddings import EmbeddingPipeline
@@ -28,10 +30,10 @@ from octavo.tasks import detach
 _CANCEL_SECONDS, _FLUSH_SECONDS = 5, 2
 
 
-class Ingress:
+class Ingress(RpcReplica):
     """Serves the HTTP API, and owns each request from its arrival to its last byte.
 
-    It calls the other deployments through handles, and a request outlives any of their replicas.
+    It calls the other deployments, and a request outlives any of their replicas.
     """
 
     async def __init__(  # type: ignore[misc]
@@ -43,7 +45,7 @@ class Ingress:
         detokenizer: Any,
         embedder: tuple[EmbeddingConfig, Any] | None,
     ) -> None:
-        set_up_replica()
+        super().__init__()
         keys = await asyncio.to_thread(load_keys, settings, key_variables)
         machine.prepare_threads()
         chat: list[ChatEntry] = []
@@ -63,8 +65,11 @@ class Ingress:
         self._server = ApiServer(
             settings, keys, registry, self._replicas, aggregator.post, self._cancel_anywhere
         )
+        self.rpc.duplex(HTTP, answer_with(self._server.app))
+        gc.freeze()  # a full collection would stall every stream
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
+        """Serve's hook: returns the app for the requests that the proxy does not send by RPC."""
         return BackPressure(self._server.app)
 
     async def drain(self, grace_seconds: float) -> int:
@@ -74,7 +79,7 @@ class Ingress:
         return count
 
     async def __del__(self) -> None:
-        """Serve's hook, once a replica that is being removed has finished its requests."""
+        await super().__del__()
         if hasattr(self, "_server"):  # or else its constructor failed
             await self._send_traces()
 

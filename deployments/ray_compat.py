@@ -5,20 +5,24 @@ lives elsewhere, since code that does not import Ray needs it: `octavo.tasks.det
 """
 
 import asyncio
+import contextlib
 import functools
 import logging
-from collections.abc import Collection
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
 from typing import Any
 
 import ray
 from ray.serve import context
-from ray.serve._private import replica
-from starlette.types import Message
+from ray.serve._private import constants, replica
+from starlette.types import Message, Receive, Scope
 
 serve_logger = logging.getLogger("ray.serve")
 
 # As an actor's `resources`, this places it on the head node.
 ON_HEAD_NODE = {"node:__internal_head__": 0.001}
+# With HAProxy in place of its own proxy, Serve refuses a custom router for an ingress.
+USES_HAPROXY: bool = constants.RAY_SERVE_ENABLE_HA_PROXY
+_CLIENT_CLOSED = "499"  # the status under which the proxy counts a request with no response
 
 
 def set_up_replica() -> None:
@@ -95,6 +99,52 @@ async def answers_within(broadcast: Any, seconds: float) -> list[Any]:
     except TimeoutError:
         pass  # the late calls are cancelled
     return [call.result() for call in calls if not call.cancelled() and not call.exception()]
+
+
+def intercept_proxy_requests(
+    respond: Callable[[Any, Scope, Receive], Awaitable[AsyncGenerator[Message, None] | None]],
+) -> None:
+    """Has this process's HTTP proxy offer each request to `respond`, once it has found the handle.
+
+    `respond` returns the response's messages, or None to have the proxy call the handle. Requests
+    under one of Serve's timeouts are not offered, since only the proxy's own call enforces those.
+    """
+    from ray.serve._private import proxy
+
+    module: Any = proxy
+    call_handle = module.HTTPProxy.send_request_to_replica
+
+    async def send_request_to_replica(self: Any, **arguments: Any) -> AsyncGenerator[Any, None]:
+        request, response = arguments["proxy_request"], None
+        timeout = module.parse_request_timeout_header(dict(request.headers), self.request_timeout_s)
+        if request.request_type == "http" and timeout is None:
+            response = await respond(arguments["handle"], request.scope, request.receive)
+        status = _CLIENT_CLOSED
+        async with contextlib.aclosing(response or call_handle(self, **arguments)) as messages:
+            async for message in messages:
+                if response and "status" in message:
+                    status = str(message["status"])
+                yield message
+        if response:
+            yield module.ResponseStatus(code=status, is_error=status.startswith(("4", "5")))
+
+    module.HTTPProxy.send_request_to_replica = send_request_to_replica
+
+
+def run_proxies_beside_ingresses() -> None:
+    """Has `proxy_location: EveryNode` skip the nodes that have no ingress, other than the head.
+
+    A stream through a GPU node's proxy would break with that node, and the proxy would keep an idle
+    node up. Serve's controller calls this as it starts, by the name in `CONTROLLER_ENV`.
+    """
+    from ray.serve._private.deployment_state import DeploymentStateManager
+
+    def nodes_with_an_ingress(self: Any) -> set[str]:
+        states = self._deployment_states.values()
+        ingresses = (state for state in states if state.target_info and state.target_info.ingress)
+        return {node for state in ingresses for node in state.get_active_node_ids()}
+
+    DeploymentStateManager.get_active_node_ids = nodes_with_an_ingress  # type: ignore[method-assign]
 
 
 def unsent_messages(send: Any) -> Collection[Message]:

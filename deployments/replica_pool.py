@@ -1,37 +1,39 @@
 """Calls to one pool of generators: which replicas run, and which of them gets each request.
 
-The caller picks the replica itself, so it always knows where a request runs. It passes a
-`ReplicaSelector` with each call, and Serve's router (request_router.py) only follows that choice.
+The caller picks the replica itself, so it always knows where a request runs. Requests and aborts go
+by RPC. Any other call passes a `ReplicaSelector`, which Serve's router (request_router.py) follows.
 """
 
 import asyncio
 import collections
-import contextlib
 import time
 import uuid
 from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import grpc
+from ray.exceptions import RayActorError
 from ray.serve.exceptions import DeploymentUnavailableError
-from ray.serve.request_router import RequestRouter, RunningReplica
 
 from deployments.actors.routing_table import SharedRoutingTable
+from deployments.handles.methods import ABORT, GENERATE, Submission
 from deployments.ray_compat import caller_is_cancelled, with_transport
+from deployments.replica_set import ReplicaSet
 from octavo.config.settings import PoolPlan
 from octavo.engine.types import Ack, Output, Request
 from octavo.errors import OverloadedError, RequestError, UnavailableError, one_line
 from octavo.routing.load_tracker import LoadTracker
 from octavo.routing.policies import LocalRoutingTable, Policy
 from octavo.routing.routing_table import routing_bytes
-
-ROUTERS: dict[str, RequestRouter] = {}  # this process's routers, by the name of their deployment
+from octavo.rpc.client import Client
+from octavo.rpc.codec import differences
 
 _RESELECT_SECONDS = 3  # how long Serve may try the chosen replica before another is chosen
 _CIRCUIT_OPEN_SECONDS = 30  # about as long as Ray takes to notice a lost node
 # How often a waiting call checks that it still has somewhere to go.
 _PREFILL_CHECK_SECONDS, _CALL_CHECK_SECONDS = 10, 0.2
-_ACK_SECONDS, _ABORT_SECONDS = 20, 5  # timeouts
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 1.0  # seconds between tries to reach a replica
 
 
 @dataclass(frozen=True)
@@ -71,68 +73,55 @@ class ReplicaPool:
     def __init__(self, pool: PoolHandle) -> None:
         self.name, self.role = pool.name, pool.plan.role
         self.handle = with_transport(pool.handle)
-        self._generate = self.handle.options(method_name="generate", stream=True)
+        self.replicas = ReplicaSet(self.handle)
         # A KV payload comes back through the object store.
         self._prefill = with_transport(self.handle, grpc=False, method_name="prefill")
         table = SharedRoutingTable(pool.name) if pool.plan.shares_tables else LocalRoutingTable(1)
         self._policy = Policy(pool.plan.policy, table, self._load)
         self._caller = uuid.uuid4().hex
         self.requests = LoadTracker(self._caller)
-        self._running: dict[str, RunningReplica] = {}
         self._open_circuits: dict[str, float] = {}  # when each closes again, by replica
 
     def running(self) -> list[str]:
         """Returns the running replicas' ids, sorted. `x-smg-target-worker` indexes this list."""
-        replicas = ROUTERS[self.name].curr_replicas if self.name in ROUTERS else {}
-        self._running = {key.unique_id: replica for key, replica in replicas.items()}
-        return sorted(self._running)
+        return self.replicas.running()
 
     async def generate(
         self, required: dict[str, str], requests: list[Request]
     ) -> AsyncGenerator[Ack | list[Output], None]:
-        """Sends requests to one replica that has the `required` metadata.
+        """Sends requests to one replica that has the `required` metadata, however long none runs.
 
-        Yields the ack and then, if this call became the output stream, batches of outputs. The
-        ack's timeout runs only once a replica is chosen, since a pool may take long to start.
+        Yields the ack and then, if this call became the output stream, batches of outputs.
         """
-        timeout, clock = asyncio.timeout(None), asyncio.get_running_loop().time
-        selector = _PolicySelector(
-            self,
-            requests,
-            required | {"fingerprint": requests[0].fingerprint},
-            on_choice=lambda: timeout.reschedule(clock() + _ACK_SECONDS),
-        )
-        messages, admitted = None, False
+        unadmitted, replica, call = [request.id for request in requests], None, None
         try:
-            async with timeout:
-                messages = self._generate.remote(
-                    self._caller, required, requests, selector=selector
-                )
-                ack: Ack = await anext(messages)
-            admitted, replica = ack.refusal is None, str(selector.replica)
-            if not admitted:
-                self.requests.remove(selector.ids)
-            yield replace(ack, replica=replica)
-            async for outputs in messages:
-                self.requests.remove(output.id for output in outputs if output.finish_reason)
-                self.requests.add((o.id for o in outputs if not o.finish_reason), replica)
-                yield outputs
-        except BaseException as error:
-            if not isinstance(error, GeneratorExit):
-                self.open_circuit(selector.replica)
-            if messages is not None:
-                messages.cancel()
+            replica, client = await self._reach(
+                requests, required | {"fingerprint": requests[0].fingerprint}
+            )
+            call = client.open(GENERATE, Submission(self._caller, required, differences(requests)))
+            async for message in call:
+                if not isinstance(message, Ack):
+                    self.requests.update(message, replica)
+                    yield message
+                    continue
+                if message.refusal:
+                    self.requests.remove(unadmitted)
+                unadmitted = []
+                yield replace(message, replica=replica)
+        except ConnectionError:
+            self.open_circuit(replica)
             raise
         finally:
-            if not admitted:
-                self.requests.remove(selector.ids)
+            self.requests.remove(unadmitted)
+            if call:
+                call.close()
 
     async def prefill(self, required: dict[str, str], request: Request) -> Output | RequestError:
         """Has a replica compute a prompt's KV blocks.
 
         A refusal is returned as a `RequestError`. If the replica is lost, this raises.
         """
-        selector = _PolicySelector(self, [request], required)
+        selector = _PolicySelector(self, request, required)
 
         def check() -> None:
             # Serve says that a pool has failed or is gone only as a call is made.
@@ -157,15 +146,15 @@ class ReplicaPool:
             self.requests.remove(selector.ids)
         return result
 
-    async def abort(self, ids: list[str]) -> None:
-        """Aborts requests at their replicas, except at a draining one, which no call reaches."""
-        by_replica, running = collections.defaultdict(list), self.running()
+    def abort(self, ids: list[str]) -> None:
+        """Tells the requests' replicas to abort them, and waits for no answer."""
+        by_replica = collections.defaultdict(list)
         for request_id in ids:
-            if (replica := self.requests.replica_of.get(request_id)) in running:
-                by_replica[replica].append(request_id)
+            by_replica[self.requests.replica_of.get(request_id, "")].append(request_id)
         self.requests.remove(ids)
-        calls = (self.call(name, _ABORT_SECONDS, "abort", own) for name, own in by_replica.items())
-        await asyncio.gather(*calls)
+        for replica, own in by_replica.items():
+            if (client := self.replicas.clients.get(replica)) and client.open_calls:
+                client.open(ABORT, own)
 
     async def choose(self, request: Request, required: Mapping[str, str | None]) -> str | None:
         """Picks a replica by the routing policy, or returns None if none runs.
@@ -175,8 +164,8 @@ class ReplicaPool:
         """
         now, running = time.monotonic(), self.running()
         self._open_circuits = {name: end for name, end in self._open_circuits.items() if end > now}
-        entries = {(key, value) for key, value in required.items() if value}
-        suited = [n for n in running if entries <= self._running[n].replica_metadata.items()]
+        entries = {key: value for key, value in required.items() if value}.items()
+        suited = [n for n in running if entries <= self.replicas.metadata[n].items()]
         usable = [name for name in suited if name not in self._open_circuits] or suited or running
         if not usable:
             return None
@@ -211,9 +200,38 @@ class ReplicaPool:
         calls = (self.call(name, seconds, method, *arguments) for name in names)
         return list(zip(names, await asyncio.gather(*calls, return_exceptions=True), strict=True))
 
+    async def _reach(
+        self, requests: list[Request], required: Mapping[str, str | None]
+    ) -> tuple[str, Client]:
+        """Chooses replicas until one answers. The requests then count towards its load."""
+        ids, pause = [request.id for request in requests], _FIRST_PAUSE
+        while True:
+            if not self.running():
+                await self.wake()
+            if replica := await self.choose(requests[0], required):
+                self.requests.add(ids, replica)
+                if (client := self.replicas.clients.get(replica)) and await client.reachable():
+                    return replica, client
+                self.requests.remove(ids)
+                self.open_circuit(replica)
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    async def wake(self) -> None:
+        """Waits for a replica to run. A call that waits in Serve scales the pool up from zero.
+
+        Raises `DeploymentUnavailableError` if the pool has failed to start.
+        """
+        response = self.handle.ping.remote()
+        try:
+            await response
+        except (RayActorError, grpc.RpcError, asyncio.CancelledError):  # it ran, and was lost
+            if caller_is_cancelled():
+                response.cancel()
+                raise
+
     def _load(self, name: str) -> int:
-        report = self._running[name].routing_stats if name in self._running else {}
-        return self.requests.load(name, report)
+        return self.requests.load(name, self.replicas.routing_stats(name))
 
 
 async def _wait(response: Any, period: float, check: Callable[[], None]) -> Any:
@@ -235,17 +253,10 @@ class _PolicySelector(ReplicaSelector):
     a choice stands for `_RESELECT_SECONDS`.
     """
 
-    def __init__(
-        self,
-        pool: ReplicaPool,
-        requests: list[Request],
-        required: Mapping[str, str | None],
-        on_choice: Callable[[], None] = lambda: None,
-    ) -> None:
+    def __init__(self, pool: ReplicaPool, request: Request, required: dict[str, str]) -> None:
         super().__init__(None)
-        self.ids = [request.id for request in requests]
-        self._pool, self._request, self._required = pool, requests[0], required
-        self._on_choice, self._chosen_at = on_choice, 0.0
+        self.ids, self._chosen_at = [request.id], 0.0
+        self._pool, self._request, self._required = pool, request, required
 
     async def choose(self) -> str | None:
         pool, recent = self._pool, time.monotonic() - self._chosen_at < _RESELECT_SECONDS
@@ -256,6 +267,4 @@ class _PolicySelector(ReplicaSelector):
             self._chosen_at = time.monotonic()
             if self.replica:
                 pool.requests.add(self.ids, self.replica)
-                with contextlib.suppress(RuntimeError):  # the caller has left its timeout's block
-                    self._on_choice()
         return self.replica

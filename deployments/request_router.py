@@ -1,7 +1,7 @@
-"""Serve's request router for every pool of generators.
+"""Serve's request router for every deployment that has an RPC port.
 
 Serve pickles this module by value, so its globals are not those of the process that runs it. That
-is why `ROUTERS` lives in replica_pool.py, and is imported late.
+is why `ROUTERS` lives in replica_set.py, and is imported late.
 """
 
 from typing import Any
@@ -12,11 +12,19 @@ from ray.serve.request_router import PendingRequest, RequestRouter, RunningRepli
 class SelectorRouter(RequestRouter):
     """Sends each call to the replica that its `selector` argument chooses, or else to any."""
 
-    def initialize_state(self, **options: Any) -> None:
-        """Registers this router, from which a `ReplicaPool` learns which replicas run."""
-        from deployments.replica_pool import ROUTERS
+    def __init__(self, deployment_id: Any, *arguments: Any, **options: Any) -> None:
+        super().__init__(deployment_id, *arguments, **options)
+        self._deployment = deployment_id
 
-        ROUTERS[options["pool"]] = self
+    def initialize_state(self, **options: Any) -> None:
+        """Registers this router, from which a `ReplicaSet` learns which replicas run."""
+        from deployments.replica_set import ROUTERS
+
+        ROUTERS[self._deployment] = self
+        if options.get("is_ingress"):
+            from deployments.proxy.forwarding import forward_requests_for
+
+            forward_requests_for(self._deployment)
 
     async def choose_replicas(
         self,

@@ -4,7 +4,7 @@ from ray import serve
 from starlette.types import ASGIApp
 
 from deployments.app import deployment
-from deployments.back_pressure import BackPressure
+from deployments.proxy.back_pressure import BackPressure
 from deployments.ray_compat import set_up_replica
 from octavo.api.sglang_proxy import SglangProxy, Workers
 from octavo.config.api_keys import KeyStore

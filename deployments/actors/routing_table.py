@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import ray
 from ray import serve
@@ -11,9 +10,19 @@ from ray.exceptions import RayError
 
 from deployments.ray_compat import serve_logger
 from octavo.routing.routing_table import RoutingTable
+from octavo.rpc.client import Client
+from octavo.rpc.codec import Argument, Method, Reply
+from octavo.rpc.connection import Address
+from octavo.rpc.server import Server
+from octavo.tasks import SingleFlight, detach
 
 ACTOR_NAME = "routing_table"
 _TIMEOUT_SECONDS, _RETRY_SECONDS = 2, 3
+
+# The methods of `RoutingTable`. Each argument begins with the pool's name.
+_CLAIM = Method("claim", tuple[str, bytes, str, list[str]], str)
+_LONGEST = Method("longest", tuple[str, list[int]], dict[str, int])
+_RECORD = Method("record", tuple[str, list[int], str], type(None))
 
 
 @ray.remote
@@ -22,9 +31,24 @@ class RoutingTableActor:
 
     def __init__(self, pools: dict[str, int]) -> None:
         self._tables = {pool: RoutingTable(max_replicas) for pool, max_replicas in pools.items()}
+        self._server = Server(ray.util.get_node_ip_address())
+        self._server.unary(_CLAIM, self._claim)
+        self._server.unary(_LONGEST, self._longest)
+        self._server.unary(_RECORD, self._record)
+        self._start = SingleFlight(self._server.start)
 
-    def call(self, pool: str, method: str, *arguments: Any) -> Any:
-        return getattr(self._tables[pool], method)(*arguments)
+    async def address(self) -> Address:
+        await self._start()
+        return self._server.address
+
+    async def _claim(self, argument: tuple[str, bytes, str, list[str]]) -> str:
+        return self._tables[argument[0]].claim(*argument[1:])
+
+    async def _longest(self, argument: tuple[str, list[int]]) -> dict[str, int]:
+        return self._tables[argument[0]].longest(argument[1])
+
+    async def _record(self, argument: tuple[str, list[int], str]) -> None:
+        self._tables[argument[0]].record(*argument[1:])
 
 
 class SharedRoutingTable:
@@ -35,35 +59,33 @@ class SharedRoutingTable:
 
     def __init__(self, pool: str) -> None:
         self._pool, self._failed_at = pool, -float(_RETRY_SECONDS)
-        self._actor: Any = None
+        self._client: Client | None = None
+        self._finder = SingleFlight(self._find_actor)
 
     async def claim(self, key: bytes, proposed: str, running: Collection[str]) -> str:
-        return await self._call("claim", key, proposed, running) or proposed
+        return await self._call(_CLAIM, (self._pool, key, proposed, list(running))) or proposed
 
     async def longest(self, prefixes: Sequence[int]) -> dict[str, int]:
-        return await self._call("longest", prefixes) or {}
+        return await self._call(_LONGEST, (self._pool, list(prefixes))) or {}
 
     def record(self, prefixes: Sequence[int], replica: str) -> None:
-        self._send("record", prefixes, replica)
+        detach(self._call(_RECORD, (self._pool, list(prefixes), replica)))
 
-    async def _call(self, *arguments: Any) -> Any:
-        """Returns the actor's answer, or None if there is none in time."""
-        try:
-            answer = self._send(*arguments)
-            return answer and await asyncio.wait_for(answer, _TIMEOUT_SECONDS)
-        except (RayError, TimeoutError) as error:
-            return self._give_up(error)
-
-    def _send(self, *arguments: Any) -> Any:
-        """Starts a call and returns its reference, or None if the actor failed a moment ago."""
+    async def _call(self, method: Method[Argument, Reply], argument: Argument) -> Reply | None:
+        """Returns the actor's answer, or None if there is none in time or it failed just now."""
         if time.monotonic() - self._failed_at < _RETRY_SECONDS:
             return None
         try:
-            self._actor = self._actor or serve.get_deployment_actor(ACTOR_NAME)
-        except ValueError as error:
-            return self._give_up(error)
-        return self._actor.call.remote(self._pool, *arguments)
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
+                client = self._client = self._client or await self._finder()
+                if not await client.reachable():
+                    raise ConnectionError("the actor is out of reach")
+                return await client.call(method, argument)
+        except (RayError, OSError, ValueError) as error:  # a timeout is an OSError
+            serve_logger.warning("routing by load: the routing tables do not answer: %r", error)
+            self._client, self._failed_at = None, time.monotonic()
+            return None
 
-    def _give_up(self, error: Exception) -> Any:
-        serve_logger.warning("routing by load, since the routing tables do not answer: %r", error)
-        self._actor, self._failed_at = None, time.monotonic()
+    async def _find_actor(self) -> Client:
+        address = serve.get_deployment_actor(ACTOR_NAME).address.remote()
+        return Client(await asyncio.wait_for(address, _TIMEOUT_SECONDS))

@@ -7,7 +7,7 @@ from ray import serve
 from ray.serve.exceptions import DeploymentUnavailableError
 
 from deployments.handles.health import application_status, describe
-from deployments.replica_pool import ROUTERS, ReplicaPool
+from deployments.replica_pool import ReplicaPool
 from octavo.observability.event_log import EventQuery, EventReport, Json
 from octavo.tasks import SingleFlight
 
@@ -38,8 +38,8 @@ class ServeReplicas:
     async def generators(self, query: EventQuery) -> dict[str, EventReport | None]:
         up = {each["name"] for each in await self._status() if each["replicas"].get("RUNNING")}
         # Serve makes a pool's router, which knows its replicas, at the first call.
-        unseen = up - ROUTERS.keys()
-        await asyncio.gather(*(describe(pool) for _, pool in self._pools if pool.name in unseen))
+        unseen = (p for _, p in self._pools if p.name in up and not p.replicas.has_router)
+        await asyncio.gather(*map(describe, unseen))
         calls = (pool.call_each(_TIMEOUT_SECONDS, "observe", query) for _, pool in self._pools)
         reports: dict[str, EventReport | None] = {}
         for (model, pool), answers in zip(self._pools, await asyncio.gather(*calls), strict=True):

@@ -1,8 +1,8 @@
-"""The front end's stages, implemented as Ray Serve handle calls."""
+"""The front end's stages, implemented as calls to the other deployments."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 import grpc
@@ -10,13 +10,16 @@ from ray.exceptions import RayActorError
 from ray.serve.exceptions import DeploymentUnavailableError
 
 from deployments.handles.health import HealthProbe
+from deployments.handles.methods import DECODE, ENCODE
 from deployments.ray_compat import caller_is_cancelled, with_transport
 from deployments.replica_pool import PoolHandle, ReplicaPool
+from deployments.replica_set import ReplicaSet
 from octavo.config.served_model import ServedModel
 from octavo.engine.types import Ack, Output, Request
 from octavo.errors import RequestError, one_line
 from octavo.models.pooling.config import EmbeddingConfig
 from octavo.models.pooling.inputs import EmbedInput, EmbedJob, TokenizeJob
+from octavo.rpc.codec import differences, from_differences
 from octavo.tasks import SingleFlight, detach
 from octavo.tokenizer.detokenizer import Decoded, DecodeJob
 from octavo.tokenizer.types import Encoded, EncodeJob
@@ -31,7 +34,11 @@ _DECODE_SECONDS, _ENCODE_SECONDS, _EMBED_SECONDS = 10, 60, 120
 
 
 class StageHandles:
-    """The front end's `Stages` for one chat model, as calls to the other deployments."""
+    """The front end's `Stages` for one chat model, as calls to the other deployments.
+
+    The tokenizer and the detokenizer are called by RPC where a replica that has the model answers.
+    Otherwise the call goes through Serve, which waits for a replica, and that loads the model.
+    """
 
     def __init__(
         self,
@@ -49,35 +56,48 @@ class StageHandles:
             self._required["name"] = model.name
         self._tokenizer, self._detokenizer = with_transport(tokenizer), with_transport(detokenizer)
         self._detokenize = self._tokenizer.options(method_name="detokenize")
+        self._tokenizers, self._detokenizers = ReplicaSet(tokenizer), ReplicaSet(detokenizer)
         self._prefill_waker = SingleFlight(self._wake_prefill)
         self.health = HealthProbe(
             {"Tokenizer": self._tokenizer, "Detokenizer": self._detokenizer}, self.pools
         )
 
     def encode(self, jobs: list[EncodeJob]) -> Call[list[Encoded] | RequestError]:
-        return _call_stateless(self._tokenizer, _ENCODE_SECONDS, self._model, jobs)
+        return _with_retries(lambda: self._encode(jobs), _ENCODE_SECONDS)
 
     def detokenize(self, ids: list[int]) -> Call[str | RequestError]:
-        return _call_stateless(self._detokenize, _ENCODE_SECONDS, self._model, ids)
+        return _with_retries(lambda: _call(self._detokenize, self._model, ids), _ENCODE_SECONDS)
 
     def generate(self, requests: list[Request]) -> AsyncGenerator[Ack | list[Output], None]:
         if len(self.pools) > 1 and not any(pool.running() for pool in self.pools):
             self._prefill_waker.start()
         return self.pools[-1].generate(self._required, requests)
 
-    async def abort(self, ids: list[str]) -> None:
-        await self.pools[-1].abort(ids)
+    def abort(self, ids: list[str]) -> None:
+        self.pools[-1].abort(ids)
 
     def decode(self, jobs: list[DecodeJob]) -> Call[list[Decoded]]:
-        return _call_stateless(self._detokenizer, _DECODE_SECONDS, self._model.source, jobs)
+        return _with_retries(lambda: self._decode(jobs), _DECODE_SECONDS)
 
     async def failed(self, stage: str) -> bool:
         return await self.health.failed(stage)
 
+    async def _encode(self, jobs: list[EncodeJob]) -> Any:
+        key = self._model.fingerprint
+        if client := await self._tokenizers.pick(key):
+            return from_differences(Encoded, await client.call(ENCODE, (key, differences(jobs))))
+        return await _call(self._tokenizer, self._model, jobs)
+
+    async def _decode(self, jobs: list[DecodeJob]) -> Any:
+        key = self._model.vocabulary
+        if client := await self._detokenizers.pick(key):
+            return await client.call(DECODE, (key, jobs))
+        return await _call(self._detokenizer, self._model, jobs)
+
     async def _wake_prefill(self) -> None:
         """Scales the prefill pool up from zero, so that it loads while the decode pool does."""
-        with contextlib.suppress(RayActorError, grpc.RpcError, DeploymentUnavailableError):
-            await self.pools[0].handle.describe.remote()
+        with contextlib.suppress(DeploymentUnavailableError):
+            await self.pools[0].wake()
 
 
 class EmbedderHandles:
@@ -102,28 +122,34 @@ class EmbedderHandles:
         return await self.health.failed(stage)
 
     async def _call(self, handle: Any, job: TokenizeJob | EmbedJob) -> Any:
-        return await detach(_call_stateless(handle, _EMBED_SECONDS, self._source, job))
+        return await detach(_with_retries(lambda: _call(handle, self._source, job), _EMBED_SECONDS))
 
 
-async def _call_stateless(handle: Any, seconds: float, *arguments: object) -> Any:
+async def _call(handle: Any, *arguments: object) -> Any:
+    """Makes a call through a Serve handle. Raises `ConnectionError` if its replica is lost."""
+    response = handle.remote(*arguments)
+    try:
+        return await response
+    except (RayActorError, grpc.RpcError, asyncio.CancelledError) as error:
+        if caller_is_cancelled():
+            response.cancel()
+            raise
+        raise ConnectionError(one_line(error)) from error
+
+
+async def _with_retries(call: Callable[[], Awaitable[T]], seconds: float) -> T:
     """Calls a deployment that keeps no state, and calls again if the replica is lost or silent.
 
-    Serve does not retry a call whose replica dies after taking it. Raises `ConnectionError` once
-    `_RETRY_PAUSES` are used up.
+    Raises `ConnectionError` once `_RETRY_PAUSES` are used up.
     """
     pauses = list(_RETRY_PAUSES)
     while True:
-        response = handle.remote(*arguments)
         try:
             async with asyncio.timeout(seconds):
-                return await response
+                return await call()
         except TimeoutError:  # uses up no retry: a replica may just be starting
-            response.cancel()
             seconds *= 1.5
-        except (RayActorError, grpc.RpcError, asyncio.CancelledError) as error:
-            if caller_is_cancelled():
-                response.cancel()
-                raise
+        except ConnectionError:
             if not pauses:
-                raise ConnectionError(one_line(error)) from error
+                raise
             await asyncio.sleep(pauses.pop(0))

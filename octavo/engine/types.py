@@ -12,12 +12,18 @@ if TYPE_CHECKING:
 
     from octavo.engine.sample.structured_output import Matcher
 
+    Vectors = NDArray[np.float32]
+    Refusal = RequestError
+else:
+    # RPC reads the annotations at run time. Most processes have no use for the imports above, and
+    # a field of type `RequestError` would be rebuilt as that class, not as its subclass.
+    Matcher = Vectors = Refusal = Any
+
 FinishReason = Literal["stop", "length", "abort", "error"]
 # Where draft tokens come from. "mtp" is multi-token prediction, by the model's own draft layers.
 Proposer = Literal["ngram", "grammar", "draft_model", "mtp"]
 MAX_WAITING = 2048  # requests in one queue, however short they are
 MASKED_LOGPROB = -9999.0  # the log-probability of a masked token, since JSON has no infinity
-HEARTBEAT_SECONDS = 2.0  # an idle output stream sends an empty list this often
 
 
 class RoutingHints(NamedTuple):
@@ -43,7 +49,7 @@ class EmbeddingSpan(NamedTuple):
     """Vectors that the model reads in place of a run of prompt tokens, as an image's would be."""
 
     start: int  # the position of the first of those tokens
-    vectors: "NDArray[np.float32]"  # [tokens, hidden size]
+    vectors: Vectors  # [tokens, hidden size]
     content_hash: bytes  # stands for the vectors in the prefix cache, so must be cryptographic
 
 
@@ -152,5 +158,5 @@ class Ack:
 
     stream_id: str
     fingerprint: str
-    refusal: RequestError | None = None
+    refusal: Refusal | None = None
     replica: str = ""

@@ -9,16 +9,13 @@ import asyncio
 import contextlib
 
 from octavo.engine.fair_queue import Queued, fits_beside_largest
-from octavo.engine.types import HEARTBEAT_SECONDS, MAX_WAITING, Ack, Request
+from octavo.engine.types import MAX_WAITING, Ack, Request
 from octavo.errors import OverloadedError
 from octavo.frontend.failover import Failover
 from octavo.frontend.output_processor import OutputProcessor
 from octavo.frontend.request_state import RequestState, RequestStatus
 from octavo.frontend.stages import Stages
 from octavo.tasks import detach
-
-_LOST_AFTER_SECONDS = 10 * HEARTBEAT_SECONDS  # of silence on a stream, as when its node is cut off
-_UNWANTED_SECONDS = 0.5  # a stream that no open request uses is closed after this long
 
 
 class EngineClient:
@@ -59,33 +56,16 @@ class EngineClient:
                 self._failover.on_lost(each, cause, self.submit)
 
     async def _read(self, state: RequestState, requests: list[Request]) -> None:
-        call, fingerprint, clock = requests[0].id, "", asyncio.get_running_loop().time
-        unwanted_since: float | None = None
-        messages = self._stages.generate(requests)
-        async with contextlib.aclosing(messages), asyncio.timeout(None) as silence:
+        fingerprint = ""
+        async with contextlib.aclosing(self._stages.generate(requests)) as messages:
             async for message in messages:
-                silence.reschedule(clock() + _LOST_AFTER_SECONDS)
                 if isinstance(message, Ack):
-                    del self._unacked[call]
+                    del self._unacked[requests[0].id]
                     fingerprint = message.fingerprint
                     self._on_ack(state, message)
                     continue
                 for output in message:
                     self._outputs.process(output, fingerprint)
-                # No abort reaches a replica that is draining, but closing its stream stops it.
-                if self._is_wanted(call):
-                    unwanted_since = None
-                elif unwanted_since is None:
-                    unwanted_since = clock()
-                elif clock() - unwanted_since > _UNWANTED_SECONDS:
-                    return
-
-    def _is_wanted(self, stream_id: str) -> bool:
-        """Whether a request uses this stream, or has yet to learn which stream it uses."""
-        return any(
-            state.stream_id == stream_id or state.status is RequestStatus.SUBMITTED
-            for state in self._outputs.requests.values()
-        )
 
     def _on_ack(self, state: RequestState, ack: Ack) -> None:
         if ack.refusal:
@@ -97,4 +77,5 @@ class EngineClient:
                 state.status, state.stream_id = RequestStatus.RUNNING, ack.stream_id
             state.stats.on_ack(ack.replica)
             state.accepted.set()
-            self._outputs.aborts.abort(*state.pending_aborts)
+            if state.pending_aborts:
+                self._outputs.abort(state.pending_aborts)

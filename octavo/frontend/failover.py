@@ -36,7 +36,7 @@ class Failover:
     def on_lost(self, state: RequestState, cause: BaseException | None, submit: Submit) -> None:
         """Handles a request whose output stream ended before it did."""
         # The generator may be alive, and may not yet know that the stream is gone.
-        self._outputs.aborts.abort(*map(state.sequence_id, state.choices))
+        self._outputs.abort(list(map(state.sequence_id, state.choices)))
         if state.retries.note_loss():
             logger.warning("resuming a request that lost its generator: %r", cause)
             state.stats.on_failover(sum(len(c.output_tokens) for c in state.choices.values()))

@@ -9,7 +9,6 @@ from octavo import fingerprint
 from octavo.config.served_model import ServedModel
 from octavo.engine.types import Output
 from octavo.errors import RequestError, UnavailableError
-from octavo.frontend.aborts import AbortSender
 from octavo.frontend.choice import Choice
 from octavo.frontend.request_state import RequestState, RequestStatus, parse_sequence_id
 from octavo.frontend.stages import Stages, replica_lost, unless_failed
@@ -25,7 +24,7 @@ class OutputProcessor:
     def __init__(self, stages: Stages, model: ServedModel) -> None:
         self._stages, self._model = stages, model
         self.requests: dict[str, RequestState] = {}  # by id, all that are not FINISHED
-        self.aborts = AbortSender(stages)
+        self.abort = stages.abort
         self.served = 0  # requests that were answered in full
         self._undecoded: set[_Answer] = set()
         self._decoder = SingleFlight(self._decode_loop)
@@ -37,7 +36,7 @@ class OutputProcessor:
         choice = state.choices.get(index) if state else None
         if not state or not choice or choice.finish_reason or output.id != state.sequence_id(index):
             if not output.finish_reason:
-                self.aborts.abort(output.id)  # again: the first may have come early, or been lost
+                self.abort([output.id])  # again: the first may have come early, or been lost
             return
         state.note_output()
         state.stats.on_output(output)
@@ -85,7 +84,7 @@ class OutputProcessor:
 
     def _abort(self, state: RequestState, index: int) -> None:
         if state.status is RequestStatus.RUNNING:
-            self.aborts.abort(state.sequence_id(index))
+            self.abort([state.sequence_id(index)])
         else:
             state.pending_aborts.append(state.sequence_id(index))
 

@@ -18,16 +18,20 @@ _HEALTH_POLL_SECONDS = 0.5
 
 
 class Stages(Protocol):
-    """One model's tokenizer, generators and detokenizer. In a server these are Ray handles."""
+    """One model's tokenizer, generators and detokenizer. In a server these are remote calls."""
 
     async def encode(self, jobs: list[EncodeJob]) -> list[Encoded] | RequestError: ...
 
     async def detokenize(self, ids: list[int]) -> str | RequestError: ...
 
     def generate(self, requests: list[Request]) -> AsyncGenerator[Ack | list[Output], None]:
-        """Yields an ack. If the ack names this call as the output stream, outputs follow."""
+        """Yields an ack. If the ack names this call as the output stream, outputs follow.
 
-    async def abort(self, ids: list[str]) -> None: ...
+        It raises if the generator dies or goes silent.
+        """
+
+    def abort(self, ids: list[str]) -> None:
+        """Tells generators to stop these sequences. Whoever sees more output aborts again."""
 
     async def decode(self, jobs: list[DecodeJob]) -> list[Decoded]: ...
 

@@ -1,7 +1,7 @@
 """Keeps what a tokenizer or detokenizer replica has loaded for each model."""
 
 import asyncio
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Mapping
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -14,10 +14,10 @@ class ModelCache(Generic[T]):
     the replica did not start with. Loading it then lets that ingress's streams go on.
     """
 
-    def __init__(self, ready: dict[Hashable, T]) -> None:
-        self._ready, self._lock = ready, asyncio.Lock()
+    def __init__(self, ready: Mapping[str, T]) -> None:
+        self._ready, self._lock = dict(ready), asyncio.Lock()
 
-    async def get(self, key: Hashable, load: Callable[[], T]) -> T:
+    async def get(self, key: str, load: Callable[[], T]) -> T:
         """Returns the object for `key`. If it is missing, `load` runs once, on another thread."""
         if key not in self._ready:
             async with self._lock:

@@ -1,16 +1,15 @@
 """Output streams: one long call from each ingress carries the output of all its requests.
 
 An ingress's first call becomes its output stream, and lasts until none of its requests is left. Its
-later calls get only an ack, which names the stream. So Ray's overhead is for each message and not
-for each token, a generator never has to call an ingress, and an idle replica holds no call open.
+later calls get only an ack, which names the stream. So one message has the tokens of many requests,
+a generator never has to call an ingress, and an idle replica holds no call open.
 """
 
 import asyncio
-import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 
-from octavo.engine.types import HEARTBEAT_SECONDS, Ack, Output, Request
+from octavo.engine.types import Ack, Output, Request
 from octavo.errors import RequestError, UnavailableError
 
 # Queues requests in the engine, or returns why not.
@@ -49,10 +48,7 @@ class OutputStreams:
     async def generate(
         self, ingress: str, requests: list[Request]
     ) -> AsyncGenerator[Ack | list[Output], None]:
-        """Admits requests and yields an ack, then outputs if this call becomes the stream.
-
-        While there are no outputs it yields an empty list as a heartbeat.
-        """
+        """Admits requests and yields an ack, then outputs if this call becomes the stream."""
         ids = [request.id for request in requests]
         try:
             if requests[0].fingerprint not in (None, self._fingerprint):
@@ -75,12 +71,10 @@ class OutputStreams:
                 self._drop(*ids)
             yield Ack(stream.id, self._fingerprint, refusal)
             while stream.id == ids[0] and (stream.requests or stream.outputs):
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(HEARTBEAT_SECONDS):
-                        await stream.changed.wait()
+                await stream.changed.wait()
                 stream.changed.clear()
                 outputs, stream.outputs = stream.outputs, []
-                if outputs or stream.requests:
+                if outputs:
                     yield outputs
         finally:
             if not admitted:

@@ -8,6 +8,8 @@ import collections
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from octavo.engine.types import Output
+
 
 def load_report(requests_by_caller: Mapping[str, int]) -> dict[str, Any]:
     """Makes a replica's load report. Every caller gets it, so it names only the largest one."""
@@ -36,6 +38,14 @@ class LoadTracker:
                 self._counts[replica] -= 1
                 if not self._counts[replica]:
                     del self._counts[replica]
+
+    def update(self, outputs: Iterable[Output], replica: str) -> None:
+        """Forgets the requests that have ended. One that goes on after its abort counts again."""
+        for output in outputs:
+            if output.finish_reason:
+                self.remove([output.id])
+            elif output.id not in self.replica_of:
+                self.add([output.id], replica)
 
     def load(self, replica: str, report: Mapping[str, Any]) -> int:
         """Returns this caller's requests there now, plus the others' as of the replica's report."""

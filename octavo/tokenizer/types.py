@@ -88,7 +88,7 @@ class OutputSyntax:
     tool_call_format: ToolCallFormat | None = None  # None if no tool can be called
     reasoning_format: ReasoningFormat = THINK_TAGS
     # For XML calls, by tool and parameter. None stands for every parameter that is not listed.
-    value_encodings: Mapping[tuple[str, str | None], ValueEncoding] = field(default_factory=dict)
+    value_encodings: Mapping[str, Mapping[str | None, ValueEncoding]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

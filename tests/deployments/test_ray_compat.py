@@ -22,7 +22,7 @@ from ray.serve.config import HTTPOptions
 from ray.serve.handle import DeploymentBroadcastResponse, DeploymentHandle
 
 from deployments import app, ray_compat
-from deployments.back_pressure import BackPressure
+from deployments.proxy.back_pressure import BackPressure
 from octavo.tasks import detach
 
 

@@ -44,13 +44,12 @@ class Pair:
                 fate = "crash" if requests[0].prompt == POISON else self.fate(message)
                 if fate or self.losses > born:
                     self.losses = max(self.losses, born + 1)
-                    await asyncio.sleep(60 if fate == "silence" else 0)
                     raise ConnectionError
                 yield message
 
-    async def abort(self, ids):
+    def abort(self, ids):
         for stages in self.both:
-            await stages.abort(ids)
+            stages.abort(ids)
 
 
 @pytest.fixture(scope="module")
@@ -131,11 +130,9 @@ async def test_every_kind_of_answer_goes_on_as_it_would_have(pair, answers, monk
     assert not any(isinstance(each, Exception) for each in expected)
 
 
-@pytest.mark.parametrize("fate", ["crash", "silence"])
-async def test_an_unseeded_answer_outlives_a_crash_or_a_silence(pair, answers, monkeypatch, fate):
+async def test_an_unseeded_answer_outlives_a_crash(pair, answers):
     expected = await answers(PLAIN)
-    monkeypatch.setattr("octavo.frontend.engine_client._LOST_AFTER_SECONDS", 1)
-    pair.reset(once_after_tokens(fate))
+    pair.reset(once_after_tokens("crash"))
     assert await answers(PLAIN) == expected and pair.losses == 1
     assert pair.both[1].admitted[0].output_tokens
 

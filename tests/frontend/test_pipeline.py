@@ -150,14 +150,6 @@ async def test_a_request_that_kills_the_detokenizer_fails_alone(pipeline, stages
     assert found == expected and error.code == "replica_lost"
 
 
-async def test_a_generator_that_no_abort_reaches_has_its_output_stream_closed(pipeline, stages):
-    stages.aborts_to_lose, step = 10**9, stages.engine.step
-    stages.engine.step = lambda: time.sleep(0.02) or step()  # 40 s for the whole answer
-    async with pipeline().open(ENDLESS, True) as generation:
-        await anext(aiter(generation))
-    await settled(stages)
-
-
 async def test_without_a_generator_requests_queue_up_to_a_bound_and_fail_with_it(
     pipeline, stages, monkeypatch
 ):

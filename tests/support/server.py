@@ -13,11 +13,14 @@ import torch
 import uvicorn
 from safetensors.torch import save_file
 
+from deployments.handles.methods import DECODE, GENERATE
 from octavo.api.app import ApiServer
+from octavo.api.forwarding import HTTP, answer_with, forward
 from octavo.config.api_keys import KeyStore
 from octavo.config.served_model import resolve, resolve_embedding
 from octavo.config.settings import Settings
 from octavo.engine.startup.build import load_engine
+from octavo.errors import RequestError
 from octavo.frontend.embeddings import EmbeddingPipeline
 from octavo.frontend.model_registry import (
     ChatEntry,
@@ -30,6 +33,9 @@ from octavo.frontend.pipeline import Pipeline
 from octavo.models.loader.tokenizer import load_tokenizer
 from octavo.observability.metrics_aggregator import MetricsAggregator
 from octavo.replica.engine_replica import EngineReplica
+from octavo.rpc.client import Client
+from octavo.rpc.codec import differences, from_differences, pack, unpack
+from octavo.rpc.server import Server
 from octavo.tokenizer.detokenizer import IncrementalDetokenizer
 from octavo.tokenizer.tokenizer import PromptTokenizer
 from octavo.tokenizer.tokenizer_pool import TokenizerPool
@@ -60,8 +66,34 @@ def save_adapter(folder, width):
     return str(folder)
 
 
+def as_sent(records):
+    """Returns a list of records as the other end of an RPC gets them."""
+    return from_differences(type(records[0]), unpack(pack(differences(records))))
+
+
+async def behind_rpc(app):
+    """Returns an ASGI app that reaches `app` as Serve's proxy reaches an ingress."""
+    server = Server("127.0.0.1")
+    server.duplex(HTTP, answer_with(app))
+    await server.start()
+    client = Client(server.address)
+
+    async def proxy(scope, receive, send):
+        if scope["type"] != "http":
+            return await app(scope, receive, send)
+        assert await client.reachable()
+        async with contextlib.aclosing(forward(client, scope, receive)) as messages:
+            async for message in messages:
+                await send(message)
+        return None
+
+    return proxy
+
+
 class Stages:
     """The front end's `Stages` in this process: production's `EngineReplica` and text stages.
+
+    Each message is packed and unpacked, as RPC does.
 
     Tests stage faults through its attributes. `broken` fails each output stream, `aborts_to_lose`
     drops that many aborts, clearing `started` holds admission, and `given_up` is a failed start.
@@ -122,31 +154,33 @@ class Stages:
         return self.replica.intake.submit([requests])[0]
 
     async def encode(self, jobs):
-        return await self.tokenizer_pool.encode(jobs)
+        prompts = await self.tokenizer_pool.encode(as_sent(jobs))
+        return unpack(pack(prompts)) if isinstance(prompts, RequestError) else as_sent(prompts)
 
     async def detokenize(self, ids):
         return await self.tokenizer_pool.detokenize(ids)
 
     async def generate(self, requests):
         self.calls += 1
-        messages = self.output_streams.generate("ingress", requests)
+        messages = self.output_streams.generate("ingress", as_sent(requests))
         try:
             async for message in messages:
                 if self.broken:
                     raise ConnectionError
-                yield message
+                yield unpack(pack(message), GENERATE.reply)
         finally:
             self.calls -= 1
             await messages.aclose()
 
-    async def abort(self, ids):
+    def abort(self, ids):
         self.aborts_to_lose -= 1
         if self.aborts_to_lose < 0:
             self.replica.intake.abort(ids)
 
     async def decode(self, jobs):
         self.decodes += 1
-        return list(map(self.decoder, jobs))
+        _, jobs = unpack(pack(("", jobs)), DECODE.argument)
+        return unpack(pack(list(map(self.decoder, jobs))), DECODE.reply)
 
     async def failed(self, stage):
         return self.given_up
@@ -249,7 +283,8 @@ def serving(folder, keys=(), **given):
         api = ApiServer(settings, store, ModelRegistry([chat], embedding), replicas, post, cancel)
         loop = asyncio.get_running_loop()
         rig.drain = lambda seconds: asyncio.run_coroutine_threadsafe(api.drain(seconds), loop)
-        rig.server = uvicorn.Server(uvicorn.Config(api.app, log_config=None, access_log=False))
+        app = await behind_rpc(api.app)
+        rig.server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False))
         await rig.server.serve([listener])
         stages.loop.stop()
 

@@ -85,7 +85,7 @@ class _GrammarBuilder:
         # The rules of each JSON value, by its name: with its keys in the schema's order, or in any.
         self._ordered: dict[str, str] = {}
         self.any_order: dict[str, str] = {}
-        self.encodings: dict[tuple[str, str | None], ValueEncoding] = {}  # for the XML parser
+        self.encodings: dict[str, dict[str | None, ValueEncoding]] = {}  # for the XML parser
 
     def grammars(self, any_order: bool) -> list[Json]:
         """Returns the Lark grammar, followed by the subgrammars that it refers to."""
@@ -257,7 +257,7 @@ class _GrammarBuilder:
         def value(key: str | None, node: Json | bool) -> str:
             node = node if isinstance(node, dict) else {"type": "string"}
             encoding, strings = xml_parameters.encoding_of(node, root)
-            self.encodings[tool, key] = encoding
+            self.encodings.setdefault(tool, {})[key] = encoding
             end, separator = literal(xml.after_value), literal(xml.separator)
             if encoding != "json":
                 return f"{self._unquoted_string(strings, encoding == 'nullable', end)} {separator}"

@@ -70,7 +70,8 @@ def _xml_arguments(
 ) -> ParseStep:
     """Translates tagged arguments into a JSON object."""
     write, comma = stream.writer("arguments"), ""
-    unlisted = syntax.value_encodings.get((tool, None), "text")
+    encodings = syntax.value_encodings.get(tool, {})
+    unlisted = encodings.get(None, "text")
     write("{")
     while (yield from stream.read_until((xml.before_key, xml.end))):
         if stream.buffer.startswith(xml.end):
@@ -83,7 +84,7 @@ def _xml_arguments(
         key = "".join(key_parts)
         write(f'{comma}"{escape(key)}": ')
         comma = ", "
-        encoding = syntax.value_encodings.get((tool, key), unlisted)
+        encoding = encodings.get(key, unlisted)
         yield from _xml_value(stream, encoding, xml.after_value)
     return False
 

@@ -1,0 +1,1 @@
+"""The hop between Ray Serve's HTTP proxy and an ingress."""
