@@ -51,7 +51,7 @@ available_node_types:
   cpu:
     min_workers: 0
     max_workers: 2
-    resources: {octavo_front: 8}
+    resources: {octavo_front: 4}  # as many as the node's one proxy keeps busy
     node_config:
       InstanceType: m7i.2xlarge
       ImageId: *image

@@ -5,8 +5,8 @@ kind: RayService
 metadata:
   name: octavo
 spec:
-  # Clients call octavo-head-svc:8000. KubeRay's octavo-serve-svc also lists the workers, which run
-  # no proxy: a stream that entered through a GPU worker could not outlive it.
+  # Clients call octavo-head-svc:8000. KubeRay's octavo-serve-svc also lists the GPU workers, which
+  # run no proxy: a stream that entered through a GPU worker could not outlive it.
   serveConfigV2: |
     proxy_location: EveryNode  # with the callback below: the head, and each node with an ingress
     http_options:
@@ -109,7 +109,7 @@ spec:
         minReplicas: 0
         maxReplicas: 2
         resources:
-          octavo_front: "8"
+          octavo_front: "4"  # as many as the pod's one proxy keeps busy
         rayStartParams: {}
         template:
           spec:

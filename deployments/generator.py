@@ -8,7 +8,6 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import gc
 import os
 from collections.abc import AsyncGenerator
 from pathlib import Path
@@ -98,7 +97,6 @@ class Generator(RpcReplica):
         )
         self.rpc.streaming(GENERATE, self._generate)
         self.rpc.unary(ABORT, self._abort)
-        gc.freeze()  # a full collection should not outlast a step
 
     @serve.batch
     async def admit(self, calls: list[list[Request]]) -> list[RequestError | None]:

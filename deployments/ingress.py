@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 from typing import Any
 
 from ray import serve
@@ -66,7 +65,6 @@ class Ingress(RpcReplica):
             settings, keys, registry, self._replicas, aggregator.post, self._cancel_anywhere
         )
         self.rpc.duplex(HTTP, answer_with(self._server.app))
-        gc.freeze()  # a full collection would stall every stream
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         """Serve's hook: returns the app for the requests that the proxy does not send by RPC."""

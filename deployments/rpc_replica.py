@@ -7,6 +7,7 @@ import ray
 from deployments.autoscaling import CpuLoad
 from deployments.ray_compat import set_up_replica
 from deployments.replica_set import ADDRESS
+from octavo import machine
 from octavo.rpc.server import Server
 
 
@@ -29,6 +30,7 @@ class RpcReplica:
         The address has the port's passwords. It travels as Serve's own messages do, which only
         holders of Ray's token can read.
         """
+        machine.calm_garbage_collector()
         await self.rpc.start()
         return self.metadata | {ADDRESS: list(self.rpc.address)}
 

@@ -4,6 +4,7 @@ The measures respect a container's cgroup limits.
 """
 
 import ctypes
+import gc
 import importlib.util
 import os
 import subprocess
@@ -112,6 +113,15 @@ def _words(path: Path) -> list[str]:
         return path.read_text().split()
     except OSError:
         return []
+
+
+def calm_garbage_collector() -> None:
+    """Makes collections rare and short, in a process that has finished loading.
+
+    Python's default starts one for each few messages, and a full one stalls every stream.
+    """
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def prepare_threads() -> None:

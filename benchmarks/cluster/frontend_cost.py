@@ -1,92 +1,70 @@
 """Measures the front end's CPU cost as generators are added, and estimates it for 100 GPUs.
 
-python -m benchmarks.cluster.frontend_cost
+python -m benchmarks.cluster.frontend_cost [cost] [hundred] [autoscaling]
 
 The front end is the proxy, the ingress, the tokenizer, the detokenizer and the routing table. The
-generators' model is a timer. Each stage's CPU time, less its idle rate, is
-fitted to a cost for each request, update and chunk. An update is one message on a generator's
-output stream, and a chunk is one event that a client gets.
+generators' model is a timer.
+
+cost: each stage's CPU time for an output token, less its idle rate, with 1, 4 and 16 generators.
+hundred: the same for an ingress that gets its tokens in as many messages as 96 generators send, and
+the processes that 100 GPUs need at that cost.
+autoscaling: how many ingresses and proxies run as the load rises and falls, with no setting.
 """
 
-import itertools
 import math
 from typing import Any
 
-import numpy as np
+from benchmarks.common.arguments import run_parts
+from benchmarks.common.frontend_load import STAGES, FrontEnd, Load
+from benchmarks.common.timer_graph import GPU_TOKENS, timer_cluster
 
-from benchmarks.common.arguments import make_parser
-from benchmarks.common.frontend_load import (
-    STAGES,
-    FrontEnd,
-    Load,
-    timer_cluster,
-)
-from benchmarks.common.timer_graph import GPU_STREAMS, GPU_TOKENS
-
-_UNITS = "request", "update", "chunk"
-_PROMPT, _ANSWER, _STREAMS = 1000, 300, 16  # the last is for each generator
-# For the fit, on the most generators: few streams to an update, and short answers.
-_OTHER_LOADS = Load(32, _PROMPT, _ANSWER), Load(64, _PROMPT, _ANSWER), Load(32, _PROMPT, 24)
-_UPDATES_A_SECOND = 20  # on one output stream, at `stream_interval_ms: 50`
-_SECONDS, _BUSY, _GPUS = 15, 0.7, 100
+_PROMPT, _ANSWER = 1000, 300
+_STREAMS_EACH, _STREAMS_IN_ALL = 12, 192  # the second keeps one ingress busy
+_SECONDS, _IDLE_SECONDS = 15, 6
+_BUSY, _GPUS = 0.7, 100
+_HEADER = f"| generators | streams | tokens/s | CPU µs a token | {' | '.join(STAGES)} |"
 
 
-def _updates(streams: int, generators: int, ingresses: int = 1) -> float:
-    """Returns the updates in a second, from the pairs of generator and ingress that are in use."""
-    pairs = generators * ingresses
-    return _UPDATES_A_SECOND * pairs * (1 - (1 - 1 / pairs) ** streams)
+def _measure(generators: int, split: int, streams: set[int]) -> tuple[Any, Any]:
+    """Prints a row for each load. Returns each stage's idle rate, and its last cost of a token."""
+    with timer_cluster(generators, split, ingress_replicas=1) as nodes:
+        front = FrontEnd(nodes.url, nodes.process)
+        front.measure(Load(4 * generators, _PROMPT, 20), 1)  # makes the connections
+        idle = front.measure(Load(0, 0, 0), _IDLE_SECONDS).cpu
+        for count in sorted(streams):
+            found = front.measure(Load(count, _PROMPT, _ANSWER), _SECONDS)
+            costs = (found.cpu - idle) / found.tokens
+            figures = " | ".join(f"{1e6 * figure:.1f}" for figure in (costs.sum(), *costs))
+            print(
+                f"| {generators * split} | {count} | {found.tokens:.0f} | {figures} |", flush=True
+            )
+    return idle, costs
 
 
-def _fit(units: Any, seconds: Any) -> Any:
-    """Fits a cost to each unit by non-negative least squares, trying each subset of the units."""
-    best = math.inf, np.zeros(len(_UNITS))
-    for kept in itertools.product([0.0, 1.0], repeat=len(_UNITS)):
-        costs = np.linalg.lstsq(units * kept, seconds, rcond=None)[0] * kept
-        if costs.min() >= 0 and (error := np.square(units @ costs - seconds).sum()) < best[0]:
-            best = error, costs
-    return best[1]
-
-
-def _processes(costs: dict[str, Any], idle: dict[str, float]) -> dict[str, int]:
-    """Returns how many processes each stage needs for `_GPUS` GPUs, if each is `_BUSY`."""
-    streams, requests = _GPUS * GPU_STREAMS, _GPUS * GPU_TOKENS / _ANSWER
-    chunks = streams * _UPDATES_A_SECOND + 3 * requests
-
-    def needed(stage: str, ingresses: int) -> int:
-        units = requests, _updates(streams, _GPUS, ingresses), chunks
-        return math.ceil(float(costs[stage] @ units) / (_BUSY - idle[stage]))
-
-    ingresses = next(count for count in itertools.count(1) if needed("Ingress", count) <= count)
-    return {stage: needed(stage, ingresses) for stage in STAGES}
-
-
-def main() -> None:
-    make_parser(__doc__).parse_args()
-    units, spent = [], []
-    print("| generators | streams | answer | tokens/s | CPU µs a token |", " | ".join(STAGES), "|")
+def cost() -> None:
+    print(_HEADER)
     for generators in 1, 4, 16:
-        with timer_cluster(generators, ingress_replicas=1) as nodes:
-            front = FrontEnd(nodes.url, nodes.process)
-            front.measure(Load(4 * generators, _PROMPT, 20), 1)  # makes the connections
-            idle = front.measure(Load(0, 0, 0), _SECONDS).cpu
-            loads = [Load(_STREAMS * generators, _PROMPT, _ANSWER)]
-            for load in [*loads, *_OTHER_LOADS] if generators == 16 else loads:
-                found = front.measure(load, _SECONDS)
-                units.append([found.requests, _updates(load.streams, generators), found.chunks])
-                spent.append(found.cpu - idle)
-                each = 1e6 * spent[-1] / found.tokens
-                cells = generators, load.streams, load.answer_tokens, round(found.tokens)
-                figures = (f"{figure:.1f}" for figure in (each.sum(), *each))
-                print("|", " | ".join([*map(str, cells), *figures]), "|", flush=True)
-    costs = {s: _fit(np.array(units), np.array(spent)[:, i]) for i, s in enumerate(STAGES)}
-    processes = _processes(costs, dict(zip(STAGES, idle, strict=True)))
-    print("\n| CPU µs for each |", " | ".join(_UNITS), f"| processes for {_GPUS} GPUs |")
-    for stage, cost in costs.items():
-        print("|", stage, *(f"| {1e6 * each:.0f}" for each in cost), "|", processes[stage], "|")
-    errors = np.array(units) @ sum(costs.values()) / np.array(spent).sum(axis=1) - 1
-    print(f"\n{sum(processes.values())} processes in all, each {_BUSY:.0%} busy.")
-    print("The fit's error on each load:", ", ".join(f"{error:+.0%}" for error in errors))
+        _measure(generators, 1, {_STREAMS_EACH * generators, _STREAMS_IN_ALL})
+
+
+def hundred() -> None:
+    print(_HEADER)
+    idle, costs = _measure(16, 6, {_STREAMS_IN_ALL})
+    needed = map(math.ceil, _GPUS * GPU_TOKENS * costs / (_BUSY - idle))
+    processes = dict(zip(STAGES, needed, strict=True))
+    print(f"{_GPUS} GPUs need {sum(processes.values())} processes, {_BUSY:.0%} busy: {processes}")
+
+
+def autoscaling() -> None:
+    """The head has room for one of each stage, so a second ingress needs a new node."""
+    with timer_cluster(4, head_places=4, upscale_delay_s=3, downscale_delay_s=10) as nodes:
+        front = FrontEnd(nodes.url, nodes.process)
+        print("| streams | tokens/s | first ingress's CPU | ingresses | proxies |")
+        for streams, seconds in (32, 5), (768, 30), (32, 50):
+            found = front.measure(Load(streams, 20, _ANSWER), seconds)
+            counts = f"{len(nodes.replicas('Ingress'))} | {len(nodes.titled(STAGES['Proxy']))}"
+            print(f"| {streams} | {found.tokens:.0f} | {found.cpu[1]:.0%} | {counts} |", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, {"cost": cost, "hundred": hundred, "autoscaling": autoscaling})

@@ -2,17 +2,14 @@
 
 import asyncio
 import contextlib
+import math
 import random
 import time
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import aiohttp
 import numpy as np
 import psutil
-
-from tests.support.cluster import Cluster, cluster
-from tests.support.waiting import until
 
 # What each stage's process has in its title.
 STAGES = {
@@ -93,13 +90,7 @@ class FrontEnd:
 
 def _cpu_seconds(pid: int) -> float:
     """Reads a process's CPU clock on Linux. psutil's figures come in steps of 10 ms."""
-    return time.clock_gettime(~pid << 3 | 2)
-
-
-@contextlib.contextmanager
-def timer_cluster(generators: int, **args: Any) -> Iterator[Cluster]:
-    """Runs the application with so many generators whose model is a timer, on one worker node."""
-    with cluster(workers=1, gpus=generators) as nodes:
-        nodes.deploy("benchmarks.common.timer_graph:build", min_replicas=generators, **args)
-        until(nodes.settled)
-        yield nodes
+    try:
+        return time.clock_gettime(~pid << 3 | 2)
+    except OSError:  # the autoscaler has removed it
+        return math.nan

@@ -6,9 +6,12 @@ leave a small machine's cores to the front end.
 
 import asyncio
 import collections
+import contextlib
+import itertools
+import os
 import random
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ray import serve
@@ -22,9 +25,13 @@ from octavo.engine.config import EngineConfig
 from octavo.engine.types import Output, Request
 from octavo.replica.output_streams import OutputStreams
 from octavo.tasks import detach
+from tests.support.cluster import Cluster, cluster
+from tests.support.waiting import until
 
 GPU_TOKENS, GPU_STREAMS = 10_000, 128  # assumed of a busy GPU: tokens a second, and streams
 _STEP_SECONDS = GPU_STREAMS / GPU_TOKENS
+# With this variable at N, a timer sends each interval's tokens in N messages, as N generators would.
+SPLIT_VARIABLE = "OCTAVO_TIMER_SPLIT"
 _WORD_IDS = range(300, 20_000)
 
 
@@ -69,12 +76,14 @@ class _Timer:
         self._send(name, self._running.get(name, (0, 0))[1])
 
     async def _send_each_interval(self) -> None:
-        while True:
-            await asyncio.sleep(self._interval)
+        split, start = int(os.environ[SPLIT_VARIABLE]), self._loop.time()
+        for turn in itertools.count():
+            await asyncio.sleep(start + turn * self._interval / split - self._loop.time())
             now = self._loop.time()
             due = {
                 name: min(int((now - at) / _STEP_SECONDS), left - 1)
                 for name, (at, left) in self._running.items()
+                if (hash(name) + turn) % split == 0
             }
             self._deliver([self._take(name, count) for name, count in due.items() if count > 0])
 
@@ -105,3 +114,15 @@ class TimerGenerator(Generator):
 def build(args: dict[str, Any]) -> serve.Application:
     vars(app)["Generator"] = TimerGenerator
     return app.build(args)
+
+
+@contextlib.contextmanager
+def timer_cluster(
+    generators: int, split: int = 1, head_places: int = 16, **args: Any
+) -> Iterator[Cluster]:
+    """Runs this application on a test cluster, with all its generators on one worker node."""
+    variables = {SPLIT_VARIABLE: str(split)}
+    with cluster(1, gpus=generators, variables=variables, head_places=head_places) as nodes:
+        nodes.deploy(f"{__name__}:build", min_replicas=generators, **args)
+        until(nodes.settled)
+        yield nodes

@@ -98,7 +98,7 @@ class Choice:
         assert reason != "error"
         finish: Finish | None = reason
         pieces, token_logprobs = self._echoed(decoded) if self._echo else ([], [])
-        offsets = [self._length + offset for offset in decoded.offsets or ()]
+        offsets = [self._length + offset for offset in decoded.offsets] if decoded.offsets else []
         self._state, self._length = decoded.state, self._length + len(text)
         if logprobs:
             token_logprobs += self._release_logprobs(
@@ -107,9 +107,8 @@ class Choice:
         elif finish and decoded.stop is None:
             token_logprobs += self._held_logprobs
         self._unreported += tokens
-        self.usage = self.usage._replace(
-            completion_tokens=self.usage.completion_tokens + len(tokens)
-        )
+        prompt, completion, cached, reasoning = self.usage
+        self.usage = Usage(prompt, completion + len(tokens), cached, reasoning)
         if self._parser:
             pieces += self._parse(self._parser, text, offsets, finish is not None)
             finish = "tool_calls" if finish == "stop" and self._parser.has_tool_calls else finish

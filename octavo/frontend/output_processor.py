@@ -4,6 +4,8 @@ choice.py does the work for one answer. This file batches the calls to the detok
 """
 
 import asyncio
+import contextlib
+import time
 
 from octavo import fingerprint
 from octavo.config.served_model import ServedModel
@@ -21,12 +23,15 @@ _Answer = tuple[RequestState, Choice]
 class OutputProcessor:
     """Holds the open requests, and writes their answers as output arrives."""
 
-    def __init__(self, stages: Stages, model: ServedModel) -> None:
+    def __init__(self, stages: Stages, model: ServedModel, decode_interval: float) -> None:
+        """Calls to the detokenizer are `decode_interval` seconds apart, unless one is urgent."""
         self._stages, self._model = stages, model
         self.requests: dict[str, RequestState] = {}  # by id, all that are not FINISHED
         self.abort = stages.abort
         self.served = 0  # requests that were answered in full
         self._undecoded: set[_Answer] = set()
+        self._decode_interval, self._next_decode_at = decode_interval, 0.0
+        self._urgent = asyncio.Event()  # set while an answer's first or last tokens are undecoded
         self._decoder = SingleFlight(self._decode_loop)
 
     def process(self, output: Output, generator_fingerprint: str) -> None:
@@ -90,14 +95,26 @@ class OutputProcessor:
 
     def _queue_decode(self, state: RequestState, choice: Choice) -> None:
         self._undecoded.add((state, choice))
+        if choice.finish_reason or not choice.usage.completion_tokens:
+            self._urgent.set()
         self._decoder.start()
 
     async def _decode_loop(self) -> None:
-        """Keeps one detokenizer call in flight, and batches what arrives meanwhile for the next."""
-        while answers := list(filter(_is_open, self._undecoded)):
-            self._undecoded.clear()
-            await self._decode({(state, choice): choice.take_job() for state, choice in answers})
-        self._undecoded.clear()
+        """Keeps at most one detokenizer call in flight, with all that has arrived before it.
+
+        Many generators send at different moments. Without the pause, each of their messages would
+        cause a call here and a write to the proxy.
+        """
+        while self._undecoded:
+            if (pause := self._next_decode_at - time.monotonic()) > 0:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(pause):
+                        await self._urgent.wait()
+            self._urgent.clear()
+            self._next_decode_at = time.monotonic() + self._decode_interval
+            answers, self._undecoded = filter(_is_open, self._undecoded), set()
+            if jobs := {answer: answer[1].take_job() for answer in answers}:
+                await self._decode(jobs)
 
     async def _decode(self, jobs: dict[_Answer, DecodeJob]) -> None:
         try:

@@ -26,6 +26,7 @@ from octavo.frontend.types import Generation, GenerationRequest
 from octavo.tokenizer.types import Encoded, EncodeJob
 
 _STREAM_START_SECONDS = 5  # a streamed response begins after this, even with no generator yet
+_DECODES_PER_INTERVAL = 5  # calls to the detokenizer, besides those for first and last tokens
 
 
 class Pipeline:
@@ -34,7 +35,9 @@ class Pipeline:
     def __init__(self, stages: Stages, model: ServedModel, settings: Settings) -> None:
         self._stages, self._timeout = stages, settings.request_timeout_s
         self._inputs = InputProcessor(model, settings)
-        self._outputs = OutputProcessor(stages, model)
+        self._outputs = OutputProcessor(
+            stages, model, settings.stream_interval_ms / 1e3 / _DECODES_PER_INTERVAL
+        )
         self._failover = Failover(self._outputs, stages.failed)
         self._engine = EngineClient(stages, self._outputs, self._failover)
 

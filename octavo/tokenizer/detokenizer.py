@@ -79,7 +79,7 @@ class IncrementalDetokenizer:
         else:
             decoded = decode(token_bytes, job)
         if job.bytes_wanted is None:
-            return decoded._replace(offsets=None)
+            return Decoded(decoded.text, decoded.state, decoded.stopped_after, decoded.stop)
         return decoded._replace(token_bytes={t: self._bytes["all"][t] for t in job.bytes_wanted})
 
 

@@ -208,6 +208,7 @@ def test_load_wakes_a_model_and_takes_it_to_two_generators_on_two_new_nodes(
     load.set("one pool", few=True, many=True)
     wait_for(nodes, 2)
     assert {p.parent() for p in nodes.replicas("Generator").values()} == set(nodes.workers())
+    assert len(nodes.titled("ProxyActor")) == 1  # the head's: a GPU node has none
     eventually(lambda: all(stats.running for stats in nodes.stats().values()), 60)
     status, report, _ = fetch(f"{nodes.url}/health_generate")
     assert status == 200 and [r["id"] for r in report["replicas"]] == [*nodes.replicas("Generator")]

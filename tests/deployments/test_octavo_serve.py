@@ -70,7 +70,9 @@ def start(folder):
     flags += " --record ../files/run.jsonl --request-log ../files/requests.jsonl"
     with Process(BIN / "octavo", "serve", *flags.split(), env=env, cwd=folder / "here") as process:
         process.url = f"http://127.0.0.1:{port}"
-        process.ask = lambda path, body=None: fetch(process.url + path, body, BEARER)
+        process.ask = lambda path, body=None, headers=(): fetch(
+            process.url + path, body, BEARER | dict(headers)
+        )
         process.files = folder / "files"
         process.wait_for("octavo is ready")
         yield process
@@ -379,9 +381,12 @@ def test_a_stream_outlasts_a_huge_conversation_and_a_deep_grammar_and_then_is_ab
     assert server.ask(f"/abort/{name}", b"")[1] == {"aborted": False}
 
 
-def test_an_answer_larger_than_one_of_serves_messages_comes_whole(server, tokenizer):
+@pytest.mark.parametrize(
+    "headers", [{}, {"x-request-timeout-seconds": "200"}], ids=["rpc", "serve"]
+)
+def test_a_large_answer_comes_whole_by_either_way_from_the_proxy(server, tokenizer, headers):
     longest = max(tokenizer.get_vocab().items(), key=lambda item: len(item[0]))[1]
-    text = server.ask("/detokenize", {"tokens": [longest] * 200_000})[1]["prompt"]
+    text = server.ask("/detokenize", {"tokens": [longest] * 200_000}, headers)[1]["prompt"]
     assert text == tokenizer.decode([longest]) * 200_000 and len(text) > 9 << 20
 
 

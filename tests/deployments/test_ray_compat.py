@@ -8,14 +8,20 @@ import dataclasses
 import inspect
 import logging
 import types
+from unittest import mock
 
 import pytest
 import ray
 from ray._common.constants import HEAD_NODE_RESOURCE_NAME
+from ray._common.utils import import_attr
 from ray.serve import context
-from ray.serve._private import constants, replica
+from ray.serve._private import constants, proxy, replica
 from ray.serve._private.client import ServeControllerClient
+from ray.serve._private.common import DeploymentID
+from ray.serve._private.controller import ServeController
 from ray.serve._private.default_impl import get_request_metadata
+from ray.serve._private.deployment_info import DeploymentInfo
+from ray.serve._private.deployment_state import DeploymentStateManager
 from ray.serve._private.handle_options import DynamicHandleOptions, InitHandleOptions
 from ray.serve._private.request_router.common import RequestRoutingContext
 from ray.serve.config import HTTPOptions
@@ -80,6 +86,56 @@ def test_a_response_waits_while_serve_has_not_taken_its_messages():
 
     asyncio.run(main())
     assert len(taken) == 100
+
+
+@pytest.mark.parametrize(
+    ("headers", "takes", "status"),
+    [([], True, 201), ([], False, 202), ([(b"x-request-timeout-seconds", b"5")], True, 202)],
+)
+def test_the_proxy_offers_a_request_before_it_calls_the_handle(monkeypatch, headers, takes, status):
+    def start(status):
+        return {"type": "http.response.start", "status": status, "headers": []}
+
+    async def call_handle(self, **arguments):
+        yield start(202)
+        yield proxy.ResponseStatus(code="202")
+
+    async def respond(handle, scope, receive):
+        async def messages():
+            yield start(201)
+
+        assert scope["root_path"] == "/prefix" and handle.deployment_id.name == "Ingress"
+        return messages() if takes else None
+
+    monkeypatch.setattr(proxy.HTTPProxy, "send_request_to_replica", call_handle)
+    ray_compat.intercept_proxy_requests(respond)
+    handle, router = mock.Mock(deployment_id=DeploymentID("Ingress")), mock.Mock()
+    router.match_route.return_value = "/prefix", handle, False
+    router.match_route_pattern.return_value = "/prefix"
+    monkeypatch.setattr(proxy, "RequestIngressMetrics", mock.Mock())
+    http_proxy, sent = proxy.HTTPProxy("node", "127.0.0.1", True, router, "proxy"), []
+    scope = {"type": "http", "method": "GET", "path": "/prefix/a", "root_path": ""}
+    scope["headers"] = [(b"x-request-id", b"1"), *headers]
+    asyncio.run(http_proxy(scope, None, mock.AsyncMock(side_effect=sent.append)))
+    counted = http_proxy._proxy_metrics.record_request.call_args.kwargs["status_code"]
+    assert sent == [start(status)] and counted == str(status)
+
+
+def test_proxies_run_only_on_nodes_that_have_an_ingress(monkeypatch):
+    def state(node, is_ingress):
+        info = types.SimpleNamespace(ingress=is_ingress)
+        return types.SimpleNamespace(target_info=info, get_active_node_ids=lambda: {node})
+
+    assert "ingress" in inspect.signature(DeploymentInfo).parameters
+    original = DeploymentStateManager.get_active_node_ids
+    monkeypatch.setattr(DeploymentStateManager, "get_active_node_ids", original)  # to put it back
+    import_attr(app.CONTROLLER_ENV["RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH"])()
+    manager = DeploymentStateManager.__new__(DeploymentStateManager)
+    manager._deployment_states = {1: state("front", True), 2: state("gpu", False)}
+    controller = mock.Mock(deployment_state_manager=manager, _controller_node_id="head")
+    controller.cluster_node_info_cache.get_draining_nodes.return_value = {}
+    ServeController._update_proxy_nodes(controller)
+    assert controller._proxy_nodes == {"head", "front"}
 
 
 def test_a_broadcast_keeps_the_answers_that_come_in_time():

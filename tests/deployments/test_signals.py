@@ -76,6 +76,13 @@ def test_frozen_replicas_fail_health_and_are_replaced_and_streams_go_on(server):
     eventually(lambda: not any(process.is_running() for process in frozen))
 
 
+def test_a_dead_ingress_breaks_its_streams_at_once_and_new_requests_wait_for_the_next(server):
+    answers = begin(server.url)
+    replica_process(server.popen.pid, "Ingress").kill()
+    eventually(lambda: all(answer.error for answer in answers), 10)
+    assert texts(begin(server.url)) == server.calm
+
+
 def test_sigterm_to_every_process_loses_no_stream(server):
     """As systemd sends it. Docker sends it to the first process alone."""
     family, answers = server.family(), begin(server.url)

@@ -128,10 +128,12 @@ def cluster(
     idle_seconds: float = 600,
     gpus: int = 1,
     variables: Mapping[str, str] | None = None,
+    head_places: int = 16,
 ) -> Iterator[Cluster]:
     """Starts a cluster that scales from 0 to `workers` nodes, each with so many `gpus`.
 
-    Every node has the environment `variables`.
+    Every node has the environment `variables`. Front-end processes beyond the head's `head_places`
+    get one more node.
     """
     shared = {
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
@@ -147,16 +149,18 @@ def cluster(
         "RAY_OVERRIDE_NODE_ID_FOR_TESTING": _HEAD_ID,
         "PYTHONUNBUFFERED": "1",
     }
-    head = {"octavo_front": 16, "octavo_gpu_workers": workers * gpus}
+    head = {"octavo_front": head_places, "octavo_gpu_workers": workers * gpus}
     worker = {"CPU": gpus, "GPU": gpus, "object_store_memory": _STORE_BYTES}
+    front = {"CPU": 0, "octavo_front": 4, "object_store_memory": _STORE_BYTES}
     config = {
         "cluster_name": "local",
-        "max_workers": workers,
+        "max_workers": workers + 1,
         "idle_timeout_minutes": idle_seconds / 60,
         "head_node_type": "ray.head.default",
         "available_node_types": {
             "ray.head.default": {"resources": {"CPU": 0} | head, "node_config": {}},
             "gpu": {"resources": worker, "node_config": {}, "max_workers": workers},
+            "front": {"resources": front, "node_config": {}, "max_workers": 1},
         },
         "file_mounts": {},
         "cluster_synced_files": [],

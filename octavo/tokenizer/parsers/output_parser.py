@@ -58,7 +58,8 @@ class OutputParser:
             yield from find_tool_calls(stream, syntax.tool_call_format)
         ):
             return True
-        return (yield from stream.read_until((), stream.writer("text")))
+        yield from stream.read_rest(stream.writer("text"))
+        return False
 
     def _end_reasoning(self) -> None:
         if self.reasoning_end is None:

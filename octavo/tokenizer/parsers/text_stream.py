@@ -68,6 +68,13 @@ class TextStream:
         write(before.rstrip() if trim else before)
         return True
 
+    def read_rest(self, write: Writer) -> Generator[None, None, None]:
+        """Writes all the text that is still to come."""
+        write(self.take(len(self.buffer)))
+        while not self.final:
+            yield
+            write(self.take(len(self.buffer)))
+
     def read_past(self, mark: str, write: Writer = _discard, trim: bool = False) -> ParseStep:
         """Does as `read_until`, and consumes the mark too."""
         found = yield from self.read_until((mark,), write, trim)

@@ -2,21 +2,18 @@
 
 import abc
 import itertools
-import json
 import secrets
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
+
+import pydantic_core
 
 from octavo.api.errors import openai_error
 from octavo.api.protocols.common.generation import GenerationBody
 from octavo.errors import RequestError
 from octavo.frontend.types import Delta, Generation
 from octavo.tokenizer.types import Piece, PieceKind
-
-# ASCII only: some clients split lines at U+2028 and other Unicode line breaks.
-_encode = json.JSONEncoder(separators=(",", ":")).encode
-
 
 BodyT = TypeVar("BodyT", bound=GenerationBody)
 
@@ -54,7 +51,8 @@ class Writer(abc.ABC, Generic[BodyT]):
 
 def sse_data(payload: Any) -> str:
     """Returns a server-sent event that has only data."""
-    return f"data: {_encode(payload)}\n\n"
+    # ASCII only: some clients split lines at U+2028 and other Unicode line breaks.
+    return f"data: {pydantic_core.to_json(payload, ensure_ascii=True).decode()}\n\n"
 
 
 def sse_event(kind: str, **fields: Any) -> str:
@@ -98,7 +96,8 @@ class Blocks:
     def add(self, delta: Delta) -> Iterator[Change]:
         """Applies a delta, and yields each change as it is made. Only the last block is open."""
         empty = delta.finish_reason and not (self.all or delta.pieces)
-        for kind, text in _joined([Piece("text", "")] if empty else delta.pieces):
+        pieces = [Piece("text", "")] if empty else delta.pieces
+        for kind, text in _joined(pieces) if len(pieces) > 1 else pieces:
             if kind == "call" or not self.all or kind not in (self.all[-1].kind, "arguments"):
                 if self.all:
                     yield "close", self.all[-1], ""
