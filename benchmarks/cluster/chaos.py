@@ -1,7 +1,7 @@
 """Tests failover: kills replicas and nodes under 16 streams, then redeploys.
 
 python -m benchmarks.cluster.chaos [--kills 20] [--disaggregated] [--tensor-parallel-size 2]
-    [--silently]
+    [--silently] [--generators 2]
 
 Reports how long the streams stall, and compares each answer with an undisturbed run's.
 """
@@ -24,16 +24,19 @@ def main() -> None:
     parser.add_argument("--disaggregated", action="store_true")
     parser.add_argument("--tensor-parallel-size", type=int, default=1)
     parser.add_argument("--silently", action="store_true", help="freeze a node, not kill it")
+    parser.add_argument("--generators", type=int, default=2, help="on two nodes")
     options = parser.parse_args()
     ranks = options.tensor_parallel_size
     args = {"model": options.model, "threads": 1, "tensor_parallel_size": ranks}
     args |= {"max_model_len": 1024, "num_blocks": 1024, "ingress_replicas": 1}
-    args |= {"prefill_replicas": 1} if options.disaggregated else {"min_replicas": 2}
+    args |= (
+        {"prefill_replicas": 1} if options.disaggregated else {"min_replicas": options.generators}
+    )
     pools = ["Generator", "Prefill"] if options.disaggregated else ["Generator"]
     if ranks > 1:
         pools.append("rank")
     victims = [*pools, "node", "Tokenizer", "Detokenizer"]
-    with cluster(workers=2, gpus=ranks) as nodes:
+    with cluster(workers=2, gpus=ranks * -(-options.generators // 2)) as nodes:
         nodes.deploy(**args)
         until(nodes.settled)
         with Traffic(nodes.url, STREAMS, chaos_request) as traffic:

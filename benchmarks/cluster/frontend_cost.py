@@ -12,6 +12,8 @@ autoscaling: how many ingresses and proxies run as the load rises and falls, wit
 """
 
 import math
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 from benchmarks.common.arguments import run_parts
@@ -59,11 +61,16 @@ def autoscaling() -> None:
     """The head has room for one of each stage, so a second ingress needs a new node."""
     with timer_cluster(4, head_places=4, upscale_delay_s=3, downscale_delay_s=10) as nodes:
         front = FrontEnd(nodes.url, nodes.process)
-        print("| streams | tokens/s | first ingress's CPU | ingresses | proxies |")
-        for streams, seconds in (32, 5), (768, 30), (32, 50):
-            found = front.measure(Load(streams, 20, _ANSWER), seconds)
-            counts = f"{len(nodes.replicas('Ingress'))} | {len(nodes.titled(STAGES['Proxy']))}"
-            print(f"| {streams} | {found.tokens:.0f} | {found.cpu[1]:.0%} | {counts} |", flush=True)
+        start, counts = time.monotonic(), None
+        with ThreadPoolExecutor(1) as pool:
+            for streams, seconds in (32, 3), (768, 30), (32, 60):
+                load = pool.submit(front.measure, Load(streams, 20, _ANSWER), seconds)
+                while not wait([load], timeout=2).done:
+                    now = len(nodes.replicas("Ingress")), len(nodes.titled(STAGES["Proxy"]))
+                    if counts != (counts := now):
+                        at = f"{time.monotonic() - start:.0f} s, {streams} streams"
+                        print(f"{at}: {now[0]} ingresses, {now[1]} proxies", flush=True)
+                load.result()  # raises if a request failed
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """Measures the prefix cache hit rate of cache-aware and of round-robin routing.
 
-python -m benchmarks.cluster.routing
+python -m benchmarks.cluster.routing [--generators 2] [--policies cache_aware round_robin]
 
-Multi-turn chats go through two ingresses to two generators.
+Multi-turn chats go through two ingresses to the generators.
 """
 
 import random
@@ -18,7 +18,7 @@ from tests.support.cluster import cluster
 from tests.support.streams import Answer
 from tests.support.waiting import until
 
-_CHATS, _AT_ONCE, _TURNS = 24, 8, 5
+_AT_ONCE, _MIN_CHATS, _TURNS = 4, 24, 5  # the first is for each generator
 _SYSTEM = "You are a careful assistant who explains each step in plain words. " * 6
 _WORDS = "river stone market engine garden letter window silver winter bridge forest signal".split()  # noqa: SIM905
 
@@ -51,13 +51,19 @@ def reused(chats: list[list[Answer]]) -> float:
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--model", default=Settings().model)
-    args = {"model": parser.parse_args().model, "threads": 1, "min_replicas": 2}
-    with cluster(workers=2) as nodes, ThreadPoolExecutor(_AT_ONCE) as pool:
-        for policy in ("cache_aware", "round_robin"):
+    parser.add_argument("--generators", type=int, default=2)
+    parser.add_argument("--policies", nargs="+", default=["cache_aware", "round_robin"])
+    options = parser.parse_args()
+    at_once = _AT_ONCE * options.generators
+    seeds = range(max(_MIN_CHATS, at_once))
+    args = {"model": options.model, "threads": 1, "min_replicas": options.generators}
+    args |= {"num_blocks": 2048}
+    with cluster(2, gpus=-(-options.generators // 2)) as nodes, ThreadPoolExecutor(at_once) as pool:
+        for policy in options.policies:
             nodes.deploy(**args, ingress_replicas=2, routing_policy=policy)
             until(nodes.settled)
             start = time.monotonic()
-            chats = list(pool.map(lambda seed: chat(nodes.url, seed, _TURNS, {}), range(_CHATS)))
+            chats = list(pool.map(lambda seed: chat(nodes.url, seed, _TURNS, {}), seeds))
             seconds = time.monotonic() - start
             first = statistics.mean(a.arrivals[0] - a.sent for each in chats for a in each[1:])
             split = [stats.admitted for stats in nodes.stats().values()]

@@ -30,7 +30,7 @@ from tests.support.waiting import until
 
 GPU_TOKENS, GPU_STREAMS = 10_000, 128  # assumed of a busy GPU: tokens a second, and streams
 _STEP_SECONDS = GPU_STREAMS / GPU_TOKENS
-# With this variable at N, a timer sends each interval's tokens in N messages, as N generators would.
+# With this variable at N, a timer sends each interval's tokens in N messages, like N generators.
 SPLIT_VARIABLE = "OCTAVO_TIMER_SPLIT"
 _WORD_IDS = range(300, 20_000)
 

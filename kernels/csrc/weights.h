@@ -133,31 +133,39 @@ struct Fp8Codes {
 };
 constexpr Fp8Codes kFp8Codes;
 
+// It fills a group of inputs at a time, whose part of the tile stays in L1.
 template <Format F>
 void pack_tile(const Pack& a, int index) {
   using S = Step<F>;
   const Weight& weight = a.weight;
   const int inputs = weight.inputs, tile = a.expert * tiles_of(weight) + index;
-  const int groups = scale_groups(weight), size = weight.grouped ? kGroup : inputs;
+  const int groups = scale_groups(weight);
   uint8_t* const out = tile_of<F>(weight, tile);
   memset(out, F == Format::fp8 ? kStoredZero : 0, tile_of<F>(weight, tile + 1) - out);
-  for (int place = 0; place < kTile; ++place) {
-    const int half = place / kLanes, lane = place % kLanes;
-    const int output = output_at(weight, index, half, lane);
-    if (output < 0) continue;  // its scales and bias stay zero
-    if (weight.bias) weight.bias[tile * kTile + place] = a.bias[output];
-    const uint8_t* const row = a.source + size_t(output) * inputs * S::kElement;
-    for (int group = 0; group < groups; ++group) {
-      const int begin = group * size, end = min(inputs, begin + size);
-      const int doublings = F == Format::fp8 ? Fp8Codes::doublings(row + begin, end - begin) : 0;
-      if constexpr (S::kBytes)
-        scales_of(weight, tile, group)[place] = a.scales[size_t(output) * groups + group] /
-                                                (F == Format::fp8 ? kFp8One << doublings : 1);
+  int doublings[kTile] = {};
+  for (int group = 0, begin = 0; begin < inputs; ++group, begin += kGroup) {
+    const int end = min(inputs, begin + kGroup);
+    for (int place = 0; place < kTile; ++place) {
+      const int half = place / kLanes, lane = place % kLanes;
+      const int output = output_at(weight, index, half, lane);
+      if (output < 0) continue;  // its scales and bias stay zero
+      if (weight.bias) weight.bias[tile * kTile + place] = a.bias[output];
+      const uint8_t* const row = a.source + size_t(output) * inputs * S::kElement;
+      if (S::kBytes && group < groups) {
+        if constexpr (F == Format::fp8)
+          doublings[place] =
+              Fp8Codes::doublings(row + begin, weight.grouped ? end - begin : inputs);
+        scales_of(weight, tile, group)[place] =
+            a.scales[size_t(output) * groups + group] /
+            (F == Format::fp8 ? kFp8One << doublings[place] : 1);
+      }
+      const uint8_t* const stored = kFp8Codes.stored[doublings[place]];
       for (int first = 0; first < S::kInputs; ++first) {
         uint8_t* to = out + begin / S::kInputs * S::kSize + S::offset(half, lane, first);
-        for (int input = begin + first; input < end; input += S::kInputs, to += S::kSize) {
+        _Pragma("GCC unroll 4") for (int input = begin + first; input < end;
+                                     input += S::kInputs, to += S::kSize) {
           if constexpr (F == Format::fp8)
-            *to = kFp8Codes.stored[doublings][row[input]];
+            *to = stored[row[input]];
           else
             memcpy(to, row + input * S::kElement, S::kElement);
         }

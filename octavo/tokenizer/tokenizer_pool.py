@@ -2,7 +2,8 @@
 
 The pool is three `ThreadPoolExecutor`s, chosen by the size of the prompt. With a single executor, a
 few prompts of megabytes would hold every thread for seconds, and raise the TTFT of all others.
-Medium and large prompts get only one thread each, since tokenizing them takes much memory.
+Medium and large prompts get only one thread each, since tokenizing them takes much memory. A tiny
+prompt needs no thread: tokenizing it takes less time than waking one.
 """
 
 import asyncio
@@ -15,7 +16,7 @@ from octavo.tokenizer.grammar.workers import GrammarWorkers
 from octavo.tokenizer.tokenizer import PromptTokenizer
 from octavo.tokenizer.types import Conversation, Encoded, EncodeJob, Prompt
 
-_MAX_SMALL, _MAX_MEDIUM = 256 << 10, 1536 << 10  # in characters or token ids
+_MAX_TINY, _MAX_SMALL, _MAX_MEDIUM = 1 << 10, 256 << 10, 1536 << 10  # in characters or token ids
 _MESSAGE_OVERHEAD = 32  # about as many characters as a template writes around a message
 
 
@@ -36,6 +37,9 @@ class TokenizerPool:
         batches = list(_batches(jobs))
         try:
             for size, batch in batches:
+                if len(jobs) == 1 and size <= _MAX_TINY and not jobs[0].bad_words:
+                    prompts.append(self._tokenizer(jobs[0]))
+                    continue
                 # A request of many batches leaves the small prompts' threads alone.
                 executor = self._executor(size if len(batches) == 1 else max(size, _MAX_MEDIUM))
                 lazily_encoded = map(self._tokenizer, batch)  # the work happens in `list`
@@ -92,4 +96,4 @@ def _size(prompt: Prompt) -> int:
         len(m["content"]) + _MESSAGE_OVERHEAD if len(m) == 2 else len(str(m))
         for m in prompt.messages
     )
-    return sum(sizes) + len(str(prompt.tools))
+    return sum(sizes) + len(str(prompt.tools)) + len(str(prompt.variables))

@@ -5,6 +5,7 @@ damaged is computed again.
 """
 
 import logging
+import mmap
 from collections.abc import Callable
 from pathlib import Path
 
@@ -45,14 +46,15 @@ class WeightCache:
 
 def _read(path: Path, shape: torch.Size, dtype: torch.dtype) -> Matrix | None:
     scale_bytes = torch.float32.itemsize * shape[0]
-    data = torch.empty(scale_bytes + shape.numel(), dtype=torch.uint8)
+    size = scale_bytes + shape.numel()
     try:
-        with path.open("rb") as file:
-            file.readinto(buffer := data.numpy().data)
-            if file.read(_CHECKSUM_BYTES + 1) != xxhash.xxh3_64_digest(buffer):
-                return None
-    except OSError:
+        with path.open("rb") as file:  # mapped, which spares a copy into fresh pages
+            mapped = mmap.mmap(file.fileno(), size + _CHECKSUM_BYTES, access=mmap.ACCESS_COPY)
+    except (OSError, ValueError):  # the second is for a file that is too short
         return None
+    if mapped[size:] != xxhash.xxh3_64_digest(memoryview(mapped)[:size]):
+        return None
+    data = torch.frombuffer(mapped, dtype=torch.uint8, count=size)
     values, scales = data[scale_bytes:], data[:scale_bytes]
     return Matrix(values.view(dtype).view(shape), scales.view(torch.float32))
 
