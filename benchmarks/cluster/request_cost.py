@@ -18,8 +18,6 @@ from benchmarks.common.arguments import make_parser
 from benchmarks.common.frontend_load import STAGES, FrontEnd, Load
 from benchmarks.common.servers import OCTAVO, serving
 
-_SHAPE = {"model_type": "llama", "vocab_size": 49152, "num_hidden_layers": 1}
-_SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1}
 _LOADS = Load(1, 50, 4), Load(8, 50, 4), Load(8, 1000, 4)
 _TURNS, _SECONDS = 3, 4
 
@@ -29,7 +27,7 @@ def main() -> None:
     parser.add_argument("other", type=Path, help="a checkout with its own .venv")
     commands = OCTAVO, [str(parser.parse_args().other / ".venv/bin/octavo"), "serve"]
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        random_model.save(folder, _SHAPE | _SIZES)
+        random_model.save(folder, random_model.TINY_SHAPE)
         flags = folder, "--threads", "1", "--disable-speculation"
         servers = [stack.enter_context(serving([*command, *flags])) for command in commands]
         fronts = [FrontEnd(url, psutil.Process(pid)) for url, pid in servers]

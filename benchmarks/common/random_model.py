@@ -42,6 +42,16 @@ SHAPES["Qwen3.5-0.8B"] = {
     },
 }
 
+# One narrow layer, for measurements in which the model should cost next to nothing.
+TINY_SHAPE: dict[str, Any] = {
+    "model_type": "llama",
+    "vocab_size": 49152,
+    "num_hidden_layers": 1,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_attention_heads": 1,
+}
+
 
 def save(folder: str, shape: dict[str, Any]) -> None:
     """Saves a random model of that shape, with a tokenizer that has text for every id.
