@@ -25,7 +25,7 @@ class NodeCache:
 
     def __init__(self, limit_gib: float) -> None:
         home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-        self._root, self._limit = Path(home, "octavo"), int(limit_gib * 2**30)
+        self._root, self._limit = Path(home, "octavo"), limit_gib * 2**30
 
     def entry(self, kind: str, key: object, size: int) -> Path | None:
         """Returns the folder for a key, after making room for it to grow to `size` bytes.

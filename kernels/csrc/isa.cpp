@@ -2,6 +2,7 @@
 // names.
 #include "attention.h"
 #include "gemm.h"
+#include "low_bit_gemm.h"
 #include "moe.h"
 #include "quantize.h"
 #include "recurrent.h"
@@ -15,7 +16,9 @@ const octavo::Kernels octavo::OCTAVO_ISA = {
     kLanes,
     kQuantize,
     kPack,
+    kLowBitPack,
     kEmbed,
+    kLowBitEmbed,
     kGather,
     kRmsNorm,
     kScale,
@@ -23,6 +26,8 @@ const octavo::Kernels octavo::OCTAVO_ISA = {
     kNormAndGate,
     kGemmInput,
     kGemm,
+    kLowBitInput,
+    kLowBitGemm,
     kMoeTopK,
     kMoeSort,
     kMoeSum,

@@ -65,7 +65,7 @@ struct Program {
         kernel.commits,
     });
     if constexpr (std::is_same_v<Args, Linear>)
-      if (&kernel == &executor.kernels.gemm && !args.routing.experts)
+      if (kernel.commits && !args.routing.experts)  // a GEMM, not the copy of its input
         stages.back().stream = args.weight.data, stages.back().stream_bytes = args.weight.bytes;
   }
 };
@@ -103,6 +103,7 @@ void bind_op(nb::class_<Program>& program, const char* name, Kernel<Args> Kernel
 
 NB_MODULE(_native, module) {
   using Bytes = uint8_t*;
+  using Halves = uint16_t*;
   using Floats = float*;
   using Ints = int32_t*;
 
@@ -140,8 +141,9 @@ NB_MODULE(_native, module) {
 
   bind_struct<Rows, Floats, int, int, Ints>(module, "Rows");
   bind_struct<Columns, Floats, int, int, int, int, Ints>(module, "Columns");
-  bind_struct<Weight, Format, Bytes, size_t, Floats, Floats, int, int, Gate, bool>(module,
-                                                                                   "Weight");
+  bind_struct<LowBit, int, int, bool, Bytes, Ints>(module, "LowBit");
+  bind_struct<Weight, Format, Bytes, size_t, Floats, Floats, int, int, Gate, bool, LowBit>(
+      module, "Weight");
   bind_struct<Routing, int, int, Ints, Floats, Ints, Ints>(module, "Routing");
   bind_struct<Cache, CacheFormat, Bytes, size_t, int, int, int, int, float, float>(module, "Cache");
   bind_struct<Batch, Ints, Ints, Ints, Ints, Ints, Ints, Ints, Ints>(module, "Batch");
@@ -156,8 +158,12 @@ NB_MODULE(_native, module) {
   program.def(
       "run", [](Program& self) { self.executor.pool.run(self.stages); },
       nb::call_guard<nb::gil_scoped_release>());
-  bind_op<Format, Format, Bytes, Bytes, Floats, int, int>(program, "quantize", &Kernels::quantize);
-  bind_op<Weight, int, Bytes, Floats, Floats>(program, "pack", &Kernels::pack);
+  bind_op<Format, Format, Bytes, Bytes, Floats, int, int, int, int>(program, "quantize",
+                                                                    &Kernels::quantize);
+  bind_op<Weight, int, Bytes, Floats, Floats, Halves, Halves>(program, "pack", &Kernels::pack);
+  bind_op<Weight, int, Bytes, Floats, Floats, Halves, Halves>(program, "low_bit_pack",
+                                                              &Kernels::low_bit_pack);
+  bind_op<Rows, Weight, Ints, Ints>(program, "low_bit_embed", &Kernels::low_bit_embed);
   bind_op<Rows, Weight, Ints, Ints>(program, "embed", &Kernels::embed);
   bind_op<Rows, Rows, Ints>(program, "gather", &Kernels::gather);
   bind_op<Rows, Rows, Floats, Floats, float, float>(program, "rms_norm", &Kernels::rms_norm);
@@ -167,6 +173,10 @@ NB_MODULE(_native, module) {
                                                           &Kernels::norm_and_gate);
   bind_op<Rows, Rows, Weight, uint32_t*, Routing, int>(program, "gemm_input", &Kernels::gemm_input);
   bind_op<Rows, Rows, Weight, uint32_t*, Routing, int>(program, "gemm", &Kernels::gemm);
+  bind_op<Rows, Rows, Weight, uint32_t*, Routing, int>(program, "low_bit_gemm_input",
+                                                       &Kernels::low_bit_gemm_input);
+  bind_op<Rows, Rows, Weight, uint32_t*, Routing, int>(program, "low_bit_gemm",
+                                                       &Kernels::low_bit_gemm);
   bind_op<Routing, Rows, bool, bool, Floats, Floats, int, int, float>(program, "moe_top_k",
                                                                       &Kernels::moe_top_k);
   bind_op<Routing, Rows, bool, bool, Floats, Floats, int, int, float>(program, "moe_sort",

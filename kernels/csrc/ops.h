@@ -37,6 +37,14 @@ struct Columns {
   const int32_t* count;
 };
 
+// What a matrix of low-bit codes adds to its Weight. low_bit.h describes its layout.
+struct LowBit {
+  int bits, group;  // 0 bits for any other matrix
+  bool has_offsets;
+  const uint8_t* table;  // each code's level plus 128, or null if the codes are integers
+  const int32_t* order;  // [expert][padded inputs] the input that each column multiplies, or null
+};
+
 // One matrix of outputs × inputs, or one for each expert, in the layout that weights.h describes.
 struct Weight {
   Format format;
@@ -47,6 +55,7 @@ struct Weight {
   int outputs, inputs;
   Gate gate;     // how the first half of the outputs gates the second half
   bool grouped;  // each output has a scale for each group of inputs
+  LowBit low_bit;
 };
 
 // The experts that an MoE router chose. The (token, expert) pairs are numbered token × top_k +
@@ -90,6 +99,7 @@ struct Quantize {
   uint8_t* codes;
   float* scales;
   int outputs, inputs;
+  int bits, group;  // for low-bit codes; else 0
 };
 
 struct Pack {
@@ -97,6 +107,7 @@ struct Pack {
   int expert;
   const uint8_t* source;  // row-major
   const float *scales, *bias;
+  const uint16_t *group_scales, *group_offsets;  // of a low-bit matrix, in float16
 };
 
 struct Embed {
@@ -254,14 +265,14 @@ struct Kernels {
   const char* name;
   int lanes;
   Kernel<Quantize> quantize;
-  Kernel<Pack> pack;
-  Kernel<Embed> embed;
+  Kernel<Pack> pack, low_bit_pack;
+  Kernel<Embed> embed, low_bit_embed;
   Kernel<Gather> gather;
   Kernel<RmsNorm> rms_norm;
   Kernel<Scale> scale;
   Kernel<AddAndGate> add_and_gate;
   Kernel<NormAndGate> norm_and_gate;
-  Kernel<Linear> gemm_input, gemm;
+  Kernel<Linear> gemm_input, gemm, low_bit_gemm_input, low_bit_gemm;
   Kernel<MoeRoute> moe_top_k, moe_sort;
   Kernel<MoeSum> moe_sum;
   Kernel<RopeCosSin> rope_cos_sin;

@@ -1,12 +1,14 @@
-// Quantises a weight to FP8 (E4M3) or int8, with one scale for each row (per-channel).
+// Quantises a weight to FP8 (E4M3) or int8, with one scale for each row (per-channel), or to
+// low-bit integer codes with a scale for each group of inputs.
 //
 // Layout: the source and the result are both row-major. weights.h packs the result for the GEMM.
 //
 // An int8 scale comes from the row's largest magnitude. An FP8 scale is the one with the least
 // squared error among 16 within a factor of two, since each places FP8's uneven grid differently
-// over the row.
+// over the row. octavo_kernels/low_bit.py defines the search for a group's scale.
 //
-// Order of summation: a row's squared errors are summed lane by lane, then by simd.h's sum_lanes.
+// Order of summation: a row's or a group's squared errors are summed lane by lane, then by simd.h's
+// sum_lanes.
 #pragma once
 
 #include "weights.h"
@@ -47,6 +49,35 @@ OCTAVO_INLINE Ints fp8_codes(Floats x) {
   return code | (((Ints)x >> 24) & 0x80);
 }
 
+// Rounds `count` floats to codes of so many bits, and returns their scale.
+inline float quantize_group(const float* x, int count, int bits, int8_t* out) {
+  using Bytes = int8_t __attribute__((vector_size(kLanes)));
+  const float lowest = -(1 << (bits - 1)), largest = max_abs(x, count);
+  int peak = 0;
+  while (peak + 1 < count && __builtin_fabsf(x[peak]) != largest) ++peak;
+  const float factor = largest > 1e-30f ? lowest / x[peak] : 0;
+  auto codes_at = [&](int i, float stretch) {
+    return round_to_ints(
+        max(splat(lowest), min(splat(-lowest - 1), load(x + i) * (factor * stretch))));
+  };
+  float best_stretch = 1, best_scale = 0, best_gain = -1;
+  for (int step = -5; step <= 6; ++step) {
+    const float stretch = 1 + step / 40.f;
+    Floats products = {}, squares = {};
+    for (int i = 0; i < count; i += kLanes) {
+      const Floats codes = to_floats(codes_at(i, stretch));
+      products = fma(codes, load(x + i), products), squares = fma(codes, codes, squares);
+    }
+    const float product = sum_lanes(products), scale = product / max(sum_lanes(squares), 1.f);
+    const bool better = scale * product > best_gain;
+    best_stretch = better ? stretch : best_stretch, best_scale = better ? scale : best_scale;
+    best_gain = max(scale * product, best_gain);
+  }
+  for (int i = 0; i < count; i += kLanes)
+    store(out + i, __builtin_convertvector(codes_at(i, best_stretch), Bytes));
+  return best_scale;
+}
+
 template <Format From>
 void quantize_row(const Quantize& a, int output, float* row) {
   using Bytes = uint8_t __attribute__((vector_size(kLanes)));
@@ -58,6 +89,13 @@ void quantize_row(const Quantize& a, int output, float* row) {
   for (int i = 0; i < count; i += kLanes) {
     store(row + i, Step<From>::floats(bytes + i * element));
     nan_check += load(row + i) * 0;
+  }
+  if (a.bits) {
+    float* scale = a.scales + size_t(output) * ceil_div(a.inputs, a.group);
+    for (int i = 0; i < a.inputs; i += a.group)
+      *scale++ = quantize_group(row + i, min(a.group, count - i), a.bits, (int8_t*)bytes + i) +
+                 sum_lanes(nan_check);
+    return void(memcpy(a.codes + size_t(output) * a.inputs, bytes, a.inputs));
   }
   const bool fp8 = a.to == Format::fp8;
   const float largest = max(max_abs(row, count), 1e-20f);

@@ -248,6 +248,81 @@ OCTAVO_INLINE void widen_fp8(Ushorts codes, Ints& low, Ints& high) {
 
 #endif
 
+// Replaces each byte, which is below 16, by that entry of a table that repeats every 16 bytes.
+OCTAVO_INLINE Uints look_up_bytes(Uints table, Uints indexes) {
+#if defined(OCTAVO_AVX512)
+  return (Uints)_mm512_shuffle_epi8((__m512i)table, (__m512i)indexes);
+#elif defined(OCTAVO_AVX2)
+  return (Uints)_mm256_shuffle_epi8((__m256i)table, (__m256i)indexes);
+#else
+  using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
+  Bytes bytes = (Bytes)indexes;
+  for (int i = 0; i < 4 * kLanes; ++i) bytes[i] = ((Bytes)table)[bytes[i]];
+  return (Uints)bytes;
+#endif
+}
+
+// How many rows `add_quads` should be given at once, to hide its instructions' latency.
+#if defined(OCTAVO_VNNI)
+constexpr int kQuadRows = 4;
+#else
+constexpr int kQuadRows = 1;
+#endif
+
+// Dot products of bytes, for M rows of x that are `stride` bytes apart. For each of `Steps` steps,
+// it multiplies four signed bytes of a row by the four unsigned bytes in each lane of w[2 × step +
+// half], and adds the products to that row's sums[half]. No unsigned byte is above `Max`, and no
+// signed one is -128.
+template <int Max, int Steps, int M>
+OCTAVO_INLINE void add_quads(Ints (&sums)[M][2], const int8_t* x, int stride, const Uints* w) {
+  auto quad = [=](int step, int row = 0) {
+    return load<int32_t>(x + row * stride + 4 * step) + Ints{};
+  };
+#if defined(OCTAVO_VNNI)
+  OCTAVO_UNROLL
+  for (int step = 0; step < Steps; ++step) {
+    OCTAVO_UNROLL
+    for (int row = 0; row < M; ++row) {
+      Ints s = sums[row][0], t = sums[row][1];
+      asm volatile("vpdpbusd %2, %3, %0; vpdpbusd %2, %4, %1"
+                   : "+&v"(s), "+&v"(t)
+                   : "v"(quad(step, row)), "v"(w[2 * step]), "v"(w[2 * step + 1]));
+      sums[row][0] = s, sums[row][1] = t;
+    }
+  }
+#else
+  static_assert(M == 1);
+  Ints &s = sums[0][0], &t = sums[0][1];
+#if defined(OCTAVO_AVX512) || defined(OCTAVO_AVX2)
+  // Small weights can be summed in int16 for some steps.
+  if constexpr (constexpr int fit = 32767 / (2 * Max * 127); fit > 0) {
+    const Ints ones = 0x10001 + Ints{};
+    Shorts partial[2] = {};
+    OCTAVO_UNROLL
+    for (int step = 0; step < Steps; ++step) {
+      for (int half = 0; half < 2; ++half) {
+        Shorts products;
+        asm("vpmaddubsw %2, %1, %0" : "=v"(products) : "v"(w[2 * step + half]), "v"(quad(step)));
+        partial[half] += products;
+        asm("" : "+v"(partial[half]));  // or gcc holds every product until the end, and spills
+      }
+      if ((step + 1) % fit && step + 1 < Steps) continue;
+      add_pairs(s, t, ones, (Ints)partial[0], (Ints)partial[1]);
+      partial[0] = partial[1] = Shorts{};
+    }
+    return;
+  }
+#endif
+  OCTAVO_UNROLL
+  for (int step = 0; step < Steps; ++step) {
+    const Ushorts both = (Ushorts)quad(step), a = (Ushorts)w[2 * step],
+                  b = (Ushorts)w[2 * step + 1];
+    add_pairs(s, t, (Ints)((Shorts)(both << 8) >> 8), (Ints)(a & 255), (Ints)(b & 255));
+    add_pairs(s, t, (Ints)((Shorts)both >> 8), (Ints)(a >> 8), (Ints)(b >> 8));
+  }
+#endif
+}
+
 // stored_fp8 is the byte that widen_fp8 turns into ±(8 + mantissa) << exponent, and kFp8One is the
 // int16 that an FP8 value of 1 becomes.
 //

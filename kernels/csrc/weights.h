@@ -181,10 +181,15 @@ constexpr Kernel<Pack> kPack = {
     },
 };
 
-// Copies one token's row of the table. An id of -1 - i means sampled[i], or 0 if that is negative.
+// The token of one row. An id of -1 - i means sampled[i], or 0 if that is negative.
+inline int token_of(const Embed& a, int row) {
+  return a.ids[row] >= 0 ? a.ids[row] : max(a.sampled[-1 - a.ids[row]], 0);
+}
+
+// Copies one token's row of the table.
 template <Format F>
 void embed_row(const Embed& a, int row) {
-  const int id = a.ids[row] >= 0 ? a.ids[row] : max(a.sampled[-1 - a.ids[row]], 0);
+  const int id = token_of(a, row);
   const int half = id % kTile / kLanes, lane = id % kLanes;
   const uint8_t* step = tile_of<F>(a.table, id / kTile);
   float* const out = row_of(a.out, row);

@@ -9,11 +9,15 @@ from torch import Tensor
 
 from octavo_kernels import _native
 from octavo_kernels.layer_params import ConvParams, DeltaRuleParams, MambaParams, RouterParams
+from octavo_kernels.low_bit import HalfScales, input_orders
 from octavo_kernels.memory import lazy_zeros
 from octavo_kernels.ops import (
+    CODE_BITS,
+    CODE_GROUPS,
     FP8,
     Batch,
     CacheShape,
+    Coding,
     Columns,
     Gate,
     Layout,
@@ -43,8 +47,19 @@ _CACHE_FORMATS = {  # by the bytes of an element
 _GATES = [_native.Gate[gate.name.lower()] for gate in Gate]
 _DENSE = _native.Routing(0, 0, 0, 0, 0, 0)  # the routing of a layer that has no experts
 _NO_COLUMNS, _NO_BATCH = _native.Columns(*[0] * 6), _native.Batch(*[0] * 8)
+_NOT_LOW_BIT = _native.LowBit(0, 0, False, 0, 0)
 _ARENA_BYTES = 256 << 20
 _ALIGNMENT = 64  # a cache line
+
+
+@dataclass(frozen=True)
+class LowBit:
+    """What a weight in the layout of kernels/csrc/low_bit.h has besides."""
+
+    coding: Coding
+    has_offsets: bool
+    table: Tensor | None
+    order: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -59,6 +74,11 @@ class Weight:
     inputs: int
     gated: Gate
     grouped: bool
+    low_bit: LowBit | None = None
+
+    def kernel(self, name: str) -> str:
+        """Returns the name of the kernel that does `name` for this kind of weight."""
+        return f"low_bit_{name}" if self.low_bit else name
 
 
 @dataclass(frozen=True)
@@ -155,15 +175,20 @@ class CpuOps(Ops[Weight, Cache]):
         padded[: len(values)] = values
         return padded
 
-    def quantize(self, values: Tensor, dtype: torch.dtype) -> Matrix:
-        codes, scales = torch.empty(values.shape, dtype=dtype), torch.empty(len(values))
-        formats = _FORMATS[values.dtype], _FORMATS[dtype]
-        self._call("quantize", *formats, values.contiguous(), codes, scales, *values.shape)
-        return Matrix(codes, scales)
+    def quantize(self, values: Tensor, target: torch.dtype | Coding) -> Matrix:
+        coding, dtype = (target, torch.int8) if isinstance(target, Coding) else (None, target)
+        groups = [ceil_div(values.shape[1], coding.group)] if coding else []
+        codes, scales = torch.empty(values.shape, dtype=dtype), torch.empty(len(values), *groups)
+        formats, sizes = (_FORMATS[values.dtype], _FORMATS[dtype]), coding[:2] if coding else (0, 0)
+        self._call("quantize", *formats, values.contiguous(), codes, scales, *values.shape, *sizes)
+        return Matrix(codes, scales, coding)
 
     def weight(
         self, matrices: Sequence[Matrix], bias: Tensor | None = None, gated: Gate = Gate.NONE
     ) -> Weight:
+        _require(len(set(map(_layout_of, matrices))) == 1, "experts are alike")
+        if coding := matrices[0].coding:
+            return self._low_bit_weight(matrices, coding, bias, gated)
         values, scales = matrices[0].values, matrices[0].scales
         outputs, inputs = values.shape
         padded_outputs = len(matrices) * round_up(outputs, 2 * self._executor.lanes)
@@ -183,10 +208,9 @@ class CpuOps(Ops[Weight, Cache]):
         )
         biases = None if bias is None else bias.float().expand(len(matrices), outputs)
         for expert, matrix in enumerate(matrices):
-            _require(_layout_of(matrix) == _layout_of(matrices[0]), "experts are alike")
             scales = None if matrix.scales is None else matrix.scales.contiguous()
             own_bias = None if biases is None else biases[expert].contiguous()
-            self._call("pack", weight, expert, matrix.values.contiguous(), scales, own_bias)
+            self._call("pack", weight, expert, matrix.values.contiguous(), scales, own_bias, 0, 0)
         return weight
 
     def cache_dtype(self, shape: CacheShape) -> str:
@@ -208,7 +232,8 @@ class CpuOps(Ops[Weight, Cache]):
 
     def embed(self, out: Rows, table: Weight, ids: Tensor, sampled: Tensor) -> None:
         _require(out.width == table.inputs, "an embedding is as wide as its table")
-        self._call("embed", out, table, ids, sampled)
+        _require(not table.low_bit or table.low_bit.order is None, "a table's inputs are in order")
+        self._call(table.kernel("embed"), out, table, ids, sampled)
 
     def gather(self, out: Rows, x: Rows, index: Tensor) -> None:
         _require(out.width == x.width, "gathered rows keep their width")
@@ -255,7 +280,7 @@ class CpuOps(Ops[Weight, Cache]):
         if size > len(self._staged):
             self._staged = lazy_zeros(size)
         pairs_per_row = out.repeat // x.repeat
-        for kernel in ("gemm_input", "gemm"):
+        for kernel in map(weight.kernel, ("gemm_input", "gemm")):
             self._call(kernel, out, x, weight, self._staged, routing or _DENSE, pairs_per_row)
 
     def moe_route(self, routing: Routing, logits: Rows, router: RouterParams) -> None:
@@ -358,6 +383,36 @@ class CpuOps(Ops[Weight, Cache]):
         else:
             rows.edit(call)
 
+    def _low_bit_weight(
+        self, matrices: Sequence[Matrix], coding: Coding, bias: Tensor | None, gated: Gate
+    ) -> Weight:
+        first, (bits, group, levels) = matrices[0], coding
+        outputs, inputs = first.values.shape
+        shapes = {each.shape for each in (first.scales, first.offsets) if each is not None}
+        _require(bits in CODE_BITS and group in CODE_GROUPS, "the kernels have this coding")
+        _require(first.values.dtype == torch.int8 and not inputs % CODE_GROUPS[0], "whole units")
+        _require(shapes == {(outputs, ceil_div(inputs, group))}, "a scale for each group")
+        _require(not levels or (len(levels), bits, first.offsets) == (16, 4, None), "a plain table")
+        rows = len(matrices) * round_up(outputs, 2 * self._executor.lanes)
+        padded, has_offsets = round_up(inputs, _native.PADDING), first.offsets is not None
+        row_bytes = ceil_div(padded, group) * (group * bits // 8 + (4 if has_offsets else 2))
+        table, level_size = _byte_table(levels) if levels else (None, 1.0)
+        low_bit = LowBit(coding, has_offsets, table, input_orders(matrices, padded))
+        memory = self._arena.take(rows * row_bytes), self._floats(rows)
+        own_bias = None if bias is None else self._floats(rows)
+        weight = Weight(*memory, own_bias, torch.int8, outputs, inputs, gated, False, low_bit)
+        biases = None if bias is None else bias.float().expand(len(matrices), outputs)
+        for expert, matrix in enumerate(matrices):
+            row_scales, *halves = HalfScales.of(matrix)
+            vectors = (
+                row_scales * level_size,
+                None if biases is None else biases[expert].contiguous(),
+            )
+            self._call(
+                "low_bit_pack", weight, expert, matrix.values.contiguous(), *vectors, *halves
+            )
+        return weight
+
     def _floats(self, count: int) -> Tensor:
         return self._arena.take(4 * count).view(torch.float32)
 
@@ -381,9 +436,14 @@ def _lower(value: object) -> Any:
         case Columns(rows, start, size, groups, stride):
             first, view = rows.data[0, start:], (size, groups, stride, value.token_stride)
             return _native.Columns(first.data_ptr(), *view, rows.count.data_ptr())
-        case Weight(data, scales, bias, dtype, outputs, inputs, gated, grouped):
+        case LowBit(coding, has_offsets, table, order):
+            return _native.LowBit(
+                coding.bits, coding.group, has_offsets, *map(_lower, (table, order))
+            )
+        case Weight(data, scales, bias, dtype, outputs, inputs, gated, grouped, low_bit):
             memory = data.data_ptr(), len(data), _lower(scales), _lower(bias)
-            return _native.Weight(_FORMATS[dtype], *memory, outputs, inputs, _GATES[gated], grouped)
+            form = _GATES[gated], grouped, _lower(low_bit) if low_bit else _NOT_LOW_BIT
+            return _native.Weight(_FORMATS[dtype], *memory, outputs, inputs, *form)
         case Routing(experts, top_k, expert_ids, weights, sorted_pairs):
             lists = expert_ids, weights, sorted_pairs, sorted_pairs[len(expert_ids) :]
             return _native.Routing(experts, top_k, *map(_lower, lists))
@@ -402,7 +462,20 @@ def _lower(value: object) -> Any:
 
 def _layout_of(matrix: Matrix) -> tuple[object, ...]:
     scales = 0 if matrix.scales is None else matrix.scales.numel()
-    return matrix.values.shape, matrix.values.dtype, scales
+    offsets = None if matrix.offsets is None else matrix.offsets.shape
+    return matrix.values.shape, matrix.values.dtype, scales, matrix.coding, offsets
+
+
+def _byte_table(levels: tuple[float, ...]) -> tuple[Tensor, float]:
+    """Rounds a table's levels to bytes, 128 meaning zero. Returns those and the size of their step.
+
+    Of the steps that fit, it takes the most accurate. FP4's levels come out exact.
+    """
+    exact = torch.tensor(levels, dtype=torch.float64)
+    steps = exact.abs().max() / torch.arange(64, 127.25, 0.25)[:, None]
+    rounded = (exact / steps).round()
+    best = (rounded * steps - exact).norm(dim=1).argmin()
+    return (rounded[best] + 128).to(torch.uint8), float(steps[best])
 
 
 def _require(holds: bool, rule: str) -> None:

@@ -30,6 +30,7 @@ Integers = NDArray[np.integer]
 
 FP8 = torch.float8_e4m3fn
 GROUP = 128  # consecutive inputs of a linear layer that share a quantisation scale
+CODE_BITS, CODE_GROUPS = (4, 5, 6, 8), (16, 32, 64, GROUP)  # what a low-bit weight may have
 
 
 class KernelCheckError(RuntimeError):
@@ -146,12 +147,41 @@ class QueryScaling(NamedTuple):
     period: int
 
 
+class Coding(NamedTuple):
+    """The form of a low-bit weight: signed codes of so many bits, in groups that share a scale.
+
+    A weight is its code's level times its group's scale, plus the group's offset if there is one.
+    """
+
+    bits: int  # one of `CODE_BITS`
+    group: int  # consecutive inputs; one of `CODE_GROUPS`
+    table: tuple[float, ...] | None = (
+        None  # the levels of codes -8 to 7, if not the codes themselves
+    )
+
+
 @dataclass(frozen=True)
 class Matrix:
-    """A row-major weight, [outputs, inputs], before `Ops.weight` packs it."""
+    """A row-major weight, [outputs, inputs], before `Ops.weight` packs it.
+
+    With a `coding` it is a low-bit weight, whose values are int8 codes. Its inputs are then a
+    multiple of the smallest group.
+    """
 
     values: Tensor
-    scales: Tensor | None = None  # for int8 and FP8: [outputs], or for FP8 [outputs, groups]
+    # float32. For int8 and FP8: [outputs]. For FP8 in blocks, and for low-bit: [outputs, groups].
+    scales: Tensor | None = None
+    coding: Coding | None = None
+    offsets: Tensor | None = None  # of a low-bit weight with no table, shaped like its scales
+    order: Tensor | None = None  # of a low-bit weight: the input that each column multiplies
+
+    @property
+    def packed_bytes(self) -> int:
+        """The memory that it takes once it is packed, without padding."""
+        scales = sum(each.numel() for each in (self.scales, self.offsets) if each is not None)
+        if not self.coding:
+            return self.values.nbytes + 4 * scales
+        return self.values.numel() * self.coding.bits // 8 + 2 * scales + 4 * len(self.values)
 
 
 @dataclass(frozen=True)
@@ -309,8 +339,8 @@ class Ops(Protocol[WeightT, CacheT]):
     def vector(self, values: Tensor) -> Tensor:
         """Copies a 1-D parameter, such as an RMSNorm weight, into the form that the ops read."""
 
-    def quantize(self, values: Tensor, dtype: torch.dtype) -> Matrix:
-        """Quantises a weight to FP8 or int8. A row that is not finite gets a NaN scale."""
+    def quantize(self, values: Tensor, target: torch.dtype | Coding) -> Matrix:
+        """Quantises a weight to FP8, int8 or integer codes. What is not finite gets a NaN scale."""
 
     def weight(
         self, matrices: Sequence[Matrix], bias: Tensor | None = None, gated: Gate = Gate.NONE

@@ -6,18 +6,22 @@ torch adds hardly matters.
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from octavo_kernels import low_bit
 from octavo_kernels import reference_recurrent as recurrent
 from octavo_kernels.layer_params import ConvParams, DeltaRuleParams, MambaParams, RouterParams
 from octavo_kernels.ops import (
     FP8,
+    GROUP,
     Batch,
     CacheShape,
+    Coding,
     Columns,
     Gate,
     Layout,
@@ -39,24 +43,51 @@ _UINT32_MASK = 0xFFFFFFFF
 
 
 @dataclass(frozen=True)
+class LowBit:
+    """What a low-bit `Weight` has besides its codes and the scale of each output."""
+
+    coding: Coding
+    scales: Tensor  # float16, [experts, parts, outputs, groups]
+    offsets: Tensor | None  # likewise
+    table: Tensor | None  # float32: the coding's
+    order: Tensor | None  # int32, [experts, inputs]
+
+
+@dataclass(frozen=True)
 class Weight:
     """A padded weight. A gated one has two parts, the gate and the up projection.
 
     `outputs` is the size of one part, without its padding.
     """
 
-    values: Tensor  # [experts, parts, outputs, inputs]
+    values: Tensor  # [experts, parts, outputs, inputs], or rows of `low_bit.to_planes`
     scales: Tensor  # [experts, parts, outputs / scale_rows, groups or 1]
     bias: Tensor  # [experts, parts, outputs]
     outputs: int
     inputs: int
     gate: Gate
     has_bias: bool  # without one, `bias` is zeros
+    low_bit: LowBit | None = None
 
     @property
     def scale_rows(self) -> int:
         """How many outputs share a scale: 1, or the block size of block-quantised FP8."""
         return self.values.shape[2] // self.scales.shape[2]
+
+    def rows(self, expert: int, part: int, index: Tensor) -> Tensor:
+        """Dequantises some outputs of one matrix exactly, to float64."""
+        scales = self.scales[expert, part, index // self.scale_rows]
+        values = self.values[expert, part].view(torch.uint8)[index].view(self.values.dtype)
+        if not (form := self.low_bit):
+            return dequantize(values[:, : self.inputs], scales)
+        matrix = Matrix(
+            low_bit.from_planes(values, form.coding.bits, self.inputs),
+            form.scales[expert, part, index],
+            form.coding,
+            None if form.offsets is None else form.offsets[expert, part, index],
+            None if form.order is None else form.order[expert, : self.inputs],
+        )
+        return low_bit.dequantize(matrix, torch.float64) * scales
 
 
 @dataclass(frozen=True)
@@ -88,13 +119,16 @@ class ReferenceOps(Ops[Weight, Cache]):
     def vector(self, values: Tensor) -> Tensor:
         return values.to(self.device, torch.float32, copy=True)
 
-    def quantize(self, values: Tensor, dtype: torch.dtype) -> Matrix:
-        parts = [
-            quantize_rows(part.to(self.device).float(), dtype)
-            for part in values.split(self._rows_per_slice(values))
-        ]
-        codes = torch.cat([codes.view(torch.uint8) for codes, _ in parts]).view(dtype)
-        return Matrix(codes, torch.cat([scales for _, scales in parts]))
+    def quantize(self, values: Tensor, target: torch.dtype | Coding) -> Matrix:
+        slices = (
+            each.to(self.device).float() for each in values.split(self._rows_per_slice(values))
+        )
+        if isinstance(target, Coding):
+            parts, coding = [low_bit.quantize(each, target) for each in slices], target
+        else:
+            parts, coding = [quantize_rows(each, target) for each in slices], None
+        codes = torch.cat([codes.view(torch.uint8) for codes, _ in parts]).view(parts[0][0].dtype)
+        return Matrix(codes, torch.cat([scales for _, scales in parts]), coding)
 
     def weight(
         self, matrices: Sequence[Matrix], bias: Tensor | None = None, gated: Gate = Gate.NONE
@@ -102,10 +136,13 @@ class ReferenceOps(Ops[Weight, Cache]):
         first, parts, padding = matrices[0].values, 2 if gated else 1, self.layout.padding
         outputs, inputs = len(first) // parts, first.shape[1]
         shape = len(matrices), parts, round_up(outputs, padding)
-        values = self._zeros(first.dtype, *shape, round_up(inputs, padding))
-        for expert, matrix in zip(values, matrices, strict=True):
-            expert[:, :outputs, :inputs] = matrix.values.view(parts, outputs, inputs)
-        given = [torch.ones(len(first)) if m.scales is None else m.scales for m in matrices]
+        if matrices[0].coding:
+            values, given, form = self._pack_low_bit(matrices, shape)
+        else:
+            values, form = self._zeros(first.dtype, *shape, round_up(inputs, padding)), None
+            for expert, matrix in zip(values, matrices, strict=True):
+                expert[:, :outputs, :inputs] = matrix.values.view(parts, outputs, inputs)
+            given = [torch.ones(len(first)) if m.scales is None else m.scales for m in matrices]
         scales = torch.stack([s.to(self.device) for s in given]).view(*shape[:2], outputs, -1)
         # Block-quantised FP8 repeats each scale over `padding` outputs. One of each is kept.
         blocks = scales[:, :, ::padding]
@@ -117,7 +154,7 @@ class ReferenceOps(Ops[Weight, Cache]):
         biases = self._zeros(torch.float32, *shape)
         if bias is not None:
             biases[..., :outputs] = bias.view(-1, parts, outputs)
-        return Weight(values, scales, biases, outputs, inputs, Gate(gated), bias is not None)
+        return Weight(values, scales, biases, outputs, inputs, Gate(gated), bias is not None, form)
 
     def cache_dtype(self, shape: CacheShape) -> str:
         dtype = self._cache_dtype(shape)
@@ -137,10 +174,8 @@ class ReferenceOps(Ops[Weight, Cache]):
     def embed(self, out: Rows, table: Weight, ids: Tensor, sampled: Tensor) -> None:
         ids = _live(ids, out)
         ids = ids.where(ids >= 0, sampled[(-1 - ids).clamp(min=0)].clamp(min=0))
-        values = table.values[0, 0].view(torch.uint8)[ids].view(table.values.dtype)
         if len(ids):
-            scales = table.scales[0, 0, ids // table.scale_rows]
-            _write(out, dequantize(values[:, : table.inputs], scales))
+            _write(out, table.rows(0, 0, ids))
 
     def gather(self, out: Rows, x: Rows, index: Tensor) -> None:
         _write(out, x.data[_live(index, out), : x.width])
@@ -341,19 +376,43 @@ class ReferenceOps(Ops[Weight, Cache]):
 
     def _multiply(self, x: Tensor, weight: Weight, expert: int) -> Tensor:
         """Multiplies by one expert's matrix, which it dequantises a slice at a time."""
-        parts: list[Tensor] = []
-        for values, scales, bias in zip(
-            weight.values[expert], weight.scales[expert], weight.bias[expert], strict=True
-        ):
-            size = self._rows_per_slice(values)
-            slices = zip(
-                values[:, : weight.inputs].split(size),
-                scales.repeat_interleave(weight.scale_rows, 0).split(size),
-                strict=True,
-            )
-            y = torch.cat([x @ dequantize(*each).T for each in slices], dim=1)
-            parts.append((y + bias)[:, : weight.outputs])
+        outputs = torch.arange(weight.outputs, device=x.device).split(self._rows_per_slice(x))
+        parts = [
+            torch.cat([x @ weight.rows(expert, part, each).T for each in outputs], dim=1)
+            + bias[: weight.outputs]
+            for part, bias in enumerate(weight.bias[expert])
+        ]
         return parts[0] if len(parts) == 1 else _gated(weight.gate, *parts)
+
+    def _pack_low_bit(
+        self, matrices: Sequence[Matrix], shape: tuple[int, int, int]
+    ) -> tuple[Tensor, list[Tensor], LowBit]:
+        """Returns the codes of low-bit matrices, the scales of each one's rows, and the rest."""
+        coding, padded = matrices[0].coding, round_up(matrices[0].values.shape[1], GROUP)
+        assert coding
+        halves = list(map(low_bit.HalfScales.of, matrices))
+
+        def stacked(each: Iterable[Any], dtype: torch.dtype, width: int) -> Tensor:
+            stack = self._zeros(dtype, *shape, width)
+            for expert, tensor in zip(stack, each, strict=True):
+                by_part = tensor.unflatten(0, (shape[1], -1))
+                expert[:, : by_part.shape[1], : by_part.shape[2]] = by_part
+            return stack
+
+        planes = (low_bit.to_planes(each.values.to(self.device), coding.bits) for each in matrices)
+        row_bytes = sum(low_bit.plane_bytes(padded, bits) for bits in (4, coding.bits - 4))
+        groups, offsets = padded // coding.group, None
+        if matrices[0].offsets is not None:
+            offsets = stacked((each.offsets for each in halves), torch.float16, groups)
+        order = low_bit.input_orders(matrices, padded)
+        form = LowBit(
+            coding,
+            stacked((each.scales for each in halves), torch.float16, groups),
+            offsets,
+            torch.tensor(coding.table, device=self.device) if coding.table else None,
+            None if order is None else order.to(self.device),
+        )
+        return stacked(planes, torch.uint8, row_bytes), [each.rows for each in halves], form
 
     def _cache_dtype(self, shape: CacheShape) -> torch.dtype:
         return self.layout.cache if shape.dtype.itemsize == 2 else shape.dtype

@@ -142,7 +142,7 @@ class Settings(BaseModel):
     """Where the model runs. `auto` picks a GPU if the cluster has one."""
     quantization: types.Quantization = "fp8"
     """The format of the weights in memory. `int8` is for CPUs, `none` keeps the weights in
-    `dtype`, and the last three use bitsandbytes."""
+    `dtype`, and bitsandbytes quantises to the last three. A quantised checkpoint keeps its own."""
     dtype: types.Dtype = "auto"
     """The type of unquantised weights. `auto` is the checkpoint's 16-bit type. `float32` also
     makes the KV cache float32."""

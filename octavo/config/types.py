@@ -15,7 +15,9 @@ from octavo.routing.policies import PolicyName
 
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 # vLLM has users name a checkpoint's format. Here it is read from the checkpoint.
-_STORED_FP8 = dict.fromkeys(["compressed-tensors", "fbgemm_fp8", "modelopt"], "fp8")
+_STORED_FORMATS = ("compressed-tensors", "fbgemm_fp8", "modelopt", "modelopt_fp4", "mxfp4", "gguf")
+_INTEGER_FORMATS = "awq", "awq_marlin", "gptq", "gptq_marlin"
+_STORED = dict.fromkeys(_STORED_FORMATS + _INTEGER_FORMATS, "fp8")
 _BITSANDBYTES = {"bitsandbytes": "nf4", "bnb_int8": "bnb-int8"}
 
 
@@ -159,8 +161,8 @@ Backend = Annotated[Literal["auto", "native", "transformers", "onnx"], _synonyms
 Device = Annotated[Literal["auto", "cpu", "cuda"], _synonyms(gpu="cuda", **{"cuda:0": "cuda"})]
 KvCacheDtype = Annotated[Literal["auto", "fp8"], _synonyms(fp8_e4m3="fp8")]
 Quantization = Annotated[
-    Literal["fp8", "int8", "none", "nf4", "fp4", "bnb-int8"],
-    _synonyms(false="none", no="none", off="none", **_STORED_FP8, **_BITSANDBYTES),
+    Literal["fp8", "int8", "int4", "none", "nf4", "fp4", "bnb-int8"],
+    _synonyms(false="none", no="none", off="none", **_STORED, **_BITSANDBYTES),
 ]
 Dtype = Annotated[
     Literal["auto", "bfloat16", "float16", "float32"],

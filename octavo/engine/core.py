@@ -62,6 +62,7 @@ class Engine:
         self._max_length = min(self.context_length, runtime.num_blocks * runtime.block_size + 1)
         self._sequences: dict[str, Sequence] = {}  # those whose last output is yet to come, by id
         self._overlap, self._speculator = overlap, speculator
+        self._is_paced = runtime.backend == "native" and runtime.optimized
         self._pending: _PendingStep | None = None
         # Totals since the start.
         self.prefilled_tokens = self.received_blocks = self.draft_tokens = self.accepted_tokens = 0
@@ -127,7 +128,13 @@ class Engine:
         if speculator and not self._pending:
             chunks = speculator.add_drafts(chunks, self._overlap)
             has_drafts = any(chunk.draft for chunk in chunks)
-        return outputs + self._run(chunks, self._overlap and not has_drafts)
+        began = time.monotonic()
+        outputs += self._run(chunks, self._overlap and not has_drafts)
+        # With overlap, that was the time of another step. Without batch invariance, the size of a
+        # chunk changes the answer, which must not depend on the clock.
+        if not self._overlap and self._is_paced:
+            self.scheduler.pacer.record(chunks, time.monotonic() - began)
+        return outputs
 
     def _receive(self, received: ReceivedKV) -> None:
         """Copies a KV payload into the blocks that the scheduler has given its sequence."""

@@ -2,7 +2,8 @@
 
 Each step it chooses which sequences run and how many tokens of each, within the token budget and
 the KV pool. A lower priority number goes first. Within a priority, tenants and groups get equal
-shares (see fair_queue.py). preemption.py chooses who is preempted, and ttft.py may shorten a step.
+shares (see fair_queue.py). preemption.py chooses who is preempted, and ttft.py and
+prefill_pacer.py may shorten a step.
 """
 
 import bisect
@@ -18,6 +19,7 @@ from octavo.engine.hybrid_cache.manager import HybridManager
 from octavo.engine.hybrid_cache.recurrent_state import RecurrentStateManager
 from octavo.engine.hybrid_cache.sliding_window import SlidingWindowManager
 from octavo.engine.preemption import choose_victim, choose_victims_for, in_preemption_order
+from octavo.engine.prefill_pacer import PrefillPacer
 from octavo.engine.prefix_cache import PrefixCache, PrefixHit
 from octavo.engine.sequence import Sequence, SequenceStatus
 from octavo.engine.step import Chunk, Limits, Step
@@ -66,6 +68,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.waiting_tokens = 0
         self.preemptions = 0
+        self.pacer = PrefillPacer(limits)  # the engine gives it the time of each step
         self.on_preempt: Callable[[Sequence], None] = lambda sequence: None
         self.received_kv: list[ReceivedKV] = []  # the engine copies these before the step runs
         self._queue: FairQueue[Sequence] = FairQueue()
@@ -107,7 +110,9 @@ class Scheduler:
         step.blocked.update(preempted)
         prefills = [s for s in self.running if s.computed + 1 < len(s.tokens)]
         if prefills or self.waiting:
+            budget = self.pacer.budget(self.limits.max_tokens - step.tokens_left)
             self._pause_decodes(step, prefills)
+            step.take(self.limits.max_tokens - budget, 0)
         for sequence in prefills:
             self._admit(step, max_priority=sequence.order.priority - 1)
             if step.has_room and sequence not in step.prefills:

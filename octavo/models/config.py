@@ -113,6 +113,10 @@ class ModelConfig:
         """The size of one sequence's recurrent states, over all layers."""
         return sum(layer.recurrent.state_floats for layer in self.layers if layer.recurrent)
 
+    def weight_type(self, quantization: str) -> str:
+        """Returns the type that its weights have in memory, under that setting."""
+        return self.stored.weight_type if self.stored and quantization != "none" else quantization
+
     def freed_window(self, context: int) -> int:
         """Returns the sliding window whose layers free the blocks that it has passed, or else 0."""
         window = max(layer.window for layer in self.layers)

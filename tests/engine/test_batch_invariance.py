@@ -21,6 +21,7 @@ PROMPT = random_ids(1200)
 TARGET = request("target", PROMPT, 40, temperature=0.8, top_p=0.9, seed=5)
 FORMATS = {"fp8": {}, "int8": {"quantization": "int8"}, "16 bits": {"quantization": "none"}}
 FORMATS["float32"] = FORMATS["16 bits"] | {"dtype": "float32"}
+FORMATS["int4"] = {"quantization": "int4"}
 FORMATS["fp8 cache"] = {"kv_cache_dtype": "fp8"}
 
 
@@ -38,6 +39,7 @@ def model(tmp_path_factory):
         folder,
         "qwen3",
         head_dim=24,
+        intermediate_size=144,  # this and the heads' 144 outputs fit int4's groups
         use_sliding_window=True,
         sliding_window=300,
         max_window_layers=1,

@@ -22,6 +22,7 @@ from octavo.models.config import parse_config
 from octavo.models.decoder import DecoderModel
 from octavo.models.kv_cache_spec import KVCacheAllocator
 from octavo.models.loader.checkpoint import Checkpoint
+from octavo.models.loader.quantizer import Quantizer
 from octavo.models.loader.sharding import Shard
 from octavo.models.loader.source import ModelSource
 from octavo.models.lora.adapters import Adapters
@@ -29,7 +30,7 @@ from octavo_kernels.gpu.attention import HeadSizes
 from octavo_kernels.gpu.attention.work_list import Field
 from octavo_kernels.gpu.launch import GpuSpec, Launch
 from octavo_kernels.gpu.ops import TritonOps, buckets_up_to
-from octavo_kernels.ops import FP8, GROUP, Gate, Matrix, Replay, ceil_div, round_up
+from octavo_kernels.ops import GROUP, Gate, Matrix, Replay, ceil_div, round_up
 from octavo_kernels.reference import Weight
 from tests.support.model_shapes import RandomTensors
 
@@ -79,7 +80,10 @@ class RecordingOps(TritonOps):
 def bind_model(ops: RecordingOps, raw: dict[str, Any]) -> ModelRunner:
     """Records two layers of the model with this config.json, under a GPU's default settings."""
     config = parse_config(raw | {"num_hidden_layers": 2})
-    checkpoint = Checkpoint(RandomTensors("meta"), None, ops, torch.bfloat16, FP8, Adapters({}))
+    quantizer = Quantizer(ops, "fp8", 1)
+    checkpoint = Checkpoint(
+        RandomTensors("meta"), None, ops, torch.bfloat16, quantizer, Adapters({})
+    )
     model = DecoderModel(config, checkpoint, ops, Shard())
     limits = choose_limits(EngineConfig(ModelSource(""), device="cuda"), config.max_model_len)
     cache = KVCacheAllocator(ops, model.cache_specs, limits.block_size, torch.bfloat16)

@@ -262,7 +262,8 @@ def serving(folder, keys=(), **given):
         config = settings.engine_config(
             source=model.source, lora_modules=model.adapters, draft_model=model.draft
         )
-        rig.stages = stages = Stages(folder, load_tokenizer(folder), model.context_length, config)
+        files = model.source.folder()
+        rig.stages = stages = Stages(files, load_tokenizer(files), model.context_length, config)
         embedding = None
         if embedding_config := resolve_embedding(settings):
             rig.embedders = Embedders(embedding_config)

@@ -29,6 +29,7 @@ from octavo_kernels.ops import (
 from tests.kernels.gpu.test_gemm import FORMATS, matrix_of, operand_for
 from tests.support import recurrent
 from tests.support.launch_recorder import DECODE_STEPS, RecordingOps, bind_model, launches_of
+from tests.support.low_bit import KINDS, random_matrix
 from tests.support.model_shapes import SHAPES
 from tests.support.triton_compiler import GPUS, compile_all, distinct
 
@@ -58,6 +59,14 @@ def every_call(ops):
     exact, narrow = rows[Precision.FULL], rows[Precision.HALF]
     for kind in FORMATS:
         yield "embed", exact, ops.weight([matrix_of(kind, WIDTH, WIDTH)]), index, index
+    for coding, has_offsets, _ in KINDS.values():
+        yield (
+            "embed",
+            exact,
+            ops.weight([random_matrix(WIDTH, WIDTH, coding, has_offsets)]),
+            index,
+            index,
+        )
     doubled = ops.rows(TOKENS, 2 * WIDEST_ROW, count, Precision.HALF)
     yield "add_and_gate", narrow, narrow, narrow, Gate.NONE
     yield "rms_norm", narrow, narrow, None, floats, 1e-6
@@ -118,10 +127,12 @@ def every_call(ops):
 def every_gemm(ops):
     """Yields the GEMM's launch at each tile, for each weight format, gate and routing."""
     count = torch.zeros(1, dtype=torch.int32)
-    for kind, gate, top_k in itertools.product(FORMATS, [Gate.NONE, *MLP_GATES], [1, 2]):
-        if kind == "int8" and (gate or top_k > 1):  # on a GPU only the output layer is int8
-            continue
-        weight = ops.weight([matrix_of(kind, WIDTH, WIDTH, 2 if gate else 1)], None, gate)
+    for kind, gate, top_k in itertools.product([*FORMATS, *KINDS], [Gate.NONE, *MLP_GATES], [1, 2]):
+        if kind in KINDS:
+            matrix = random_matrix(WIDTH * (2 if gate else 1), WIDTH, *KINDS[kind])
+        else:
+            matrix = matrix_of(kind, WIDTH, WIDTH, 2 if gate else 1)
+        weight = ops.weight([matrix], None, gate)
         x = ops.rows(TOKENS, WIDTH, count, operand_for(kind), 1 if gate else top_k)
         out = ops.rows(TOKENS, WIDTH, count, Precision.HALF, top_k)
         problem = out, x, weight, ops.routing(TOKENS, 2, 2) if top_k > 1 else None
@@ -155,6 +166,8 @@ def published_shapes(sm):
 def cases_of(launch):
     """Lists the cases that a launch covers among its kernel's variants."""
     name, given = launch.name, launch.named_arguments
+    if given.get("BITS"):
+        return [(name, given["BITS"], given["SCALED"])]
     if name == "_gemm":
         split, operand = given["products"] is not None, given["x"].dtype
         tile = given["OUTPUTS"], given["TOKENS"], split, operand

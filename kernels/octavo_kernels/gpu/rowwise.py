@@ -12,7 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from octavo_kernels.gpu.jit import Pointer, Value, kernel
+from octavo_kernels.gpu import low_bit
+from octavo_kernels.gpu.jit import GROUP, Pointer, Value, kernel
 from octavo_kernels.gpu.launch import Bucket, Launch, groups_of, pointers_of, row_block, scales_of
 from octavo_kernels.gpu.primitives import (
     apply_gate,
@@ -40,6 +41,12 @@ def _embed(
     groups: int,
     scale_rows: int,
     scale_groups: int,
+    width: int,
+    code_scales: Pointer,  # this and the next two are of a low-bit table
+    code_offsets: Pointer,
+    code_table: Pointer,
+    BITS: tl.constexpr,
+    SCALED: tl.constexpr,
 ) -> None:
     items = tl.program_id(0) * _ITEMS + tl.arange(0, _ITEMS)
     live, group = items < tl.load(count) * groups, items % groups
@@ -47,8 +54,22 @@ def _embed(
     sampled_id = tl.load(sampled + (-1 - token), mask=token < 0, other=0)
     token = tl.where(token < 0, tl.maximum(sampled_id, 0), token)
     scale = tl.load(scales + token // scale_rows * scale_groups + group % scale_groups)
-    values = load_groups(table, token * groups + group, live) * scale[:, None]
-    store_groups(out, items, live, values)
+    if BITS:
+        form, row, run = (
+            (table, code_scales, code_offsets, code_table),
+            token[:, None],
+            2 * group[:, None],
+        )
+        first = low_bit.load_run(form, row, run, groups, BITS, SCALED)
+        second = low_bit.load_run(form, row, run + 1, groups, BITS, SCALED)
+        values = tl.reshape(tl.permute(tl.join(first, second), 0, 2, 1), _ITEMS, GROUP)
+        # A last group's offset must not reach the padding.
+        values = tl.where(
+            group[:, None] * GROUP + tl.arange(0, GROUP)[None, :] < width, values, 0.0
+        )
+    else:
+        values = load_groups(table, token * groups + group, live)
+    store_groups(out, items, live, values * scale[:, None])
 
 
 @kernel
@@ -203,8 +224,9 @@ def _norm_and_gate(
 
 def embed(bucket: Bucket, out: Rows, table: Weight, ids: Tensor, sampled: Tensor) -> list[Launch]:
     tensors = out.data, bucket.pointer_to(table.values), table.scales, ids, sampled, out.count
-    sizes = groups_of(out), table.scale_rows, table.scales.shape[3]
-    return [Launch(_embed, bucket.grid(out, _ITEMS), *tensors, *sizes)]
+    sizes = groups_of(out), table.scale_rows, table.scales.shape[3], out.width
+    pointers, constants = low_bit.pointers_and_constants(table)
+    return [Launch(_embed, bucket.grid(out, _ITEMS), *tensors, *sizes, *pointers, **constants)]
 
 
 def gather(bucket: Bucket, out: Rows, x: Rows, index: Tensor) -> list[Launch]:

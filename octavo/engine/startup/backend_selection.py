@@ -68,8 +68,14 @@ def choose_backend(config: EngineConfig) -> BackendPlan:
     with reading_config():
         plan = _choose(config, raw)
     prequantized = plan.native.stored if plan.native else raw.get("quantization_config")
-    if config.quantization == "int8" and (plan.backend == "onnx" or prequantized):
+    is_other_type = plan.quantization != config.quantization and not _stored_bitsandbytes(raw)
+    if (config.quantization in ("int8", "int4") and not plan.native and prequantized) or (
+        config.quantization not in ("fp8", "none") and is_other_type
+    ):
         raise StartupError("the checkpoint is quantised already, or ONNX: leave quantization out")
+    if not plan.native and (config.quantization == "int4" or config.source.is_gguf):
+        needs = "a GGUF file" if config.source.is_gguf else "quantization int4"
+        raise StartupError(f"{needs} needs the native backend, but {plan.reason}")
     if config.draft_model:
         _check_draft_model(config, plan)
     if plan.native:
@@ -114,17 +120,16 @@ def _choose(config: EngineConfig, raw: dict[str, Any]) -> BackendPlan:
             raise NotNativeError("backend is transformers")
         if remote:
             raise NotNativeError("the model has code of its own")
-        if quantization in BITSANDBYTES:
-            raise NotNativeError(f"{quantization} runs on bitsandbytes")
+        if quantization == "bnb-int8":
+            raise NotNativeError("bnb-int8 runs on bitsandbytes")
         native = read_config(config.source.folder(), config.hf_overrides, config.max_model_len)
     except NotNativeError as error:
         if config.backend == "native":
             raise StartupError(f"backend is native, but {error}") from None
         context = _context_length(config, raw)
         return BackendPlan("transformers", context, eos_ids, quantization, None, remote, str(error))
-    return BackendPlan(
-        "native", config.context_length(native.max_model_len), eos_ids, quantization, native
-    )
+    context = config.context_length(native.max_model_len)
+    return BackendPlan("native", context, eos_ids, native.weight_type(config.quantization), native)
 
 
 def _check_onnx_overrides(config: EngineConfig) -> None:

@@ -26,15 +26,19 @@ from octavo.engine.spec_decode.mtp_proposer import MtpProposer
 from octavo.engine.spec_decode.speculator import Speculator
 from octavo.engine.startup import fallback_backends, memory_budget, resolution
 from octavo.engine.startup.backend_selection import BITSANDBYTES, choose_backend
+from octavo.engine.startup.memory_estimate import weight_bytes_each
 from octavo.engine.step import Limits
 from octavo.engine.types import Request, RuntimeInfo
 from octavo.errors import StartupError
 from octavo.models.config import ModelConfig, read_config
 from octavo.models.decoder import DecoderModel
+from octavo.models.gguf.tensors import GgufTensors
 from octavo.models.hf_config.overrides import read_config_json
 from octavo.models.kv_cache_spec import KVCacheAllocator
 from octavo.models.loader.checkpoint import Checkpoint
+from octavo.models.loader.quantizer import Quantizer
 from octavo.models.loader.sharding import Shard
+from octavo.models.loader.source import ModelSource
 from octavo.models.loader.tensors import Progress, TensorFiles, Tensors
 from octavo.models.lora.adapters import Adapters
 from octavo.models.lora.config import adapter_weights, read_adapter_config, warn_of_other_base
@@ -92,8 +96,11 @@ def load_shard(config: EngineConfig, shard: Shard, progress: Progress | None = N
     """Loads one rank's part of a native model from its checkpoint."""
     model_config = read_config(config.source.folder(), config.hf_overrides, config.max_model_len)
     config.context_length(model_config.max_model_len)  # before a download that it would waste
-    tensors = TensorFiles(config.source.weight_files(), progress)
-    return load_weights(config, model_config, tensors, shard)
+    return load_weights(config, model_config, _open(config.source, progress), shard)
+
+
+def _open(source: ModelSource, progress: Progress | None = None) -> Tensors:
+    return (GgufTensors if source.is_gguf else TensorFiles)(source.weight_files(), progress)
 
 
 def build_engine(config: EngineConfig, model_config: ModelConfig, tensors: Tensors) -> Engine:
@@ -116,7 +123,7 @@ def load_weights(
     with_mtp = speculates and not config.draft_model
     target, draft = _load_model(config, model_config, tensors, ops, shard, window, with_mtp), None
     if source := config.draft_model:
-        stored = read_config(source.folder(), {}, None), TensorFiles(source.weight_files())
+        stored = read_config(source.folder(), {}, None), _open(source)
         draft = _load_model(config.for_draft_model(), *stored, ops, Shard())
 
     width = 2 * model_config.heads * model_config.head_dim  # attention's multiply-adds for each key
@@ -128,6 +135,7 @@ def load_weights(
     runtime = replace(
         resolution.runtime_info(config, ops, target.weight_bytes, target.dtype),
         backend="native",
+        quantization=model_config.weight_type(config.quantization),
         optimized=ops.optimized,
         kv_cache_dtype=target.kv_cache.dtype,
         checkpoint_format=model_config.stored.name if model_config.stored else None,
@@ -191,16 +199,19 @@ def _load_model(
     with_mtp: bool = False,
 ) -> _LoadedModel:
     dtype, own = resolution.choose_dtype(config, ops, tensors.dtype), shard.narrow(described)
-    quantize = resolution.QUANTIZED_DTYPES.get(config.quantization)
     adapters = Adapters(config.lora_modules)
     for name, source in config.lora_modules.items():
         warn_of_other_base(name, source, config.source.model)
-    memory_budget.require_for_weights(config, own.parameters * (quantize or dtype).itemsize)
-    checkpoint = Checkpoint(tensors, described.stored, ops, dtype, quantize, adapters)
-    if config.node_cache_gib and quantize and not described.stored:
-        from octavo.engine.startup.cached_start import open_weight_cache
+    each = weight_bytes_each(config, described.stored)
+    memory_budget.require_for_weights(config, int(own.parameters * each))
+    quantizer = cache = None
+    if config.quantization != "none":
+        if config.node_cache_gib and not described.stored:
+            from octavo.engine.startup.cached_start import open_weight_cache
 
-        checkpoint.cache = open_weight_cache(config, ops.name, described.parameters)
+            cache = open_weight_cache(config, ops.name, described.parameters)
+        quantizer = Quantizer(ops, config.quantization, len(described.layers), cache)
+    checkpoint = Checkpoint(tensors, described.stored, ops, dtype, quantizer, adapters)
     with memory_budget.allocating(config, "weights"):
         model = DecoderModel(described, checkpoint, ops, shard, with_mtp)
     if config.enable_embedding_spans:

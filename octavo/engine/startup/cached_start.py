@@ -26,7 +26,7 @@ def open_weight_cache(config: EngineConfig, kernels: str, weights: int) -> Weigh
         return None
     made_by = octavo.__version__, torch.__version__, kernels, config.quantization
     key = identity_of(config.source.weight_files()), made_by, config.tensor_parallel_size
-    folder = NodeCache(config.node_cache_gib).entry("weights", key, weights)
+    folder = NodeCache(config.node_cache_gib).entry("weights", key, weights * 9 // 8)
     return WeightCache(folder) if folder else None
 
 

@@ -234,6 +234,8 @@ def _advice(config: EngineConfig, weights_fit: bool) -> str:
         changes.append("set quantization to fp8")
     elif config.backend == "transformers" and config.quantization not in ("nf4", "fp4"):
         changes.append("set quantization to nf4")
+    elif config.backend != "transformers" and config.quantization in ("fp8", "int8"):
+        changes.append("set quantization to int4")
     if config.device == "cuda":
         if config.gpu_fraction < 1:
             changes.append(f"raise gpu_fraction (now {config.gpu_fraction})")

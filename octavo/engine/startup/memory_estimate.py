@@ -8,10 +8,11 @@ from octavo.engine.config import EngineConfig
 from octavo.errors import StartupError
 from octavo.models.config import ModelConfig
 from octavo.models.loader.sharding import Shard
+from octavo.models.quantization.weight_format import WeightFormat
 
 GIB = 2**30
 # The bytes of a weight under each quantisation. Any other leaves it as `dtype` says.
-QUANTIZED_BYTES = {"fp8": 1, "int8": 1, "bnb-int8": 1, "nf4": 0.5, "fp4": 0.5}
+QUANTIZED_BYTES = {"fp8": 1, "int8": 1, "bnb-int8": 1, "int4": 0.6, "nf4": 0.53, "fp4": 0.53}
 # Common cards, and the memory that their driver reports, in GiB.
 CARDS = {
     "L4, A10G, RTX 4090": 22,
@@ -46,10 +47,10 @@ class MemoryEstimate:
     @classmethod
     def of_native(cls, config: EngineConfig, model: ModelConfig) -> "MemoryEstimate":
         """Counts a native model's weights, in the types that they will have in memory."""
-        plain = float_bytes(config)
-        quantized = QUANTIZED_BYTES.get(config.quantization, plain)
+        quantized = weight_bytes_each(config, model.stored)
         # A quantised checkpoint's embedding and output layer stay as it has them.
-        tables = model.table_parameters * (plain if model.stored else quantized)
+        is_plain = model.stored and not config.source.is_gguf
+        tables = model.table_parameters * (float_bytes(config) if is_plain else max(quantized, 1))
         layers = (model.parameters - model.table_parameters) * quantized
         return cls(config, model, int(tables + layers))
 
@@ -79,6 +80,13 @@ class MemoryEstimate:
             return self.of_native(self.config, Shard(0, ranks).narrow(self.model))
         except StartupError:
             return None
+
+
+def weight_bytes_each(config: EngineConfig, stored: WeightFormat | None) -> float:
+    """The size in memory of one weight of a native model's layers."""
+    if stored and config.quantization != "none":
+        return stored.bits / 8
+    return QUANTIZED_BYTES.get(config.quantization, float_bytes(config))
 
 
 def float_bytes(config: EngineConfig) -> int:

@@ -21,7 +21,7 @@ from octavo_kernels.ops import FP8, KernelCheckError, Ops
 
 logger = logging.getLogger(__name__)
 
-QUANTIZED_DTYPES = {"fp8": FP8, "int8": torch.int8}  # the quantisations of our own kernels
+QUANTIZED_DTYPES = {"fp8": FP8, "int8": torch.int8}  # those of the transformers backend's layers
 _DEFAULT_BATCHED_TOKENS = {"cpu": 384, "cuda": 2048}
 _COSTLY_CONTEXT = 4096  # for a model whose attention sizes are not known
 _REFERENCE_OPT_IN = f"set {octavo_kernels.ENV_VAR}=reference to run on the slow reference ops"

@@ -77,7 +77,7 @@ class MoE:
             ups.append([(n, s.among(*place)) for n, s in up_parts(expert, names.each, self.inner)])
             downs.append([(f"{expert}.{names.each.down}", inputs.among(*place))])
         tensors = checkpoint.tensors
-        if f"{module}.experts.down_proj" in tensors:
+        if any(f"{module}.experts.{name}" in tensors for name in ("down_proj", "down_proj_blocks")):
             shape = config.count, inputs.size, config.size
             tensors = FusedExperts(tensors, f"{module}.experts", names, shape)
         with checkpoint.reading(tensors):

@@ -5,30 +5,28 @@ in `octavo/models/quantization/`.
 """
 
 import contextlib
-import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from octavo.errors import StartupError
 from octavo.models.layers.linear import Linear, LowRank
+from octavo.models.loader import matrices
+from octavo.models.loader.quantizer import Quantizer
 from octavo.models.loader.sharding import Parts, Span
 from octavo.models.loader.tensors import FLOAT_TYPES, Tensors
 from octavo.models.lora.adapters import Adapters
 from octavo.models.quantization.registry import DEFAULT_FORMAT
-from octavo.models.quantization.weight_format import WeightFormat
+from octavo.models.quantization.weight_format import LowBitRows, WeightFormat
 from octavo.models.tensor_names import ModelNames
-from octavo_kernels.ops import FP8, GROUP, Gate, Matrix, Ops, Precision, ceil_div
-from octavo_kernels.quantization import dequantize
+from octavo_kernels.ops import FP8, Gate, Matrix, Ops, Precision
 
-if TYPE_CHECKING:
-    from octavo.models.loader.weight_cache import WeightCache
-
-_Target = torch.dtype | None  # what to quantise floats to; None leaves them as they are
+# What a matrix is to a `Quantizer`, or None for one that is not quantised at load.
+_Role = Literal["layer", "table"] | None
 
 # What libraries call an FP8 KV cache's scale, after the attention layer's name. {0} is k or v.
 _CACHE_SCALES = (
@@ -59,28 +57,27 @@ _WRAPPED_NAMES = {
 class Checkpoint:
     """What a model's layers read their weights from, by name.
 
-    If `quantize` is a type (FP8 or int8), a quantised checkpoint is kept as it is and any other is
-    quantised to that type. If it is None, a quantised checkpoint is dequantised.
+    With a `quantizer`, a quantised checkpoint is kept as it is and any other is quantised. With
+    none, a quantised checkpoint is dequantised.
     """
 
     tensors: Tensors
     stored: WeightFormat | None  # the format of a checkpoint that is quantised already
     ops: Ops[Any, Any]
     dtype: torch.dtype  # of the weights that are not quantised
-    quantize: torch.dtype | None
+    quantizer: Quantizer | None
     adapters: Adapters
-    cache: "WeightCache | None" = None  # of what earlier starts have quantised
     weight_bytes: int = 0  # of what has been loaded
 
     def __post_init__(self) -> None:
         self._format = self.stored or DEFAULT_FORMAT
-        self._has_block_scales = False
+        self._has_fp8 = self._has_block_scales = False
         self._skipped: list[str] = []
 
     @property
     def operand(self) -> Precision:
         """The kind of buffer that suits the weights loaded so far, as a linear layer's input."""
-        if not self.quantize:
+        if not self._has_fp8:
             return Precision.HALF
         return Precision.BLOCK_GEMM_INPUT if self._has_block_scales else Precision.GEMM_INPUT
 
@@ -136,24 +133,24 @@ class Checkpoint:
         """
         kept = slice(None) if order is None else order
         fused_bias = self._read_bias(parts, inputs)[kept] if bias else None
-        (fused,) = self._read_fused([parts], inputs, self.quantize if quantize else None)
-        matrices = [fused if order is None else _take_rows(fused, order)]
-        width = len(matrices[0].values) // (2 if gate else 1)
+        (fused,) = self._read_fused([parts], inputs, "layer" if quantize else None)
+        base = [fused if order is None else matrices.take_rows(fused, order)]
+        width = len(base[0].values) // (2 if gate else 1)
         if not (factors := self.adapters.factors(parts, inputs)):
-            return Linear(self.pack(matrices, fused_bias, gate), width, gate)
+            return Linear(self.pack(base, fused_bias, gate), width, gate)
         down, up = (
             self.pack(list(map(Matrix, factor.to(self.dtype).contiguous())))
             for factor in (factors[0], factors[1][:, kept])
         )
         low_rank = LowRank(down, up, factors[0].shape[1])
-        return Linear(self.pack(matrices, fused_bias), width, gate, low_rank)
+        return Linear(self.pack(base, fused_bias), width, gate, low_rank)
 
     def experts(
         self, each: Sequence[Parts], inputs: Span, bias: bool, gate: Gate = Gate.NONE
     ) -> Any:
         """Reads an MoE layer's weight, given the parts of each expert."""
         biases = torch.stack([self._read_bias(parts, inputs) for parts in each]) if bias else None
-        return self.pack(self._read_fused(each, inputs, self.quantize), biases, gate)
+        return self.pack(self._read_fused(each, inputs, "layer"), biases, gate)
 
     def router(self, parts: Parts, inputs: Span, bias: bool) -> Any:
         """Reads an MoE router's weight.
@@ -165,29 +162,27 @@ class Checkpoint:
 
     def matrix(self, name: str, outputs: Span, inputs: int) -> Tensor:
         """Reads some outputs of a layer's weight as floats, for a block that rearranges them."""
-        return self._dequantized(self._read_rows(name, outputs, inputs, None))
+        return matrices.dequantized(self._read_rows(name, outputs, inputs, None), self.dtype)
 
-    def pack(
-        self, matrices: list[Matrix], bias: Tensor | None = None, gate: Gate = Gate.NONE
-    ) -> Any:
+    def pack(self, each: list[Matrix], bias: Tensor | None = None, gate: Gate = Gate.NONE) -> Any:
         """Hands one matrix, or one for each expert, to the kernels, and counts the bytes."""
-        for matrix in matrices:
-            self.weight_bytes += matrix.values.nbytes
-            self.weight_bytes += 0 if matrix.scales is None else matrix.scales.nbytes
+        if each[0].values.dtype == FP8 and each[0].scales is not None:
+            self._has_fp8 = True
+            self._has_block_scales |= each[0].scales.ndim > 1
+        self.weight_bytes += sum(matrix.packed_bytes for matrix in each)
         self.weight_bytes += 0 if bias is None else 4 * bias.numel()
-        return self.ops.weight(matrices, bias, gate)
+        return self.ops.weight(each, bias, gate)
 
     def table(self, name: str, tokens: Span, width: int) -> Any:
-        """Reads this rank's `tokens` of an embedding table or an output layer.
-
-        When weights are quantised at load, these become int8 even under FP8, whose three mantissa
-        bits are too few for logits.
-        """
-        parts = [self._read_shard(name, tokens, Span.whole(width), torch.int8)]
+        """Reads this rank's `tokens` of an embedding table or an output layer."""
+        parts = [self._read_shard(name, tokens, Span.whole(width), "table")]
         if tokens.partial:  # a last row of zeros stands for the tokens that other ranks hold
-            values, scales = parts[0].values[:1], parts[0].scales
-            parts.append(Matrix(torch.zeros_like(values), None if scales is None else scales[:1]))
-        return self.pack(self._join([parts]))
+            row = matrices.take_rows(parts[0], torch.arange(1))
+            if row.scales is None:
+                parts.append(Matrix(torch.zeros_like(row.values)))
+            else:
+                parts.append(replace(row, scales=torch.zeros_like(row.scales), offsets=None))
+        return self.pack(matrices.join([parts], self.dtype))
 
     def cache_scales(self, attention: str) -> tuple[float, float]:
         """Returns the scales of keys and of values in an FP8 KV cache, or 1 where none is stored.
@@ -233,94 +228,39 @@ class Checkpoint:
         bias = torch.cat([read(f"{name}.bias", (s.total,))[s.slice] for name, s in parts])
         return bias if inputs.start == 0 else torch.zeros_like(bias)
 
-    def _read_fused(self, each: Sequence[Parts], inputs: Span, target: _Target) -> list[Matrix]:
+    def _read_fused(self, each: Sequence[Parts], inputs: Span, role: _Role) -> list[Matrix]:
         """Reads one fused matrix for each set of parts."""
-        return self._join([[self._read_shard(*part, inputs, target) for part in p] for p in each])
+        read = [[self._read_shard(*part, inputs, role) for part in parts] for parts in each]
+        return matrices.join(read, self.dtype)
 
-    def _join(self, read: list[list[Matrix]]) -> list[Matrix]:
-        """Concatenates each set of parts into one matrix. Empties `read`.
-
-        Every part keeps its own scales. The matrices must all have one type, so if any part is not
-        quantised, all are dequantised.
-        """
-        scales = [matrix.scales for parts in read for matrix in parts]
-        mixed = any(scale is None for scale in scales)
-        groups = max((scale[0].numel() for scale in scales if scale is not None), default=1)
-        self._has_block_scales |= groups > 1
-        fused = []
-        while read:
-            parts = read.pop(0)  # so that each expert's parts are freed once they are joined
-            if mixed:
-                fused.append(Matrix(torch.cat([self._dequantized(part) for part in parts])))
-                continue
-            pieces = [part.values.view(torch.uint8) for part in parts]
-            codes = torch.cat(pieces) if len(pieces) > 1 else pieces[0].contiguous()
-            columns = [p.scales.view(len(p.values), -1) for p in parts if p.scales is not None]
-            joined = torch.cat([column.expand(-1, groups) for column in columns]).squeeze(1)
-            fused.append(Matrix(codes.view(parts[0].values.dtype), joined))
-        return fused
-
-    def _read_shard(self, name: str, outputs: Span, inputs: Span, target: _Target) -> Matrix:
+    def _read_shard(self, name: str, outputs: Span, inputs: Span, role: _Role) -> Matrix:
         """Reads some outputs and some inputs of a layer's weight.
 
         A row is quantised before it is cut, so the weights are the same at any number of ranks.
         """
-        matrix = self._read_rows(name, outputs, inputs.total, target)
+        matrix = self._read_rows(name, outputs, inputs.total, role)
         if not inputs.partial:
             return matrix
-        scales, (start, stop, _) = matrix.scales, inputs
-        if scales is not None and scales.ndim == 2:
-            if start % GROUP or (stop % GROUP and stop < inputs.total):
-                raise StartupError(
-                    f"the checkpoint's {name} has a scale for each {GROUP} inputs, and this "
-                    "tensor_parallel_size would cut between two of them: take a smaller one"
-                )
-            scales = scales[:, start // GROUP : ceil_div(stop, GROUP)].contiguous()
-        return Matrix(matrix.values[:, start:stop].contiguous(), scales)
+        return matrices.take_inputs(name, matrix, inputs.start, inputs.stop)
 
-    def _read_rows(self, name: str, outputs: Span, inputs: int, target: _Target) -> Matrix:
+    def _read_rows(self, name: str, outputs: Span, inputs: int, role: _Role) -> Matrix:
         """Reads whole rows through the weight format, then quantises or dequantises as asked."""
-        values, scales = self._format.read(
-            self.tensors, name, (outputs.total, inputs), outputs.slice
-        )
-        if scales is not None:
+        stored = self._format.read(self.tensors, name, (outputs.total, inputs), outputs.slice)
+        if isinstance(stored, LowBitRows):
+            matrix = matrices.from_low_bit_rows(name, stored, self.dtype)
+        else:
+            matrix = Matrix(*stored)
+        values = matrix.values
+        if matrix.scales is not None:
             if values.dtype == FP8 and _has_fp8_nan(values):
                 raise StartupError(f"the checkpoint's {name}.weight holds NaN")
-            matrix = Matrix(values, scales)
-            return matrix if self.quantize else Matrix(self._dequantized(matrix))
+            return matrix if self.quantizer else Matrix(matrices.dequantized(matrix, self.dtype))
         if values.dtype not in FLOAT_TYPES:
             kind = str(values.dtype).removeprefix("torch.")
             raise StartupError(f"the checkpoint's {name}.weight is {kind}, which is not supported")
-        if target and self.quantize and not self.stored:
-            return self._quantized(name, outputs, values, target)
+        if role and self.quantizer and not self.stored:
+            return self.quantizer(name, outputs, values, is_table=role == "table")
         return Matrix(values.to(self.dtype))
-
-    def _quantized(self, name: str, outputs: Span, values: Tensor, dtype: torch.dtype) -> Matrix:
-        """Quantises rows of a weight. If they are cached, their mapped file is never read."""
-        quantize = functools.partial(quantize_weight, self.ops, f"{name}.weight", values, dtype)
-        if not self.cache:
-            return quantize()
-        matrix = self.cache.matrix((name, outputs), values.shape, dtype, quantize)
-        assert matrix.scales is not None
-        return Matrix(matrix.values.to(self.ops.device), matrix.scales.to(self.ops.device))
-
-    def _dequantized(self, matrix: Matrix) -> Tensor:
-        if matrix.scales is None:
-            return matrix.values
-        return dequantize(matrix.values, matrix.scales).to(self.dtype)
-
-
-def quantize_weight(ops: Ops[Any, Any], name: str, values: Tensor, dtype: torch.dtype) -> Matrix:
-    """Rounds a weight to FP8 or int8, with a scale for each row. Refuses NaN and infinity."""
-    matrix = ops.quantize(values, dtype)
-    if matrix.scales is not None and matrix.scales.isnan().any():
-        raise StartupError(f"the checkpoint's {name} holds NaN or infinity")
-    return matrix
-
-
-def _take_rows(matrix: Matrix, rows: Tensor) -> Matrix:
-    values = matrix.values.view(torch.uint8)[rows].view(matrix.values.dtype)
-    return Matrix(values, None if matrix.scales is None else matrix.scales[rows])
 
 
 def _has_fp8_nan(values: Tensor) -> bool:

@@ -8,13 +8,15 @@ from octavo.models.tensor_names import ExpertNames
 
 # What follows a fused tensor's name, by what would follow a linear layer's.
 _SUFFIXES = {"weight": "", "bias": "_bias", "weight_scale_inv": "_scale_inv"}
+_SUFFIXES |= {"weight_packed": "_blocks", "weight_scale": "_scales"}  # MXFP4
 
 
 class FusedExperts:
     """The `Tensors` of one MoE's experts, under names such as "`module`.3.up_proj.weight".
 
     In the checkpoint, `module` has "gate_up_proj" (or "up_proj", with no gate) and "down_proj".
-    Each is [experts, outputs, inputs], or with the last two swapped, which their shapes reveal.
+    Each is [experts, outputs, inputs], or with the last two swapped, which their shapes reveal. In
+    MXFP4 they are [experts, outputs, groups, bytes].
     """
 
     def __init__(
@@ -26,7 +28,8 @@ class FusedExperts:
         up_shape = experts, inner * (2 if names.each.gate else 1), hidden
         up, down = map(self._fused_name, (names.each.up, names.each.down))
         shapes = {up: up_shape, down: down_shape}
-        found = {name: tuple(self._fused(name).shape) for name in shapes}
+        is_packed = f"{down}_blocks" in tensors
+        found = shapes if is_packed else {name: tuple(self._fused(name).shape) for name in shapes}
         self._is_transposed = found != shapes
         for name, (_, outputs, inputs) in shapes.items():
             if self._is_transposed and found[name] != (experts, inputs, outputs):
@@ -44,6 +47,8 @@ class FusedExperts:
         if kind not in _SUFFIXES:
             raise StartupError(f"the checkpoint lacks the scales of the experts in {self._module}")
         tensor = self._fused(self._fused_name(projection, kind))[int(expert)]
+        if tensor.ndim == 3:
+            tensor = tensor.flatten(1)
         if self._is_transposed and tensor.ndim == 2:
             tensor = tensor.T
         if self._names.each.gate and projection != self._names.each.down:

@@ -3,11 +3,13 @@
 import fnmatch
 import glob
 import json
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from octavo.errors import StartupError, as_startup_error, one_line
+from octavo.models.gguf.header import SPLIT_NAME, part_names
 from octavo.models.quantization.modelopt import MODELOPT_FILE
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -26,13 +28,15 @@ SMALL_FILES = ["config.json", "generation_config.json", MODELOPT_FILE, INDEX, *T
 _PICKLED = "pytorch_model.bin"
 # With remote code the whole repository is downloaded, except for these.
 _OTHER_FORMATS = ["*.onnx*", "*.gguf", "*.h5", "*.msgpack", "*.ot", "*.tflite", "original/*"]
+_TAGGED = re.compile(r"([\w.-]+/[\w.-]+):([\w./-]+)")  # a GGUF file on the hub: org/repo:Q4_K_M
 
 
 @dataclass(frozen=True)
 class ModelSource:
     """Says where a model is, and downloads its files when they are asked for.
 
-    `model` is a folder or a hub id. The other fields are the settings of the same names.
+    `model` is a folder, a hub id, a GGUF file, or a hub id with the tag of a GGUF file. The other
+    fields are the settings of the same names.
     """
 
     model: str
@@ -47,11 +51,27 @@ class ModelSource:
         """The patterns of the model's own code, which is downloaded only if it is trusted."""
         return ["*.py"] if self.trust_remote_code else []
 
+    @property
+    def is_gguf(self) -> bool:
+        is_named_so = self.model.lower().endswith(".gguf") or _TAGGED.fullmatch(self.model)
+        return bool(is_named_so) and not self._local().is_dir()
+
     def folder(self, progress: bool = False) -> Path:
-        """Returns a folder with the model's configuration and tokenizer. Downloads no weights."""
+        """Returns a folder with the model's configuration and tokenizer.
+
+        It downloads no weights, unless those share a GGUF file with them.
+        """
+        if self.is_gguf:
+            from octavo.models.gguf.model import model_folder
+
+            return model_folder(self._gguf_files(progress))
         folder = self.fetch(SMALL_FILES + self.code_patterns, progress)
         if not (folder / "config.json").is_file():
-            raise StartupError(f"model {self.model!r} has no config.json")
+            advice = "; of GGUF files, name one, as in FILE.gguf or org/repo:Q4_K_M"
+            is_ggufs = "gguf" in self.model.lower() or any(folder.glob("*.gguf"))
+            raise StartupError(
+                f"model {self.model!r} has no config.json{advice if is_ggufs else ''}"
+            )
         return folder
 
     def weight_files(self, progress: bool = False) -> list[Path]:
@@ -59,6 +79,8 @@ class ModelSource:
 
         With `onnx_file`, it returns that graph and then its external data.
         """
+        if self.is_gguf:
+            return self._gguf_files(progress)
         if self.onnx_file:
             return self._onnx_files(self.onnx_file, progress)
         files = self._shards(SINGLE, progress) or self._shards(_PICKLED, progress)
@@ -77,6 +99,8 @@ class ModelSource:
 
         Of a hub that gives no list, as when it is out of reach, nothing is known.
         """
+        if self.is_gguf:
+            return sum(file.stat().st_size for file in self.weight_files())
         folder, sizes = self.folder(), self._file_sizes()
         if self.onnx_file or sizes is None:
             return None
@@ -93,9 +117,13 @@ class ModelSource:
         language model, such as a LoRA adapter, `files` names small files that it has.
         """
         folder = self.fetch(files) if files else self.folder()
-        if self._local().is_dir():
-            return replace(self, model=str(folder.absolute()))
+        if self._local().exists():
+            return replace(self, model=str(self._local().absolute()))
         download_dir = self.download_dir and str(Path(self.download_dir).expanduser().absolute())
+        if self.is_gguf and (tagged := _TAGGED.fullmatch(self.model)):
+            folder, names = self._fetch_gguf(tagged[1], tagged[2], False)
+            model = f"{tagged[1]}:{names[0]}"
+            return replace(self, model=model, revision=folder.name, download_dir=download_dir)
         return replace(self, revision=folder.name, download_dir=download_dir)
 
     def fetch(
@@ -131,6 +159,28 @@ class ModelSource:
 
     def _local(self) -> Path:
         return Path(self.model).expanduser()
+
+    def _gguf_files(self, progress: bool) -> list[Path]:
+        """Returns a GGUF file, or all parts of a split one."""
+        if not self._local().exists() and (tagged := _TAGGED.fullmatch(self.model)):
+            folder, names = self._fetch_gguf(tagged[1], tagged[2], progress)
+        else:
+            folder, names = self._local().parent, part_names(self._local().name)
+        for name in names:
+            if not (folder / name).is_file():
+                raise StartupError(f"model {self.model!r} lacks the file {folder / name}")
+        return [folder / name for name in names]
+
+    def _fetch_gguf(self, repository: str, tag: str, progress: bool) -> tuple[Path, list[str]]:
+        """Downloads the GGUF file that a tag or a name picks. Returns its parts' names too."""
+        source = replace(self, model=repository)
+        if not tag.endswith(".gguf"):
+            if (listed := source._file_sizes()) is None:  # offline, what is in the cache counts
+                cached = replace(source, local_files_only=True).fetch([])
+                listed = {str(file.relative_to(cached)): None for file in cached.rglob("*.gguf")}
+            tag = _tagged_file(repository, tag, list(listed))
+        names = part_names(tag)
+        return source.fetch(list(map(glob.escape, names)), progress), names
 
     def _file_sizes(self) -> dict[str, int | None] | None:
         if (folder := self._local()).is_dir():
@@ -180,6 +230,20 @@ class ModelSource:
             if (folder / f"{name}.onnx").is_file():
                 return [file for pattern in patterns for file in sorted(folder.glob(pattern))]
         raise StartupError(f"onnx_file is {given!r}, but model {self.model!r} has no {first}.onnx")
+
+
+def _tagged_file(repository: str, tag: str, names: list[str]) -> str:
+    """Returns the GGUF file whose name ends in the tag. Of several it takes the shortest name."""
+    stems = {
+        name: SPLIT_NAME.sub("", name).removesuffix(".gguf")
+        for name in sorted(names)
+        if name.endswith(".gguf") and "mmproj" not in name.lower()  # a vision encoder
+    }
+    ending = re.compile(rf"(^|[-_./]){re.escape(tag)}$", re.IGNORECASE)
+    if not (matching := [name for name, stem in stems.items() if ending.search(stem)]):
+        others = ", ".join(sorted({re.split("[-./]", stem)[-1] for stem in stems.values()}))
+        raise StartupError(f"{repository} has no GGUF file for {tag}; it has: {others or 'none'}")
+    return min(matching, key=lambda name: len(stems[name]))
 
 
 def read_json(path: Path, optional: bool = False) -> dict[str, Any]:

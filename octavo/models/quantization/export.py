@@ -1,4 +1,4 @@
-"""`octavo quantize`: writes a model as a compressed-tensors FP8 checkpoint, a shard at a time."""
+"""`octavo quantize`: writes a model as a compressed-tensors checkpoint, a shard at a time."""
 
 import contextlib
 import json
@@ -6,7 +6,9 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
@@ -15,11 +17,12 @@ import octavo_kernels
 from octavo import machine
 from octavo.errors import StartupError, as_startup_error
 from octavo.models.config import read_config
-from octavo.models.loader.checkpoint import quantize_weight
+from octavo.models.loader.quantizer import quantize_weight
 from octavo.models.loader.source import INDEX, SINGLE, SMALL_FILES, ModelSource, read_json
 from octavo.models.loader.tensors import FLOAT_TYPES, Progress, TensorFiles
+from octavo.models.quantization import int4
 from octavo.models.quantization.modelopt import MODELOPT_FILE
-from octavo_kernels.ops import FP8
+from octavo_kernels.ops import FP8, Coding
 
 _SHARD_BYTES = 2 << 30
 # The linear layers that are not quantised: the output layer, MoE routers, and the rates of a gated
@@ -29,8 +32,10 @@ _NOT_LINEAR = "embed_tokens", "embed_tokens_per_layer", "embeddings", "conv1d", 
 _FP8 = {"type": "float", "num_bits": 8, "symmetric": True}
 
 
-def export_fp8(source: ModelSource, out: Path, progress: Progress | None = None) -> None:
-    """Writes the FP8 checkpoint into `out`, which must be new or empty.
+def export(
+    source: ModelSource, out: Path, quantization: str = "fp8", progress: Progress | None = None
+) -> None:
+    """Writes the checkpoint, in "fp8" or "int4", into `out`, which must be new or empty.
 
     config.json is the last file to appear, and a failure leaves nothing behind.
     """
@@ -38,6 +43,8 @@ def export_fp8(source: ModelSource, out: Path, progress: Progress | None = None)
     config = read_config(folder)
     if config.stored:
         raise StartupError(f"model {source.model!r} is quantised already ({config.stored.name})")
+    if source.is_gguf:
+        raise StartupError(f"model {source.model!r} is a GGUF file: name its original checkpoint")
     if config.multimodal:
         raise StartupError(f"model {source.model!r} has a vision tower, which is not supported")
     reporting_failure = as_startup_error(f"cannot write {out}", OSError, SafetensorError)
@@ -47,8 +54,10 @@ def export_fp8(source: ModelSource, out: Path, progress: Progress | None = None)
             for path in folder.glob(pattern):
                 if path.is_file() and path.name not in (INDEX, MODELOPT_FILE):
                     shutil.copyfile(path, staging / path.name)
-        _write_shards(staging, _quantize_layers(tensors))
-        _write_config(staging / "config.json", tensors.names)
+        stored_bits: dict[str, int] = {}
+        layers = len(config.layers) if quantization == "int4" else None
+        _write_shards(staging, _quantize_layers(tensors, layers, stored_bits))
+        _write_config(staging / "config.json", tensors.names, stored_bits)
 
 
 @contextlib.contextmanager
@@ -73,8 +82,14 @@ def _staging_folder(out: Path) -> Iterator[Path]:
             out.rmdir()
 
 
-def _quantize_layers(tensors: TensorFiles) -> Iterator[dict[str, Tensor]]:
-    """Yields what to store for each tensor: itself, or FP8 values and a scale for each row."""
+def _quantize_layers(
+    tensors: TensorFiles, int4_layers: int | None, stored_bits: dict[str, int]
+) -> Iterator[dict[str, Tensor]]:
+    """Yields what to store for each tensor: itself, or its codes and their scales.
+
+    They are FP8, or integers if `int4_layers` gives the model's number of layers. The width of
+    each layer's integers is noted in `stored_bits`.
+    """
     ops = octavo_kernels.create("cpu", machine.usable_cores())
     for name in tensors.names:
         tensor, layer = tensors.read(name), name.removesuffix(".weight")
@@ -87,9 +102,25 @@ def _quantize_layers(tensors: TensorFiles) -> Iterator[dict[str, Tensor]]:
             )
         if tensor.dtype not in FLOAT_TYPES:
             raise StartupError(f"the checkpoint's {name} is {tensor.dtype}, not a wide float")
-        matrix = quantize_weight(ops, name, tensor, FP8)
+        if not int4_layers:
+            matrix = quantize_weight(ops, name, tensor, FP8)
+            assert matrix.scales is not None
+            yield {name: matrix.values, f"{layer}.weight_scale": matrix.scales[:, None]}
+            continue
+        if tensor.shape[1] % int4.GROUP:
+            raise StartupError(f"int4 needs a multiple of {int4.GROUP} inputs, which {name} lacks")
+        coding = Coding(int4.bits_of_layer(layer, int4_layers), int4.GROUP)
+        matrix = quantize_weight(ops, name, tensor, coding)
         assert matrix.scales is not None
-        yield {name: matrix.values, f"{layer}.weight_scale": matrix.scales[:, None]}
+        # Other servers' kernels have only these two widths. Our loader narrows the codes again.
+        bits = stored_bits[layer] = 4 if coding.bits == 4 else 8
+        codes = matrix.values.view(torch.uint8) + 2 ** (bits - 1)
+        packed = codes[:, ::2] | codes[:, 1::2] << 4 if bits == 4 else codes
+        yield {
+            f"{layer}.weight_packed": packed.view(torch.int32),
+            f"{layer}.weight_scale": matrix.scales.to(tensor.dtype),
+            f"{layer}.weight_shape": torch.tensor(tensor.shape),
+        }
 
 
 def _write_shards(folder: Path, layers: Iterator[dict[str, Tensor]]) -> None:
@@ -123,7 +154,7 @@ def _write_shards(folder: Path, layers: Iterator[dict[str, Tensor]]) -> None:
         (folder / INDEX).write_text(json.dumps(index_file, indent=2))
 
 
-def _write_config(path: Path, names: list[str]) -> None:
+def _write_config(path: Path, names: list[str], stored_bits: dict[str, int]) -> None:
     """Adds the `quantization_config` to config.json. `names` are the original tensors' names."""
     layers = [name.removesuffix(".weight") for name in names]
     scheme = {
@@ -131,11 +162,22 @@ def _write_config(path: Path, names: list[str]) -> None:
         "weights": _FP8 | {"strategy": "channel", "dynamic": False},
         "input_activations": _FP8 | {"strategy": "token", "dynamic": True},
     }
-    quant_config = {
+    quant_config: dict[str, Any] = {
         "quant_method": "compressed-tensors",
         "format": "float-quantized",
         "quantization_status": "compressed",
         "config_groups": {"group_0": scheme},
         "ignore": sorted({"lm_head", *(n for n in layers if n.rpartition(".")[2] in _IGNORED)}),
     }
+    if stored_bits:
+        integers = {"type": "int", "symmetric": True, "strategy": "group", "group_size": int4.GROUP}
+        quant_config["format"] = "pack-quantized"
+        quant_config["config_groups"] = {
+            f"group_{index}": {
+                "targets": [layer for layer, own in stored_bits.items() if own == bits],
+                "weights": integers | {"num_bits": bits},
+                "format": "pack-quantized",
+            }
+            for index, bits in enumerate(sorted(set(stored_bits.values())))
+        }
     path.write_text(json.dumps(read_json(path) | {"quantization_config": quant_config}, indent=2))

@@ -30,6 +30,7 @@ class Fp8Format:
     # always accepted too.
     blocks: tuple[tuple[int, int], ...] = ()
 
+    weight_type, bits = "fp8", 8
     # These tensors are not read: activations get dynamic scales for each token, and formats that
     # need zero points are refused.
     unused_suffixes = ".input_scale", ".input_scale_ub", ".activation_scale", "_zero_point"

@@ -4,11 +4,29 @@ from collections.abc import Mapping
 from typing import Any
 
 from octavo.errors import NotNativeError
-from octavo.models.quantization import compressed_tensors, fp8, modelopt
+from octavo.models.quantization import (
+    awq,
+    bitsandbytes,
+    compressed_tensors,
+    fp4,
+    fp8,
+    gguf,
+    gptq,
+    modelopt,
+)
 from octavo.models.quantization.weight_format import FormatModule, WeightFormat, refuse
 
 # The first module that claims a checkpoint gets it.
-FORMATS: list[FormatModule] = [fp8, compressed_tensors, modelopt]
+FORMATS: list[FormatModule] = [
+    fp8,
+    fp4,
+    compressed_tensors,
+    modelopt,
+    gptq,
+    awq,
+    bitsandbytes,
+    gguf,
+]
 
 # Reads a checkpoint that declares no format: its weights are floats, or FP8 with scales beside.
 DEFAULT_FORMAT: WeightFormat = fp8.Fp8Format("fp8")
@@ -27,6 +45,8 @@ def read_format(config: Mapping[str, Any], modelopt_file: Mapping[str, Any]) -> 
         given = {"quant_method": "modelopt", **modelopt_file}
     method = given.get("quant_method") or given.get("quant_library")
     method = method or given.get("producer", {}).get("name")
+    if not method and ("load_in_4bit" in given or "load_in_8bit" in given):
+        method = "bitsandbytes"
     if not method:
         refuse(f"a quantization_config of {', '.join(given)}")
     module = next((module for module in FORMATS if module.claims(method, given)), None)

@@ -10,7 +10,7 @@ import torch
 from octavo import fingerprint
 from octavo.engine.config import EngineConfig
 from octavo.engine.startup import cached_start
-from octavo.models.loader import checkpoint
+from octavo.models.loader import quantizer
 from octavo.models.loader.source import ModelSource
 from octavo.node_cache import NodeCache
 from tests.support.engines import load, logits_of, random_ids, request, save_tiny
@@ -28,8 +28,8 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture
 def start(tmp_path, monkeypatch):
     """Loads the model in `tmp_path`. Gives its logits, and how many matrices were quantised."""
-    quantize, calls = checkpoint.quantize_weight, []
-    monkeypatch.setattr(checkpoint, "quantize_weight", lambda *a: calls.append(0) or quantize(*a))
+    quantize, calls = quantizer.quantize_weight, []
+    monkeypatch.setattr(quantizer, "quantize_weight", lambda *a: calls.append(0) or quantize(*a))
 
     def start(**settings):
         calls.clear()
@@ -39,7 +39,7 @@ def start(tmp_path, monkeypatch):
     return start
 
 
-@pytest.mark.parametrize("quantization", ["fp8", "int8"])
+@pytest.mark.parametrize("quantization", ["fp8", "int8", "int4"])
 @pytest.mark.parametrize("name", ["phi3", "gemma4-moe", "granite4-h-moe", "qwen3-next", "gpt-oss"])
 def test_the_second_start_quantises_nothing(tmp_path, start, name, quantization):
     save_family(tmp_path, name)

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from octavo.errors import StartupError
 from octavo.models.loader.source import ModelSource
-from octavo.models.quantization.export import export_fp8
+from octavo.models.quantization.export import export
 from tests.models.quantization.test_formats import IDS, logits, read_back
 from tests.support.engines import load, relative_error, save_tiny
 from tests.support.families import FAMILIES, save_family, save_with_vision
@@ -35,7 +35,7 @@ def test_transformers_and_octavo_read_the_same_model_from_it(
 ):
     monkeypatch.setattr("octavo.models.quantization.export._SHARD_BYTES", 100_000)
     model = save_tiny(tmp_path / "in", family, **changes)
-    export_fp8(ModelSource(str(tmp_path / "in")), tmp_path / "out")
+    export(ModelSource(str(tmp_path / "in")), tmp_path / "out")
     assert len(list(tmp_path.glob("out/*.safetensors"))) > 1
     expected = read_back(tmp_path / "out", transformers.CompressedTensorsConfig(dequantize=True))
     assert 0.01 < relative_error(expected, logits(model), dim=1).median() < 0.2
@@ -49,7 +49,7 @@ STACKED = "granite-moe", "granite4-h-moe", "gemma4-moe", "gpt-oss"
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name not in STACKED])
 def test_each_family_is_read_back_alike_by_octavo_and_transformers(tmp_path, name):
     expected = logits(save_family(tmp_path / "in", name))
-    export_fp8(ModelSource(str(tmp_path / "in")), tmp_path / "out")
+    export(ModelSource(str(tmp_path / "in")), tmp_path / "out")
     found = logits_at_each_position(load(tmp_path / "out", dtype="float32"), IDS)
     dequantizing = transformers.CompressedTensorsConfig(dequantize=True)
     assert relative_error(found, read_back(tmp_path / "out", dequantizing), dim=1).median() < 5e-3
@@ -61,7 +61,7 @@ def test_what_transformers_could_not_read_back_is_refused(tmp_path):
     save_with_vision(tmp_path / "has a vision tower")
     for folder in list(tmp_path.iterdir()):
         with pytest.raises(StartupError, match=f"{folder.name}, which is not supported"):
-            export_fp8(ModelSource(str(folder)), tmp_path / "out")
+            export(ModelSource(str(folder)), tmp_path / "out")
         assert not (tmp_path / "out").exists()
 
 
@@ -77,13 +77,13 @@ def test_the_command_writes_a_real_model_that_transformers_chats_with(smol, tmp_
 
 def test_the_working_directory_is_filled_and_not_replaced(tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    export_fp8(ModelSource(str(tiny)), Path())
+    export(ModelSource(str(tiny)), Path())
     assert load(".").runtime.checkpoint_format == "compressed-tensors"
     assert all(path.is_file() for path in Path().iterdir())
 
 
 def test_a_refusal_names_its_cause_and_leaves_nothing_behind(tiny, tmp_path):
-    export_fp8(ModelSource(str(tiny)), tmp_path / "done")
+    export(ModelSource(str(tiny)), tmp_path / "done")
     shutil.copytree(tiny, tmp_path / "broken")
     tensors = load_file(tiny / "model.safetensors")
     tensors["model.layers.1.mlp.up_proj.weight"] = tensors["model.layers.1.mlp.up_proj.weight"] / 0
@@ -97,5 +97,5 @@ def test_a_refusal_names_its_cause_and_leaves_nothing_behind(tiny, tmp_path):
         (tmp_path / "broken", "new", "layers.1.mlp.up_proj"),
     ]:
         with pytest.raises(StartupError, match=said):
-            export_fp8(ModelSource(str(source)), tmp_path / out)
+            export(ModelSource(str(source)), tmp_path / out)
     assert sorted(tmp_path.rglob("*")) == before

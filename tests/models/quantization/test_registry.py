@@ -21,6 +21,7 @@ from tests.support.engines import KERNELS, edit_config, load
 @dataclass(frozen=True)
 class Int4Format:
     name: str = "int4"
+    weight_type, bits = "int4", 8
     unused_suffixes = (".calibration",)
 
     def read(self, tensors, layer, shape, rows):

@@ -5,8 +5,9 @@ the left, so this way round it also serves 16 tokens, and a token goes through t
 in any batch. A program multiplies its tokens by one tile of weights, or by a pair: the gate and up
 projections of the same outputs, or two neighbouring tiles.
 
-Order of summation: a step takes 128 bytes of each weight row. Each step is a fresh dot, since the
-FP8 accumulator keeps only some 13 bits, and the steps are added in float32 from first to last.
+Order of summation: a step takes 128 bytes of each weight row, or 64 low-bit weights, which are
+dequantised to bfloat16. Each step is a fresh dot, since the FP8 accumulator keeps only some 13
+bits, and the steps are added in float32 from first to last.
 Split-K keeps that order: programs store each step's product, and the last to finish adds them all.
 So neither the tile nor the number of splits changes a bit.
 """
@@ -15,7 +16,7 @@ import torch
 import triton
 import triton.language as tl
 
-from octavo_kernels.gpu import rowwise
+from octavo_kernels.gpu import low_bit, rowwise
 from octavo_kernels.gpu.gemm.tiles import GemmShape, Tile
 from octavo_kernels.gpu.jit import GROUP, Pointer, Value, kernel
 from octavo_kernels.gpu.launch import ALL_REGISTERS, Bucket, Launch, groups_of, scales_of
@@ -39,12 +40,41 @@ def _token_rows(
 
 
 @triton.jit
-def _product(weights: Pointer, tokens: Value) -> Value:
-    """Multiplies one step, with an accumulator that starts at zero."""
-    values = tl.load(weights)
-    if tokens.dtype == tl.bfloat16:
-        values = to_bf16(values)
+def _product(
+    form: Value,
+    weight_row: Value,
+    step: Value,
+    groups: Value,
+    tokens: Value,
+    OUTPUTS: tl.constexpr,
+    BITS: tl.constexpr,
+    SCALED: tl.constexpr,
+) -> Value:
+    """Multiplies one step of one tile of weights, with an accumulator that starts at zero."""
+    lanes, inputs = tl.arange(0, OUTPUTS)[:, None], tl.arange(0, tokens.shape[0])[None, :]
+    if BITS:
+        values = low_bit.load_run(form, weight_row + lanes, step, groups, BITS, SCALED)
+        values = values.to(tl.bfloat16)
+    else:
+        stride = groups * GROUP
+        first = form[0] + weight_row.to(tl.int64) * stride + step * tokens.shape[0]
+        values = tl.load(first + (lanes * stride + inputs))
+        if tokens.dtype == tl.bfloat16:
+            values = to_bf16(values)
     return tl.dot(values, tokens)
+
+
+@triton.jit
+def _load_tokens(
+    x: Pointer, order: Pointer, starts: Value, step: Value, STEP: tl.constexpr
+) -> Value:
+    """Loads one step of the tokens' inputs, [STEP, tokens], in the weight's order."""
+    inputs = tl.arange(0, STEP)[:, None]
+    if order is None:
+        at = x + step * STEP + (starts + inputs)
+    else:
+        at = x + (starts + tl.load(order + step * STEP + inputs))
+    return tl.load(at)
 
 
 @triton.jit
@@ -147,6 +177,10 @@ def _gemm(
     weights: Pointer,
     channel_scales: Pointer,  # of the weights, if they have a scale for each output
     block_scales: Pointer,  # of the weights, if they have scales for each group
+    code_scales: Pointer,  # this and the next three are of low-bit weights
+    code_offsets: Pointer,
+    code_table: Pointer,
+    order: Pointer,
     bias: Pointer,
     count: Pointer,
     pairs: Pointer,  # for a grouped GEMM, the routing's `sorted_pairs`
@@ -159,6 +193,8 @@ def _gemm(
     float32_out: int,  # whether `out` is float32, not bfloat16
     PAIRS_PER_ROW: tl.constexpr,  # (token, expert) pairs that read one row of x
     SCALE_ROWS: tl.constexpr,  # outputs that share each of `block_scales`
+    BITS: tl.constexpr,  # of low-bit weights, else 0
+    SCALED: tl.constexpr,  # inputs that share each of `code_scales`
     GATE: tl.constexpr,
     OUTPUTS: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -186,23 +222,21 @@ def _gemm(
     else:
         column *= 2 if PAIRED else 1
         weight_row, apart = expert * width + column, OUTPUTS
-    stride, inputs = groups * GROUP, tl.arange(0, STEP)
-    left = tl.arange(0, OUTPUTS)[:, None] * stride + inputs[None, :]
-    right = sources * stride + inputs[:, None]
-    second_row = weight_row + apart
-    second_weights = weights + second_row.to(tl.int64) * stride
-    weights += weight_row.to(tl.int64) * stride
+    second_row, x_starts = weight_row + apart, sources * (groups * GROUP)
+    form = weights, code_scales, code_offsets, code_table
+    if order is not None:
+        order += expert * groups * GROUP
     steps, scales = groups * (GROUP // STEP), (group_scales, block_scales, groups)
 
     if products is None:
         total = tl.zeros((OUTPUTS, TOKENS), tl.float32)
         second = total
         for step in tl.range(0, steps, num_stages=STAGES):
-            tokens, group = tl.load(x + step * STEP + right), step // (GROUP // STEP)
-            product = _product(weights + step * STEP + left, tokens)
+            tokens, group = _load_tokens(x, order, x_starts, step, STEP), step // (GROUP // STEP)
+            product = _product(form, weight_row, step, groups, tokens, OUTPUTS, BITS, SCALED)
             total = _add_step(total, product, scales, sources, weight_row, group, SCALE_ROWS)
             if PAIRED:
-                product = _product(second_weights + step * STEP + left, tokens)
+                product = _product(form, second_row, step, groups, tokens, OUTPUTS, BITS, SCALED)
                 second = _add_step(second, product, scales, sources, second_row, group, SCALE_ROWS)
     else:
         index, split = tile * tl.num_programs(1) + tl.program_id(1), tl.program_id(0) % splits
@@ -212,10 +246,11 @@ def _gemm(
         live = first + tl.arange(0, TOKENS)[None, :] < end
         start, stop = split * steps // splits, (split + 1) * steps // splits
         for step in tl.range(start, stop, num_stages=STAGES):
-            tokens = tl.load(x + step * STEP + right)
-            tl.store(places + step * size, _product(weights + step * STEP + left, tokens), live)
+            tokens = _load_tokens(x, order, x_starts, step, STEP)
+            product = _product(form, weight_row, step, groups, tokens, OUTPUTS, BITS, SCALED)
+            tl.store(places + step * size, product, live)
             if PAIRED:
-                product = _product(second_weights + step * STEP + left, tokens)
+                product = _product(form, second_row, step, groups, tokens, OUTPUTS, BITS, SCALED)
                 tl.store(places + (steps + step) * size, product, live)
         if not arrives_last(counters + index, splits):
             return
@@ -269,6 +304,7 @@ def launch_gemm(
         floats = shape.steps * split_tokens * shape.outputs * (2 if shape.gated else 1)
         products = bucket.workspace.scratch(torch.float32, token_tiles * floats)
         counters = bucket.workspace.counters(token_tiles * output_tiles)
+    code_pointers, code_constants = low_bit.pointers_and_constants(weight)
     gemm = Launch(
         _gemm,
         (swizzle * tile.splits, output_tiles, ceil_div(token_tiles, swizzle)),
@@ -277,6 +313,8 @@ def launch_gemm(
         *(scales_of(x) if quantized else (None, None)),
         bucket.pointer_to(weight.values),
         *((None, weight.scales) if weight.scales.shape[3] > 1 else (weight.scales, None)),
+        *code_pointers,
+        weight.low_bit and weight.low_bit.order,
         weight.bias,
         out.count,
         routing and routing.sorted_pairs,
@@ -289,6 +327,7 @@ def launch_gemm(
         int(out.data.dtype == torch.float32),
         PAIRS_PER_ROW=out.repeat // x.repeat,
         SCALE_ROWS=weight.scale_rows,
+        **code_constants,
         GATE=weight.gate.value,
         OUTPUTS=tile.outputs,
         TOKENS=tile.tokens,

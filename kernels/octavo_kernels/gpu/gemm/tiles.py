@@ -49,27 +49,29 @@ class GemmShape:
     gated: bool
     experts: int  # 0 for a plain linear layer
     top_k: int  # rows of the output for each token
-    weight_bytes: int  # of one element
+    weight_bytes: int  # of one element; a low-bit one becomes two before it is multiplied
     operand_bytes: int
     block_scales: bool  # whether either operand's scales change from step to step
+    low_bits: int = 0  # of a low-bit weight
 
     @classmethod
     def of(
         cls, bucket: Bucket, out: Rows, x: Rows, weight: Weight, routing: Routing | None
     ) -> "GemmShape":
-        _, parts, outputs, inputs = weight.values.shape
+        _, parts, outputs, _ = weight.values.shape
         quantized = x.codes is not None and weight.values.dtype == FP8
         x_groups = x.scales.shape[1] if quantized and x.scales is not None else 1
         return cls(
             tokens=bucket.rows(out) // out.repeat,
             outputs=outputs,
-            inputs=inputs,
+            inputs=x.data.shape[1],
             gated=parts == 2,
             experts=routing.experts if routing else 0,
             top_k=out.repeat,
-            weight_bytes=weight.values.itemsize,
+            weight_bytes=2 if weight.low_bit else weight.values.itemsize,
             operand_bytes=1 if quantized else 2,
             block_scales=weight.scales.shape[3] > 1 or x_groups > 1,
+            low_bits=weight.low_bit.coding.bits if weight.low_bit else 0,
         )
 
     @property
@@ -81,6 +83,8 @@ class GemmShape:
             parts.append("gated")
         if self.block_scales:
             parts.append("block scales")
+        if self.low_bits:
+            parts.append(f"{self.low_bits}-bit codes")
         if self.experts:
             parts.append(f"{self.top_k} of {self.experts} experts")
         return ", ".join([*parts, f"{self.tokens} tokens"])
@@ -154,6 +158,8 @@ def unsplit_tiles(shape: GemmShape, gpu: GpuSpec) -> list[Tile]:
 
 def _fits_registers(shape: GemmShape, tile: Tile, gpu: GpuSpec) -> bool:
     """Whether the tile compiles with no spills. tests/kernels/gpu/test_compile.py checks this."""
+    if shape.low_bits:  # a step's weights are in registers, as float32
+        return tile.tokens <= 64
     if tile.weight_rows * tile.tokens > 128 * 128:  # three of these take 192 registers
         plain = not shape.block_scales and shape.weight_bytes == shape.operand_bytes
         return gpu.generation == 9 and plain and (shape.gated or not shape.experts)

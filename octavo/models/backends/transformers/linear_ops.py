@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octavo.models.loader.checkpoint import quantize_weight
+from octavo.models.loader.quantizer import quantize_weight
 from octavo_kernels.layer_params import RouterParams
 from octavo_kernels.ops import Matrix, Ops, Precision, Replay, Rows
 

@@ -1,0 +1,112 @@
+"""Low-bit weights on every CPU kernel: accuracy, batch invariance and edge values."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import octavo_kernels
+from octavo.models.quantization.fp4 import E2M1
+from octavo_kernels import low_bit
+from octavo_kernels.layer_params import RouterParams
+from octavo_kernels.ops import CODE_BITS, CODE_GROUPS, Coding, Matrix
+from tests.kernels.test_linear import multiply
+from tests.support.engines import KERNELS, NATIVE
+from tests.support.kernels import blank, filled, ints, written
+from tests.support.low_bit import KINDS, random_matrix, weights_of
+
+FORMS = st.tuples(
+    st.builds(Coding, st.sampled_from(CODE_BITS), st.sampled_from(CODE_GROUPS), st.none()),
+    st.booleans(),
+    st.booleans(),
+) | st.tuples(st.builds(Coding, st.just(4), st.sampled_from(CODE_GROUPS), st.just(E2M1)))
+
+
+def exact_in_int8(rows, inputs):
+    """Inputs that lose nothing when any 16 of them are quantised together."""
+    return (torch.randint(0, 2, (rows, inputs)) * 2 - 1) * torch.randint(0, 2, (rows, inputs)) * 0.5
+
+
+@pytest.mark.parametrize("name", KERNELS)
+@settings(max_examples=80)
+@given(
+    form=FORMS,
+    rows=st.integers(1, 5) | st.sampled_from([64, 65, 131]),
+    units=st.integers(1, 19),
+    outputs=st.integers(1, 50),
+    gated=st.booleans(),
+)
+def test_linear_matches_the_definition_and_ignores_other_rows(
+    name, form, rows, units, outputs, gated
+):
+    torch.manual_seed(0)
+    ops, bias = octavo_kernels.create("cpu", 2, name), torch.randn(2 * outputs)
+    matrix = random_matrix(2 * outputs, 16 * units, *form)
+    for x, tolerance in (
+        (exact_in_int8(rows, 16 * units), 1e-4),
+        (torch.randn(rows, 16 * units), 0.1),
+    ):
+        expected = x.double() @ weights_of(matrix).T + bias
+        if gated:
+            expected = torch.nn.functional.silu(expected[:, :outputs]) * expected[:, outputs:]
+        found = multiply(ops, x, matrix, bias, gated)
+        torch.testing.assert_close(found.double(), expected, atol=tolerance, rtol=tolerance)
+        assert torch.equal(found[-1:], multiply(ops, x[-1:], matrix, bias, gated))
+
+
+@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_expert_has_its_own_codes_scales_and_order(name, kind):
+    torch.manual_seed(0)
+    ops, x = octavo_kernels.create("cpu", 2, name), exact_in_int8(150, 208)
+    experts = [random_matrix(37, 208, *KINDS[kind]) for _ in range(3)]
+    rows, routing = filled(ops, x), ops.routing(151, 3, 2)
+    ops.moe_route(routing, filled(ops, torch.randn(150, 3)), RouterParams())
+    out = ops.rows(151, 37, rows.count, repeat=2)
+    ops.linear(out, rows, ops.weight(experts), routing)
+    chosen = torch.stack(list(map(weights_of, experts)))[routing.expert_ids[:300]]
+    expected = (chosen @ x.double().repeat_interleave(2, 0)[..., None])[..., 0]
+    torch.testing.assert_close(out.live.double(), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_embedding_is_exactly_the_tables_row(name, kind):
+    torch.manual_seed(0)
+    ops, ids = octavo_kernels.create("cpu", 1, name), ints([69, 0, 33, 16])
+    matrix, out = random_matrix(70, 144, *KINDS[kind][:2]), blank(ops, 4, 144)
+    ops.embed(out, ops.weight([matrix]), ids, ids)
+    torch.testing.assert_close(written(out), weights_of(matrix)[ids].float(), atol=0, rtol=2e-7)
+
+
+@pytest.mark.parametrize("name", NATIVE)
+@pytest.mark.parametrize("bits", CODE_BITS)
+def test_the_largest_sums_do_not_overflow_and_nan_stays_in_its_row(name, bits):
+    ops, half = octavo_kernels.create("cpu", 1, name), 2 ** (bits - 1)
+    codes = torch.tensor([[half - 1], [-half]], dtype=torch.int8).expand(2, 64)
+    x = torch.tensor([[3.0], [-3.0], [1.0], [1.0]]).repeat(1, 64)
+    x[2, 40], x[3, 7] = torch.nan, torch.inf
+    found = multiply(ops, x, Matrix(codes, torch.ones(2, 2), Coding(bits, 32)))
+    torch.testing.assert_close(found[:2], x[:2] @ codes.float().T)
+    assert found[2:].isnan().all()
+
+
+@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("bits", [4, 6])
+def test_searched_scales_beat_rounding_by_the_largest_weight(name, bits):
+    torch.manual_seed(0)
+    values, half = torch.randn(64, 208).bfloat16(), 2 ** (bits - 1)
+    values[0], values[1, 5] = 0, torch.inf
+    matrix = octavo_kernels.create("cpu", 2, name).quantize(values, Coding(bits, 32))
+    assert not weights_of(matrix)[0].any() and not matrix.scales[1].isfinite().all()
+    assert -half <= matrix.values[2:].min() and matrix.values[2:].max() < half
+    groups = values[2:, :192].float().unflatten(1, (-1, 32))
+    step = groups.gather(2, groups.abs().argmax(2, keepdim=True)) / -half
+    plain = ((groups / step).round().clamp(-half, half - 1) * step - groups).norm()
+    assert (weights_of(matrix)[2:, :192] - groups.flatten(1)).norm() < 0.97 * plain
+
+
+@given(st.sampled_from(CODE_BITS), st.integers(1, 40))
+def test_codes_come_back_from_their_planes(bits, units):
+    codes = random_matrix(3, 16 * units, Coding(bits, 16)).values
+    assert torch.equal(low_bit.from_planes(low_bit.to_planes(codes, bits), bits, 16 * units), codes)

@@ -1,0 +1,50 @@
+"""Joining and cutting matrices changes no weight."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from octavo.errors import StartupError
+from octavo.models.loader import matrices
+from octavo_kernels.ops import Coding, Matrix
+from tests.support.low_bit import KINDS, random_matrix
+
+INPUTS = 272
+INTEGER_TABLE = Coding(4, 32, tuple(float(n * abs(n)) for n in range(-8, 8)))
+
+
+def matrix_of(kind):
+    if kind == "int8":
+        return Matrix(torch.randint(-127, 128, (5, INPUTS), dtype=torch.int8), torch.rand(5))
+    if kind == "float":
+        return Matrix(torch.randn(5, INPUTS))
+    return random_matrix(5, INPUTS, *KINDS.get(kind, [INTEGER_TABLE]))
+
+
+def weights(matrix):
+    return matrices.dequantized(matrix, torch.float32)
+
+
+@given(st.lists(st.sampled_from([*KINDS, "int8", "float", "table"]), min_size=1, max_size=3))
+def test_any_parts_join_to_the_same_weights_and_stay_packed_if_a_coding_holds_all(kinds):
+    torch.manual_seed(0)
+    parts = list(map(matrix_of, kinds))
+    (joined,) = matrices.join([list(parts)], torch.float32)
+    torch.testing.assert_close(weights(joined), torch.cat(list(map(weights, parts))))
+    if not {"float", "FP4", "4 bits, offsets, reordered"} & set(kinds):
+        assert joined.values.dtype == torch.int8
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if "reordered" not in kind])
+@pytest.mark.parametrize(("start", "stop"), [(0, 128), (48, 96), (160, INPUTS)])
+def test_a_ranks_inputs_keep_their_weights(kind, start, stop):
+    matrix = matrix_of(kind)
+    part = matrices.take_inputs("layer", matrix, start, stop)
+    assert part.coding and torch.equal(weights(part), weights(matrix)[:, start:stop])
+
+
+@pytest.mark.parametrize(("kind", "stop"), [("4 bits", 136), ("4 bits, offsets, reordered", 128)])
+def test_a_cut_that_no_coding_allows_names_the_setting(kind, stop):
+    with pytest.raises(StartupError, match="tensor_parallel_size"):
+        matrices.take_inputs("layer", matrix_of(kind), 0, stop)
