@@ -17,8 +17,8 @@ from octavo.engine.types import Request
 from octavo.models.config import ModelConfig
 
 
-def decode_bytes(config: ModelConfig, contexts: list[int]) -> float:
-    """Returns the bytes that a decode step must read in FP8, if experts are chosen uniformly."""
+def decode_bytes(config: ModelConfig, contexts: list[int], bytes_each: float = 1) -> float:
+    """Returns the bytes that a decode step must read, if experts are chosen uniformly."""
     weights = float(config.active_parameters)
     if experts := config.experts:
         touched = experts.count * (1 - (1 - experts.top_k / experts.count) ** len(contexts))
@@ -26,7 +26,7 @@ def decode_bytes(config: ModelConfig, contexts: list[int]) -> float:
         weights += sum(layer.sparse for layer in config.layers) * (touched - experts.top_k) * each
     cache = 2 * sum(map(config.kv_values, contexts))
     states = 8 * config.state_floats * len(contexts)  # float32, read and written
-    return weights + config.vocab_size * config.hidden_size + cache + states
+    return (weights + config.vocab_size * config.hidden_size) * bytes_each + cache + states
 
 
 def prefill_flops(config: ModelConfig, tokens: int) -> float:

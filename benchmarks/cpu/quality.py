@@ -1,6 +1,6 @@
 """Measures each quantisation's KL divergence and perplexity, against float32 transformers.
 
-python -m benchmarks.cpu.quality [--model MODEL] [--text FILE] [--only NAME...]
+python -m benchmarks.cpu.quality [--model MODEL] [--text FILE] [--only NAME...] [--gguf FILE...]
 """
 
 from pathlib import Path
@@ -16,12 +16,14 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="by default, Python's language reference")
     names = [*SETTINGS, GPU_ACTIVATIONS]
     parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument("--gguf", nargs="+", default=[], help="files of the same model, to add")
     arguments = parser.parse_args()
     text = arguments.text.read_text() if arguments.text else python_manual()
-    results = measure(arguments.model, text, arguments.only)
-    print("| quantization | mean KL | perplexity | same top token |\n|---|--:|--:|--:|")
+    results = measure(arguments.model, text, [*arguments.only, *arguments.gguf])
+    print("| quantization | mean KL | perplexity | same top token | MB |\n|---|--:|--:|--:|--:|")
     for name, q in results.items():
-        print(f"| {name} | {q.mean_kl:.2g} | {q.perplexity_change:+.2%} | {q.same_top_token:.1%} |")
+        figures = f"{q.mean_kl:.3g} | {q.perplexity_change:+.2%} | {q.same_top_token:.1%}"
+        print(f"| {name} | {figures} | {q.weight_bytes / 1e6:.1f} |")
 
 
 if __name__ == "__main__":

@@ -70,11 +70,12 @@ def entries(arguments: argparse.Namespace) -> list[Entry]:
     if arguments.url:
         found = [Entry("server", arguments.url, partial(servers.measure_url, arguments.url, model))]
     else:
-        command = [*servers.OCTAVO, model, "--quantization", arguments.quantization]
+        served = gguf if arguments.serve_gguf else model
+        command = [*servers.OCTAVO, served, "--quantization", arguments.quantization]
         command.append("--disable-speculation")
         found = [Entry("octavo", "", partial(servers.measure_command, command, model))]
         if not arguments.no_engine:
-            measure = library(libraries.measure_engine, model, arguments.quantization)
+            measure = library(libraries.measure_engine, served, arguments.quantization)
             found.append(Entry(ENGINE, "", measure))
     if "openvino" in arguments.peers:
         for step, properties in OPENVINO_SETTINGS:
@@ -227,7 +228,8 @@ def main() -> None:
     parser.add_argument("--quantization", default=Settings().quantization, help="octavo's")
     parser.add_argument("--url", help="measure this running server in octavo's place")
     parser.add_argument("--llama-server", help="the path of llama-server, built for this CPU")
-    parser.add_argument("--gguf", help="the model as a Q8_0 GGUF file")
+    parser.add_argument("--gguf", help="the model as a GGUF file, for the peers")
+    parser.add_argument("--serve-gguf", action="store_true", help="octavo serves that file too")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--transformers-dtype", choices=["float32", "bfloat16"], help="not both")
     parser.add_argument("--workloads", nargs="+", choices=EVERY, default=EVERY)

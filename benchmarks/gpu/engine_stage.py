@@ -16,6 +16,7 @@ from octavo.engine.core import Engine
 from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.scheduler import Scheduler
 from octavo.engine.startup.build import build_engine
+from octavo.engine.startup.memory_estimate import QUANTIZED_BYTES
 from octavo.engine.types import Request
 from octavo.models.config import parse_config
 from octavo.models.loader.source import ModelSource
@@ -44,8 +45,10 @@ def run(plan: Plan, results: Results) -> None:
         release_memory()
 
 
-def check_and_time(name: str, raw: dict[str, Any], plan: Plan, results: Results) -> None:
-    engine, config = _build(raw, plan), parse_config(raw)
+def check_and_time(
+    name: str, raw: dict[str, Any], plan: Plan, results: Results, quantization: str = "fp8"
+) -> None:
+    engine, config = _build(raw, plan, quantization=quantization), parse_config(raw)
     ops = engine.runner.ops
     assert isinstance(ops, TritonOps)
     results.add("engines", shape=name, layers=len(config.layers), kernels=ops.name)
@@ -62,7 +65,7 @@ def check_and_time(name: str, raw: dict[str, Any], plan: Plan, results: Results)
     for contexts in [*([plan.context] * batch for batch in plan.batches), mixed]:
         with results.attempt(f"{name}: decode of {len(contexts)} streams"):
             sizes = {"streams": len(contexts), "longest": max(contexts)}
-            moved = step_timing.decode_bytes(config, contexts)
+            moved = step_timing.decode_bytes(config, contexts, QUANTIZED_BYTES[quantization])
             results.add(
                 "decode", shape=name, **sizes, bytes=moved, seconds=timer.decode_mixed(contexts)
             )
@@ -72,7 +75,8 @@ def check_and_time(name: str, raw: dict[str, Any], plan: Plan, results: Results)
     del engine, ops, timer
     release_memory()
     blocks = ceil_div(len(ids), plan.block_size)
-    reference = _build(raw, plan, kernels="reference", num_blocks=blocks, max_model_len=len(ids))
+    small = {"num_blocks": blocks, "max_model_len": len(ids)}
+    reference = _build(raw, plan, kernels="reference", quantization=quantization, **small)
     expected = logits_at_each_position(reference, ids)
     error = float(((found - expected).norm(dim=1) / expected.norm(dim=1)).median())
     results.check(f"{name}: logits near the reference's", error < _MAX_ERROR, f"{error:.1%} away")

@@ -142,7 +142,7 @@ def main() -> None:
     parts, sweep = list(summary(stages)), stages.get("sweep", {})
     rehearsal = any(stage["rehearsal"] for stage in stages.values())
     if not rehearsal:
-        for name in "engine", "blocks":
+        for name in "engine", "blocks", "low_bit":
             parts += engine_tables(stages.get(name, {}))
         parts += sweep_tables(sweep)
     print(text := "\n\n".join(parts))

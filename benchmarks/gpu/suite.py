@@ -21,7 +21,14 @@ from benchmarks.gpu.results import Results
 
 ROOT = Path(__file__).parents[2]
 # Each stage's share of the time. What one leaves unused goes to the next.
-STAGES = {"compile": 0.12, "engine": 0.25, "blocks": 0.23, "sweep": 0.17, "tests": 0.23}
+STAGES = {
+    "compile": 0.12,
+    "engine": 0.23,
+    "blocks": 0.2,
+    "low_bit": 0.12,
+    "sweep": 0.13,
+    "tests": 0.2,
+}
 _SECONDS, _REHEARSAL_SECONDS = 530, 1200
 _LOG_LINES = 30  # of a failed stage, to print
 

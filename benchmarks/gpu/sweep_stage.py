@@ -1,4 +1,4 @@
-"""Stage 4: times single kernels beside torch's: the GEMM's tiles, attention, and the small ones."""
+"""Stage 5: times single kernels beside torch's: the GEMM's tiles, attention, and the small ones."""
 
 import math
 import time

@@ -1,4 +1,4 @@
-"""Stage 5: the GPU tests, side by side, and then those that need the card to themselves."""
+"""Stage 6: the GPU tests, side by side, and then those that need the card to themselves."""
 
 import os
 

@@ -25,6 +25,7 @@ GPU_ACTIVATIONS = "fp8, with FP8 activations"
 SETTINGS: dict[str, dict[str, Any]] = {
     "none": {"quantization": "none"},
     "int8": {"quantization": "int8"},
+    "int4": {"quantization": "int4"},
     "fp8": {},
     "fp8, with an FP8 cache": {"kv_cache_dtype": "fp8"},
     **{name: {"quantization": name} for name in ("bnb-int8", "nf4", "fp4")},
@@ -39,6 +40,7 @@ class Quality:
     perplexity_change: float  # as a share of transformers' perplexity
     same_top_token: float
     perplexity: float
+    weight_bytes: int
 
 
 def python_manual() -> str:
@@ -50,6 +52,8 @@ def python_manual() -> str:
 
 def _load(model: str, name: str) -> Engine:
     """Loads a variant. A GPU's activations come from the reference ops, on the GPU's buffers."""
+    if name.endswith(".gguf"):
+        return load_engine(EngineConfig(ModelSource(name)))
     is_gpu = name == GPU_ACTIVATIONS
     config = EngineConfig(ModelSource(model), **SETTINGS["fp8" if is_gpu else name])
     if not is_gpu:
@@ -62,7 +66,7 @@ def _load(model: str, name: str) -> Engine:
 def measure(
     model: str, text: str, names: Iterable[str] = SETTINGS, tokens: int = TOKENS
 ) -> dict[str, Quality]:
-    """Returns the quality of each variant (of `SETTINGS`, or `GPU_ACTIVATIONS`) on `text`."""
+    """Returns the quality on `text` of each of `SETTINGS`, `GPU_ACTIVATIONS` or GGUF files."""
     folder = ModelSource(model).pinned().weight_files()[0].parent
     ids = transformers.AutoTokenizer.from_pretrained(folder)(text, verbose=False).input_ids
     if len(ids) <= tokens:
@@ -86,6 +90,8 @@ def measure(
             totals[name] += torch.tensor(sums)
     means = {name: (total / tokens).tolist() for name, total in totals.items()}
     return {
-        name: Quality(kl, math.expm1(lost), same, math.exp(loss))
+        name: Quality(
+            kl, math.expm1(lost), same, math.exp(loss), engines[name].runtime.weight_bytes
+        )
         for name, (kl, lost, same, loss) in means.items()
     }

@@ -167,7 +167,7 @@ def cases_of(launch):
     """Lists the cases that a launch covers among its kernel's variants."""
     name, given = launch.name, launch.named_arguments
     if given.get("BITS"):
-        return [(name, given["BITS"], given["SCALED"])]
+        return [(name, "low-bit", given["BITS"] > 4 and name == "_gemm")]
     if name == "_gemm":
         split, operand = given["products"] is not None, given["x"].dtype
         tile = given["OUTPUTS"], given["TOKENS"], split, operand

@@ -68,7 +68,9 @@ def test_each_dot_keeps_its_instruction_family_and_loads_ahead(sm):
     dots = reports(sm, "_gemm", "paged_attention")
     families = {name.partition(".")[0] for report in dots for name in report["instructions"]}
     assert families == {FAMILIES[sm]}
-    assert [report for report in dots if report["waiting_loads"] != 0 or report["serialized"]] == []
+    assert [report for report in dots if report["serialized"]] == []
+    # A low-bit weight's scales are two bytes each, which is too few for an asynchronous copy.
+    assert [r for r in dots if r["waiting_loads"] != 0 and not r["constants"].get("BITS")] == []
 
 
 def test_a_multiprocessor_of_an_h100_holds_two_programs_of_decode_attention():

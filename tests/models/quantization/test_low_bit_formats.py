@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from octavo.errors import StartupError
 from octavo.models.loader.source import ModelSource
 from octavo.models.quantization.export import export
-from tests.models.quantization.test_formats import IDS, KEPT, SIZES, logits, read_back, rewrite
+from tests.models.quantization.test_formats import IDS, KEPT, SIZES, logits, rewrite
 from tests.support.engines import KERNELS, edit_config, load, relative_error, save_tiny
 from tests.support.families import save_family
 from tests.support.logits import logits_at_each_position
@@ -177,10 +177,10 @@ def test_an_int4_export_is_read_by_compressed_tensors_and_by_us_as_the_same_weig
     export(ModelSource(str(plain)), out, "int4")
     groups = json.loads((out / "config.json").read_text())["quantization_config"]["config_groups"]
     assert [each["weights"]["num_bits"] for each in groups.values()] == [4, 8]
-    expected = read_back(out, transformers.CompressedTensorsConfig(dequantize=True))
+    expected = logits(AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32))
     check(out, expected)
     at_load = logits_at_each_position(load(plain, quantization="int4"), IDS)
-    assert relative_error(at_load, expected) < 0.6 * relative_error(expected, full) < 0.2
+    assert relative_error(at_load, expected) < 0.6 * relative_error(expected, full) < 0.15
 
 
 @pytest.mark.parametrize(
