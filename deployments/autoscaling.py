@@ -19,7 +19,9 @@ from octavo.engine.types import EngineStats, Request, RuntimeInfo
 _TARGET_KV_USAGE = 0.8  # the share of the KV cache that a fully loaded replica uses
 _TARGET_WAITING_STEPS = 8  # steps' worth of prompt tokens waiting at a fully loaded replica
 _MIN_LOAD_IN_USE = 0.01  # above zero, so that a replica in use is not scaled away
-_TARGET_CPU = 0.7  # the share of a core that a fully loaded ingress, tokenizer or detokenizer uses
+# The share of a core that a fully loaded ingress, tokenizer or detokenizer uses. An event loop on a
+# busy node may get little more than this, however much work waits for it.
+_TARGET_CPU = 0.5
 
 
 class CpuLoad:

@@ -61,7 +61,7 @@ def autoscaling() -> None:
     """The head has room for one of each stage, so a second ingress needs a new node."""
     with timer_cluster(4, head_places=4, upscale_delay_s=3, downscale_delay_s=10) as nodes:
         front = FrontEnd(nodes.url, nodes.process)
-        start, counts = time.monotonic(), None
+        start, counts = time.monotonic(), (0, 0)
         with ThreadPoolExecutor(1) as pool:
             for streams, seconds in (32, 3), (768, 30), (32, 60):
                 load = pool.submit(front.measure, Load(streams, 20, _ANSWER), seconds)

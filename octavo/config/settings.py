@@ -58,7 +58,8 @@ class Settings(BaseModel):
     # ---- The model and its files
 
     model: Name = DEFAULT_MODEL
-    """The model to serve: a Hugging Face hub id or a local folder."""
+    """The model to serve: a Hugging Face hub id, a local folder, a GGUF file, or a GGUF file on the
+    hub, as in `org/repo:Q4_K_M`."""
     models: types.ModelEntries = ()
     """Serve several models in place of `model`. Each entry of the list is a model's name, or a
     mapping with `model` and the settings that differ for it."""

@@ -81,7 +81,7 @@ def test_another_backend_is_named_with_the_reason_and_what_it_lacks(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"quantization_config": {"quant_method": "awq"}}, "gptqmodel"),
+        ({"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "gptqmodel"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "a classifier"),
     ],
 )

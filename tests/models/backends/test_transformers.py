@@ -22,7 +22,6 @@ from tests.support.backends import (
     torch_logits,
 )
 from tests.support.engines import (
-    load,
     logits_of,
     random_ids,
     relative_error,
@@ -245,7 +244,7 @@ def test_bitsandbytes_matches_transformers_and_so_does_what_that_saves(tmp_path,
         plain, quantization_config=transformers.BitsAndBytesConfig(**options), device_map="cpu"
     )
     model.save_pretrained(stored)
-    engines = engine_of(plain, quantization=form), load(stored, threads=1)
+    engines = engine_of(plain, quantization=form), engine_of(stored)
     for engine in engines:
         runtime = engine.runtime
         assert (runtime.quantization, runtime.cache) == (form, "paged")

@@ -37,7 +37,7 @@ def refusal(folder, **settings):
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_interleaved": True}, "rope_interleaved"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_key_value_heads": 4}, "num_key_value_heads"),
         ({"intermediate_size": 151}, "gate_proj"),

@@ -170,11 +170,10 @@ def test_each_format_gives_its_librarys_logits(tmp_path, name):
     assert engine.runtime.checkpoint_format == name.partition(",")[0]
 
 
-def test_integer_weights_are_left_to_transformers(tmp_path):
+def test_the_transformers_backend_takes_integer_weights_as_that_library_loads_them(tmp_path):
     model = original(tmp_path)
     expected = by_compressed_tensors(tmp_path, model, "W8A16", packing="pack-quantized")
-    engine = load(tmp_path, dtype="float32")
-    assert engine.runtime.backend == "transformers"
+    engine = load(tmp_path, dtype="float32", backend="transformers")
     assert relative_error(logits_at_each_position(engine, IDS), expected) < 1e-3
 
 

@@ -153,6 +153,16 @@ def test_a_checkpoint_gives_the_logits_of_its_dequantised_weights(tmp_path, case
     assert relative_error(logits_at_each_position(widened, IDS), expected) < 0.008
 
 
+def test_nf4_at_load_has_the_weights_that_bitsandbytes_stores(tmp_path):
+    plain, model = tmp_path / "plain", save_tiny(tmp_path / "stored", **SIZES)
+    model.save_pretrained(plain)
+    expected = by_bitsandbytes(tmp_path / "stored", model, "nf4")
+    engine = load(plain, quantization="nf4", kernels="reference")
+    assert engine.runtime.backend == "native"
+    # Only its embedding and output layer differ: they are int8.
+    assert relative_error(logits_at_each_position(engine, IDS), expected) < 0.025
+
+
 def test_gpt_oss_experts_in_mxfp4_match_transformers_reading_of_them(tmp_path):
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
