@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from octavo_kernels.gpu.launch import Bucket, GpuSpec
 from octavo_kernels.ops import FP8, GROUP, Routing, Rows, ceil_div
 from octavo_kernels.reference import Weight
@@ -53,6 +55,7 @@ class GemmShape:
     operand_bytes: int
     block_scales: bool  # whether either operand's scales change from step to step
     low_bits: int = 0  # of a low-bit weight
+    int8: bool = False  # whether the weights are
 
     @classmethod
     def of(
@@ -72,6 +75,7 @@ class GemmShape:
             operand_bytes=1 if quantized else 2,
             block_scales=weight.scales.shape[3] > 1 or x_groups > 1,
             low_bits=weight.low_bit.coding.bits if weight.low_bit else 0,
+            int8=weight.values.dtype == torch.int8,
         )
 
     @property
@@ -165,7 +169,8 @@ def _fits_registers(shape: GemmShape, tile: Tile, gpu: GpuSpec) -> bool:
         return gpu.generation == 9 and plain and (shape.gated or not shape.experts)
     # Before Hopper, the operands are in registers too, and widening the weights takes more.
     widens = shape.weight_bytes < shape.operand_bytes
-    return not (gpu.generation < 9 and widens and tile.tokens == 128)
+    most_tokens = 32 if shape.int8 and shape.gated else 64
+    return not (gpu.generation < 9 and widens and tile.tokens > most_tokens)
 
 
 def stage_bytes(shape: GemmShape, tile: Tile) -> int:
