@@ -6,14 +6,14 @@ delete any part of it at any time.
 """
 
 import contextlib
+import hashlib
+import json
 import logging
 import os
 import shutil
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-
-from octavo import fingerprint
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,8 @@ class NodeCache:
         """
         if size > self._limit:
             return None
-        folder = self._root / f"{kind}-{fingerprint.digest(key)}"
+        text = json.dumps(key, sort_keys=True, default=repr)
+        folder = self._root / f"{kind}-{hashlib.sha256(text.encode()).hexdigest()[:32]}"
         try:
             self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
             folder.mkdir(exist_ok=True)
