@@ -37,7 +37,7 @@ def main() -> None:
         versions={"Python": platform.python_version()} | versions,
     )
     # Compiling needs no device, and each test's fixture brings its own.
-    pretends = plan.rehearsal and name in ("engine", "blocks", "sweep")
+    pretends = plan.rehearsal and name not in ("compile", "tests")
     with pretend_gpu() if pretends else contextlib.nullcontext(), results.attempt(name):
         importlib.import_module(f"benchmarks.gpu.{name}_stage").run(plan, results)
     sys.exit(1 if results.failures() else 0)
