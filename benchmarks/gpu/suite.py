@@ -1,4 +1,4 @@
-"""Checks and times the GPU path in five stages, the most valuable first, within nine minutes.
+"""Checks and times the GPU path in six stages, the most valuable first, within nine minutes.
 
 python -m benchmarks.gpu.suite [--out DIR] [--only STAGE] [--rehearse] [--shapes NAME...]
 
