@@ -6,17 +6,17 @@ by RPC. Any other call passes a `ReplicaSelector`, which Serve's router (request
 
 import asyncio
 import collections
+import contextlib
 import time
 import uuid
 from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import grpc
-from ray.exceptions import RayActorError
 from ray.serve.exceptions import DeploymentUnavailableError
 
 from deployments.actors.routing_table import SharedRoutingTable
+from deployments.handles.call import call_handle
 from deployments.handles.methods import ABORT, GENERATE, Submission
 from deployments.ray_compat import caller_is_cancelled, with_transport
 from deployments.replica_set import ReplicaSet
@@ -222,13 +222,8 @@ class ReplicaPool:
 
         Raises `DeploymentUnavailableError` if the pool has failed to start.
         """
-        response = self.handle.ping.remote()
-        try:
-            await response
-        except (RayActorError, grpc.RpcError, asyncio.CancelledError):  # it ran, and was lost
-            if caller_is_cancelled():
-                response.cancel()
-                raise
+        with contextlib.suppress(ConnectionError):  # it ran, and was lost
+            await call_handle(self.handle.ping)
 
     def _load(self, name: str) -> int:
         return self.requests.load(name, self.replicas.routing_stats(name))

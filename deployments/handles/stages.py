@@ -5,18 +5,17 @@ import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
-import grpc
-from ray.exceptions import RayActorError
 from ray.serve.exceptions import DeploymentUnavailableError
 
+from deployments.handles.call import call_handle
 from deployments.handles.health import HealthProbe
 from deployments.handles.methods import DECODE, ENCODE
-from deployments.ray_compat import caller_is_cancelled, with_transport
+from deployments.ray_compat import with_transport
 from deployments.replica_pool import PoolHandle, ReplicaPool
 from deployments.replica_set import ReplicaSet
 from octavo.config.served_model import ServedModel
 from octavo.engine.types import Ack, Output, Request
-from octavo.errors import RequestError, one_line
+from octavo.errors import RequestError
 from octavo.models.pooling.config import EmbeddingConfig
 from octavo.models.pooling.inputs import EmbedInput, EmbedJob, TokenizeJob
 from octavo.rpc.codec import differences, from_differences
@@ -66,7 +65,9 @@ class StageHandles:
         return _with_retries(lambda: self._encode(jobs), _ENCODE_SECONDS)
 
     def detokenize(self, ids: list[int]) -> Call[str | RequestError]:
-        return _with_retries(lambda: _call(self._detokenize, self._model, ids), _ENCODE_SECONDS)
+        return _with_retries(
+            lambda: call_handle(self._detokenize, self._model, ids), _ENCODE_SECONDS
+        )
 
     def generate(self, requests: list[Request]) -> AsyncGenerator[Ack | list[Output], None]:
         if len(self.pools) > 1 and not any(pool.running() for pool in self.pools):
@@ -86,13 +87,13 @@ class StageHandles:
         key = self._model.fingerprint
         if client := await self._tokenizers.pick(key):
             return from_differences(Encoded, await client.call(ENCODE, (key, differences(jobs))))
-        return await _call(self._tokenizer, self._model, jobs)
+        return await call_handle(self._tokenizer, self._model, jobs)
 
     async def _decode(self, jobs: list[DecodeJob]) -> Any:
         key = self._model.vocabulary
         if client := await self._detokenizers.pick(key):
             return await client.call(DECODE, (key, jobs))
-        return await _call(self._detokenizer, self._model, jobs)
+        return await call_handle(self._detokenizer, self._model, jobs)
 
     async def _wake_prefill(self) -> None:
         """Scales the prefill pool up from zero, so that it loads while the decode pool does."""
@@ -122,19 +123,8 @@ class EmbedderHandles:
         return await self.health.failed(stage)
 
     async def _call(self, handle: Any, job: TokenizeJob | EmbedJob) -> Any:
-        return await detach(_with_retries(lambda: _call(handle, self._source, job), _EMBED_SECONDS))
-
-
-async def _call(handle: Any, *arguments: object) -> Any:
-    """Makes a call through a Serve handle. Raises `ConnectionError` if its replica is lost."""
-    response = handle.remote(*arguments)
-    try:
-        return await response
-    except (RayActorError, grpc.RpcError, asyncio.CancelledError) as error:
-        if caller_is_cancelled():
-            response.cancel()
-            raise
-        raise ConnectionError(one_line(error)) from error
+        call = _with_retries(lambda: call_handle(handle, self._source, job), _EMBED_SECONDS)
+        return await detach(call)
 
 
 async def _with_retries(call: Callable[[], Awaitable[T]], seconds: float) -> T:

@@ -205,7 +205,7 @@ def model_folder(files: list[Path]) -> Path:
     Each is written once for a file. config.json comes last, and so shows that all are there.
     """
     key = identity_of(files), octavo.__version__
-    folder = NodeCache(math.inf).entry("gguf", key, 0) or _temporary_folder(repr(key))
+    folder = NodeCache(math.inf).entry("gguf", key, 0) or Path(_temporary_folder(repr(key)).name)
     if not all((folder / name).is_file() for name in ("config.json", "tokenizer.json")):
         header = read_header(files)
         try:
@@ -220,10 +220,7 @@ def model_folder(files: list[Path]) -> Path:
     return folder
 
 
-def _temporary_folder(key: str) -> Path:
-    return Path(_kept_until_exit(key).name)
-
-
 @functools.cache
-def _kept_until_exit(key: str) -> tempfile.TemporaryDirectory[str]:
+def _temporary_folder(key: str) -> tempfile.TemporaryDirectory[str]:
+    """Returns one folder for each key. Being cached, it lasts until the process exits."""
     return tempfile.TemporaryDirectory(prefix="octavo-gguf-")

@@ -14,6 +14,7 @@ from octavo.models.quantization.packed_integers import bits_of, grouped_rows, un
 from octavo.models.quantization.weight_format import (
     QuantConfig,
     StoredRows,
+    Tensor,
     Tensors,
     WeightFormat,
     bits_with_scales,
@@ -67,15 +68,14 @@ class IntegerFormat:
         if zeros is not None:
             is_packed = zeros.dtype == torch.int32  # along the outputs
             zeros = unpack(zeros.T, bits, outputs).T if is_packed else zeros.int() + 2 ** (bits - 1)
-        scales, zeros = (
-            None
-            if each is None
-            else each.expand(outputs, 1)[rows]
-            if each.numel() == 1
-            else each[rows]
-            for each in (tensors.read(f"{layer}.weight_scale"), zeros)
-        )
+            zeros = _by_output(zeros, outputs)[rows]
+        scales = _by_output(tensors.read(f"{layer}.weight_scale"), outputs)[rows]
         return grouped_rows(layer, codes, bits, scales, zeros, self.groups, index)
+
+
+def _by_output(values: Tensor, outputs: int) -> Tensor:
+    """Repeats a whole tensor's one scale or zero point for each output. Others are so already."""
+    return values.expand(outputs, 1) if values.numel() == 1 else values
 
 
 def claims(method: str, config: QuantConfig) -> bool:
