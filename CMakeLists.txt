@@ -45,6 +45,7 @@ endif()
 check_cxx_symbol_exists(__aarch64__ "" OCTAVO_ARM)
 if(OCTAVO_ARM)
   add_kernels(neon -DOCTAVO_NEON)
+  add_kernels(neondot -DOCTAVO_NEON -march=armv8.2-a+dotprod -DOCTAVO_DOTPROD)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION octavo_kernels)

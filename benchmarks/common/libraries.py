@@ -5,12 +5,17 @@ import multiprocessing
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from benchmarks.common.workloads import Result, summarise
 from octavo.cli.bench.driver import Trace
 from octavo.cli.bench.workloads import TEMPERATURE, TOP_P, BenchRequest, Load
+from octavo.engine.sampling_params import SamplingParams
+from octavo.engine.types import Request
 from octavo.models.loader.source import ModelSource
+
+if TYPE_CHECKING:
+    from octavo.engine.core import Engine
 
 Progress = Iterator[tuple[int, int, bool]]  # a request's key, its new tokens, and whether it ended
 
@@ -24,12 +29,14 @@ def isolated(function: Callable[..., list[Result]], *arguments: object) -> list[
 def measure_engine(model: str, quantization: str, loads: list[Load]) -> list[Result]:
     """Measures octavo's bare engine, without speculative decoding."""
     from octavo.engine.config import EngineConfig
-    from octavo.engine.sampling_params import SamplingParams
     from octavo.engine.startup.build import load_engine
-    from octavo.engine.types import Request
 
     config = EngineConfig(ModelSource(model), quantization=quantization, disable_speculation=True)
-    engine = load_engine(config)
+    return drive_engine(load_engine(config), loads)
+
+
+def drive_engine(engine: "Engine", loads: list[Load]) -> list[Result]:
+    """Measures an engine that is already loaded."""
 
     def add(key: int, request: BenchRequest) -> None:
         sampling = SamplingParams(request.max_tokens, TEMPERATURE, TOP_P, seed=key)

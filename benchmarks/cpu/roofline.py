@@ -38,6 +38,7 @@ from tests.support.model_shapes import RandomTensors
 _STEPS = {"1 stream": (1, 256, 1), "16 streams": (16, 256, 1), "a prompt": (1, 1024, 256)}
 _FLAGS = {"avx2": "-DOCTAVO_AVX2", "avx512": "-DOCTAVO_AVX512", "neon": "-DOCTAVO_NEON"}
 _FLAGS["avx512vnni"] = "-DOCTAVO_AVX512 -DOCTAVO_VNNI"
+_FLAGS["neondot"] = _FLAGS["neon"]
 _MEMORY, _TURNS = 1 << 30, 6
 _READS = [*itertools.product((1, 2, 4, 8), (0, 1024))]  # streams, and bytes fetched ahead
 _KERNELS = "linear", "attention", "rms_norm", "rotary"

@@ -2,88 +2,100 @@
 // soft-capping. One kernel serves prefill and decode, with an online softmax as in FlashAttention.
 //
 // Layout: queries are the first columns of the rows of `qkv`, and keys and values come from the
-// pages that kv_cache.h describes. A task takes a few consecutive tokens of one sequence and all
-// the query heads that share one KV head, so those keys and values are read once. A "query" below
-// is one (token, head). An FP8 cache or a latent one is unpacked, a span at a time.
+// pages that kv_cache.h describes. attention_tasks.h says what a task takes. A "query" below is one
+// (token, head). An FP8 cache or a latent one is unpacked, a span at a time.
 //
-// Order of summation: positions are cut into spans of 256, counted from position 0. Within a span,
-// each score and each weighted sum of values is summed on its own (exactly, in int32, for an int16
-// cache), and the softmax's denominator lane by lane. Spans are merged left to right under a
-// running maximum. A masked position adds exactly zero, so the other queries of a task do not
-// change a query's result: the kernel is batch invariant, and chunked prefill gives the same bits
-// as decode.
+// Order of summation: positions are cut into spans of 256, counted from position 0. A span has a
+// softmax of its own, in which each score and each weighted sum of values is summed on its own
+// (exactly, in int32, for an int16 cache), and the denominator lane by lane. Spans are merged left
+// to right under a running maximum, whichever threads computed them. A masked position adds exactly
+// zero, so the other queries of a task do not change a query's result: the kernel is batch
+// invariant, and chunked prefill gives the same bits as decode.
 #pragma once
 
-#include "kv_cache.h"
+#include "attention_tasks.h"
 
 namespace octavo {
 namespace {
 
-constexpr int kMaxQueries = 96;  // in one task, unless one token has more
-
-inline int value_dim(const Cache& cache) { return cache.latent ? cache.latent : cache.head_dim; }
-
-// The number of query heads that share one KV head.
-inline int group_size(const Attention& a) {
-  return a.out.width / value_dim(a.cache) / a.cache.heads;
+OCTAVO_INLINE const uint8_t* page_at(const Cache& cache, const PageLayout& layout, const Tile& tile,
+                                     unsigned position) {
+  const unsigned size = cache.block_size;
+  return layout.page(cache, tile.blocks[position / size], tile.head, position % size);
 }
 
-// log2 of the tokens in one task.
-inline int tile_bits(const Attention& a) {
-  return 31 - __builtin_clz(max(1, kMaxQueries / group_size(a)));
-}
+// Prefetches the pages that a thread will read, one span ahead of it and at the pace of its reads.
+// Past the end of a task it goes on with the next task's pages.
+class PageFetcher {
+ public:
+  PageFetcher(const Cache& cache, const Tile& tile, const Tile& next_tile)
+      : cache_(cache),
+        layout_(cache),
+        tiles_{tile, next_tile},
+        position_(tile.first / kPageSlots * kPageSlots + kSpan) {}
 
-inline int tiles_in(const Batch& batch, int sequence, int bits) {
-  return ((batch.row_starts[sequence + 1] - batch.row_starts[sequence] - 1) >> bits) + 1;
-}
+  // Fetches about `Bytes` more.
+  template <int Bytes>
+  OCTAVO_INLINE void advance() {
+    if (left_ < Bytes && !turn_page()) return;
+    OCTAVO_UNROLL
+    for (int at = 0; at < Bytes; at += 64) __builtin_prefetch(at_ + at, 0, 2);
+    at_ += Bytes, left_ -= Bytes;
+  }
 
-// The work of one task: consecutive tokens of one sequence, and one KV head.
-struct Tile {
-  int head, row, tokens;
-  const int32_t* blocks;
-  int first, last;  // the positions that any of its queries sees, `last` excluded
+ private:
+  // Fetches the rest of this page and finds the next. Returns whether there is one.
+  OCTAVO_INLINE bool turn_page() {
+    for (; left_ > 0; left_ -= 64, at_ += 64) __builtin_prefetch(at_, 0, 2);
+    if (position_ >= tiles_[tile_].last) {
+      if (tile_ == 1) return false;
+      position_ = tiles_[++tile_].first / kPageSlots * kPageSlots;
+    }
+    at_ = page_at(cache_, layout_, tiles_[tile_], position_);
+    left_ = layout_.size, position_ += kPageSlots;
+    return true;
+  }
+
+  const Cache& cache_;
+  const PageLayout layout_;
+  const Tile tiles_[2];
+  int tile_ = 0, position_, left_ = 0;
+  const uint8_t* at_;
 };
-
-inline int tiles_in(const Attention& a) {
-  int tiles = 0;
-  for (int sequence = 0, bits = tile_bits(a); sequence < *a.batch.sequences; ++sequence)
-    tiles += tiles_in(a.batch, sequence, bits);
-  return tiles;
-}
-
-inline int window_start(const Attention& a, int position) {
-  return a.window ? max(0, position + 1 - a.window) : 0;
-}
-
-// Finds a task's tile. Tasks run head by head, so that sequences with a shared prefix find it in
-// L2.
-inline Tile find_tile(const Attention& a, int head, int tile) {
-  const Batch& batch = a.batch;
-  const int bits = tile_bits(a);
-  int sequence = 0;
-  while (tile >= tiles_in(batch, sequence, bits)) tile -= tiles_in(batch, sequence++, bits);
-  const int row = batch.row_starts[sequence] + (tile << bits);
-  const int tokens = min(1 << bits, batch.row_starts[sequence + 1] - row);
-  return {head,
-          row,
-          tokens,
-          batch.tables + batch.table_starts[sequence],
-          window_start(a, batch.positions[row]),
-          batch.positions[row] + tokens};
-}
-
-OCTAVO_INLINE void prefetch(const uint8_t* from, int bytes) {
-  OCTAVO_UNROLL
-  for (int at = 0; at < bytes; at += 64) __builtin_prefetch(from + at, 0, 2);
-}
 
 // The online softmax's state for one query.
 struct Query {
   int first, last;  // the positions that it sees, `last` excluded
   float scale;      // of its scores, to log2 units
   float max_score, total;
-  float rescale, gain;  // merge the current span: output = output × rescale + sums × gain
+  float gain;             // turns the current span's sums into its outputs
+  float rescale, weight;  // of the outputs so far, and of the current span's
+
+  // Takes in a span's largest score and its total. `merged` then merges its outputs.
+  OCTAVO_INLINE void add_span(float span_max, float span_total) {
+    const float largest = max(max_score, span_max);
+    const Floats factors = exp2(Floats{max_score, span_max} - largest);
+    max_score = largest, rescale = factors[0], weight = factors[1];
+    total = total * rescale + span_total * weight;
+  }
+
+  OCTAVO_INLINE Floats merged(Floats earlier, Floats span) const {
+    return fma(span, splat(weight), earlier * rescale);
+  }
 };
+
+constexpr float kNoScore = -1e30f;
+
+// Divides a query's sums by its softmax's denominator, and writes them out.
+inline void write_output(const Attention& a, int row, int head, const Query& q, const float* sums) {
+  const int size = value_dim(a.cache);
+  float* __restrict const out = row_of(a.out, row) + head * size;
+  const float* __restrict const own = sums + a.cache.head_dim - size;
+  float total = q.total;
+  if (a.sinks) total += exp2(splat(min(126.f, a.sinks[head] * kLog2e - q.max_score)))[0];
+  const float factor = 1 / total;
+  for (int i = 0; i < size; ++i) out[i] = own[i] * factor;
+}
 
 // Computes attention for one tile, in the thread's scratch memory.
 template <class Lanes>
@@ -91,8 +103,9 @@ class TileAttention {
   using Vector = typename Lanes::Vector;
   static constexpr bool kInt16 = Lanes::kPerLane == 2;
   static constexpr int kPair = 2 * kLanes, kAlign = kPair > kPageSlots ? kPair : kPageSlots;
-  static constexpr int kBurst = 4;                 // steps that are unrolled together
-  static constexpr int kChunk = kInt16 ? 32 : 64;  // contiguous lanes of one query
+  static constexpr int kBurst = 4;  // steps that are unrolled together
+  static constexpr int kBurstBytes = 2 * kBurst * sizeof(Vector);  // of the cache, in those steps
+  static constexpr int kChunk = kInt16 ? 32 : 64;                  // contiguous lanes of one query
 
  public:
   static size_t scratch_bytes(const Attention& a) {
@@ -102,13 +115,14 @@ class TileAttention {
            (2 * kRows + 1) * kSpan * sizeof(float) + sizeof(float) * PageLayout(a.cache).dims;
   }
 
-  TileAttention(const Attention& a, const Tile& tile, void* scratch)
+  TileAttention(const Attention& a, const Tile& tile, const Tile& next_tile, void* scratch)
       : a_(a),
         stored_(a.cache),
         layout_(a.cache.head_dim, kInt16 ? CacheFormat::int16 : CacheFormat::float32),
         tile_(tile),
         group_(group_size(a)),
-        count_(tile.tokens * group_) {
+        count_(tile.tokens * group_),
+        fetcher_(a.cache, tile, next_tile) {
     const int floats = count_ * round_up(layout_.dims, 64);
     unpacked_ = (uint8_t*)scratch;
     scores_ = (float*)(unpacked_ + unpacked_bytes(a.cache));
@@ -120,20 +134,12 @@ class TileAttention {
     queries_ = (Query*)(lanes_ + floats);
   }
 
-  // Attends span by span. The first block of queries also prefetches the cache: a span's values
-  // while it scores the keys, and the next span's keys (or the next task's) while it sums the
-  // values.
-  void run(Task& task, const Tile& next_tile) {
+  // Attends span by span. The first block of queries also prefetches the cache.
+  void run() {
     read_queries();
-    span_ = tile_.first / kSpan * kSpan;
-    find_pages(next_pages_, tile_, span_);
-    for (; span_ < tile_.last; span_ += kSpan) {
-      memcpy(pages_, next_pages_, sizeof pages_);
+    for (span_ = tile_.first / kSpan * kSpan; span_ < tile_.last; span_ += kSpan) {
+      find_pages();
       if (unpacked_bytes(a_.cache)) unpack_span();
-      if (span_ + kSpan < tile_.last)
-        find_pages(next_pages_, tile_, span_ + kSpan);
-      else
-        find_pages(next_pages_, next_tile, next_tile.first / kSpan * kSpan);
       for (int query = 0, block; query < count_; query += block) {
         block = next_block(count_ - query);
         first_ = max(queries_[query].first - span_, 0);
@@ -144,7 +150,21 @@ class TileAttention {
         with_rows(block, [&](auto m) { this->template sum_values<decltype(m)::value>(query); });
       }
     }
-    if (task.commit()) write_outputs();
+  }
+
+  void write_outputs() const {
+    for (int query = 0; query < count_; ++query)
+      write_output(a_, tile_.row + query / group_, head_of(query), queries_[query],
+                   outputs_ + query * layout_.dims);
+  }
+
+  // Writes the result of a tile of one span, for merge_spans.
+  void write_partials(float* out) const {
+    const int dims = layout_.dims;
+    for (int query = 0; query < count_; ++query, out += AttentionPlan::partial_floats(a_)) {
+      memcpy(out, outputs_ + query * dims, dims * sizeof(float));
+      out[dims] = queries_[query].max_score, out[dims + 1] = queries_[query].total;
+    }
   }
 
  private:
@@ -168,10 +188,6 @@ class TileAttention {
 
   int head_of(int query) const { return tile_.head * group_ + query % group_; }
 
-  float* place_in(const Rows& rows, int query, int head_dim) const {
-    return row_of(rows, tile_.row + query / group_) + head_of(query) * head_dim;
-  }
-
   // Queries lie as [chunk][query][lane], so that a register block has a constant stride.
   uint32_t* lanes_of(int query, int lane) const { return lanes_ + lane * count_ + query * kChunk; }
 
@@ -183,8 +199,9 @@ class TileAttention {
     for (int query = 0; query < count_; ++query) {
       const int position = a_.batch.positions[tile_.row + query / group_];
       Query& q = queries_[query];
-      q = {window_start(a_, position), position + 1, scale, -1e30f, 0, 1, 0};
-      copy_padded(padded_, place_in(a_.qkv, query, a_.cache.head_dim), a_.cache.head_dim);
+      q = {window_start(a_, position), position + 1, scale, kNoScore};
+      const float* const row = row_of(a_.qkv, tile_.row + query / group_);
+      copy_padded(padded_, row + head_of(query) * a_.cache.head_dim, a_.cache.head_dim);
       const float norm = __builtin_sqrtf(sum_of_squares(padded_, dims));
       for (int i = 0; i < dims; i += 64) {
         uint32_t* const out = lanes_of(query, i / Lanes::kPerLane);
@@ -198,13 +215,10 @@ class TileAttention {
 
   // Looks up a span's pages in the block table. Past the sequence's end the last page is used
   // again, and what is read there is masked.
-  void find_pages(const uint8_t** pages, const Tile& tile, int span) const {
-    const unsigned size = a_.cache.block_size;
-    for (int page = 0; page < kSpan / kPageSlots; ++page) {
-      const unsigned position = min(span + page * kPageSlots, tile.last - 1);
-      pages[page] =
-          stored_.page(a_.cache, tile.blocks[position / size], tile.head, position % size);
-    }
+  void find_pages() {
+    for (int page = 0; page < kSpan / kPageSlots; ++page)
+      pages_[page] =
+          page_at(a_.cache, stored_, tile_, min(span_ + page * kPageSlots, tile_.last - 1));
   }
 
   // The positions that the block sees, widened to whole pages and whole pairs of vectors.
@@ -222,16 +236,12 @@ class TileAttention {
         const unsigned at = token + half * kLanes;
         keys[half] = pages_[at / kPageSlots] + at % kPageSlots * 4;
       }
-      const size_t values = layout_.values;
       Sums<Lanes, M> sums;
       unsigned step = 0;
       do {
         const uint32_t* const lanes = lanes_of(query, step / kChunk * kChunk) + step % kChunk;
         const uint8_t *first = keys[0] + step * step_bytes, *second = keys[1] + step * step_bytes;
-        if (query == 0 && token % kPageSlots == 0) {
-          prefetch(first + values, kBurst * step_bytes);
-          if (kPair > kPageSlots) prefetch(second + values, kBurst * step_bytes);
-        }
+        if (query == 0) fetcher_.advance<kBurstBytes>();
         OCTAVO_UNROLL
         for (int i = 0; i < kBurst; ++i)
           sums.add(lanes + i, kChunk, load<Vector>(first + i * step_bytes),
@@ -258,7 +268,7 @@ class TileAttention {
   // block's queries, so that one query's reductions overlap the next one's loop.
   __attribute__((noinline)) void softmax(int query, int block) {
     const int begin = aligned_first(), end = aligned_last();
-    float norms[kRows], scales[kRows];
+    float norms[kRows], scales[kRows], largest[kRows];
     for (int m = 0; m < block; ++m) {
       Query& q = queries_[query + m];
       float* const scores = scores_ + m * kSpan;
@@ -280,15 +290,13 @@ class TileAttention {
       Floats even = splat(-kInfinity), odd = even;
       for (int at = begin; at < end; at += kPair)
         even = max(even, load(scores + at)), odd = max(odd, load(scores + at + kLanes));
-      const float max_score = max(q.max_score, max_lanes(max(even, odd)) * scales[m]);
-      q.rescale = exp2(splat(q.max_score - max_score))[0];
-      q.max_score = max_score;
+      largest[m] = max(kNoScore, max_lanes(max(even, odd)) * scales[m]);
     }
     for (int m = 0; m < block; ++m) {
       Query& q = queries_[query + m];
       float* const scores = scores_ + m * kSpan;
       const float* const value_scales = value_scales_;
-      const Floats scale = splat(scales[m]), shift = splat(-q.max_score);
+      const Floats scale = splat(scales[m]), shift = splat(-largest[m]);
       Floats total = {}, squares = {};
       for (int at = begin; at < end; at += kLanes) {
         Floats weight = exp2(fma(load(scores + at), scale, shift));
@@ -299,7 +307,7 @@ class TileAttention {
         }
         store(scores + at, weight);
       }
-      q.total = q.total * q.rescale + sum_lanes(total);
+      q.add_span(largest[m], sum_lanes(total));
       q.gain = 1;
       if constexpr (kInt16) norms[m] = __builtin_sqrtf(sum_lanes(squares));
     }
@@ -327,13 +335,7 @@ class TileAttention {
       do {
         const size_t offset = (step % per_page * dims + dim) * 4;
         const uint8_t* const values = pages_[step / per_page] + layout_.values + offset;
-        if (query == 0 && dim % 16 == 0) {
-          const uint8_t* const keys = next_pages_[step / per_page];
-          if (kInt16 && offset == 0)
-            prefetch(keys + layout_.key_scales, 2 * kPageSlots * sizeof(float));
-          for (int i = 0; i < burst; ++i)
-            prefetch(keys + offset + i * dims * 4, 2 * sizeof(Vector));
-        }
+        if (query == 0 && step % kBurst == 0) fetcher_.advance<kBurstBytes>();
         OCTAVO_UNROLL
         for (int i = 0; i < burst; ++i)
           sums.add(weights + step + i, kSpan / per_lane, load<Vector>(values + i * dims * 4),
@@ -345,23 +347,8 @@ class TileAttention {
       for (int i = 0; i < 2 * M; ++i) {
         float* const out = outputs + i / 2 * dims + i % 2 * kLanes;
         const Query& q = queries[i / 2];
-        store(out, fma(sums.total(i / 2, i % 2), splat(q.gain), load(out) * q.rescale));
+        store(out, q.merged(load(out), sums.total(i / 2, i % 2) * q.gain));
       }
-    }
-  }
-
-  void write_outputs() {
-    const int size = value_dim(a_.cache), first = a_.cache.head_dim - size;
-    for (int query = 0; query < count_; ++query) {
-      float* __restrict const out = place_in(a_.out, query, size);
-      const float* __restrict const sums = outputs_ + query * layout_.dims + first;
-      float total = queries_[query].total;
-      if (a_.sinks) {
-        const float sink = a_.sinks[head_of(query)] * kLog2e - queries_[query].max_score;
-        total += exp2(splat(min(126.f, sink)))[0];
-      }
-      const float factor = 1 / total;
-      for (int i = 0; i < size; ++i) out[i] = sums[i] * factor;
     }
   }
 
@@ -369,6 +356,7 @@ class TileAttention {
   const PageLayout stored_, layout_;  // in the cache, and as the loops read a page
   const Tile tile_;
   const int group_, count_;
+  PageFetcher fetcher_;
   float *scores_, *weights_, *value_scales_, *padded_, *outputs_;
   uint8_t* unpacked_;
   uint32_t* lanes_;
@@ -376,24 +364,58 @@ class TileAttention {
 
   int span_;          // the current span's first position
   int first_, last_;  // the positions that the current block sees, relative to span_
-  const uint8_t *pages_[kSpan / kPageSlots], *next_pages_[kSpan / kPageSlots];
+  const uint8_t* pages_[kSpan / kPageSlots];
 };
 
-inline void attend(const Attention& a, Task& task) {
-  const int tiles = tiles_in(a), next = min(task.index + 1, tiles * a.cache.heads - 1);
-  const Tile tile = find_tile(a, task.index / tiles, task.index % tiles);
-  const Tile next_tile = find_tile(a, next / tiles, next % tiles);
-  if (a.cache.format != CacheFormat::float32)
-    TileAttention<PairLanes>(a, tile, task.scratch).run(task, next_tile);
-  else
-    TileAttention<FloatLanes>(a, tile, task.scratch).run(task, next_tile);
+template <class Lanes>
+void attend(const Attention& a, Task& task) {
+  const AttentionPlan plan(a);
+  const Tile next_tile = plan.find(min(task.index + 1, plan.tasks() - 1));
+  TileAttention<Lanes> attention(a, plan.find(task.index), next_tile, task.scratch);
+  attention.run();
+  if (!task.commit()) return;
+  plan.is_split() ? attention.write_partials(plan.partials_of(task.index))
+                  : attention.write_outputs();
+}
+
+// Merges the spans of one sequence and KV head, where each span was a task.
+inline void merge_spans(const Attention& a, Task& task) {
+  const AttentionPlan plan(a);
+  const int head = task.index / *a.batch.sequences, sequence = task.index % *a.batch.sequences;
+  const int group = group_size(a), dims = PageLayout(a.cache).dims;
+  const int first = plan.first_task(head, sequence);
+  const Tile tile = plan.tile_of(head, sequence, 0);
+  float* const sums = (float*)task.scratch;
+  for (int query = 0; query < tile.tokens * group; ++query) {
+    Query q = {};
+    q.max_score = kNoScore;
+    memset(sums, 0, dims * sizeof(float));
+    for (int span = 0; span < tile.spans(); ++span) {
+      const float* const part = plan.partials_of(first + span) + query * plan.partial_floats(a);
+      q.add_span(part[dims], part[dims + 1]);
+      for (int i = 0; i < dims; i += kLanes)
+        store(sums + i, q.merged(load(sums + i), load(part + i)));
+    }
+    write_output(a, tile.row + query / group, head * group + query % group, q, sums);
+  }
 }
 
 constexpr Kernel<Attention> kAttention = {
-    [](const Attention& a) { return tiles_in(a) * a.cache.heads; },
-    attend,
+    [](const Attention& a) { return AttentionPlan(a).tasks(); },
+    [](const Attention& a, Task& task) {
+      a.cache.format == CacheFormat::float32 ? attend<FloatLanes>(a, task)
+                                             : attend<PairLanes>(a, task);
+    },
     TileAttention<FloatLanes>::scratch_bytes,
     true,
+};
+
+constexpr Kernel<Attention> kMergeSpans = {
+    [](const Attention& a) {
+      return AttentionPlan(a).is_split() ? *a.batch.sequences * a.cache.heads : 0;
+    },
+    merge_spans,
+    [](const Attention& a) { return sizeof(float) * PageLayout(a.cache).dims; },
 };
 
 }  // namespace

@@ -34,6 +34,7 @@ const octavo::Kernels octavo::OCTAVO_ISA = {
     kRopeCosSin,
     kRotary,
     kAttention,
+    kMergeSpans,
     kCausalConv1d,
     kSelectiveScan,
     kGatedDeltaRule,

@@ -38,7 +38,7 @@ void quantize_input_row(const Linear& a, int row) {
   constexpr int size = Units * kUnit;
   const LowBit& form = a.weight.low_bit;
   const int pair = target_of(a, row), rows = rows_of(a);
-  const int zero = form.table ? 128 : 1 << (form.bits - 1);
+  const int zero = !form.table && form.bits < 8 ? 1 << (form.bits - 1) : kQuadsAreSigned ? 0 : 128;
   const float* const source = row_of(a.in, pair / a.pairs_per_row);
   const int expert = a.routing.experts ? a.routing.expert_ids[pair] : 0;
   InputBlock<Units>* out = (InputBlock<Units>*)a.staged + row;

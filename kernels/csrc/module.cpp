@@ -9,6 +9,10 @@
 #include <stdexcept>
 #include <type_traits>
 
+#if defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #include "ops.h"
 #include "thread_pool.h"
 
@@ -29,6 +33,11 @@ std::vector<const Kernels*> supported_kernels() {
   // Every CPU with both also has F16C, which older compilers cannot ask about.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&avx2);
 #elif defined(__aarch64__)
+#if defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&neondot);
+#elif defined(__APPLE__)
+  found.push_back(&neondot);
+#endif
   found.push_back(&neon);
 #endif
   found.push_back(&portable);
@@ -40,7 +49,8 @@ struct Executor {
   const Kernels& kernels;
   ThreadPool pool;
 
-  Executor(const std::string& name, int threads) : kernels(find(name)), pool(threads) {}
+  Executor(const std::string& name, const std::vector<CpuSet>& threads)
+      : kernels(find(name)), pool(threads) {}
 
   static const Kernels& find(const std::string& name) {
     for (const Kernels* kernels : supported_kernels())
@@ -150,7 +160,7 @@ NB_MODULE(_native, module) {
   bind_struct<States, Floats, size_t>(module, "States");
 
   nb::class_<Executor>(module, "Executor")
-      .def(nb::init<const std::string&, int>())
+      .def(nb::init<const std::string&, const std::vector<CpuSet>&>())
       .def_prop_ro("lanes", [](const Executor& self) { return self.kernels.lanes; });
 
   nb::class_<Program> program(module, "Program");
@@ -185,8 +195,10 @@ NB_MODULE(_native, module) {
   bind_op<Rows, Ints, Floats, float>(program, "rope_cos_sin", &Kernels::rope_cos_sin);
   bind_op<Rows, Floats, int, int, Floats, Floats, float, Cache, Batch, float, int>(
       program, "rotary", &Kernels::rotary);
-  bind_op<Rows, Rows, Cache, Batch, int, float, float, Floats>(program, "attention",
-                                                               &Kernels::attention);
+  for (auto [name, kernel] : {std::pair("attention", &Kernels::attention),
+                              std::pair("merge_spans", &Kernels::merge_spans)})
+    bind_op<Rows, Rows, Cache, Batch, int, float, float, Floats, int, Floats, size_t>(program, name,
+                                                                                      kernel);
   bind_op<Rows, Rows, States, Batch, int, Floats, Floats, bool>(program, "causal_conv1d",
                                                                 &Kernels::causal_conv1d);
   bind_op<Rows, Rows, Rows, States, Batch, int, int, int, int, Floats, Floats, Floats, float,

@@ -196,6 +196,9 @@ struct Attention {
   int window;          // 0 for none
   float scale, cap;    // of the scores; a cap of 0 is none
   const float* sinks;  // [head], or null
+  int threads;
+  float* partials;  // room for the results of single spans; see attention_tasks.h
+  size_t partials_size;
 };
 
 // One layer's recurrent states, in the layout that recurrent.h describes.
@@ -277,13 +280,13 @@ struct Kernels {
   Kernel<MoeSum> moe_sum;
   Kernel<RopeCosSin> rope_cos_sin;
   Kernel<Rotary> rotary;
-  Kernel<Attention> attention;
+  Kernel<Attention> attention, merge_spans;
   Kernel<CausalConv1d> causal_conv1d;
   Kernel<SelectiveScan> selective_scan;
   Kernel<GatedDeltaRule> gated_delta_rule;
   Kernel<Sample> sample;
 };
 
-extern const Kernels portable, neon, avx2, avx512, avx512vnni;
+extern const Kernels portable, neon, neondot, avx2, avx512, avx512vnni;
 
 }  // namespace octavo

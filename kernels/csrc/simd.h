@@ -254,6 +254,8 @@ OCTAVO_INLINE Uints look_up_bytes(Uints table, Uints indexes) {
   return (Uints)_mm512_shuffle_epi8((__m512i)table, (__m512i)indexes);
 #elif defined(OCTAVO_AVX2)
   return (Uints)_mm256_shuffle_epi8((__m256i)table, (__m256i)indexes);
+#elif defined(OCTAVO_NEON)
+  return (Uints)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indexes);
 #else
   using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
   Bytes bytes = (Bytes)indexes;
@@ -263,10 +265,18 @@ OCTAVO_INLINE Uints look_up_bytes(Uints table, Uints indexes) {
 }
 
 // How many rows `add_quads` should be given at once, to hide its instructions' latency.
-#if defined(OCTAVO_VNNI)
+#if defined(OCTAVO_VNNI) || defined(OCTAVO_DOTPROD)
 constexpr int kQuadRows = 4;
 #else
 constexpr int kQuadRows = 1;
+#endif
+
+// Arm's sdot multiplies only signed bytes. With it, `add_quads` takes 128 off weights whose `Max`
+// is 255.
+#if defined(OCTAVO_DOTPROD)
+constexpr bool kQuadsAreSigned = true;
+#else
+constexpr bool kQuadsAreSigned = false;
 #endif
 
 // Dot products of bytes, for M rows of x that are `stride` bytes apart. For each of `Steps` steps,
@@ -288,6 +298,16 @@ OCTAVO_INLINE void add_quads(Ints (&sums)[M][2], const int8_t* x, int stride, co
                    : "+&v"(s), "+&v"(t)
                    : "v"(quad(step, row)), "v"(w[2 * step]), "v"(w[2 * step + 1]));
       sums[row][0] = s, sums[row][1] = t;
+    }
+  }
+#elif defined(OCTAVO_DOTPROD)
+  OCTAVO_UNROLL
+  for (int step = 0; step < Steps; ++step) {
+    OCTAVO_UNROLL
+    for (int i = 0; i < 2 * M; ++i) {
+      const Uints bytes = w[2 * step + i % 2] ^ (Max > 127 ? 0x80808080 : 0);
+      Ints& sum = sums[i / 2][i % 2];
+      sum = vdotq_s32(sum, (int8x16_t)bytes, (int8x16_t)quad(step, i / 2));
     }
   }
 #else

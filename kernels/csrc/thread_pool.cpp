@@ -8,6 +8,9 @@
 #if defined(__x86_64__)
 #include <immintrin.h>
 #endif
+#if defined(__linux__)
+#include <pthread.h>
+#endif
 
 namespace octavo {
 namespace {
@@ -24,6 +27,16 @@ void relax() {
   _mm_pause();
 #elif defined(__aarch64__)
   asm volatile("yield");
+#endif
+}
+
+// If the system refuses, the thread runs anywhere, which costs only speed.
+void bind_to([[maybe_unused]] std::thread& thread, [[maybe_unused]] const CpuSet& cpus) {
+#if defined(__linux__)
+  cpu_set_t set;
+  CPU_ZERO(&set);
+  for (int cpu : cpus) CPU_SET(cpu, &set);
+  if (!cpus.empty()) pthread_setaffinity_np(thread.native_handle(), sizeof set, &set);
 #endif
 }
 
@@ -210,11 +223,11 @@ class ThreadPool::Worker final : Task {
   const uint8_t *fetched_, *fetch_end_;
 };
 
-ThreadPool::ThreadPool(int threads)
-    : threads_(std::max(threads, 1)), caller_(std::make_unique<Worker>(*this, 0)) {
+ThreadPool::ThreadPool(const std::vector<CpuSet>& threads)
+    : threads_(std::max<int>(threads.size(), 1)), caller_(std::make_unique<Worker>(*this, 0)) {
   try {
     for (int thread = 1; thread < threads_; ++thread)
-      workers_.emplace_back(&ThreadPool::worker_loop, this, thread);
+      bind_to(workers_.emplace_back(&ThreadPool::worker_loop, this, thread), threads[thread]);
   } catch (...) {
     stop();
     throw;

@@ -33,9 +33,12 @@ struct Stage {
   size_t stream_bytes = 0;
 };
 
+using CpuSet = std::vector<int>;  // the CPUs that a thread may run on; empty for any
+
 class ThreadPool {
  public:
-  explicit ThreadPool(int threads);
+  // The first thread is whichever calls `run`, and is left where it is.
+  explicit ThreadPool(const std::vector<CpuSet>& threads);
   ~ThreadPool();
 
   // Runs the stages to their end. The calling thread works too. Concurrent calls take turns.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from octavo_kernels import _native
+from octavo_kernels import _native, numa
 from octavo_kernels.layer_params import ConvParams, DeltaRuleParams, MambaParams, RouterParams
 from octavo_kernels.low_bit import HalfScales, input_orders
 from octavo_kernels.memory import lazy_zeros
@@ -50,6 +50,7 @@ _NO_COLUMNS, _NO_BATCH = _native.Columns(*[0] * 6), _native.Batch(*[0] * 8)
 _NOT_LOW_BIT = _native.LowBit(0, 0, False, 0, 0)
 _ARENA_BYTES = 256 << 20
 _ALIGNMENT = 64  # a cache line
+_PARTIAL_FLOATS = 16 << 20  # for attention that is split over threads; only the used part is backed
 
 
 @dataclass(frozen=True)
@@ -149,11 +150,12 @@ class CpuOps(Ops[Weight, Cache]):
     optimized = batch_invariant = True
 
     def __init__(self, name: str, threads: int) -> None:
-        self.name = name
-        self._executor = _native.Executor(name, threads)
+        self.name, self._threads = name, threads
+        self._executor = _native.Executor(name, numa.cpus_of_threads(threads))
         self._recording: _Program | None = None
         self._arena = _Arena()
         self._staged = torch.empty(0, dtype=torch.uint8)
+        self._partials = lazy_zeros(4 * _PARTIAL_FLOATS, huge=False)
 
     def record(self, calls: Callable[[], None], max_tokens: int) -> Replay:
         self._recording = program = _Program(self._executor)
@@ -333,7 +335,9 @@ class CpuOps(Ops[Weight, Cache]):
         sinks: Tensor | None = None,
     ) -> None:
         scale = scale or cache.shape.head_dim**-0.5
-        self._call("attention", out, qkv, cache, batch, window, scale, cap, sinks)
+        splitting = self._threads, self._partials, _PARTIAL_FLOATS
+        for kernel in ("attention", "merge_spans"):
+            self._call(kernel, out, qkv, cache, batch, window, scale, cap, sinks, *splitting)
 
     def causal_conv1d(
         self, out: Rows, x: Rows, layer: ConvParams, states: Tensor, batch: Batch

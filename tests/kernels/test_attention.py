@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import octavo_kernels
 from octavo_kernels.ops import FP8, Batch, CacheShape
-from tests.support.engines import KERNELS
+from tests.support.engines import KERNELS, NATIVE
 
 
 def ints(values):
@@ -88,6 +88,20 @@ def test_scores_are_scaled_and_capped_before_the_mask(name, dtype, scale, cap, w
     expected = (weights @ qkv[:, 4]).transpose(0, 1).flatten(1)
     torch.testing.assert_close(whole, expected, atol=2e-5 if dtype.itemsize == 4 else 4e-3, rtol=0)
     assert torch.equal(whole, attend(ops, qkv, shape, window, [3, 269], scale, cap))
+
+
+@pytest.mark.parametrize("name", NATIVE)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, FP8])
+@pytest.mark.parametrize("window", [0, 515])
+def test_a_long_context_that_is_split_over_threads_gives_the_same_bits(name, dtype, window):
+    torch.manual_seed(0)
+    shape, qkv = CacheShape(1, 2, 24, 16, dtype), 3 * torch.randn(1030, 10, 24)
+    scores = 0.2, 0, torch.randn(6)
+    whole = attend(octavo_kernels.create("cpu", 1, name), qkv, shape, window, [], *scores)
+    # Short chunks late in a context are split. Some of these cross a span's or a window's edge.
+    cuts = [600, 601, 765, 775, 776, 1020, 1024, 1025]
+    split = attend(octavo_kernels.create("cpu", 3, name), qkv, shape, window, cuts, *scores)
+    assert torch.equal(whole, split)
 
 
 @pytest.mark.parametrize("name", KERNELS)

@@ -235,7 +235,7 @@ def _advice(config: EngineConfig, weights_fit: bool) -> str:
     elif config.backend == "transformers" and config.quantization not in ("nf4", "fp4"):
         changes.append("set quantization to nf4")
     elif config.backend != "transformers" and config.quantization in ("fp8", "int8"):
-        changes.append("set quantization to int4")
+        changes.append("use 4 bits (a 4-bit checkpoint, or quantization int4 on a 16-bit one)")
     if config.device == "cuda":
         if config.gpu_fraction < 1:
             changes.append(f"raise gpu_fraction (now {config.gpu_fraction})")

@@ -125,6 +125,7 @@ CASES = {
     "AWQ": (from_the_spec, ["awq"], {}, "int4"),
     "GPTQ": (from_the_spec, ["gptq"], {"group": -1}, "int4"),
     "GPTQ, activation order": (from_the_spec, ["gptq"], {"desc_act": True}, "int4"),
+    "GPTQ, 2 bits": (from_the_spec, ["gptq"], {"bits": 2}, "int2"),
     "GPTQ v2, 8 bits": (from_the_spec, ["gptq"], {"bits": 8, "version": "gptq_v2"}, "int8"),
 }
 
@@ -146,9 +147,9 @@ def test_a_checkpoint_gives_the_logits_of_its_dequantised_weights(tmp_path, case
     expected = write(tmp_path, model, *arguments, **options)
     runtime = check(tmp_path, expected).runtime
     assert (runtime.backend, runtime.quantization) == ("native", weight_type)
-    assert (
-        runtime.weight_bytes < 1.15 * (tmp_path / "model.safetensors").stat().st_size < 4 * weights
-    )
+    allowed = 2 if weight_type == "int2" else 1.15  # the kernels' narrowest codes have 4 bits
+    size = (tmp_path / "model.safetensors").stat().st_size
+    assert runtime.weight_bytes < allowed * size and size < 3.5 * weights
     widened = load(tmp_path, quantization="none", dtype="float32")
     assert relative_error(logits_at_each_position(widened, IDS), expected) < 0.008
 

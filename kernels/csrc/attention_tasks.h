@@ -1,0 +1,115 @@
+// Cuts a step's attention into tasks.
+//
+// A task takes a few consecutive tokens of one sequence and all the query heads that share one KV
+// head, so those keys and values are read once. That gives too few tasks when a step only decodes
+// and one context is much of its work. Then each span of the context is a task of its own, as in
+// Flash-Decoding, and a second kernel merges their results. attention.h gives the same bits either
+// way.
+#pragma once
+
+#include "kv_cache.h"
+
+namespace octavo {
+namespace {
+
+constexpr int kMaxQueries = 96;  // in one task, unless one token has more
+constexpr int kMinSplitSpans = 3, kTasksPerThread = 4;
+
+inline int value_dim(const Cache& cache) { return cache.latent ? cache.latent : cache.head_dim; }
+
+// The number of query heads that share one KV head.
+inline int group_size(const Attention& a) {
+  return a.out.width / value_dim(a.cache) / a.cache.heads;
+}
+
+// log2 of the tokens in one task.
+inline int tile_bits(const Attention& a) {
+  return 31 - __builtin_clz(max(1, kMaxQueries / group_size(a)));
+}
+
+inline int window_start(const Attention& a, int position) {
+  return a.window ? max(0, position + 1 - a.window) : 0;
+}
+
+// The work of one task: consecutive tokens of one sequence, and one KV head.
+struct Tile {
+  int head, row, tokens;
+  const int32_t* blocks;
+  int first, last;  // the positions that it reads, `last` excluded
+
+  int spans() const { return (last - 1) / kSpan - first / kSpan + 1; }
+};
+
+// The tasks of one step. They run head by head, so that sequences with a shared prefix find it in
+// L2.
+class AttentionPlan {
+ public:
+  explicit AttentionPlan(const Attention& a) : a_(a), bits_(tile_bits(a)) {
+    int spans = 0, longest = 0, most_tokens = 0;
+    for (int sequence = 0; sequence < *a.batch.sequences; ++sequence) {
+      const Tile tile = tile_of(0, sequence, 0);
+      per_head_ += tiles_in(sequence), spans += tile.spans();
+      longest = max(longest, tile.spans()), most_tokens = max(most_tokens, tile.tokens);
+    }
+    task_floats_ = size_t(most_tokens) * group_size(a) * partial_floats(a);
+    const int64_t work = int64_t(spans) * a.cache.heads;
+    split_ = a.threads > 1 && per_head_ == *a.batch.sequences && longest >= kMinSplitSpans &&
+             int64_t(longest) * a.threads * kTasksPerThread > work &&
+             work * task_floats_ <= a.partials_size;
+    if (split_) per_head_ = spans;
+  }
+
+  // The size of one query's result for one span: its outputs, its largest score and its total.
+  static int partial_floats(const Attention& a) { return PageLayout(a.cache).dims + kLanes; }
+
+  bool is_split() const { return split_; }
+  int tasks() const { return per_head_ * a_.cache.heads; }
+  float* partials_of(int task) const { return a_.partials + task * task_floats_; }
+
+  Tile find(int task) const {
+    int sequence = 0, index = task % per_head_;
+    for (int own; index >= (own = tasks_in(sequence)); ++sequence) index -= own;
+    Tile tile = tile_of(task / per_head_, sequence, split_ ? 0 : index);
+    if (!split_) return tile;
+    const int span = (tile.first / kSpan + index) * kSpan;
+    tile.first = max(tile.first, span), tile.last = min(tile.last, span + kSpan);
+    return tile;
+  }
+
+  int first_task(int head, int sequence) const {
+    int task = head * per_head_;
+    while (sequence--) task += tasks_in(sequence);
+    return task;
+  }
+
+  Tile tile_of(int head, int sequence, int index) const {
+    const Batch& batch = a_.batch;
+    const int row = batch.row_starts[sequence] + (index << bits_);
+    const int tokens = min(1 << bits_, batch.row_starts[sequence + 1] - row);
+    return {head,
+            row,
+            tokens,
+            batch.tables + batch.table_starts[sequence],
+            window_start(a_, batch.positions[row]),
+            batch.positions[row] + tokens};
+  }
+
+ private:
+  int tiles_in(int sequence) const {
+    const int32_t* const starts = a_.batch.row_starts;
+    return ((starts[sequence + 1] - starts[sequence] - 1) >> bits_) + 1;
+  }
+
+  int tasks_in(int sequence) const {
+    return split_ ? tile_of(0, sequence, 0).spans() : tiles_in(sequence);
+  }
+
+  const Attention& a_;
+  const int bits_;
+  int per_head_ = 0;
+  size_t task_floats_;
+  bool split_;
+};
+
+}  // namespace
+}  // namespace octavo
