@@ -13,20 +13,27 @@ from deployments.autoscaling import autoscaling_config, by_reported_load
 from deployments.detokenizer import Detokenizer
 from deployments.embedder import Embedder
 from deployments.generator import Generator
-from deployments.ingress import Ingress
+from deployments.ingress import ChatDeployments, Ingress
 from deployments.key_policy import needed_variables
 from deployments.ray_compat import USES_HAPROXY, serve_logger
 from deployments.replica_pool import PoolHandle
 from deployments.request_router import SelectorRouter
 from deployments.tokenizer import Tokenizer
+from deployments.vision_encoder import VisionEncoder
 from octavo import fingerprint
 from octavo.api.middleware.body_limit import LARGEST_BODY
 from octavo.config.capacity import Capacity
-from octavo.config.served_model import ServedModel, resolve, resolve_embedding
+from octavo.config.served_model import (
+    PoolingConfig,
+    ServedModel,
+    resolve,
+    resolve_pooling,
+    resolve_task,
+)
 from octavo.config.settings import Settings, read_settings
 from octavo.config.types import ReplicaRange
 from octavo.errors import StartupError
-from octavo.models.pooling.config import EmbeddingConfig
+from octavo.frontend.pooling import STAGES
 
 # The controller's environment, which proxies and replicas inherit. serve_config.yaml repeats it.
 CONTROLLER_ENV = {
@@ -58,11 +65,11 @@ GPU_WORKERS, FRONT = "octavo_gpu_workers", "octavo_front"
 def build(args: dict[str, Any]) -> serve.Application:
     """Returns the application for the `args` of a Serve config file."""
     try:
-        settings = read_settings(args)
+        settings = resolve_task(read_settings(args))
         if settings.note:
             serve_logger.warning(settings.note)
         models = [resolve(each) for each in settings.each_model()]
-        return assemble(settings, models, resolve_embedding(settings))
+        return assemble(settings, models, resolve_pooling(settings))
     except StartupError as error:
         raise error.with_traceback(None) from None  # `serve status` shows the whole traceback
 
@@ -99,7 +106,7 @@ def deployment(target: Any, drain_seconds: float, attempts: int, **options: Any)
 def assemble(
     settings: Settings,
     models: list[ServedModel],
-    embedding: EmbeddingConfig | None,
+    pooling: list[PoolingConfig],
     attempts: int = 3,
     progress_file: Path | None = None,
 ) -> serve.Application:
@@ -110,11 +117,24 @@ def assemble(
     """
     capacity, resources = cluster_capacity(), ray.cluster_resources()
     per_model = capacity.with_max_replicas(settings)
-    drain_seconds = max(own.request_timeout_s for own in per_model)
+    drain_seconds = max(own.request_timeout_s for own in per_model or [settings])
     on_front_node = {"resources": {FRONT: 1}} if FRONT in resources else {}
     max_generators = sum(plan.replicas.max for own in per_model for plan in own.pools)
     machines = capacity.machines
     ranks_per_machine = math.ceil(sum(own.max_ranks for own in per_model) / machines)
+    # The GPUs that an autoscaled cluster can launch are not spare: they cost money.
+    spare_gpus = 0 if GPU_WORKERS in resources else capacity.gpus
+    spare_gpus -= capacity.gpus_needed(settings, per_model)
+
+    def take_spare_gpus(count: int) -> bool:
+        nonlocal spare_gpus
+        if enough := count <= spare_gpus:
+            spare_gpus -= count
+        return enough
+
+    def name_for(kind: str, model: ServedModel) -> str:
+        """A redeploy that adds a pool or a model keeps the name that the ingresses call."""
+        return kind if model is models[0] else f"{kind}-{_name_suffix(model.name)}"
 
     def light_stage(target: Any, replicas: ReplicaRange, **options: Any) -> Any:
         """Makes a deployment that reserves no CPU, and scales on the CPU time that it uses."""
@@ -125,20 +145,12 @@ def assemble(
     def generator_pools(own: Settings, model: ServedModel) -> list[PoolHandle]:
         """Binds one model's generators: a single pool, or a prefill pool and a decode pool."""
         on_gpu = capacity.gives_gpu(own)
-        config = own.engine_config(
-            source=model.source,
-            lora_modules=model.adapters,
-            draft_model=model.draft,
-            device="cuda" if on_gpu else "cpu",
-            replicas_per_machine=ranks_per_machine,
-        )
+        device = "cuda" if on_gpu else "cpu"
+        config = model.engine_config(own, device=device, replicas_per_machine=ranks_per_machine)
         target_requests = min(own.max_num_seqs, 128 if on_gpu else 16)
         pools: list[PoolHandle] = []
         for plan in own.pools:
-            # A redeploy that adds a pool or a model keeps the name that the ingresses call.
-            name = "Prefill" if plan.role == "prefill" else "Generator"
-            if own is not per_model[0]:
-                name += f"-{_name_suffix(model.name)}"
+            name = name_for("Prefill" if plan.role == "prefill" else "Generator", model)
             scaling = autoscaling_config(own, plan.replicas, target_requests)
             generators = deployment(
                 Generator,
@@ -154,19 +166,40 @@ def assemble(
             pools.append(PoolHandle(name, plan, generators.bind(*arguments)))
         return pools
 
-    def embedder(config: EmbeddingConfig) -> Any:
-        """Binds the embedder. With no spare GPU it runs on a share of the cores, unreserved."""
-        replicas, share = settings.embedders, settings.embedding_gpu_fraction
-        # The GPUs that an autoscaled cluster can launch are not spare: they cost money.
-        spare = 0 if GPU_WORKERS in resources else capacity.gpus
-        spare -= capacity.gpus_needed(settings, per_model)
+    def vision_encoder(own: Settings, model: ServedModel) -> tuple[Any, Settings]:
+        """Binds a model's vision encoder: on spare GPUs, or beside its generators, or on the CPU.
+
+        Also returns the generators' settings, less the part of a GPU that they leave to it.
+        """
+        replicas, gpus, options = own.vision_encoders, 0.0, dict[str, Any]()
+        if capacity.gives_gpu(own) and take_spare_gpus(replicas.max):
+            gpus = 1
+        elif capacity.gives_gpu(own) and own.tensor_parallel_size == 1 and own.vision_gpu_fraction:
+            gpus = round(own.gpu_fraction * own.vision_gpu_fraction, 4)  # Ray's finest share
+            own = own.model_copy(update={"gpu_fraction": round(own.gpu_fraction - gpus, 4)})
+            options["max_replicas_per_node"] = 1  # two on one GPU would leave a generator no room
+        encoders = deployment(
+            VisionEncoder,
+            drain_seconds,
+            attempts,
+            name=name_for("VisionEncoder", model),
+            actor={"num_gpus": gpus} if gpus else on_front_node,
+            max_surge_percent=own.max_surge_percent if gpus else 100,
+            **_rpc_options(autoscaling_config(own, replicas, _MAX_CALLS)) | options,
+        )
+        return encoders.bind(model.vision, model.vision_key, bool(gpus)), own
+
+    def pooling_model(config: PoolingConfig) -> Any:
+        """Binds an embedder or a reranker. With no spare GPU it runs on a share of the cores."""
+        _, _, replicas, share = settings.pooling[config.task]
         on_gpu = settings.device != "cpu" and bool(
-            capacity.gpus if share else spare >= replicas.max
+            capacity.gpus if share else take_spare_gpus(replicas.max)
         )
         embedders = deployment(
             Embedder,
             drain_seconds,
             attempts,
+            name=STAGES[config.task].title(),
             actor={"num_gpus": share or 1} if on_gpu else on_front_node,
             autoscaling_config=autoscaling_config(settings, replicas, 4),
             max_surge_percent=settings.max_surge_percent if on_gpu else 100,
@@ -175,23 +208,24 @@ def assemble(
         gpu_memory = (share or 1) * settings.gpu_memory_utilization if on_gpu else 0
         return embedders.bind(config, gpu_memory, models_per_machine)
 
-    served = [(m, own, generator_pools(own, m)) for own, m in zip(per_model, models, strict=True)]
-    ingresses = settings.ingress_replicas or ReplicaRange(1, max_generators)
+    ingresses = settings.ingress_replicas or ReplicaRange(1, max(max_generators, 1))
     tokenizers = ReplicaRange(1, max(max_generators, ingresses.max))
-    options = _routing_table_options([pools[-1] for _, _, pools in served], on_front_node)
-    if not any(own.max_surge_percent for own in per_model):
+    text_stages = [light_stage(each, tokenizers).bind(models) for each in (Tokenizer, Detokenizer)]
+    bound_pooling = [(config, pooling_model(config)) for config in pooling]
+    chat = []
+    for given, model in zip(per_model, models, strict=True):
+        encoder, own = vision_encoder(given, model) if model.vision else (None, given)
+        pools = generator_pools(own, model)
+        chat.append(ChatDeployments(model, own, text_stages[0], text_stages[1], pools, encoder))
+    options = _routing_table_options([each.pools[-1] for each in chat], on_front_node)
+    if not any(own.max_surge_percent for own in per_model or [settings]):
         # An old ingress that stayed up would take requests for generators that are gone.
         options |= {"max_surge_percent": 0, "rolling_update_percentage": 1.0}
     router = {"request_router_class": SelectorRouter, "request_router_kwargs": {"is_ingress": True}}
     options["request_router_config"] = {} if USES_HAPROXY else router
     ingress = light_stage(serve.ingress()(Ingress), ingresses, **options)
     application: serve.Application = ingress.bind(
-        settings,
-        needed_variables(settings),
-        served,
-        light_stage(Tokenizer, tokenizers).bind(models),
-        light_stage(Detokenizer, tokenizers).bind(models),
-        (embedding, embedder(embedding)) if embedding else None,
+        settings, needed_variables(settings), chat, bound_pooling
     )
     return application
 

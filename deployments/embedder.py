@@ -1,4 +1,4 @@
-"""The embedder deployment: texts to token ids, and those to vectors."""
+"""The embedder and reranker deployments: texts to token ids, and those to vectors or scores."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -7,26 +7,26 @@ from ray import serve
 
 from deployments.ray_compat import set_up_replica
 from octavo import machine
+from octavo.config.served_model import PoolingConfig
 from octavo.errors import RequestError, UnavailableError
 from octavo.models.loader.source import ModelSource
-from octavo.models.pooling.config import EmbeddingConfig
 from octavo.models.pooling.inputs import EmbedInput, EmbedJob, TokenizeJob
 
 
 class Embedder:
-    """Runs the embedding model. `serve.batch` joins the calls that arrive during a forward pass.
+    """Runs a pooling model. `serve.batch` joins the calls that arrive during a forward pass.
 
     Each call names the model that it wants, so that during a redeploy no answer holds the vectors
     of another model.
     """
 
-    def __init__(self, config: EmbeddingConfig, gpu_memory: float, models_per_machine: int) -> None:
+    def __init__(self, config: PoolingConfig, gpu_memory: float, models_per_machine: int) -> None:
         """`gpu_memory` is the share of a GPU's memory that it may use, or 0 to run on the CPU."""
         # Imported here, because the process that builds the graph has no use for torch.
         import torch
 
         from octavo.engine.startup.resolution import require_gpu
-        from octavo.models.pooling.model import EmbeddingModel
+        from octavo.models.pooling.registry import load_pooling_model
 
         set_up_replica()
         torch.set_num_threads(max(1, machine.usable_cores() // models_per_machine))
@@ -34,7 +34,7 @@ class Embedder:
             require_gpu()
             torch.cuda.set_per_process_memory_fraction(float(gpu_memory))
         device = "cuda" if gpu_memory else "cpu"
-        self._source, self._model = config.source, EmbeddingModel(config, device)
+        self._source, self._model = config.source, load_pooling_model(config, device)
         machine.return_freed_memory()
         machine.prepare_threads()
         self._readers, self._runner = ThreadPoolExecutor(4), ThreadPoolExecutor(1)
@@ -62,5 +62,5 @@ class Embedder:
 
 
 def _wrong_model_error() -> RequestError:
-    message = "The embedding model is being replaced. Try again."
+    message = "The model is being replaced. Try again."
     return UnavailableError(message, code="replica_lost")

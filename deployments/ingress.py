@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 from ray import serve
 from starlette.types import ASGIApp
@@ -17,16 +18,28 @@ from deployments.rpc_replica import RpcReplica
 from octavo import machine
 from octavo.api.app import ApiServer
 from octavo.api.forwarding import HTTP, answer_with
-from octavo.config.served_model import ServedModel
+from octavo.api.image_urls import fetch_image
+from octavo.config.served_model import PoolingConfig, ServedModel
 from octavo.config.settings import Settings
-from octavo.frontend.embeddings import EmbeddingPipeline
-from octavo.frontend.model_registry import ChatEntry, EmbeddingEntry, ModelRegistry
+from octavo.frontend.images import ImagePipeline
+from octavo.frontend.model_registry import ChatEntry, Entry, ModelRegistry, pooling_entry
 from octavo.frontend.pipeline import Pipeline
-from octavo.models.pooling.config import EmbeddingConfig
+from octavo.frontend.pooling import STAGES
 from octavo.observability.event_log import EventQuery, EventReport
 from octavo.tasks import detach
 
 _CANCEL_SECONDS, _FLUSH_SECONDS = 5, 2
+
+
+class ChatDeployments(NamedTuple):
+    """One chat model, with the handles of the deployments that serve it."""
+
+    model: ServedModel
+    settings: Settings
+    tokenizer: Any
+    detokenizer: Any
+    pools: list[PoolHandle]
+    vision_encoder: Any | None
 
 
 class Ingress(RpcReplica):
@@ -39,28 +52,31 @@ class Ingress(RpcReplica):
         self,
         settings: Settings,
         key_variables: list[str],
-        models: list[tuple[ServedModel, Settings, list[PoolHandle]]],
-        tokenizer: Any,
-        detokenizer: Any,
-        embedder: tuple[EmbeddingConfig, Any] | None,
+        chat_models: list[ChatDeployments],
+        pooling_models: list[tuple[PoolingConfig, Any]],
     ) -> None:
         super().__init__()
         keys = await asyncio.to_thread(load_keys, settings, key_variables)
         machine.prepare_threads()
-        chat: list[ChatEntry] = []
-        named_pools: list[tuple[str, ReplicaPool]] = []
-        for model, own, pools in models:
-            handles = StageHandles(model, len(models) == 1, tokenizer, detokenizer, pools)
-            chat.append(ChatEntry(model, own, Pipeline(handles, model, own), handles.health))
-            named_pools += [(model.name, pool) for pool in handles.pools]
-        embedding = None
-        if embedder:
-            embedders = EmbedderHandles(*embedder)
-            pipeline = EmbeddingPipeline(embedders, embedder[0], settings)
-            embedding = EmbeddingEntry(embedder[0], pipeline, embedders.health)
-        self._replicas = ServeReplicas(named_pools, embedder[0].name if embedder else None)
+        entries: list[Entry] = []
+        pools: list[tuple[str, ReplicaPool]] = []
+        kinds: dict[str, tuple[str, str]] = {}
+        for model, own, tokenizer, detokenizer, own_pools, vision_encoder in chat_models:
+            stages = tokenizer, detokenizer, own_pools, vision_encoder
+            handles = StageHandles(model, len(chat_models) == 1, *stages)
+            fetch = functools.partial(fetch_image, own.allowed_media_domains)
+            pipeline = Pipeline(handles, model, own, ImagePipeline(own, handles.vision, fetch))
+            entries.append(ChatEntry(model, own, pipeline, handles.health))
+            pools += [(model.name, pool) for pool in handles.pools]
+            if vision_encoder:
+                kinds[vision_encoder.deployment_name] = "vision_encoder", model.name
+        for config, handle in pooling_models:
+            embedders = EmbedderHandles(config, handle)
+            entries.append(pooling_entry(config, settings, embedders, embedders.health))
+            kinds[handle.deployment_name] = STAGES[config.task], config.name
+        self._replicas = ServeReplicas(pools, kinds)
         aggregator = MetricsAggregatorClient(serve.get_replica_context().app_name)
-        registry = ModelRegistry(chat, embedding)
+        registry = ModelRegistry(entries)
         self._server = ApiServer(
             settings, keys, registry, self._replicas, aggregator.post, self._cancel_anywhere
         )

@@ -20,10 +20,9 @@ import psutil
 
 from octavo import machine
 from octavo.config.capacity import Capacity
-from octavo.config.served_model import ServedModel
+from octavo.config.served_model import PoolingConfig, ServedModel
 from octavo.config.settings import Settings
 from octavo.errors import StartupError
-from octavo.models.pooling.config import EmbeddingConfig
 
 if TYPE_CHECKING:
     from octavo.api.sglang_proxy import Workers
@@ -82,7 +81,7 @@ class Running:
 def serving(
     settings: Settings,
     models: list[ServedModel],
-    embedding: EmbeddingConfig | None,
+    pooling: list[PoolingConfig],
     host: str,
     port: int,
     progress: Callable[[int, int], None],
@@ -101,7 +100,7 @@ def serving(
         cluster_capacity().require(settings, per_model)
         with tempfile.TemporaryDirectory() as folder:
             progress_file = Path(folder, "progress")
-            application = assemble(settings, models, embedding, 1, progress_file)
+            application = assemble(settings, models, pooling, 1, progress_file)
             for _ in _deploy(application, host, port):
                 with contextlib.suppress(OSError, ValueError):  # not there, or half written
                     done, total = map(int, progress_file.read_text().split())

@@ -3,6 +3,7 @@
 import random
 from typing import Any
 
+import xxhash
 from ray.serve.request_router import RequestRouter, RunningReplica
 
 from octavo.rpc.client import Client
@@ -55,6 +56,15 @@ class ReplicaSet:
             if await client.reachable():
                 return client
             clients.remove(client)
+        return None
+
+    async def pick_by_hash(self, key: str, value: bytes) -> Client | None:
+        """As `pick`, but all callers choose one replica for a value (rendezvous hashing)."""
+        names, seed = self.running(), xxhash.xxh3_64_intdigest(value)
+        names.sort(key=lambda name: xxhash.xxh3_64_intdigest(name.encode(), seed))
+        for client in [self.clients[name] for name in names if key in self.metadata[name]]:
+            if await client.reachable():
+                return client
         return None
 
     def _update(self, listed: dict[Any, RunningReplica]) -> None:

@@ -175,7 +175,7 @@ def idle() -> None:
     vars(app)["Generator"], port = TimedGenerator, free_port()
     with _settings() as settings:
         models = [resolve(settings)]
-        with local_cluster.serving(settings, models, None, "127.0.0.1", port, lambda *_: None):
+        with local_cluster.serving(settings, models, [], "127.0.0.1", port, lambda *_: None):
             asyncio.run(measure_both(settings, f"http://127.0.0.1:{port}"))
             serve.shutdown()  # this process has a router, which must not outlive the cluster
 

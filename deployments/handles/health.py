@@ -24,9 +24,10 @@ class HealthProbe:
     """Checks the deployments that one model needs. Callers at the same time share one check."""
 
     def __init__(self, stages: dict[str, Any], pools: list[ReplicaPool]) -> None:
-        """`stages` has the handle of each deployment, other than a pool, that the model needs."""
-        self._stages, self._pools = stages, pools
-        self._needed = ["Ingress", *stages, *(pool.name for pool in pools)]
+        """`stages` has, by stage, the handle of each other deployment that the model needs."""
+        self._names = {stage: handle.deployment_name for stage, handle in stages.items()}
+        self._stages, self._pools = {self._names[s]: h for s, h in stages.items()}, pools
+        self._needed = ["Ingress", *self._stages, *(pool.name for pool in pools)]
         self._runtime: RuntimeInfo | None = None
         self._status = SingleFlight(self._find_absent, _CACHE_SECONDS)
         self._last_absent: dict[str, str] = {}
@@ -43,7 +44,7 @@ class HealthProbe:
 
     async def failed(self, stage: str) -> bool:
         """Whether a stage has given up starting or was removed, so that calls to it would hang."""
-        name = self._pools[-1].name if stage == "generator" else stage.title()
+        name = self._pools[-1].name if stage == "generator" else self._names[stage]
         return (await self._absent()).get(name) in ("DEPLOY_FAILED", _REMOVED)
 
     async def _absent(self) -> dict[str, str]:

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from octavo.engine.types import Ack, Output
+from octavo.models.vision.types import ImageEmbeddings, ImageJob, ImageLayout
 from octavo.rpc.codec import Differences, Method
 from octavo.tokenizer.detokenizer import Decoded, DecodeJob
 
@@ -23,3 +24,5 @@ GENERATE: Method[Submission, Ack | list[Output]] = Method("generate", Submission
 ABORT = Method("abort", list[str], type(None))
 # The hash of the model's vocabulary, and the jobs.
 DECODE = Method("decode", tuple[str, list[DecodeJob]], list[Decoded])
+LAY_OUT_IMAGE = Method("lay_out_image", ImageJob, ImageLayout)
+EMBED_IMAGE = Method("embed_image", ImageJob, ImageEmbeddings)

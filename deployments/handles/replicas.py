@@ -17,16 +17,17 @@ _STATUS_SECONDS, _TIMEOUT_SECONDS = 2, 2
 class ServeReplicas:
     """Implements the event hub's `Replicas` protocol on Ray Serve."""
 
-    def __init__(self, pools: list[tuple[str, ReplicaPool]], embedding: str | None) -> None:
-        """Each pool comes with its model's name."""
+    def __init__(
+        self, pools: list[tuple[str, ReplicaPool]], others: dict[str, tuple[str, str]]
+    ) -> None:
+        """Each pool comes with its model's name. `others` has a deployment's kind and model."""
         self._own, self._pools = serve.get_replica_context(), pools
         self.name: str = self._own.replica_id.unique_id
         self._kinds: dict[str, tuple[str, str | None]] = {
             name: (name.lower(), None) for name in ("Ingress", "Tokenizer", "Detokenizer")
         }
         self._kinds |= {pool.name: (pool.role, model) for model, pool in pools}
-        if embedding:
-            self._kinds["Embedder"] = "embedder", embedding
+        self._kinds |= others
         self._known: list[Json] = []
         self._deleted = False
         self._status = SingleFlight(self._find_deployments, _STATUS_SECONDS)

@@ -9,16 +9,17 @@ from ray.serve.exceptions import DeploymentUnavailableError
 
 from deployments.handles.call import call_handle
 from deployments.handles.health import HealthProbe
-from deployments.handles.methods import DECODE, ENCODE
+from deployments.handles.methods import DECODE, EMBED_IMAGE, ENCODE, LAY_OUT_IMAGE
 from deployments.ray_compat import with_transport
 from deployments.replica_pool import PoolHandle, ReplicaPool
 from deployments.replica_set import ReplicaSet
-from octavo.config.served_model import ServedModel
+from octavo.config.served_model import PoolingConfig, ServedModel
 from octavo.engine.types import Ack, Output, Request
 from octavo.errors import RequestError
-from octavo.models.pooling.config import EmbeddingConfig
+from octavo.frontend import images, pooling
 from octavo.models.pooling.inputs import EmbedInput, EmbedJob, TokenizeJob
-from octavo.rpc.codec import differences, from_differences
+from octavo.models.vision.types import ImageEmbeddings, ImageJob, ImageLayout
+from octavo.rpc.codec import Method, differences, from_differences
 from octavo.tasks import SingleFlight, detach
 from octavo.tokenizer.detokenizer import Decoded, DecodeJob
 from octavo.tokenizer.types import Encoded, EncodeJob
@@ -27,6 +28,7 @@ T = TypeVar("T")
 Call = Coroutine[Any, Any, T]
 
 _RETRY_PAUSES = 0, 0.5, 2  # seconds
+_WAKE_PAUSE = 0.05
 # Timeouts, since a call to a node that is cut off gets no error. The tokenizer's is long because a
 # call may wait behind large texts.
 _DECODE_SECONDS, _ENCODE_SECONDS, _EMBED_SECONDS = 10, 60, 120
@@ -46,6 +48,7 @@ class StageHandles:
         tokenizer: Any,
         detokenizer: Any,
         pools: list[PoolHandle],
+        vision_encoder: Any | None,
     ) -> None:
         """The last of `pools` takes the requests. Any before it is its prefill pool."""
         self._model, self.pools = model, list(map(ReplicaPool, pools))
@@ -57,9 +60,13 @@ class StageHandles:
         self._detokenize = self._tokenizer.options(method_name="detokenize")
         self._tokenizers, self._detokenizers = ReplicaSet(tokenizer), ReplicaSet(detokenizer)
         self._prefill_waker = SingleFlight(self._wake_prefill)
-        self.health = HealthProbe(
-            {"Tokenizer": self._tokenizer, "Detokenizer": self._detokenizer}, self.pools
-        )
+        stages = {"tokenizer": self._tokenizer, "detokenizer": self._detokenizer}
+        if vision_encoder:
+            stages[images.STAGE] = with_transport(vision_encoder)
+        self.health = HealthProbe(stages, self.pools)
+        self.vision = None
+        if vision_encoder:
+            self.vision = VisionHandles(model.vision_key, stages[images.STAGE], self.health)
 
     def encode(self, jobs: list[EncodeJob]) -> Call[list[Encoded] | RequestError]:
         return _with_retries(lambda: self._encode(jobs), _ENCODE_SECONDS)
@@ -101,15 +108,46 @@ class StageHandles:
             await self.pools[0].wake()
 
 
+class VisionHandles:
+    """The front end's `ImageEncoders`, as calls to one model's vision encoders.
+
+    An image always goes to the same replica, whose cache may have it.
+    """
+
+    def __init__(self, model_key: str, handle: Any, health: HealthProbe) -> None:
+        self._key, self._handle, self._replicas = model_key, handle, ReplicaSet(handle)
+        self._health, self._waker = health, SingleFlight(self._wake)
+
+    def layout(self, job: ImageJob) -> Call[ImageLayout]:
+        return _with_retries(lambda: self._call(LAY_OUT_IMAGE, job), None)
+
+    def embed(self, job: ImageJob) -> Call[ImageEmbeddings]:
+        return _with_retries(lambda: self._call(EMBED_IMAGE, job), None)
+
+    async def failed(self, stage: str) -> bool:
+        return await self._health.failed(stage)
+
+    async def _call(self, method: Method[ImageJob, T], job: ImageJob) -> T:
+        while not (client := await self._replicas.pick_by_hash(self._key, job.data)):
+            await self._waker()
+        return await client.call(method, job)
+
+    async def _wake(self) -> None:
+        """Waits for a replica to run. A call that waits in Serve scales them up from zero."""
+        with contextlib.suppress(ConnectionError):
+            await call_handle(self._handle.ping)
+        await asyncio.sleep(_WAKE_PAUSE)
+
+
 class EmbedderHandles:
-    """The front end's `Embedders`, as calls to the embedder deployment.
+    """The front end's `Embedders`, as calls to the embedder or the reranker deployment.
 
     One request makes several calls at once, so each is detached from its context.
     """
 
-    def __init__(self, model: EmbeddingConfig, embedder: Any) -> None:
+    def __init__(self, model: PoolingConfig, embedder: Any) -> None:
         self._source = model.source
-        self.health = HealthProbe({"Embedder": with_transport(embedder)}, [])
+        self.health = HealthProbe({pooling.STAGES[model.task]: with_transport(embedder)}, [])
         self._tokenize = with_transport(embedder, method_name="tokenize")
         self._embed = with_transport(embedder, method_name="embed")
 
@@ -127,7 +165,7 @@ class EmbedderHandles:
         return await detach(call)
 
 
-async def _with_retries(call: Callable[[], Awaitable[T]], seconds: float) -> T:
+async def _with_retries(call: Callable[[], Awaitable[T]], seconds: float | None) -> T:
     """Calls a deployment that keeps no state, and calls again if the replica is lost or silent.
 
     Raises `ConnectionError` once `_RETRY_PAUSES` are used up.
@@ -138,7 +176,7 @@ async def _with_retries(call: Callable[[], Awaitable[T]], seconds: float) -> T:
             async with asyncio.timeout(seconds):
                 return await call()
         except TimeoutError:  # uses up no retry: a replica may just be starting
-            seconds *= 1.5
+            seconds = seconds and 1.5 * seconds
         except ConnectionError:
             if not pauses:
                 raise

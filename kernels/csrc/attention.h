@@ -197,10 +197,11 @@ class TileAttention {
     const float limit = query_norm(a_.cache, dims);
     memset(outputs_, 0, sizeof(float) * count_ * dims);
     for (int query = 0; query < count_; ++query) {
-      const int position = a_.batch.positions[tile_.row + query / group_];
+      const int token = tile_.row + query / group_;
       Query& q = queries_[query];
-      q = {window_start(a_, position), position + 1, scale, kNoScore};
-      const float* const row = row_of(a_.qkv, tile_.row + query / group_);
+      q = {window_start(a_, a_.batch.positions[token]), visible_end(a_.batch, token), scale,
+           kNoScore};
+      const float* const row = row_of(a_.qkv, token);
       copy_padded(padded_, row + head_of(query) * a_.cache.head_dim, a_.cache.head_dim);
       const float norm = __builtin_sqrtf(sum_of_squares(padded_, dims));
       for (int i = 0; i < dims; i += 64) {

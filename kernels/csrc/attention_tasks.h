@@ -31,6 +31,11 @@ inline int window_start(const Attention& a, int position) {
   return a.window ? max(0, position + 1 - a.window) : 0;
 }
 
+// The position after the last key that a row sees.
+inline int visible_end(const Batch& batch, int row) {
+  return batch.ends ? batch.ends[row] : batch.positions[row] + 1;
+}
+
 // The work of one task: consecutive tokens of one sequence, and one KV head.
 struct Tile {
   int head, row, tokens;
@@ -91,7 +96,7 @@ class AttentionPlan {
             tokens,
             batch.tables + batch.table_starts[sequence],
             window_start(a_, batch.positions[row]),
-            batch.positions[row] + tokens};
+            visible_end(batch, row + tokens - 1)};
   }
 
  private:

@@ -156,7 +156,7 @@ NB_MODULE(_native, module) {
       module, "Weight");
   bind_struct<Routing, int, int, Ints, Floats, Ints, Ints>(module, "Routing");
   bind_struct<Cache, CacheFormat, Bytes, size_t, int, int, int, int, float, float>(module, "Cache");
-  bind_struct<Batch, Ints, Ints, Ints, Ints, Ints, Ints, Ints, Ints>(module, "Batch");
+  bind_struct<Batch, Ints, Ints, Ints, Ints, Ints, Ints, Ints, Ints, Ints>(module, "Batch");
   bind_struct<States, Floats, size_t>(module, "States");
 
   nb::class_<Executor>(module, "Executor")

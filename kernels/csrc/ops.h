@@ -90,6 +90,7 @@ struct Batch {
   const int32_t* tables;
   const int32_t* state_slots;   // [sequences] the recurrent state that each starts from
   const int32_t* state_stores;  // [rows] the slot that gets the state after a row, or -1
+  const int32_t* ends;  // [rows] the position after the last key that each sees; null if causal
 };
 
 // Each struct from here to Sample holds the arguments of one op.

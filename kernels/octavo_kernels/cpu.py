@@ -46,7 +46,7 @@ _CACHE_FORMATS = {  # by the bytes of an element
 }
 _GATES = [_native.Gate[gate.name.lower()] for gate in Gate]
 _DENSE = _native.Routing(0, 0, 0, 0, 0, 0)  # the routing of a layer that has no experts
-_NO_COLUMNS, _NO_BATCH = _native.Columns(*[0] * 6), _native.Batch(*[0] * 8)
+_NO_COLUMNS, _NO_BATCH = _native.Columns(*[0] * 6), _native.Batch(*[0] * 9)
 _NOT_LOW_BIT = _native.LowBit(0, 0, False, 0, 0)
 _ARENA_BYTES = 256 << 20
 _ALIGNMENT = 64  # a cache line
@@ -457,7 +457,8 @@ def _lower(value: object) -> Any:
             return _native.Cache(cache_format, data.data_ptr(), *sizes, *scales)
         case Batch(sequences, row_starts, positions, slots, table_starts, tables):
             metadata = sequences, row_starts, positions, slots, table_starts, tables
-            return _native.Batch(*map(_lower, (*metadata, value.state_slots, value.state_stores)))
+            optional = value.state_slots, value.state_stores, value.ends
+            return _native.Batch(*map(_lower, (*metadata, *optional)))
         case _States(data, floats):
             _require(data.shape[1] == floats, "a slot holds the layer's state")
             return _native.States(data.data_ptr(), data.stride(0))

@@ -201,7 +201,14 @@ class AttentionPlanner(Protocol):
     def size(self) -> int:
         """The greatest length of a work list."""
 
-    def plan(self, row_starts: Integers, positions: Integers, table_starts: Integers) -> Integers:
+    def plan(
+        self,
+        row_starts: Integers,
+        positions: Integers,
+        table_starts: Integers,
+        *,
+        ends: Integers | None = None,
+    ) -> Integers:
         """Returns the work list, given the live parts of these arrays of the step's `Batch`."""
 
 
@@ -223,6 +230,9 @@ class Batch:
     state_stores: Tensor | None = None  # [rows]
     # From `Ops.attention_planner`, if the ops have one.
     work_lists: Mapping[AttentionShape, Tensor] = field(default_factory=dict)
+    # [rows]: the position after the last key that each row sees, if attention is not only causal.
+    # It is above the row's own position, never falls along a sequence, and stays within the step.
+    ends: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -471,6 +481,7 @@ class Ops(Protocol[WeightT, CacheT]):
         unless that is 0. `rotary` must have written this step's keys and values. `sinks` has
         one more score for each head, which joins the softmax and has no value.
 
+        With `batch.ends`, a row also sees later keys, as the tokens of an image may.
         The blocks before a window may have been freed, so no result depends on them.
         """
 

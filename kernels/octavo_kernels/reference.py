@@ -320,6 +320,7 @@ class ReferenceOps(Ops[Weight, Cache]):
         width = out.width // cache.value_dim * head_dim
         queries = qkv.live[:, :width].unflatten(1, (kv_heads, -1, head_dim))
         positions, attended = _live(batch.positions, out), torch.empty_like(out.live)
+        ends = positions + 1 if batch.ends is None else batch.ends
         starts = batch.row_starts[: int(batch.sequences) + 1].tolist()
         score_scale = cache.scales[0] * (scale or head_dim**-0.5)
         for table, start, end in zip(batch.table_starts, starts, starts[1:], strict=False):
@@ -333,7 +334,7 @@ class ReferenceOps(Ops[Weight, Cache]):
                 rows = slice(first, min(first + _QUERY_SLICE, end))
                 scores = torch.einsum("qhgd,khd->hgqk", queries[rows].double(), keys)
                 distance = positions[rows, None] - seen
-                masked = (distance < 0) | (distance >= (window or len(seen)))
+                masked = (seen >= ends[rows, None]) | (distance >= (window or len(seen)))
                 scores = _soft_cap(scores * score_scale, cap).masked_fill(masked, -math.inf)
                 total = scores.logsumexp(-1, keepdim=True)
                 if sinks is not None:

@@ -8,6 +8,7 @@ from starlette.types import Scope
 from octavo import errors
 from octavo.api.scope import REQUEST_STATS, path_of
 from octavo.errors import RequestError
+from octavo.models.vision.types import INVALID_IMAGE
 from octavo.tokenizer.types import Json
 
 _STATUSES = {
@@ -68,5 +69,7 @@ def anthropic_error(error: RequestError) -> Json:
     message = error.message
     if error.overflow:  # Claude Code compacts its conversation on exactly these words
         message = "prompt is too long: {} tokens > {} maximum".format(*error.overflow)
+    if error.code == INVALID_IMAGE:  # and on these it takes the image out of its history
+        message = f"Could not process image: {message}"
     kind = _ANTHROPIC_TYPES.get(status_of(error), "invalid_request_error")
     return {"type": "error", "error": {"type": kind, "message": message}, "detail": error.message}

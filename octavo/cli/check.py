@@ -19,8 +19,10 @@ Table = dict[str, str]
 def check(name: options.ModelArgument = None, **flags: Any) -> None:
     """Say how a model would be served, without downloading its weights. Takes serve's settings."""
     from octavo.cli.preflight import check_model
+    from octavo.config.served_model import resolve_pooling, resolve_task
 
-    for settings in read_settings(startup.given_flags(flags, name)).each_model():
+    server = resolve_task(read_settings(startup.given_flags(flags, name)))
+    for settings in server.each_model():
         model = check_model(settings)
         stored, memory = model.served.source.stored_weight_bytes(), model.memory
         if stored and not memory:
@@ -30,6 +32,10 @@ def check(name: options.ModelArgument = None, **flags: Any) -> None:
         if memory:
             _print("Memory, estimated", _memory(memory, model.plan.context_length, stored))
             _print("Cards", _cards(memory, model.plan.context_length))
+    for config in resolve_pooling(server):
+        print(config.name)
+        length = f"{config.context_length:,} tokens"
+        _print("Served with", {"task": config.task, "context length": length})
 
 
 def _features(model: "CheckedModel") -> Table:
@@ -55,7 +61,7 @@ def _features(model: "CheckedModel") -> Table:
         "speculation": _speculation(model),
         "tensor parallelism": f"over {', '.join(splits)} ranks" if splits else "no",
         "CUDA graphs": "off" if config.enforce_eager else "yes",
-        **({"input": "text only"} if plan.native.multimodal else {}),
+        "input": "text and images" if model.served.vision else "text only",
     }
 
 

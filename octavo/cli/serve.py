@@ -13,6 +13,8 @@ from octavo.engine.config import KERNEL_REQUIREMENTS
 from octavo.observability.files import prepare, prepare_recording
 from octavo.observability.tracing import chosen_exporter
 
+_USES = {"embed": "embeddings", "rerank": "reranking"}
+
 
 @with_setting_flags(*Settings.model_fields)
 def serve(
@@ -25,7 +27,7 @@ def serve(
     """Serve a model to OpenAI clients, on a local Ray instance."""
     from deployments import local_cluster
     from octavo.cli.preflight import check_model, require_room
-    from octavo.config.served_model import resolve_embedding
+    from octavo.config.served_model import resolve_pooling, resolve_task
     from octavo.models.lora.config import adapter_weights
 
     # Ctrl-C ends the process at once: there is nothing to clean up yet, and Python's own handler
@@ -44,14 +46,15 @@ def serve(
     if settings.request_log:
         prepare(settings.request_log, "request_log")
     chosen_exporter()  # so that any warning is seen here, and not only in an ingress's log
+    settings = resolve_task(settings)
     checked = [check_model(each) for each in settings.each_model()]
     for each in checked:
         require_room(each)
     models = [each.served for each in checked]
 
     # Download here, where the user sees the progress, and not in the replicas.
-    if embedding := resolve_embedding(settings):
-        embedding.weight_files(progress=True)
+    for config in (pooling := resolve_pooling(settings)):
+        config.weight_files(progress=True)
     for model in models:
         for adapter, source in model.adapters.items():
             adapter_weights(adapter, source, progress=True)
@@ -60,17 +63,19 @@ def serve(
 
     with contextlib.ExitStack() as stack:  # the server outlives the progress bar
         with progress_bar("Starting Ray", "Loading weights", "tensors") as progress:
-            graph = local_cluster.serving(settings, models, embedding, host, port, progress)
+            graph = local_cluster.serving(settings, models, pooling, host, port, progress)
             running = stack.enter_context(graph)
         url = startup.local_url(host, port)
         report = startup.wait_until_healthy(url, running.logs)
         names = [name for model in models for name in (model.name, *model.adapters)]
-        _print_ready(", ".join(names), url, report["runtime"], settings.embedding_model)
+        served = [f"{', '.join(names)} ({_describe(report['runtime'])})"] if names else []
+        served += [f"{config.name} for {_USES[config.task]}" for config in pooling]
+        print(f"octavo is ready at {url}/v1 with {', and '.join(served)}", flush=True)
         running.wait()
 
 
-def _print_ready(names: str, url: str, runtime: Any, embedding: str | None) -> None:
-    """Prints the line that says that the server is ready. `runtime` is from `/health`."""
+def _describe(runtime: Any) -> str:
+    """Says how the first chat model runs. `runtime` is from `/health`."""
     how = "no generator until the first request"
     if runtime:
         how = f"{runtime['device']}, {runtime['backend']} backend, "
@@ -79,5 +84,4 @@ def _print_ready(names: str, url: str, runtime: Any, embedding: str | None) -> N
         if not runtime["optimized"]:
             warn(f"running on the slow reference ops. {KERNEL_REQUIREMENTS[runtime['device']]}")
         how += f"quantization {runtime['quantization']}"
-    beside = f", and {embedding} for embeddings" if embedding else ""
-    print(f"octavo is ready at {url}/v1 with {names} ({how}){beside}", flush=True)
+    return how

@@ -22,11 +22,12 @@ class Capacity:
         return model.device == "cuda" or (model.device == "auto" and self.gpus > 0)
 
     def gpus_needed(self, server: Settings, models: list[Settings]) -> int:
-        """Counts the cards that the generators, and an embedder with a share, take at most."""
+        """Counts the cards that the generators, and pooling models with a share, take at most."""
         on_gpu = filter(self.gives_gpu, models)
         shares = [model.gpu_fraction for model in on_gpu for _ in range(model.max_ranks)]
-        if server.embedding_gpu_fraction and self.gpus:
-            shares += [server.embedding_gpu_fraction] * server.embedders.max
+        for plan in server.pooling.values():
+            if plan.gpu_fraction and self.gpus:
+                shares += [plan.gpu_fraction] * plan.replicas.max
         return _cards_for(shares)
 
     def require(self, server: Settings, models: list[Settings]) -> None:
@@ -37,6 +38,7 @@ class Capacity:
         for kind, (needed, available) in needs.items():
             if needed > available:
                 beside = " and the embedder" if server.embedding_gpu_fraction else ""
+                beside += " and the reranker" if server.rerank_gpu_fraction else ""
                 raise StartupError(
                     f"{replicas} generator(s){beside} need {needed} {kind}(s), "
                     f"but this machine has {available:.0f}"

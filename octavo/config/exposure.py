@@ -32,10 +32,12 @@ def is_allowed_host(header: str, allowed_hosts: Collection[str] = ()) -> bool:
     name = host_name(header)
     if "." not in name or name.endswith(_PRIVATE_SUFFIXES) or _ip_address(name):
         return bool(name) or not header
-    return any(
-        name == allowed or (allowed.startswith("*") and name.endswith(allowed[1:]))
-        for allowed in allowed_hosts
-    )
+    return is_listed(name, allowed_hosts)
+
+
+def is_listed(name: str, hosts: Collection[str]) -> bool:
+    """Whether a host's name is one of `hosts`, in which `*` stands for any start."""
+    return any(name == each or (each.startswith("*") and name.endswith(each[1:])) for each in hosts)
 
 
 def host_name(authority: str) -> str:

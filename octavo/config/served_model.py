@@ -1,24 +1,32 @@
 """Resolves each model's settings against its files, once, before any deployment starts."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar, Literal
 
 import octavo
 from octavo import fingerprint
 from octavo.config.generation_defaults import GenerationDefaults, merge_defaults
 from octavo.config.settings import Settings
+from octavo.engine.config import EngineConfig
 from octavo.engine.startup.backend_selection import NO_KV_TRANSFER, choose_backend
 from octavo.errors import StartupError
 from octavo.models.config import token_ids
 from octavo.models.loader.source import TOKENIZER_FILES, ModelSource, read_json
 from octavo.models.lora.config import pin_adapter
 from octavo.models.pooling.config import EmbeddingConfig, read_embedding_config
+from octavo.models.pooling.rerank_config import RerankConfig, detect_task, read_rerank_config
+from octavo.models.vision.config import VisionConfig, read_vision_config
 from octavo.tokenizer.template_file import read_template
+
+PoolingConfig = EmbeddingConfig | RerankConfig
 
 
 @dataclass(frozen=True)
 class ServedModel:
-    """What every deployment needs to know about one served model."""
+    """What every deployment needs to know about one served chat model."""
+
+    task: ClassVar[Literal["generate"]] = "generate"
 
     name: str
     source: ModelSource
@@ -31,6 +39,27 @@ class ServedModel:
     quantization: str  # as asked for, or as the checkpoint is stored
     adapters: dict[str, ModelSource]
     draft: ModelSource | None
+    vision: VisionConfig | None = None  # if it takes images
+
+    @property
+    def vision_key(self) -> str:
+        """Tells this model's vision encoders from any other's."""
+        return fingerprint.digest(self.vision)
+
+    def engine_config(self, settings: Settings, **resolved: object) -> EngineConfig:
+        """Returns the config of an engine for this model. `resolved` overrides any field."""
+        sources = {"source": self.source, "lora_modules": self.adapters, "draft_model": self.draft}
+        return settings.engine_config(
+            **sources, enable_embedding_spans=bool(self.vision), **resolved
+        )
+
+
+def resolve_task(settings: Settings) -> Settings:
+    """Returns the settings with a `task` other than `auto`, unless they list several `models`."""
+    if settings.models or settings.task != "auto":
+        return settings
+    is_given = "model" in settings.model_fields_set
+    return settings.with_task(detect_task(settings.source) if is_given else "generate")
 
 
 def resolve(settings: Settings) -> ServedModel:
@@ -53,6 +82,11 @@ def resolve(settings: Settings) -> ServedModel:
     files = (file for pattern in TOKENIZER_FILES for file in folder.glob(pattern) if file.is_file())
     vocabulary = fingerprint.of_files(files)
     text_side = vocabulary, template, defaults.model_dump(), sorted(eos_token_ids)
+    vision = None
+    if plan.native and not settings.language_model_only:
+        exact = settings.quantization == "none" or settings.dtype == "float32"
+        vision = read_vision_config(source, exact)
+    sees = [(vision.processor, vision.exact)] if vision else []
     return ServedModel(
         name=settings.name,
         source=source,
@@ -60,7 +94,7 @@ def resolve(settings: Settings) -> ServedModel:
         eos_token_ids=eos_token_ids,
         defaults=defaults,
         chat_template=template,
-        fingerprint=fingerprint.digest(octavo.__version__, text_side, context_length, limit),
+        fingerprint=fingerprint.digest(octavo.__version__, text_side, context_length, limit, *sees),
         vocabulary=vocabulary,
         quantization=plan.quantization,
         adapters={
@@ -68,18 +102,22 @@ def resolve(settings: Settings) -> ServedModel:
             for name, path in settings.lora_modules.items()
         },
         draft=draft,
+        vision=vision,
     )
 
 
-def resolve_embedding(settings: Settings) -> EmbeddingConfig | None:
-    """Returns the config of `settings.embedding_model`, or None if there is no such model."""
-    if not (name := settings.embedding_model):
-        return None
-    source = replace(settings.source_of(name), trust_remote_code=settings.trust_remote_code)
-    config = read_embedding_config(name, source)
-    if any(name in (own.name, *own.lora_modules) for own in settings.each_model()):
-        raise StartupError(f"the embedding model's name {name!r} is a chat model's or an adapter's")
-    return config
+def resolve_pooling(settings: Settings) -> list[PoolingConfig]:
+    """Returns the configs of the embedding model and of the reranker, where there is one."""
+    names = {name for own in settings.each_model() for name in (own.name, *own.lora_modules)}
+    configs: list[PoolingConfig] = []
+    for task, (name, source, *_) in settings.pooling.items():
+        configs.append(
+            (read_embedding_config if task == "embed" else read_rerank_config)(name, source)
+        )
+        if name in names:
+            raise StartupError(f"the name {name!r} is another model's or an adapter's")
+        names.add(name)
+    return configs
 
 
 def _check_same_tokens(folder: Path, draft: ModelSource) -> None:

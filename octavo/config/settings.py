@@ -24,10 +24,11 @@ from octavo.routing.policies import STATEFUL_POLICIES, PolicyName
 
 # These apply to the whole server. Every other setting may differ between the entries of `models`.
 _SERVER_WIDE = {
-    *("models", "ingress_replicas", "shutdown_grace_s"),
+    *("models", "task", "ingress_replicas", "shutdown_grace_s"),
     *("api_key_file", "admin_key_file", "allow_unauthenticated", "public_metrics"),
     *("allowed_origins", "allowed_hosts"),
     *("embedding_model", "embedding_replicas", "embedding_gpu_fraction", "allow_token_ids"),
+    *("rerank_model", "rerank_replicas", "rerank_gpu_fraction"),
     *("record", "events_show_text", "request_log"),
 }
 
@@ -43,6 +44,15 @@ class PoolPlan(NamedTuple):
     def shares_tables(self) -> bool:
         """Whether all ingresses must use one routing table to route to this pool."""
         return self.policy in STATEFUL_POLICIES and self.replicas.max > 1
+
+
+class PoolingPlan(NamedTuple):
+    """An embedding model or a reranker to serve, with its replicas and their share of a GPU."""
+
+    name: str
+    source: ModelSource
+    replicas: ReplicaRange
+    gpu_fraction: float | None
 
 
 class Settings(BaseModel):
@@ -63,6 +73,9 @@ class Settings(BaseModel):
     models: types.ModelEntries = ()
     """Serve several models in place of `model`. Each entry of the list is a model's name, or a
     mapping with `model` and the settings that differ for it."""
+    task: types.Task = "auto"
+    """What `model` is for. `auto` tells from its files. An embedding model or a reranker is then
+    served with no chat model beside it."""
     served_model_name: str | None = None
     """The model's name in the API. By default it is `model`."""
     revision: str | None = None
@@ -83,7 +96,7 @@ class Settings(BaseModel):
     onnx_file: Name | None = None
     """Run the model's `onnx/NAME.onnx` with ONNX Runtime. The value is the `NAME`."""
 
-    # ---- LoRA adapters and embeddings
+    # ---- LoRA adapters, embeddings and reranking
 
     lora_modules: types.AdapterPaths = Field(default={})
     """LoRA adapters in PEFT's format, as `NAME=PATH,NAME=PATH` or a mapping. A path is a folder
@@ -97,6 +110,28 @@ class Settings(BaseModel):
     `gpu_fraction`. By default it takes a whole GPU if one is spare, or else runs on the CPU."""
     allow_token_ids: bool = False
     """Let `/v1/embeddings` accept token ids, which must be from the embedding model's tokenizer."""
+    rerank_model: Name | None = None
+    """A cross-encoder or a Qwen3-Reranker, to serve at `/v1/rerank` and `/score`."""
+    rerank_replicas: Replicas | None = None
+    """The number of reranker replicas, or a range such as `1-4`. By default it is 1."""
+    rerank_gpu_fraction: types.Fraction | None = None
+    """As `embedding_gpu_fraction`, for the reranker."""
+
+    # ---- Images
+
+    language_model_only: bool = False
+    """Serve a multimodal model as a text model, with no vision encoder."""
+    max_images: Count = 100
+    """The most images in one request, those of its earlier turns included."""
+    allowed_media_domains: types.MediaHosts = ()
+    """The hosts from which the server may download an image by its URL, such as `cdn.example.com`
+    or `*.example.com`. By default it takes only `data:` URLs."""
+    vision_replicas: Replicas | None = None
+    """The number of vision encoder replicas, or a range such as `1-4`. By default it is 1, and 0
+    while no generator is needed."""
+    vision_gpu_fraction: float = Field(default=0.1, ge=0, le=0.5)
+    """The part of its GPU that each generator leaves to a vision encoder, if no GPU is spare. With
+    0, or with tensor parallelism, the encoder then runs on the CPU."""
 
     # ---- Prompts and sampling
 
@@ -271,11 +306,8 @@ class Settings(BaseModel):
             )
         if self.name in self.lora_modules:
             raise ValueError(f"an adapter has the model's own name, {self.name!r}")
-        for name in "embedding_replicas", "embedding_gpu_fraction":
-            if getattr(self, name) and not self.embedding_model:
-                raise ValueError(f"{name} is given, but no embedding_model")
-        if self.embedding_gpu_fraction and self.device == "cpu":
-            raise ValueError("embedding_gpu_fraction is given, but device is cpu")
+        self._check_pooling("embed", "embedding")
+        self._check_pooling("rerank", "rerank")
         if self.gpu_fraction < 1 < self.tensor_parallel_size:
             raise ValueError(
                 "gpu_fraction needs a tensor_parallel_size of 1: ranks take whole GPUs"
@@ -287,6 +319,19 @@ class Settings(BaseModel):
         if self.models and "model" in self.model_fields_set:
             raise ValueError("give model or models, not both")
         return self
+
+    def _check_pooling(self, task: str, prefix: str) -> None:
+        """Checks the settings of the embedding model, or those of the reranker."""
+        given = self.model_dump(exclude_none=True)
+        if self.task == task and (self.models or f"{prefix}_model" in given):
+            other = "models" if self.models else f"{prefix}_model"
+            raise ValueError(f"model is served for the task {task}, so {other} cannot be given")
+        may_be_model = self.task == "auto" and "model" in self.model_fields_set
+        for name in f"{prefix}_replicas", f"{prefix}_gpu_fraction":
+            if name in given and not (task in self.pooling or may_be_model):
+                raise ValueError(f"{name} is given, but no {prefix}_model")
+        if f"{prefix}_gpu_fraction" in given and self.device == "cpu":
+            raise ValueError(f"{prefix}_gpu_fraction is given, but device is cpu")
 
     # ---- Values that follow from the settings
 
@@ -323,20 +368,42 @@ class Settings(BaseModel):
         ]
 
     @property
-    def embedders(self) -> ReplicaRange:
-        """The number of embedding replicas, if there is an embedding model."""
-        return self.embedding_replicas or ReplicaRange(1, 1)
+    def pooling(self) -> dict[str, PoolingPlan]:
+        """The embedding model and the reranker, where there is one, by task."""
+        plans = {}
+        for task, model, replicas, share in [
+            ("embed", self.embedding_model, self.embedding_replicas, self.embedding_gpu_fraction),
+            ("rerank", self.rerank_model, self.rerank_replicas, self.rerank_gpu_fraction),
+        ]:
+            sizes = replicas or ReplicaRange(1, 1), share
+            if self.task == task:
+                plans[task] = PoolingPlan(self.name, self.source, *sizes)
+            elif model:
+                source = replace(self.source_of(model), trust_remote_code=self.trust_remote_code)
+                plans[task] = PoolingPlan(model, source, *sizes)
+        return plans
+
+    @property
+    def vision_encoders(self) -> ReplicaRange:
+        """The number of vision encoder replicas, for a model that takes images."""
+        return self.vision_replicas or ReplicaRange(min(self.pools[-1].replicas.min, 1), 1)
 
     @property
     def max_ranks(self) -> int:
         """The number of tensor-parallel ranks when every pool is at its largest."""
         return self.tensor_parallel_size * sum(pool.replicas.max for pool in self.pools)
 
+    def with_task(self, task: str) -> "Settings":
+        """Returns these settings with the task that `auto` has turned out to mean."""
+        return _validate(self.model_dump(exclude_unset=True) | {"task": task}, {})
+
     def each_model(self) -> list["Settings"]:
-        """Returns the settings of each served model.
+        """Returns the settings of each served chat model.
 
         An entry of `models` inherits the top-level settings, and its own keys override them.
         """
+        if self.task in ("embed", "rerank"):
+            return []
         shared = self.model_dump(exclude_unset=True, exclude=_SERVER_WIDE)
         each: list[Settings] = []
         names: set[str] = set()
@@ -365,7 +432,7 @@ class Settings(BaseModel):
         return replace(self.source_of(self.model), **own)
 
     def source_of(self, model: str) -> ModelSource:
-        """Returns where the files of an adapter, a draft model or an embedding model come from."""
+        """Returns where the files of an adapter, a draft model or a pooling model come from."""
         return ModelSource(model, None, self.download_dir, self.local_files_only)
 
     def engine_config(self, **resolved: Any) -> EngineConfig:

@@ -73,6 +73,12 @@ def _host_list(value: object) -> list[str]:
     return names
 
 
+def _media_host_list(value: object) -> list[str]:
+    if "*" in (names := _host_list(value)):
+        raise ValueError("* would let any client make the server call any address: list the hosts")
+    return names
+
+
 def _not_bool(value: object) -> object:
     """Refuses YAML's `yes` and `no`, which pydantic would take for 1 and 0."""
     if isinstance(value, bool):
@@ -152,12 +158,16 @@ FROM_JSON = BeforeValidator(_from_json)
 JsonObject = Annotated[dict[str, Any], FROM_JSON]
 Counts = Annotated[tuple[Count, ...], BeforeValidator(_number_list)]
 Hosts = Annotated[tuple[str, ...], BeforeValidator(_host_list)]
+MediaHosts = Annotated[tuple[str, ...], BeforeValidator(_media_host_list)]
 Origins = Annotated[tuple[str, ...], BeforeValidator(_origin_list)]
 ModelEntries = Annotated[tuple[dict[str, Any], ...], BeforeValidator(_model_entries)]
 AdapterPaths = Annotated[dict[Name, Name], BeforeValidator(_adapter_paths)]
 
 Policy = Annotated[PolicyName, BeforeValidator(lambda name: str(name).lower().replace("-", "_"))]
 Backend = Annotated[Literal["auto", "native", "transformers", "onnx"], _synonyms()]
+Task = Annotated[
+    Literal["auto", "generate", "embed", "rerank"], _synonyms(embedding="embed", score="rerank")
+]
 Device = Annotated[Literal["auto", "cpu", "cuda"], _synonyms(gpu="cuda", **{"cuda:0": "cuda"})]
 KvCacheDtype = Annotated[Literal["auto", "fp8"], _synonyms(fp8_e4m3="fp8")]
 Quantization = Annotated[

@@ -43,7 +43,7 @@ class EngineConfig:
     disable_prefix_caching: bool = False
     disable_speculation: bool = False
     draft_model: ModelSource | None = None
-    # Lets native models take `Request.spans`, for one more op in each step. It is not a setting.
+    # Lets a native model take `Request.spans`, for one more op in each step. Images need it.
     enable_embedding_spans: bool = False
 
     @property

@@ -87,12 +87,10 @@ class Engine:
         ]:
             if ids and (min(ids) < 0 or max(ids) >= vocab_size):
                 raise RequestError(f"{field} has a token id outside 0 to {vocab_size - 1}", field)
-        for start, vectors, _ in request.spans:
-            if not isinstance(self.runner, ModelRunner) or not self.runner.span_width:
+        if request.spans:
+            if not isinstance(self.runner, ModelRunner):
                 raise RequestError("this engine takes no embedding spans", "prompt")
-            in_prompt = 0 <= start <= len(prompt) - len(vectors)
-            if not in_prompt or vectors.shape[1:] != (self.runner.span_width,):
-                raise RequestError("an embedding span does not fit the prompt or model", "prompt")
+            self.runner.spans.check(request.spans, len(prompt), request.sampling.prompt_logprobs)
         if len(request.sampling.stop_token_ids) == vocab_size and request.sampling.min_tokens:
             raise RequestError("min_tokens cannot be met, since every token stops", "min_tokens")
         if request.output_tokens and len(prompt) + len(request.output_tokens) >= self._max_length:

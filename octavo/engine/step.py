@@ -45,11 +45,19 @@ class Limits:
     window: int = 0
     window_blocks: int = 0
     state_slots: int = 0
+    # The longest embedding span whose tokens see one another. A chunk never ends inside such a
+    # span, so a step may pass its budget by one.
+    max_bidirectional: int = 0
+
+    @property
+    def buffer_tokens(self) -> int:
+        """The most tokens that a step can have."""
+        return self.max_tokens + self.max_bidirectional
 
     @property
     def max_window_blocks(self) -> int:
         """The most blocks of the second pool that one sequence holds: a window and a chunk."""
-        return math.ceil((self.window + self.max_tokens) / self.block_size) + 2
+        return math.ceil((self.window + self.buffer_tokens) / self.block_size) + 2
 
     def token_cost(self, context: int) -> float:
         """Returns how much of the token budget one token takes, after `context` earlier ones."""
@@ -85,6 +93,9 @@ class Step:
         cost = self._limits.token_cost(sequence.computed)
         left = len(sequence.tokens) - sequence.computed
         count = min(left, max(1, int(self.tokens_left / cost)))
+        if self._limits.max_bidirectional:
+            end = sequence.computed + count
+            count += sum(span.end - end for span in sequence.spans if span.start < end < span.end)
         positions = range(0)
         if sequence.needs_prompt_logprobs:  # each of those positions takes a row of logits
             count = min(count, sequence.logprob_position - sequence.computed + self.rows_left)

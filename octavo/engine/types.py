@@ -5,19 +5,16 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from octavo.engine.sampling_params import SamplingParams
 from octavo.errors import InternalError, RequestError
+from octavo.models.vision.types import VectorType
 
 if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import NDArray
-
     from octavo.engine.sample.structured_output import Matcher
 
-    Vectors = NDArray[np.float32]
     Refusal = RequestError
 else:
-    # RPC reads the annotations at run time. Most processes have no use for the imports above, and
+    # RPC reads the annotations at run time. Most processes have no use for the import above, and
     # a field of type `RequestError` would be rebuilt as that class, not as its subclass.
-    Matcher = Vectors = Refusal = Any
+    Matcher = Refusal = Any
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 # Where draft tokens come from. "mtp" is multi-token prediction, by the model's own draft layers.
@@ -46,11 +43,18 @@ class KVPayload(NamedTuple):
 
 
 class EmbeddingSpan(NamedTuple):
-    """Vectors that the model reads in place of a run of prompt tokens, as an image's would be."""
+    """Vectors that the model reads in place of a run of prompt tokens, such as an image's."""
 
     start: int  # the position of the first of those tokens
-    vectors: Vectors  # [tokens, hidden size]
+    length: int
+    vectors: bytes  # [length, width]
+    dtype: VectorType
     content_hash: bytes  # stands for the vectors in the prefix cache, so must be cryptographic
+    columns: int = 0  # of the grid that the tokens form, for multimodal RoPE
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +76,7 @@ class Request:
     group: str = ""  # names the client's call that it is part of; groups share the batch fairly
     tenant: str = ""  # names the API key that sent it
     cache_salt: str = ""  # only requests with the same salt share cached blocks
-    spans: tuple[EmbeddingSpan, ...] = ()  # needs an engine with `enable_embedding_spans`
+    spans: tuple[EmbeddingSpan, ...] = ()  # in order; they need `enable_embedding_spans`
 
 
 class Logprobs(NamedTuple):

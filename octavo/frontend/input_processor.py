@@ -2,13 +2,15 @@
 
 from octavo.config.served_model import ServedModel
 from octavo.config.settings import Settings
-from octavo.engine.types import Request, RoutingHints
+from octavo.engine.types import EmbeddingSpan, Request, RoutingHints
 from octavo.frontend.choice import Choice
 from octavo.frontend.request_state import RequestState
 from octavo.frontend.request_stats import RequestStats
 from octavo.frontend.sampling_defaults import SamplingDefaults
 from octavo.frontend.types import Generation, GenerationRequest
-from octavo.tokenizer.types import Encoded, EncodeJob
+from octavo.tokenizer.types import Encoded, EncodeJob, Prompt
+
+Spans = tuple[EmbeddingSpan, ...]
 
 
 class InputProcessor:
@@ -18,18 +20,16 @@ class InputProcessor:
         self._model_name, self._shares_cache = model.name, settings.share_prefix_cache
         self._defaults = SamplingDefaults(model, settings)
 
-    def encode_jobs(self, requests: list[GenerationRequest]) -> list[EncodeJob]:
-        return [
-            EncodeJob(
-                r.prompt, r.structured_output, r.echo, r.add_special_tokens, bad_words=r.bad_words
-            )
-            for r in requests
-        ]
+    def encode_job(self, request: GenerationRequest, prompt: Prompt) -> EncodeJob:
+        """Returns the tokenizer's job. `prompt` is the request's, with its images laid out."""
+        options = request.structured_output, request.echo, request.add_special_tokens
+        return EncodeJob(prompt, *options, bad_words=request.bad_words)
 
     def process(
         self,
         requests: list[GenerationRequest],
         prompts: list[Encoded],
+        spans: list[Spans],
         streamed: bool,
         route: RoutingHints | None,
         adapter: str | None,
@@ -43,7 +43,7 @@ class InputProcessor:
         # Only an admin may go ahead of the default priority, or one tenant could starve the rest.
         if route.prefill_priority and not caller.is_admin:
             route = route._replace(prefill_priority=max(route.prefill_priority, 0))
-        for request, encoded in zip(requests, prompts, strict=True):
+        for request, encoded, own_spans in zip(requests, prompts, spans, strict=True):
             if encoded.echo:
                 generation.count_unread(request.n * len(encoded.ids))
             stops = self._defaults.default_stops(request)
@@ -60,14 +60,15 @@ class InputProcessor:
                     adapter=adapter,
                     group=state.id,
                     tenant=caller.tenant,
-                    cache_salt=self._cache_salt(request, caller.tenant),
+                    cache_salt=self.cache_salt(request.cache_salt, caller.tenant),
+                    spans=own_spans,
                 )
                 state.engine_requests.append(engine_request)
         generation.sampling = state.engine_requests[0].sampling
         stats.on_tokenized(generation, len(state.choices))
         return state
 
-    def _cache_salt(self, request: GenerationRequest, tenant: str) -> str:
-        """Keeps each tenant's prefix cache apart, unless the server is set to share it."""
+    def cache_salt(self, given: str, tenant: str) -> str:
+        """Keeps each tenant's caches apart, unless the server is set to share them."""
         owner = "" if self._shares_cache else tenant
-        return f"{owner}:{request.cache_salt}" if owner or request.cache_salt else ""
+        return f"{owner}:{given}" if owner or given else ""

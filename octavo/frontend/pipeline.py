@@ -1,5 +1,6 @@
 """Takes each request through the tokenizer, a generator and the detokenizer.
 
+    images            images to embeddings, for a model that takes them
     input_processor   prompts to token ids and sampling parameters, in a new RequestState
     engine_client     submits those to a generator, and reads its output stream
     failover          submits them again if that generator is lost
@@ -18,7 +19,8 @@ from octavo.engine.types import RoutingHints
 from octavo.errors import RequestError
 from octavo.frontend.engine_client import EngineClient
 from octavo.frontend.failover import Failover
-from octavo.frontend.input_processor import InputProcessor
+from octavo.frontend.images import ImagePipeline
+from octavo.frontend.input_processor import InputProcessor, Spans
 from octavo.frontend.output_processor import OutputProcessor
 from octavo.frontend.request_stats import RequestStats
 from octavo.frontend.stages import Stages, call_stage, timed_out
@@ -32,7 +34,14 @@ _DECODES_PER_INTERVAL = 5  # calls to the detokenizer, besides those for first a
 class Pipeline:
     """Serves one model's requests. Not thread-safe: use it from one event loop."""
 
-    def __init__(self, stages: Stages, model: ServedModel, settings: Settings) -> None:
+    def __init__(
+        self,
+        stages: Stages,
+        model: ServedModel,
+        settings: Settings,
+        images: ImagePipeline | None = None,
+    ) -> None:
+        self._images = images or ImagePipeline(settings)
         self._stages, self._timeout = stages, settings.request_timeout_s
         self._inputs = InputProcessor(model, settings)
         self._outputs = OutputProcessor(
@@ -61,9 +70,9 @@ class Pipeline:
         """
         loop, stats = asyncio.get_running_loop(), stats or RequestStats()
         deadline = loop.time() + self._timeout
-        prompts = await self.encode(self._inputs.encode_jobs(requests))
+        prompts, spans = await self._read_prompts(requests, stats.caller.tenant)
         self._engine.check_room(stats.caller.tenant, sum(request.n for request in requests))
-        state = self._inputs.process(requests, prompts, streamed, route, adapter, stats)
+        state = self._inputs.process(requests, prompts, spans, streamed, route, adapter, stats)
         self._outputs.requests[state.id] = state
         self._engine.submit(state)
         timer = loop.call_at(deadline, lambda: self._outputs.fail(state, timed_out(self._timeout)))
@@ -78,9 +87,10 @@ class Pipeline:
             accepted.cancel()
             self._outputs.remove(state, *state.choices)
 
-    async def encode(self, jobs: list[EncodeJob]) -> list[Encoded]:
-        call = self._stages.encode(jobs)
-        return await call_stage("tokenizer", call, self._stages.failed, self._timeout)
+    async def tokenize(self, job: EncodeJob, tenant: str) -> Encoded:
+        """Tokenizes a prompt that is not to be answered. Its images count, and are not embedded."""
+        prompt, _ = await self._images.lay_out(job.prompt, self._inputs.cache_salt("", tenant))
+        return (await self._encode([job._replace(prompt=prompt)]))[0]
 
     async def detokenize(self, ids: list[int]) -> str:
         call = self._stages.detokenize(ids)
@@ -108,3 +118,24 @@ class Pipeline:
         """Ends every open request with this error."""
         for state in list(self._outputs.requests.values()):
             self._outputs.fail(state, error)
+
+    async def _read_prompts(
+        self, requests: list[GenerationRequest], tenant: str
+    ) -> tuple[list[Encoded], list[Spans]]:
+        """Returns each prompt's tokens, and its images' embeddings if it fits the context."""
+        laid_out = [
+            await self._images.lay_out(
+                each.prompt, self._inputs.cache_salt(each.cache_salt, tenant)
+            )
+            for each in requests
+        ]
+        jobs = map(self._inputs.encode_job, requests, (prompt for prompt, _ in laid_out))
+        prompts = await self._encode(list(jobs))
+        return prompts, [
+            await self._images.embed(images, encoded.image_starts)
+            for (_, images), encoded in zip(laid_out, prompts, strict=True)
+        ]
+
+    async def _encode(self, jobs: list[EncodeJob]) -> list[Encoded]:
+        call = self._stages.encode(jobs)
+        return await call_stage("tokenizer", call, self._stages.failed, self._timeout)

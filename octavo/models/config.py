@@ -19,6 +19,8 @@ from octavo.models.quantization.modelopt import MODELOPT_FILE
 from octavo.models.quantization.registry import read_format
 from octavo.models.quantization.weight_format import WeightFormat
 from octavo.models.registry import MULTIMODAL, load_family
+from octavo.models.vision.config import VISION_FAMILIES
+from octavo.models.vision.family import SpanConfig
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,7 @@ class ModelConfig:
     per_layer_input: int = 0  # the size of the embedding that each layer has of its own
     stored: WeightFormat | None = None  # the checkpoint's weight format, if it is quantised
     multimodal: bool = False  # whether the text model is a part of a larger one
+    spans: SpanConfig = SpanConfig()  # noqa: RUF009
 
     @property
     def qkv_width(self) -> int:
@@ -186,6 +189,8 @@ def parse_config(
         family = load_family(text["model_type"])
         stored = read_format(raw, modelopt or {})
         config: ModelConfig = family.parse(text, context)
+        if (vision := VISION_FAMILIES.get(raw["model_type"])) and raw.get("vision_config"):
+            config = replace(config, spans=vision.span_config(raw))
         return replace(config, stored=stored, multimodal=text is not raw)
 
 

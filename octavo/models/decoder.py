@@ -4,6 +4,7 @@ It holds what all families share: the embedding, the stack of layers, the final 
 output layer. What a layer computes is up to the family: `families/llama.py` has the usual one.
 """
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -14,17 +15,19 @@ from octavo.models.families.llama import Llama
 from octavo.models.forward_context import AllReduce, ForwardContext, Inputs, Layer, Passes
 from octavo.models.kv_cache_spec import KVCacheSpec
 from octavo.models.layers.layer_loader import LayerLoader
+from octavo.models.layers.rope import Rope
 from octavo.models.loader.checkpoint import Checkpoint
 from octavo.models.loader.sharding import Shard
 from octavo.models.mtp import MtpLayer
 from octavo.models.registry import load_family
-from octavo_kernels.ops import Matrix, Ops, Rows
+from octavo.models.vision.family import SpanConfig
+from octavo_kernels.ops import Matrix, Ops, Precision, Rows
 
 
 class DecoderModel:
     """One tensor-parallel rank's part of a model. Its `config` has that part's sizes."""
 
-    span_width = 0  # set to the hidden size before `bind`, to take embedding spans
+    spans: SpanConfig | None = None  # set it before `bind`, to take embedding spans
 
     def __init__(
         self,
@@ -72,26 +75,34 @@ class DecoderModel:
         self._operand = checkpoint.operand
         checkpoint.finish()
 
+    @property
+    def span_width(self) -> int:
+        return self.config.hidden_size * (1 + self.spans.deepstack_layers) if self.spans else 0
+
     def forward(self, ctx: ForwardContext, logits: Rows) -> None:
         """Computes the logits of a step's sampled rows. It calls only ops, to be recorded."""
-        ops, inputs = self.ops, ctx.inputs
+        ops, inputs, hidden = self.ops, ctx.inputs, self.config.hidden_size
         self._embed(ctx)
-        if self.span_width:
-            ops.edit(ctx.residual, inputs.insert_spans)
+        if self.spans:
+            ops.edit(ctx.residual, functools.partial(inputs.insert_spans, hidden))
         if self.adapters:
             ops.embed(ctx.adapter_one_hot, self.one_hot, inputs.adapters, inputs.last_tokens)
             ctx.route_adapters()
         if self.input_layer:
             self.input_layer(ctx)
 
+        deepstack = self.spans.deepstack_layers if self.spans else 0
+        keeps_rows = bool(self.mtp) or self._last_mixer < deepstack
         for index, layer in enumerate(self.layers):
-            ctx.may_drop_rows = index == self._last_mixer and not self.mtp
+            ctx.may_drop_rows = index == self._last_mixer and not keeps_rows
             layer(ctx)
+            if index < deepstack:
+                ops.edit(ctx.residual, functools.partial(inputs.add_spans, 1 + index, hidden))
 
         x = ctx.normed_residual(self.norm)
         if self.mtp:  # it reads the hidden states of all rows
             ops.copy(self._hidden(ctx).whole(), x.whole())
-            ctx.may_drop_rows = True
+        ctx.may_drop_rows = keeps_rows
         self._project(ctx.drop_unsampled(x), logits)
 
     def write_draft_cache(self, ctx: ForwardContext) -> None:
@@ -139,7 +150,29 @@ class DecoderModel:
         if scale != 1:
             ops.scale(ctx.residual, scale)
         for rope, frequencies in self.frequencies.items():
-            ops.rope_cos_sin(ctx.angles(rope), inputs.batch.positions, frequencies, rope.amplitude)
+            if self.spans and self.spans.mrope_sections:
+                self._multimodal_angles(ctx, rope, self.spans.mrope_sections)
+            else:
+                positions = inputs.batch.positions
+                ops.rope_cos_sin(ctx.angles(rope), positions, frequencies, rope.amplitude)
+
+    def _multimodal_angles(
+        self, ctx: ForwardContext, rope: Rope, sections: tuple[int, int]
+    ) -> None:
+        """Makes the table of interleaved M-RoPE, in which a token has three positions.
+
+        The frequencies take turns among those: time, row, column, time, and so on. Once the rows
+        and the columns have had their `sections`, the rest go to time.
+        """
+        ops, angles, half = self.ops, ctx.angles(rope), len(rope.frequencies)
+        time, *others = ctx.inputs.rope_positions.view(3, -1)
+        ops.rope_cos_sin(angles, time, self.frequencies[rope], rope.amplitude)
+        table = ctx.buffer("axis_angles", angles.width, Precision.FULL)
+        for axis, (positions, section) in enumerate(zip(others, sections, strict=True), 1):
+            if count := len(range(axis, min(3 * section, half), 3)):
+                ops.rope_cos_sin(table, positions, self.frequencies[rope], rope.amplitude)
+                for start in axis, half + axis:  # the cosines, and the sines
+                    ops.copy(angles.columns(start, 1, count, 3), table.columns(start, 1, count, 3))
 
     def _hidden(self, ctx: ForwardContext) -> Rows:
         """The final hidden states that one pass leaves for the draft layer's next."""

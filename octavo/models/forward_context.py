@@ -44,18 +44,28 @@ class Inputs:
     sampled_rows: Tensor  # the rows that need logits
     hidden_rows: Tensor  # for a draft layer: each row's source in the last pass's hidden states
     in_span: Tensor  # of each row: whether it reads `span_vectors`, and not its id's embedding
-    span_vectors: Tensor  # float32, [rows * hidden size]
+    span_vectors: Tensor  # float32, [rows * the width of a span's vectors]
+    rope_positions: Tensor  # for multimodal RoPE, [3 * rows]: in time, in rows and in columns
     # For the layers whose block tables and slots are not those of `batch`.
     batches: Mapping[KVCacheSpec, Batch] = field(default_factory=dict)
 
     def batch_of(self, spec: KVCacheSpec) -> Batch:
         return self.batches.get(spec, self.batch)
 
-    def insert_spans(self, embeddings: Tensor) -> None:
+    def insert_spans(self, hidden: int, embeddings: Tensor) -> None:
         """Overwrites the embeddings of the tokens that are in a span."""
-        vectors = self.span_vectors.view(len(self.ids), -1)[: len(embeddings)]
-        target = embeddings[: len(vectors), : vectors.shape[1]]
-        target.copy_(vectors.where(self.in_span[: len(vectors), None] != 0, target))
+        vectors, in_span = self._span_part(0, hidden, len(embeddings))
+        target = embeddings[: len(vectors), :hidden]
+        target.copy_(vectors.where(in_span, target))
+
+    def add_spans(self, part: int, hidden: int, residual: Tensor) -> None:
+        """Adds a later part of the spans' vectors to their tokens' rows, for DeepStack."""
+        vectors, in_span = self._span_part(part, hidden, len(residual))
+        residual[: len(vectors), :hidden] += vectors.where(in_span, 0)
+
+    def _span_part(self, part: int, hidden: int, rows: int) -> tuple[Tensor, Tensor]:
+        vectors = self.span_vectors.view(len(self.ids), -1, hidden)[:rows, part]
+        return vectors, self.in_span[: len(vectors), None] != 0
 
 
 @dataclass

@@ -41,15 +41,17 @@ FAMILIES = {
     "qwen3_vl_text": "octavo.models.families.qwen:Qwen3Vl",
     "smollm3": "octavo.models.families.smollm3:SmolLM3",
 }
-# Multimodal types whose text model is served, each with the family whose `text_config` finds it.
+# Multimodal types, each with the family whose `text_config` finds its language model.
 MULTIMODAL = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
+    "idefics3": "llama",
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
     "qwen3_vl": "qwen3_vl_text",
     "qwen3_vl_moe": "qwen3_vl_moe_text",
+    "smolvlm": "llama",
 }
 
 

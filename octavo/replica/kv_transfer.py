@@ -122,8 +122,7 @@ class KVTransfers:
         """Queues one transfer for each distinct prompt among a call's requests."""
         transfers: dict[object, _Transfer] = {}
         for request in requests:
-            # Prompt logprobs need the logits, which no KV payload has. Spans are not sent.
-            if request.sampling.prompt_logprobs or request.spans:
+            if request.sampling.prompt_logprobs:  # they need the logits, which no KV payload has
                 self._loop.enter([request])
                 continue
             same = id(request.prompt), request.output_tokens, request.adapter, request.cache_salt
@@ -211,6 +210,7 @@ class KVTransfers:
             group=first.group,
             tenant=first.tenant,
             cache_salt=first.cache_salt,
+            spans=first.spans,
         )
         cache, sequence = self._scheduler.prefix_cache, Sequence(prefill_request)
         cached = cache.count_cached_blocks(sequence)

@@ -17,14 +17,18 @@ _MAX_HOLDERS = 128  # replicas remembered for one prefix
 def routing_bytes(request: Request) -> bytes:
     """Returns the bytes whose prefixes `cache_aware` routing compares.
 
-    As in the prefix cache, requests with different adapters or cache salts share no prefix.
+    As in the prefix cache, requests with different adapters or cache salts share no prefix, and
+    those with different images share none past the images' start.
     """
     scope = request.adapter, request.cache_salt
     salt = xxhash.xxh3_64_digest(repr(scope).encode()) if any(scope) else b""
     try:
-        return salt + array("i", request.prompt).tobytes()
+        ids = array("i", request.prompt)
     except OverflowError:  # a token id out of range, which the engine will refuse
         return b""
+    for span in request.spans:
+        ids[span.start] = xxhash.xxh32_intdigest(span.content_hash) >> 1
+    return salt + ids.tobytes()
 
 
 def prefix_hashes(prompt: bytes) -> dict[int, int]:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from octavo.errors import RequestError, one_line
-from octavo.tokenizer import chat_formats, history
+from octavo.tokenizer import chat_formats, history, image_tokens
 from octavo.tokenizer.chat_formats import HERMES, THINK_TAGS, TOOL_CALL_FORMATS, ToolCallFormat
 from octavo.tokenizer.literals import write_calls
 from octavo.tokenizer.types import Conversation, Json, OutputSyntax, Tools
@@ -53,6 +53,7 @@ class ChatTemplate:
         self._tokenizer, self.override = tokenizer, override
         self._source = str(override or tokenizer.chat_template)
         self._accepts = functools.cache(self._keeps_every_message)
+        self._takes_image_parts = functools.cache(self._writes_placeholder)
         # Under one of these names, a variable would be an instruction to transformers.
         parameters = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = parameters.keys() - {"documents"} | {"self", "messages", "conversations"}
@@ -90,6 +91,9 @@ class ChatTemplate:
         for name in self._reserved & conversation.variables.keys():
             raise RequestError(f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
         messages = self._adapt_history(conversation.messages, conversation.tools)
+        if layouts := conversation.layouts:
+            takes_parts = self._takes_image_parts(next(iter(layouts.values())).placeholder)
+            messages = image_tokens.with_placeholders(messages, layouts, takes_parts)
         specs = conversation.tools.specs if conversation.tools and self._lists_tools else None
         options = {
             "add_generation_prompt": conversation.ending == "new turn",
@@ -176,6 +180,14 @@ class ChatTemplate:
         """Tells whether earlier reasoning is rendered as text, and not as a dump of its part."""
         plain, reasoned = (self._render_sample(letters, True) for letters in ("uct", "uCt"))
         return _SAMPLE_REASONING in reasoned and reasoned.count("type") == plain.count("type")
+
+    def _writes_placeholder(self, placeholder: str) -> bool:
+        """Tells whether the template writes this for a part of the type `image`."""
+        parts = [{"type": "image"}, {"type": "text", "text": "90210"}]
+        try:
+            return self._apply([{"role": "user", "content": parts}], None).count(placeholder) == 1
+        except RequestError:
+            return False
 
     def _keeps_every_message(self, with_tools: bool, *samples: str) -> bool:
         """Tells whether each sample renders, with its tools and the text of all its messages."""

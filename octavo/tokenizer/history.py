@@ -149,7 +149,12 @@ def tool_use_as_text(messages: list[Json]) -> list[Json]:
 
 def as_content_parts(messages: list[Json]) -> list[Json]:
     """Wraps each text in a list of parts, the only form that some vision templates read."""
-    return [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+    return [
+        m | {"content": [{"type": "text", "text": m["content"]}]}
+        if isinstance(m["content"], str)
+        else m
+        for m in messages
+    ]
 
 
 def reasoning_as_thinking(messages: list[Json]) -> list[Json]:

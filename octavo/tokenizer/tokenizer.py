@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from tokenizers import Tokenizer
 
 from octavo.errors import RequestError, TooLargeError, context_exceeded
+from octavo.tokenizer import image_tokens
 from octavo.tokenizer.chat_template import ChatTemplate
 from octavo.tokenizer.control_tokens import ControlTokens
 from octavo.tokenizer.detokenizer import DecodeJob, DecodeState, decode
@@ -41,8 +42,12 @@ class PromptTokenizer:
     def __call__(self, job: EncodeJob) -> Encoded:
         """Encodes a prompt, without the grammar: `grammar_job` describes that."""
         prompt, field, syntax = job.prompt, job.field, None
+        image_starts: tuple[int, ...] = ()
         if isinstance(prompt, Conversation):
             ids, syntax = self._encode_conversation(prompt, job)
+            if layouts := list(prompt.layouts.values()):
+                token = self._backend.token_to_id(layouts[0].token)
+                ids, image_starts = image_tokens.expand_ids(ids, token, layouts)
         elif isinstance(prompt, str):
             ids = self._encode(self._backend, prompt, job)
         else:
@@ -66,6 +71,7 @@ class PromptTokenizer:
             syntax=syntax,
             echo=self._echo(job, ids) if job.echo else None,
             bad_words=self._bad_words(job.bad_words),
+            image_starts=image_starts,
             opens_reasoning=self._opens_reasoning(ids),
             reasoning_format=self._chat.reasoning_format,
         )
@@ -127,6 +133,8 @@ class PromptTokenizer:
         """Renders and tokenizes a conversation. Control tokens that it contains become text."""
         hidden = self._controls.hide(conversation)
         text = self._chat.render(hidden)
+        if conversation.layouts:
+            text = image_tokens.expand_text(text, list(conversation.layouts.values()))
         syntax = self._chat.output_syntax(conversation, text)
         if hidden == conversation:
             return self._encode(self._backend, text, job), syntax

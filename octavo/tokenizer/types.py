@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from octavo.models.vision.types import ImageLayout
 from octavo.tokenizer.chat_formats import THINK_TAGS, ReasoningFormat, ToolCallFormat
 
 Json = dict[str, Any]
@@ -25,6 +26,16 @@ class Tools:
     parallel: bool = True  # whether an answer may have several calls
 
 
+class ImageInput(NamedTuple):
+    """An image in a conversation, as the client gave it."""
+
+    url: str  # a `data:` URL or any other; empty if the client named a stored file
+    low_detail: bool = False
+    # The request's field, for an image in the turn that is being answered. If any other image
+    # cannot be read, the model gets a note in its place.
+    field: str | None = None
+
+
 @dataclass(frozen=True)
 class Conversation:
     """A chat prompt, before the chat template has rendered it."""
@@ -34,6 +45,10 @@ class Conversation:
     # Whether the prompt opens the assistant's turn, leaves the last message open, or does neither.
     ending: Literal["new turn", "continued", "closed"] = "new turn"
     variables: Mapping[str, Any] = field(default_factory=dict)  # `chat_template_kwargs`
+    # A message's text has a random mark, on a line of its own, where an image stands. These are
+    # by mark. The front end replaces the images by their layouts, in the order of the messages.
+    images: Mapping[str, ImageInput] = field(default_factory=dict)
+    layouts: Mapping[str, ImageLayout] = field(default_factory=dict)
 
 
 Prompt = str | list[int] | Conversation
@@ -103,6 +118,7 @@ class Encoded:
     echo: Echo | None = None
     token_strs: list[str] | None = None  # each token's entry in the vocabulary
     bad_words: frozenset[tuple[int, ...]] = frozenset()
+    image_starts: tuple[int, ...] = ()  # the position of each run of image tokens
     # These two serve the thinking budget, which also applies to prompts that are no conversation.
     opens_reasoning: bool = False  # whether the prompt ends with the mark that starts reasoning
     reasoning_format: ReasoningFormat = THINK_TAGS

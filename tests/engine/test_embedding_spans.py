@@ -18,7 +18,9 @@ EXACT = {"quantization": "none", "dtype": "float32"}
 
 def span(start, length, seed=0, width=72):
     vectors = np.random.default_rng(seed).normal(size=(length, width)).astype(np.float32)
-    return EmbeddingSpan(start, vectors, hashlib.sha256(vectors).digest())
+    return EmbeddingSpan(
+        start, length, vectors.tobytes(), "float32", hashlib.sha256(vectors).digest()
+    )
 
 
 def target(*spans, max_tokens=1):
@@ -31,8 +33,9 @@ def test_logits_match_transformers(tmp_path, kernels):
     spans = span(0, 3), span(20, 30, seed=1), span(69, 1, seed=2)
     with torch.no_grad():
         embeddings = model.get_input_embeddings()(torch.tensor(IDS))
-        for start, vectors, _ in spans:
-            embeddings[start : start + len(vectors)] = torch.from_numpy(vectors)
+        for each in spans:
+            vectors = torch.frombuffer(bytearray(each.vectors), dtype=torch.float32)
+            embeddings[each.start : each.end] = vectors.view(each.length, -1)
         expected = model(inputs_embeds=embeddings[None]).logits[0, -1:]
     engine = load(tmp_path, kernels=kernels, enable_embedding_spans=True, **EXACT)
     torch.testing.assert_close(logits_of(engine, target(*spans))[0], expected, atol=1e-3, rtol=0)

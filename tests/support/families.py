@@ -121,11 +121,13 @@ QWEN_VL = {"head_dim": 12, "rope_parameters": MROPE}
 WRAPPERS = {
     "gemma3": (*FAMILIES["gemma3"], VISION),
     "gemma4": (*FAMILIES["gemma4-e"], VISION | {"num_key_value_heads": 1, "head_dim": 8}),
+    "idefics3": ("llama", {"pad_token_id": 0}, VISION),
     "mistral3": (*FAMILIES["ministral3"], VISION | {"model_type": "pixtral", "head_dim": 8}),
     "qwen3_5": (*FAMILIES["qwen3.5"], QWEN_VISION),
     "qwen3_5_moe": (*FAMILIES["qwen3.5-moe"], QWEN_VISION),
     "qwen3_vl": ("qwen3_vl_text", QWEN_VL, QWEN_VISION),
     "qwen3_vl_moe": ("qwen3_vl_moe_text", QWEN_VL | SPARSE | {"num_experts": 5}, QWEN_VISION),
+    "smolvlm": ("llama", {"pad_token_id": 0}, VISION),
 }
 
 
@@ -151,12 +153,13 @@ def _perturb(model):
             tensor += (4 if "gate_up" in name else 1) * torch.randn_like(tensor)
 
 
-def save_with_vision(folder, name="gemma3", **saving):
+def save_with_vision(folder, name="gemma3", changes=(), **saving):
     """Saves the multimodal model that `WRAPPERS` has under this name, and returns transformers'."""
     family, own, vision = WRAPPERS[name]
     text = transformers.AutoConfig.for_model(family, **copy.deepcopy(TINY | own))
     outer = {"text_config": text.to_dict(), "vision_config": dict(vision)}
     outer |= {"tie_word_embeddings": name.startswith("gemma"), "mm_tokens_per_image": 4}
+    outer |= dict(changes)
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(name, **outer)
     model = transformers.AutoModelForImageTextToText.from_config(config).eval()

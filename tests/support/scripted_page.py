@@ -61,7 +61,8 @@ class _Connection(BaseHTTPRequestHandler):
             page = render()
             self.respond(200, page.html, "text/html; charset=utf-8", page.headers)
         elif self.path == "/v1/models":
-            self.respond(200, json.dumps({"data": [{"id": name} for name in self.server.models]}))
+            cards = [{"id": name, "input_modalities": ["image"]} for name in self.server.models]
+            self.respond(200, json.dumps({"data": cards}))
         else:
             self.respond(404, "{}")
 

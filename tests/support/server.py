@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import socket
 import threading
@@ -13,26 +14,28 @@ import torch
 import uvicorn
 from safetensors.torch import save_file
 
-from deployments.handles.methods import DECODE, GENERATE
+from deployments.handles.methods import DECODE, EMBED_IMAGE, GENERATE, LAY_OUT_IMAGE
 from octavo.api.app import ApiServer
 from octavo.api.forwarding import HTTP, answer_with, forward
+from octavo.api.image_urls import fetch_image
 from octavo.config.api_keys import KeyStore
-from octavo.config.served_model import resolve, resolve_embedding
+from octavo.config.served_model import resolve, resolve_pooling
 from octavo.config.settings import Settings
 from octavo.engine.startup.build import load_engine
 from octavo.errors import RequestError
-from octavo.frontend.embeddings import EmbeddingPipeline
+from octavo.frontend.images import ImagePipeline
 from octavo.frontend.model_registry import (
     ChatEntry,
-    EmbeddingEntry,
     Health,
     ModelRegistry,
     ReplicaCheck,
+    pooling_entry,
 )
 from octavo.frontend.pipeline import Pipeline
 from octavo.models.loader.tokenizer import load_tokenizer
 from octavo.observability.metrics_aggregator import MetricsAggregator
 from octavo.replica.engine_replica import EngineReplica
+from octavo.replica.image_encoder import ImageEncoder
 from octavo.rpc.client import Client
 from octavo.rpc.codec import differences, from_differences, pack, unpack
 from octavo.rpc.server import Server
@@ -42,15 +45,14 @@ from octavo.tokenizer.tokenizer_pool import TokenizerPool
 from octavo.tokenizer.vocabulary import GrammarVocabulary
 from tests.support.engines import eventually, load
 from tests.support.live_server import client_of
-
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+from tests.support.real_models import MINILM
 
 
 def minilm():
     """Loads the embedding model as sentence-transformers itself does."""
     from sentence_transformers import SentenceTransformer
 
-    config = resolve_embedding(Settings(embedding_model=MINILM))
+    (config,) = resolve_pooling(Settings(embedding_model=MINILM))
     return SentenceTransformer(str(config.weight_files()[""][0].parent), device="cpu")
 
 
@@ -225,9 +227,9 @@ class Embedders:
     """The embedding stage and its health probe."""
 
     def __init__(self, config):
-        from octavo.models.pooling.model import EmbeddingModel
+        from octavo.models.pooling.registry import load_pooling_model
 
-        self.model, self.jobs, self.status = EmbeddingModel(config), [], "ok"
+        self.model, self.jobs, self.status = load_pooling_model(config), [], "ok"
         self.runner = ThreadPoolExecutor(1)
 
     async def tokenize(self, job):
@@ -247,6 +249,22 @@ class Embedders:
         return []
 
 
+class ImageEncoders:
+    """The vision encoder stage. Each message is packed and unpacked, as RPC does."""
+
+    def __init__(self, config):
+        self.encoder = ImageEncoder(config, "cpu", torch.get_num_threads())
+
+    async def layout(self, job):
+        return unpack(pack(await self.encoder.layout(job)), LAY_OUT_IMAGE.reply)
+
+    async def embed(self, job):
+        return unpack(pack(await self.encoder.embed(job)), EMBED_IMAGE.reply)
+
+    async def failed(self, stage):
+        return False
+
+
 @contextlib.contextmanager
 def serving(folder, keys=(), **given):
     """Serves the model in `folder` on a thread, and gives its URL, clients and `stages`."""
@@ -259,16 +277,16 @@ def serving(folder, keys=(), **given):
 
     async def main():
         model = resolve(settings)
-        config = settings.engine_config(
-            source=model.source, lora_modules=model.adapters, draft_model=model.draft
-        )
+        config = model.engine_config(settings)
         files = model.source.folder()
         rig.stages = stages = Stages(files, load_tokenizer(files), model.context_length, config)
-        embedding = None
-        if embedding_config := resolve_embedding(settings):
-            rig.embedders = Embedders(embedding_config)
-            pipeline = EmbeddingPipeline(rig.embedders, embedding_config, settings)
-            embedding = EmbeddingEntry(embedding_config, pipeline, rig.embedders)
+        pooling = []
+        for each in resolve_pooling(settings):
+            rig.embedders = embedders = Embedders(each)
+            pooling.append(pooling_entry(each, settings, embedders, embedders))
+        rig.vision = model.vision and ImageEncoders(model.vision)
+        fetch = functools.partial(fetch_image, settings.allowed_media_domains)
+        pipeline = Pipeline(stages, model, settings, ImagePipeline(settings, rig.vision, fetch))
         aggregator = MetricsAggregator()
 
         async def post(update):
@@ -279,9 +297,9 @@ def serving(folder, keys=(), **given):
 
         environ = {"OCTAVO_API_KEY": "\n".join(keys)} if keys else {}
         store = KeyStore(settings.api_key_file, settings.admin_key_file, environ)
-        chat = ChatEntry(model, settings, Pipeline(stages, model, settings), Probe(stages))
+        chat = ChatEntry(model, settings, pipeline, Probe(stages))
         replicas = SingleReplica(stages, model.name)
-        api = ApiServer(settings, store, ModelRegistry([chat], embedding), replicas, post, cancel)
+        api = ApiServer(settings, store, ModelRegistry([chat, *pooling]), replicas, post, cancel)
         loop = asyncio.get_running_loop()
         rig.drain = lambda seconds: asyncio.run_coroutine_threadsafe(api.drain(seconds), loop)
         app = await behind_rpc(api.app)

@@ -37,6 +37,7 @@ HEAD_DIMS = 64, 96, 128, 256, 512, 576
 LATENTS = {576: 512}  # the head of latent attention, and its values
 SINK_HEAD_DIM = 64  # gpt-oss's
 CAPPED_HEAD_DIMS = 128, 256  # Gemma 2's
+BIDIRECTIONAL_HEAD_DIMS = 128, 256  # Gemma 3's and 4's
 RECURRENCES = [(recurrent.conv, 2048, 3, False), (recurrent.conv, 8192, 4)]
 RECURRENCES += [(recurrent.scan, 48, 32, 128), (recurrent.scan, 48, 64, 256)]
 RECURRENCES += [(recurrent.scan, 128, 80, 128, 8), (recurrent.delta, 16, 32, 128, 128)]
@@ -122,6 +123,8 @@ def every_call(ops):
             arguments = out, qkv, cache, replace(batch, work_lists=lists), 0, None, cap
             for sinks in [None, floats] if head_dim == SINK_HEAD_DIM else [None]:
                 yield "attention", *arguments, sinks
+            if head_dim in BIDIRECTIONAL_HEAD_DIMS and not cap:
+                yield "attention", out, qkv, cache, replace(batch, work_lists=lists, ends=index), 0
 
 
 def every_gemm(ops):
@@ -175,6 +178,8 @@ def cases_of(launch):
             (name, tile),
             (name, given["weights"].dtype, given["SCALE_ROWS"], given["block_scales"] is None),
         ]
+    if name == "paged_attention" and given["ends"] is not None:
+        return [(name, "bidirectional")]
     if name == "paged_attention":
         case = given["HEAD"][0], given["cache"].itemsize, bool(given["CAP"])
         return [(name, case)] if case in COVERING_ATTENTION else []

@@ -107,7 +107,9 @@ def with_work_list(
     planner, sequences = planner_of(gpu, out, cache, batch, window), int(batch.sequences)
     arrays = batch.row_starts[: sequences + 1], batch.positions, batch.table_starts
     row_starts, positions, table_starts = (each.cpu().numpy() for each in arrays)
-    work = torch.from_numpy(planner.plan(row_starts, positions, table_starts, longest_whole))
+    ends = None if batch.ends is None else batch.ends.cpu().numpy()
+    planned = planner.plan(row_starts, positions, table_starts, longest_whole, ends=ends)
+    work = torch.from_numpy(planned)
     return replace(batch, work_lists={planner.shape: work.to(batch.tables.device)})
 
 

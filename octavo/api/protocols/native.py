@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from octavo.api.protocols.common.field_types import NOT_BOOL, Messages, Positive
 from octavo.api.protocols.common.generation import GenerationBody, SamplingFields
+from octavo.api.protocols.common.images import Images
 from octavo.api.protocols.common.writer import Writer, sse_data
 from octavo.api.protocols.openai.messages import Message, to_template_messages
 from octavo.config.sampling_fields import with_sampling_fields
@@ -24,8 +25,11 @@ class PlainChatBody(GenerationBody, SamplingFields):
     max_new_tokens: Positive = 512
 
     def translate(self) -> list[GenerationRequest]:
-        messages, continued = to_template_messages(self.messages), self.messages[-1].is_prefix
-        conversation = Conversation(messages, ending="continued" if continued else "new turn")
+        images, continued = Images(), self.messages[-1].is_prefix
+        messages = to_template_messages(self.messages, images)
+        conversation = Conversation(
+            messages, ending="continued" if continued else "new turn", images=images
+        )
         return [self.request(conversation, self.max_new_tokens, parsed=False)]
 
 

@@ -1,4 +1,4 @@
-"""The POST routes: generation in every protocol, embeddings, tokenization and abort."""
+"""The POST routes: generation in every protocol, embeddings, reranking, tokenization and abort."""
 
 import asyncio
 import contextlib
@@ -21,6 +21,7 @@ from octavo.api.protocols.common.writer import Writer
 from octavo.api.protocols.openai.embeddings import EmbeddingBody
 from octavo.api.protocols.openai.request import ChatBody, CompletionBody
 from octavo.api.protocols.openai.response import ChatWriter, CompletionWriter
+from octavo.api.protocols.rerank import RerankBody, RerankV2Body, ScoreBody
 from octavo.api.protocols.responses.request import ResponsesBody
 from octavo.api.protocols.responses.response import ResponsesWriter
 from octavo.api.protocols.tokenize import DetokenizeBody, TokenizeBody
@@ -52,7 +53,14 @@ GENERATION_ROUTES: dict[str, Writers] = {
     "/chat/stream": {native.StreamedChatBody: native.PlainChatWriter},
     "/generate": {sglang.SglangBody: sglang.SglangWriter, native.PromptBody: native.PromptWriter},
 }
-MODEL_PATHS = {*GENERATION_ROUTES, "/v1/embeddings"}
+_RERANK_ROUTES: dict[str, type[RerankBody | ScoreBody]] = {
+    "/rerank": RerankBody,
+    "/v1/rerank": RerankBody,
+    "/v2/rerank": RerankV2Body,
+    "/score": ScoreBody,
+    "/v1/score": ScoreBody,
+}
+MODEL_PATHS = {*GENERATION_ROUTES, *_RERANK_ROUTES, "/v1/embeddings"}
 
 
 def add_inference_routes(
@@ -74,6 +82,9 @@ def add_inference_routes(
 
     for path, writers in GENERATION_ROUTES.items():
         post(path, *writers)(_generation_endpoint(registry, writers))
+
+    for path, schema in _RERANK_ROUTES.items():
+        post(path, schema)(_rerank_endpoint(registry, schema))
 
     _decline_websockets(app, "/v1/responses")
 
@@ -99,14 +110,14 @@ def add_inference_routes(
     async def count_tokens(request: Request) -> Response:
         """Counts the tokens of the prompt that /v1/messages would build."""
         entry, job = await _read(request, base_model, lambda v: validate(CountTokensBody, v).job())
-        (encoded,) = await entry.pipeline.encode([job])
+        encoded = await entry.pipeline.tokenize(job, request.scope[CALLER].tenant)
         return JSONResponse({"input_tokens": len(encoded.ids)})
 
     @post("/tokenize", TokenizeBody)
     async def tokenize(request: Request) -> Response:
         """Returns the token ids of a prompt, or of messages in the chat template."""
         entry, job = await _read(request, base_model, lambda v: validate(TokenizeBody, v).job())
-        (encoded,) = await entry.pipeline.encode([job])
+        encoded = await entry.pipeline.tokenize(job, request.scope[CALLER].tenant)
         sizes = {"count": len(encoded.ids), "max_model_len": entry.model.context_length}
         return JSONResponse(sizes | {"tokens": encoded.ids, "token_strs": encoded.token_strs})
 
@@ -127,7 +138,7 @@ def add_inference_routes(
     @functools.cache
     def openapi() -> dict[str, Any]:
         _, schemas = models_json_schema(
-            [(schema, "validation") for schema in described], ref_template=_COMPONENT
+            [(schema, "validation") for schema in dict.fromkeys(described)], ref_template=_COMPONENT
         )
         document = describe()
         document.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
@@ -162,6 +173,23 @@ def _generation_endpoint(registry: ModelRegistry, writers: Writers) -> Endpoint:
                     yield await _json_response(writer, await generation.whole())
 
         return ScopedResponse(respond)
+
+    return endpoint
+
+
+def _rerank_endpoint(registry: ModelRegistry, schema: type[RerankBody | ScoreBody]) -> Endpoint:
+    def read(value: dict[str, Any]) -> RerankBody | ScoreBody:
+        return validate(schema, value)  # type: ignore[return-value]
+
+    async def endpoint(request: Request) -> Response:
+        """Scores how well each document answers a query, with the reranker."""
+        entry, body = await _read(request, registry.find_reranker, read)
+        request_stats = request.scope[REQUEST_STATS]
+        request_stats.model = entry.model.name
+        scored = await entry.pipeline.score(body.translate())
+        request_stats.embedded(scored.tokens)
+        content = pydantic_core.to_json(body.response(entry.model.name, scored))
+        return Response(content, media_type="application/json")
 
     return endpoint
 

@@ -12,7 +12,7 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 import octavo
 from octavo.api.middleware.drain import Drain
 from octavo.api.scope import wants_page
-from octavo.frontend.model_registry import ChatEntry, EmbeddingEntry, Health, ModelRegistry
+from octavo.frontend.model_registry import ChatEntry, Entry, Health, ModelRegistry
 from octavo.web import page
 
 
@@ -23,6 +23,7 @@ def add_status_routes(app: FastAPI, registry: ModelRegistry, drain: Drain) -> No
         """Describes a model or a LoRA adapter, in OpenAI's and Anthropic's fields at once."""
         entry = registry.find_any(name)
         name = name if name in registry.named else entry.model.name
+        sees = isinstance(entry, ChatEntry) and entry.model.vision
         return {
             "id": name,
             "object": "model",
@@ -31,13 +32,15 @@ def add_status_routes(app: FastAPI, registry: ModelRegistry, drain: Drain) -> No
             "parent": None if name == entry.model.name else entry.model.name,
             "max_model_len": entry.model.context_length,
             "quantization": entry.model.quantization if isinstance(entry, ChatEntry) else "none",
+            "task": entry.model.task,
+            "input_modalities": ["text", "image"] if sees else ["text"],
             # Anthropic's clients ask at the same path.
             "type": "model",
             "display_name": name,
             "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(started)),
         }
 
-    def requested_models(request: Request) -> list[ChatEntry | EmbeddingEntry]:
+    def requested_models(request: Request) -> list[Entry]:
         """Returns the model that `?model=` names, or else all of them."""
         name = request.query_params.get("model")
         return [registry.find_any(name)] if name else registry.everything
@@ -49,7 +52,7 @@ def add_status_routes(app: FastAPI, registry: ModelRegistry, drain: Drain) -> No
         if wants_page(request.scope):
             rendered = page.render()
             return HTMLResponse(rendered.html, headers=rendered.headers | varies)
-        name = registry.chat_models[0].model.name
+        name = registry.everything[0].model.name
         status = worst_status(await gather_health(registry.everything))
         about = {"model": name, "version": octavo.__version__, "status": status}
         return JSONResponse(about, headers=varies)
@@ -75,14 +78,13 @@ def add_status_routes(app: FastAPI, registry: ModelRegistry, drain: Drain) -> No
             name: {"status": it.status, "runtime": it.runtime and dataclasses.asdict(it.runtime)}
             for name, it in found.items()
         }
-        settings = (first if isinstance(first, ChatEntry) else registry.chat_models[0]).settings
         report = {
             "status": "draining" if drain.begun else worst_status(found),
             "model": first.model.name,
             "uptime_seconds": round(time.time() - started, 3),
             "requests_served": sum(entry.pipeline.served for entry in entries),
-            "max_batch_size": settings.max_batch_size,
-            "batch_wait_ms": settings.batch_wait_ms,
+            "max_batch_size": first.settings.max_batch_size,
+            "batch_wait_ms": first.settings.batch_wait_ms,
             "cuda_allocated_gib": round(sum(s.cuda_allocated_bytes for s in stats) / 2**30, 3),
             "runtime": by_model[first.model.name]["runtime"],
         }
@@ -107,7 +109,7 @@ def add_status_routes(app: FastAPI, registry: ModelRegistry, drain: Drain) -> No
         return JSONResponse(report, 200 if status == "ok" else 503)
 
 
-async def gather_health(entries: Sequence[ChatEntry | EmbeddingEntry]) -> dict[str, Health]:
+async def gather_health(entries: Sequence[Entry]) -> dict[str, Health]:
     """Returns each model's health, by its name."""
     found = await asyncio.gather(*(entry.probe.check() for entry in entries))
     return {entry.model.name: health for entry, health in zip(entries, found, strict=True)}

@@ -1,5 +1,6 @@
 """The command line of `octavo chat`."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -16,10 +17,14 @@ def chat(
     temperature: Annotated[float | None, Option(help="For sampling. 0 is greedy.")] = None,
     max_tokens: Annotated[int | None, Option(help="The most tokens in each answer.")] = None,
     stdin: Annotated[bool, Option("--stdin", help="Append standard input to the prompt.")] = False,
+    image: Annotated[
+        list[Path] | None,
+        Option(help="An image file to send with the first turn. It may be repeated."),
+    ] = None,
 ) -> None:
     """Talk to a running server."""
     from octavo.cli.chat.conversation import converse
     from octavo.cli.http_client import Server
 
     fields = {"model": model, "temperature": temperature, "max_tokens": max_tokens}
-    converse(Server(url, api_key), fields, system, prompt, stdin)
+    converse(Server(url, api_key), fields, system, prompt, stdin, image or [])

@@ -1,10 +1,13 @@
 """Runs the conversation of `octavo chat`: keeps its history, and streams each answer."""
 
 import asyncio
+import base64
 import contextlib
 import json
+import mimetypes
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import aiohttp
@@ -12,7 +15,7 @@ import aiohttp
 from octavo.cli import text_input
 from octavo.cli.http_client import Server, error_of
 from octavo.cli.terminal import brief, without_controls
-from octavo.errors import StartupError, one_line
+from octavo.errors import StartupError, as_startup_error, one_line
 
 _CUT_SHORT = {
     "length": "the answer was cut short by --max-tokens or by the model's context length",
@@ -26,12 +29,14 @@ def converse(
     system: str | None,
     prompt: str | None,
     all_input: bool = False,
+    image_files: Sequence[Path] = (),
 ) -> None:
     """Sends each turn with the conversation so far, and prints the answers as they arrive.
 
     The only turn is `prompt`, followed by standard input if `all_input` is set. With neither, each
-    line of standard input is a turn.
+    line of standard input is a turn. The images go with the first turn, and again after `/clear`.
     """
+    images = list(map(_image_part, image_files))
     system = text_input.argument(system, "--system")
     prompt = text_input.argument(prompt, "the prompt")
     given = {name: value for name, value in options.items() if value is not None}
@@ -47,13 +52,15 @@ def converse(
         turns = text_input.typed_turns()
     else:
         turns = text_input.piped_turns() if prompt is None else [prompt]
-    opening = [{"role": "system", "content": system}] if system else []
+    opening: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
     history = list(opening)
     for turn in turns:
         if prompt is None and turn.strip() == "/clear":
             history = list(opening)
             continue
-        messages = [*history, {"role": "user", "content": turn}]
+        is_first = history == opening
+        content = [*images, {"type": "text", "text": turn}] if images and is_first else turn
+        messages = [*history, {"role": "user", "content": content}]
         pieces: list[str] = []
         finish_reason = None
         try:
@@ -70,6 +77,13 @@ def converse(
         if finish_reason in _CUT_SHORT:
             _note(_CUT_SHORT[finish_reason])
         history = [*messages, {"role": "assistant", "content": "".join(pieces)}]
+
+
+def _image_part(file: Path) -> dict[str, Any]:
+    with as_startup_error(f"cannot read the image {file}", OSError):
+        data = base64.b64encode(file.expanduser().read_bytes()).decode()
+    url = f"data:{mimetypes.guess_type(file)[0] or 'image/png'};base64,{data}"
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
 async def _stream(server: Server, body: dict[str, Any], pieces: list[str]) -> str | None:

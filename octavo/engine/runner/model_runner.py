@@ -11,11 +11,13 @@ from torch import Tensor
 
 from octavo.engine.runner.block_transfer import PoolMemory
 from octavo.engine.runner.input_buffers import fill
+from octavo.engine.runner.span_inputs import SpanInputs
 from octavo.engine.runner.step_inputs import StepInputs, write_next_ids
 from octavo.engine.sample.sampler import Sampler
 from octavo.engine.step import Chunk, Limits
 from octavo.models.forward_context import Inputs, Passes
 from octavo.models.kv_cache_spec import KVCacheSpec, in_hybrid_pool
+from octavo.models.vision.family import SpanConfig
 from octavo_kernels.ops import Ops, Rows
 
 _FORWARD, _WRITE_DRAFT_CACHE, _DRAFT = range(len(Passes._fields))
@@ -26,9 +28,16 @@ class PagedModel(Protocol):
 
     ops: Ops[Any, Any]
     logits_width: int
-    span_width: int  # of the vectors in an embedding span, or 0 if it takes no spans
     adapters: tuple[str, ...]
     cache_specs: list[KVCacheSpec]
+
+    @property
+    def spans(self) -> SpanConfig | None:
+        """How it reads embedding spans, if it takes any."""
+
+    @property
+    def span_width(self) -> int:
+        """The size of a span's vectors, or 0."""
 
     @property
     def mtp(self) -> object | None:
@@ -59,7 +68,8 @@ class ModelRunner:
     ) -> None:
         ops, specs = model.ops, model.cache_specs
         self.ops, self.caches, self.limits = ops, caches, limits
-        self.span_width, self.has_mtp = model.span_width, bool(model.mtp)
+        self.spans = SpanInputs(model.spans, model.span_width, limits.buffer_tokens)
+        self.has_mtp = bool(model.mtp)
         bound = dict(zip(specs, caches, strict=True))
         self._pools = [  # the first pool, and a hybrid model's second
             PoolMemory(
@@ -67,7 +77,7 @@ class ModelRunner:
             )
             for hybrid in (False, True)
         ]
-        self._inputs = StepInputs(ops, limits, specs, model.adapters, self.span_width, self.has_mtp)
+        self._inputs = StepInputs(ops, limits, specs, model.adapters, self.spans, self.has_mtp)
         logits = ops.rows(limits.max_sequences, model.logits_width, self._inputs.buffers["sampled"])
         self.logits = self._logits_to_sample(logits)
         self.sample = Sampler(ops, self.logits)

@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from octavo.engine.runner.input_buffers import InputBuffers, TypeCode, fill
+from octavo.engine.runner.span_inputs import SpanInputs
 from octavo.engine.step import Chunk, Limits
 from octavo.models.forward_context import Inputs
 from octavo.models.kv_cache_spec import AttentionSpec, KVCacheSpec, in_hybrid_pool
@@ -27,14 +28,15 @@ class StepInputs:
         limits: Limits,
         specs: list[KVCacheSpec],
         adapters: tuple[str, ...],
-        span_width: int,
+        spans: SpanInputs,
         has_mtp: bool,
     ) -> None:
-        rows, sequences = limits.max_tokens, limits.max_sequences
-        self._limits, self._span_width = limits, span_width
+        rows, sequences = limits.buffer_tokens, limits.max_sequences
+        self._limits, self._spans = limits, spans
         self._adapters = {name: array("i", [i]) for i, name in enumerate([None, *adapters])}
         attention = [spec for spec in specs if isinstance(spec, AttentionSpec)]
         self._windowed = [spec for spec in attention if in_hybrid_pool(spec, limits.window)]
+        self._bidirectional = list(filter(spans.is_bidirectional, attention))
         self._has_states = len(attention) < len(specs)
         self._planners = {
             shape: planner
@@ -63,12 +65,12 @@ class StepInputs:
             state_slots=("i", sequences),
             state_stores=("i", rows if self._has_states else 1),
             sampled_rows=("i", sequences),  # the tokens whose logits are computed
-            in_span=("i", rows if span_width else 1),  # whether a token is in a span
+            **spans.buffers(),
             **work_lists,
             # The last two are large. The block tables lie end to end, and are copied only as far
-            # as they are used, unless the step has a span: then all the buffers are copied whole.
+            # as they are used, unless the step has a span: then they are copied whole.
             tables=("i", tables * ceil_div(limits.context_length, limits.block_size)),
-            span_vectors=("f", rows * span_width or 1),
+            span_vectors=("f", rows * spans.width or 1),
         )
         self.used_bytes = 0  # of the buffers, by the last step
 
@@ -76,11 +78,13 @@ class StepInputs:
         """Returns the buffers as a model reads them."""
         buffers, context = self.buffers, self._limits.context_length
         lists = {shape: buffers[repr(shape)] for shape in self._planners}
-        batch = buffers.as_record(Batch, max_model_len=context, work_lists=lists)
+        batch = buffers.as_record(Batch, max_model_len=context, work_lists=lists, ends=None)
         own = replace(
             batch, slots=buffers["window_slots"], table_starts=buffers["window_table_starts"]
         )
         batches = dict.fromkeys(self._windowed, own)
+        for spec in self._bidirectional:
+            batches[spec] = replace(batches.get(spec, batch), ends=buffers["ends"])
         return buffers.as_record(Inputs, batch=batch, last_tokens=last_tokens, batches=batches)
 
     def write(self, chunks: list[Chunk]) -> tuple[Host, list[int]]:
@@ -98,16 +102,18 @@ class StepInputs:
         fill(host["sampled_rows"], logit_rows)
         host["rows"][0], host["sequences"][0] = row_starts[-1], len(chunks)
         host["sampled"][0] = len(logit_rows)
+        span_rows = self._spans.write(host, chunks, row_starts) if self._spans.width else 0
         for shape, planner in self._planners.items():
             prefix = "window_" if self._windowed and shape.window == self._limits.window else ""
             starts = host["row_starts"][: len(row_starts)]
-            work = planner.plan(
-                *map(np.asarray, (starts, host["positions"], host[f"{prefix}table_starts"]))
-            )
+            arrays = map(np.asarray, (starts, host["positions"], host[f"{prefix}table_starts"]))
+            sees_ahead = any(spec.shape == shape for spec in self._bidirectional)
+            work = planner.plan(*arrays, ends=np.asarray(host["ends"]) if sees_ahead else None)
             np.asarray(host[repr(shape)])[: len(work)] = work
         self.used_bytes = self.buffers.end_of("tables") - host["tables"][blocks:].nbytes
-        if self._span_width and self._write_spans(host, chunks):
-            self.used_bytes = len(self.buffers.memory)
+        if span_rows:
+            unused = host["span_vectors"][span_rows * self._spans.width :]
+            self.used_bytes = self.buffers.end_of("span_vectors") - unused.nbytes
         return host, row_starts
 
     def send(self) -> None:
@@ -153,20 +159,6 @@ class StepInputs:
         fill(host[f"{prefix}table_starts"], starts)
         fill(host[f"{prefix}slots"], slots)
         return end
-
-    def _write_spans(self, host: Host, chunks: list[Chunk]) -> bool:
-        """Puts the vectors of embedding spans in their tokens' rows. Returns whether any are."""
-        in_span = np.asarray(host["in_span"])
-        vectors = np.asarray(host["span_vectors"]).reshape(-1, self._span_width)
-        in_span[:] = False
-        for (sequence, count, *_), row in zip(chunks, host["row_starts"], strict=False):
-            for span in sequence.spans:
-                offset = span.start - sequence.computed  # of the span within the chunk
-                part = span.vectors[max(-offset, 0) : max(count - offset, 0)]
-                first = row + max(offset, 0)
-                rows = slice(first, first + len(part))
-                vectors[rows], in_span[rows] = part, True
-        return bool(in_span.any())
 
 
 def write_next_ids(host: Host, chunks: Iterable[Chunk]) -> None:

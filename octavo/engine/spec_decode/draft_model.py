@@ -25,7 +25,7 @@ class DraftSequence(Sequence):
     """
 
     def __init__(self, target: Sequence) -> None:
-        super().__init__(Request(target.id, [], target.sampling))
+        super().__init__(Request(target.id, [], target.sampling, spans=target.spans))
         self.blocks, self._acceptance_rate = target.blocks, _PRIOR
         self.known = 0  # how many of its tokens are the target's; the rest are draft tokens
 

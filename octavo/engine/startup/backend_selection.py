@@ -157,7 +157,7 @@ def _require_causal(config: EngineConfig, raw: dict[str, Any]) -> None:
     if other_task and not (kind in FAMILIES and names[0].endswith("Model")):
         raise StartupError(
             f"model {config.source.model!r} is an encoder or a classifier ({names[0]}), not a "
-            "causal language model; a sentence-transformers model goes under --embedding-model"
+            "causal language model; see --embedding-model and --rerank-model"
         )
 
 

@@ -129,7 +129,9 @@ def load_weights(
     width = 2 * model_config.heads * model_config.head_dim  # attention's multiply-adds for each key
     costly_context = model_config.active_layer_parameters // width
     limits = replace(
-        resolution.choose_limits(config, context_length, costly_context), window=window
+        resolution.choose_limits(config, context_length, costly_context),
+        window=window,
+        max_bidirectional=target.model.spans.max_bidirectional if target.model.spans else 0,
     )
     proposer = "model" if draft else "mtp" if target.model.mtp else "lookup"
     runtime = replace(
@@ -186,7 +188,7 @@ def _count_blocks(
 
 def _for_draft_model(limits: Limits) -> Limits:
     """A draft model's whole cache has the block numbers of the first pool."""
-    return replace(limits, window=0, window_blocks=0, state_slots=0)
+    return replace(limits, window=0, window_blocks=0, state_slots=0, max_bidirectional=0)
 
 
 def _load_model(
@@ -215,7 +217,7 @@ def _load_model(
     with memory_budget.allocating(config, "weights"):
         model = DecoderModel(described, checkpoint, ops, shard, with_mtp)
     if config.enable_embedding_spans:
-        model.span_width = described.hidden_size
+        model.spans = described.spans
     machine.return_freed_memory()
     cache_dtype = FP8 if config.kv_cache_dtype == "fp8" else dtype
     kv_cache = KVCacheAllocator(ops, model.cache_specs, config.block_size, cache_dtype, window)

@@ -140,7 +140,7 @@ def count_blocks_with_window(
     """
     budget, most = int(free_bytes * _share(config)), _max_useful_blocks(limits)
     windows = 2 * limits.max_sequences * (ceil_div(limits.window, limits.block_size) + 2)
-    window_blocks = min(windows + ceil_div(limits.max_tokens, limits.block_size), most)
+    window_blocks = min(windows + ceil_div(limits.buffer_tokens, limits.block_size), most)
     if blocks := config.num_blocks:
         window_blocks = min(window_blocks, blocks)
     else:

@@ -41,14 +41,16 @@ _UNUSED_SUFFIXES = (
     *("rotary_emb.inv_freq", ".output_scale"),
     *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale"),
 )
-# Modules that text does not need: towers for images and audio, and unloaded draft layers.
+# Modules outside the language model: towers for images and audio, and unloaded draft layers.
 _UNUSED_MODULES = (
     *("vision_tower.", "multi_modal_projector.", "visual.", "embed_vision."),
+    *("vision_model.", "connector."),
     *("audio_tower.", "embed_audio.", "mtp."),
 )
 # The decoder and the output layer, as transformers has named them within multimodal models.
 _WRAPPED_NAMES = {
     "model.language_model": "lm_head",
+    "model.text_model": "lm_head",
     "language_model.model": "language_model.lm_head",
 }
 

@@ -25,6 +25,7 @@ TOKENIZER_FILES = [
 ]
 # What is read of a model before its weights.
 SMALL_FILES = ["config.json", "generation_config.json", MODELOPT_FILE, INDEX, *TOKENIZER_FILES]
+SMALL_FILES += ["preprocessor_config.json", "processor_config.json"]
 _PICKLED = "pytorch_model.bin"
 # With remote code the whole repository is downloaded, except for these.
 _OTHER_FORMATS = ["*.onnx*", "*.gguf", "*.h5", "*.msgpack", "*.ot", "*.tflite", "original/*"]

@@ -52,6 +52,9 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> "Tokenizers
         raise StartupError(f"the tokenizer {type(tokenizer).__name__} is not supported")
     if not remote_code and "auto_map" in settings and (folder / "tokenizer.json").is_file():
         tokenizer = _load_tokenizer_json(folder, settings)  # its code only copies a built-in class
+    if not tokenizer.chat_template:  # a multimodal model may have only its processor's
+        processors = read_json(folder / "chat_template.json", optional=True)
+        tokenizer.chat_template = processors.get("chat_template")
     if isinstance(tokenizer.chat_template, str):  # an editor's BOM would go into every prompt
         tokenizer.chat_template = tokenizer.chat_template.removeprefix("\ufeff")
     tokenizer.backend_tokenizer.no_truncation()

@@ -1,1 +1,1 @@
-"""Embedding (pooling) models in sentence-transformers' layout."""
+"""Pooling models, which give one result for a whole input: embedding models and rerankers."""

@@ -8,12 +8,13 @@ import glob
 import json
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 from octavo.errors import StartupError, as_startup_error, one_line, untrusted_code
 from octavo.models.loader.source import SINGLE, TOKENIZER_FILES, ModelSource, read_json
 
 _MODULES, _TOP_CONFIG = "modules.json", "config_sentence_transformers.json"
+TOP_FILES = [_MODULES, _TOP_CONFIG, "config.json"]
 # The Transformer module's own config, and a PEFT adapter's.
 _ST_CONFIG, _ADAPTER = "sentence_*_config.json", "adapter_config.json"
 _BACKBONE_FILES = ["config.json", _ST_CONFIG, _ADAPTER, *TOKENIZER_FILES, "vocab.txt", "*.model"]
@@ -66,6 +67,8 @@ class Normalize:
 class EmbeddingConfig:
     """Describes an embedding model: a transformer, a pooling, and a head of further modules."""
 
+    task: ClassVar[Literal["embed"]] = "embed"
+
     name: str
     source: ModelSource
     path: str  # of the transformer, within the model's folder
@@ -79,7 +82,7 @@ class EmbeddingConfig:
 
     def folder(self) -> Path:
         """Returns the folder with the transformer's config and tokenizer."""
-        return _backbone(self.source, self.path)
+        return backbone_folder(self.source, self.path)
 
     def weight_files(self, progress: bool = False) -> dict[str, list[Path]]:
         """Downloads and checks the weights. Returns the files by the path of their module."""
@@ -107,9 +110,8 @@ class _UnsupportedError(Exception):
 
 def read_embedding_config(name: str, source: ModelSource) -> EmbeddingConfig:
     """Pins the model's source and reads its config. `name` is the name that it is served under."""
-    top_files = [_MODULES, _TOP_CONFIG, "config.json"]
-    source = source.pinned(top_files)
-    folder = source.fetch(top_files)
+    source = source.pinned(TOP_FILES)
+    folder = source.fetch(TOP_FILES)
     if not (folder / _MODULES).is_file():
         raise StartupError(
             f"embedding model {name!r} has no {_MODULES}, so it is no sentence-transformers "
@@ -130,7 +132,7 @@ def _read(name: str, source: ModelSource, folder: Path) -> EmbeddingConfig:
     modules = _read_modules(folder / _MODULES)
     (_, path), (_, pooling_path), *rest = modules
     source.fetch([file for _, place in modules[1:] for file in _within(place, "config.json")])
-    backbone = _backbone(source, path)
+    backbone = backbone_folder(source, path)
     model, own = read_json(backbone / "config.json"), _read_transformer_config(backbone)
     if model.get("is_encoder_decoder") and model["model_type"] not in WITH_ENCODER:
         raise _UnsupportedError(f"an encoder-decoder of type {model['model_type']!r}")
@@ -147,7 +149,7 @@ def _read(name: str, source: ModelSource, folder: Path) -> EmbeddingConfig:
         name=name,
         source=source,
         path=path,
-        context_length=_context_length(own, model, backbone),
+        context_length=context_length_of(own, model, backbone),
         lower_case=bool(own.get("do_lower_case")),
         prompt=str(top["prompts"][default] or "") if default else "",
         pools_prompt=bool(pooling.get("include_prompt", True)),
@@ -211,7 +213,7 @@ def _read_head_module(kind: str, folder: Path, path: str) -> Dense | Normalize:
     return Dense(path, *sizes, bias, function.split(".")[-1], residual)
 
 
-def _context_length(own: dict[str, Any], model: dict[str, Any], backbone: Path) -> int:
+def context_length_of(own: dict[str, Any], model: dict[str, Any], backbone: Path) -> int:
     """Returns the smaller of the stated limit and the number of position embeddings."""
     positions = model.get("max_position_embeddings") or 0
     if any(kind in model["model_type"] for kind in _POSITIONS_FROM_TWO):
@@ -228,7 +230,7 @@ def _require(raw: dict[str, Any], **expected: object) -> None:
             raise _UnsupportedError(f"{key} = {raw[key]!r}")
 
 
-def _backbone(source: ModelSource, path: str) -> Path:
+def backbone_folder(source: ModelSource, path: str) -> Path:
     """Downloads the transformer's small files, and returns their folder."""
     return source.fetch(_within(path, *_BACKBONE_FILES, *source.code_patterns)) / path
 

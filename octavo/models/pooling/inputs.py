@@ -13,12 +13,26 @@ class EmbedInput(NamedTuple):
 
     ids: list[int]
     unpooled: int = 0  # leading tokens, of a prompt that the model leaves out of the pooling
+    type_ids: list[int] | None = None  # of a pair, for a model that tells its two texts apart so
+
+
+class Pair(NamedTuple):
+    """A reranker's input."""
+
+    query: str
+    document: str
+    instruction: str | None = None  # says what counts as relevant, to a model that takes one
+    max_document_tokens: int | None = None
+
+    @property
+    def characters(self) -> int:
+        return len(self.query) + len(self.document) + len(self.instruction or "")
 
 
 class TokenizeJob(NamedTuple):
-    """Some of a request's inputs, each a text or token ids, for an embedder to tokenize."""
+    """Some of a request's inputs, to tokenize: texts or token ids, or a reranker's pairs."""
 
-    inputs: list[str | list[int]]
+    inputs: Sequence[str | list[int] | Pair]
     first: int = 0  # the index of the first input in its request, for error messages
     truncate_to: int | None = None
 
@@ -86,7 +100,10 @@ class InputTokenizer:
         except RequestError as error:
             return error
 
-    def _tokenize(self, given: str | list[int], field: str, truncate_to: int | None) -> EmbedInput:
+    def _tokenize(
+        self, given: str | list[int] | Pair, field: str, truncate_to: int | None
+    ) -> EmbedInput:
+        assert not isinstance(given, Pair)
         if isinstance(given, str):
             # Only the batch form releases the GIL.
             (encoding,) = self._backend.encode_batch_fast([self._config.prompt + given])

@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from octavo.api.errors import status_of
-from octavo.config.served_model import resolve_embedding
+from octavo.config.served_model import resolve_pooling
 from octavo.config.settings import Settings
 from octavo.errors import RequestError
 from octavo.frontend.embeddings import EmbeddingPipeline, EmbeddingRequest
@@ -158,11 +158,11 @@ def behind_slow(rig, **given):
         Settings(embedding_model=MINILM, allow_token_ids=True, **given),
         Slow(rig.embedders),
     )
-    return slow, EmbeddingPipeline(slow, resolve_embedding(settings), settings)
+    return slow, EmbeddingPipeline(slow, resolve_pooling(settings)[0], settings)
 
 
 def test_a_huge_request_does_not_block_others_and_stops_when_its_client_leaves(both, monkeypatch):
-    monkeypatch.setattr("octavo.frontend.embeddings._MAX_HELD", 3000)
+    monkeypatch.setattr("octavo.frontend.pooling._MAX_HELD", 3000)
 
     async def main():
         slow, pipeline = behind_slow(both)

@@ -11,11 +11,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from octavo.api.errors import status_of
-from octavo.config.served_model import resolve_embedding
+from octavo.config.served_model import resolve_pooling
 from octavo.config.settings import Settings
 from octavo.errors import StartupError
+from octavo.models.pooling.embedding_model import EmbeddingModel
 from octavo.models.pooling.inputs import EmbedInput, EmbedJob, TokenizeJob, group_by_length
-from octavo.models.pooling.model import EmbeddingModel
 
 TEXTS = ["a b c d e", "B a", "c a b e", "e d " * 30]
 MODES = "lasttoken", "cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean"
@@ -61,7 +61,7 @@ def edit(path, **changes):
 
 
 def read(folder, **settings):
-    return resolve_embedding(Settings(embedding_model=str(folder), **settings))
+    return resolve_pooling(Settings(embedding_model=str(folder), **settings))[0]
 
 
 def check_against_the_library(folder, **settings):

@@ -86,6 +86,7 @@ def attention(
         bucket.pointer_to(cache.data),
         sinks,
         batch.tables,
+        batch.ends,
         work,
         work[planner.items_start :],
         groups_of(qkv),

@@ -41,6 +41,7 @@ def _attend(
     qkv: Pointer,
     cache: Pointer,
     tables: Pointer,
+    ends: Pointer,
     item: Pointer,
     head_slice: Value,
     start: Value,
@@ -71,6 +72,8 @@ def _attend(
     query = qkv + (row.to(tl.int64) * qkv_groups * GROUP + head * HEAD_DIM)
     if DIMS >= HEAD_DIM:
         queries = tl.load(query + dim, in_use & (dim < HEAD_DIM), 0.0)
+
+    min_age = 0 if ends is None else position + 1 - tl.load(ends + row, in_use, position + 1)
 
     row_max = tl.full((LANES, 1), _INITIAL_MAX, tl.float32)
     total, sums = tl.zeros((LANES, 1), tl.float32), tl.zeros((LANES, VALUES), tl.float32)
@@ -104,7 +107,7 @@ def _attend(
             row_max = tl.full((LANES, 1), _INITIAL_MAX, tl.float32)
 
         age = position - (at + tl.arange(0, KEYS))[None, :]
-        scores = tl.where((age >= 0) & (age < window), soft_cap(scores, CAP), float("-inf"))
+        scores = tl.where((age >= min_age) & (age < window), soft_cap(scores, CAP), float("-inf"))
         top = tl.maximum(row_max, tl.max(scores, axis=1)[:, None])
         rescale, weights = tl.exp2(row_max - top), tl.exp2(scores - top)
         row_max, total = top, total * rescale + tl.sum(weights, axis=1)[:, None]
@@ -159,6 +162,7 @@ def paged_attention(
     cache: Pointer,
     sinks: Pointer,
     tables: Pointer,
+    ends: Pointer,
     item_count: Pointer,
     items: Pointer,
     qkv_groups: int,
@@ -186,7 +190,7 @@ def paged_attention(
         start, stop = tl.load(item + _START), tl.load(item + _STOP)
         if tl.load(item + _SLOT) < 0:
             row_max, total, sums = _attend(
-                qkv, cache, tables, item, head_slice, start, stop, sizes, score_scale,
+                qkv, cache, tables, ends, item, head_slice, start, stop, sizes, score_scale,
                 CAP, HEAD, BLOCK_SIZE, LANES, KEYS, STAGES, ONE_SPAN=False,
             )  # fmt: skip
             token, head, live = _result_lanes(item, head_slice // _slices(HEAD), gqa_ratio, LANES)
@@ -199,7 +203,7 @@ def paged_attention(
             for span in tl.range(start // _SPAN, tl.cdiv(stop, _SPAN), disable_licm=True):
                 first, end = tl.maximum(start, span * _SPAN), tl.minimum(stop, (span + 1) * _SPAN)
                 row_max, total, sums = _attend(
-                    qkv, cache, tables, item, head_slice, first, end, sizes, score_scale,
+                    qkv, cache, tables, ends, item, head_slice, first, end, sizes, score_scale,
                     CAP, HEAD, BLOCK_SIZE, LANES, KEYS, STAGES, ONE_SPAN=True,
                 )  # fmt: skip
                 token, head, live = _result_lanes(

@@ -103,6 +103,8 @@ class WorkListPlanner:
         positions: Integers,
         table_starts: Integers,
         longest_whole: float | None = None,
+        *,
+        ends: Integers | None = None,
     ) -> Integers:
         """Returns a step's work list. A tile of over `longest_whole` keys is split, if it can be.
 
@@ -111,6 +113,8 @@ class WorkListPlanner:
         tokens = int(row_starts[-1])
         tile_tokens = self.lanes(tokens) // self.gqa_ratio
         items = self._whole_tiles(row_starts, positions, table_starts, tile_tokens)
+        if ends is not None:
+            items[Field.STOP] = ends[items[Field.FIRST_ROW] + items[Field.ROWS] - 1]
         rows, start, stop = items[Field.ROWS], items[Field.START], items[Field.STOP]
         keys, work = stop - start, np.zeros(self.items_start, np.int32)
         if longest_whole is None:

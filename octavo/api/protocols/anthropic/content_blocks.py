@@ -1,5 +1,6 @@
 """The content blocks of /v1/messages, and the text that the model reads for each."""
 
+import functools
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
@@ -9,6 +10,7 @@ from octavo.api.body import Schema
 from octavo.api.protocols.anthropic.tools import ToolChange
 from octavo.api.protocols.common import placeholders
 from octavo.api.protocols.common.field_types import FailFastList, ToolList, from_string
+from octavo.api.protocols.common.images import Images
 from octavo.api.protocols.common.placeholders import Unknown, result_text, type_tag
 from octavo.tokenizer.types import Json
 
@@ -81,7 +83,12 @@ def _as_result_blocks(content: object) -> object:
     """Reads a tool's result, which may be any JSON. A part of no known type becomes text."""
     blocks: list[object] = []
     for part in placeholders.parts_of(content):
-        blocks += [part] if type_tag(part, _RESULT_TYPES) else _as_blocks(result_text(part))
+        if placeholders.holds_image(part):
+            blocks.append(part | {"type": "image"})
+        elif type_tag(part, _RESULT_TYPES):
+            blocks.append(part)
+        else:
+            blocks += _as_blocks(result_text(part, Images()))
     return blocks
 
 
@@ -128,20 +135,21 @@ _BlockList = FailFastList[ContentBlock]
 Content = Annotated[_BlockList, from_string(_as_blocks, str | _BlockList)]
 
 
-def text_of(block: ContentBlock) -> str:
+def text_of(block: ContentBlock, images: Images) -> str:
     """Returns the block's text, or a placeholder. Tool calls and reasoning have none."""
+    inner = functools.partial(text_of, images=images)
     match block:
         case TextBlock():
             return block.text
         case ToolResult():
-            text = "\n".join(map(text_of, block.content))
-            return f"Error: {text}" if block.is_error else text
+            text = "\n".join(map(inner, block.content))
+            return images.after("Error: ", text) if block.is_error else text
         case Document(source=source):
             readable = source.data if source.type == "text" else placeholders.omitted("document")
-            body = map(text_of, source.content) if source.type == "content" else [readable]
+            body = map(inner, source.content) if source.type == "content" else [readable]
             return "\n".join(filter(None, [block.title, block.context, *body]))
         case SearchResult():
-            body = map(text_of, block.content)
+            body = map(inner, block.content)
             return "\n".join(filter(None, [block.title, block.source, *body]))
         case ToolReference():
             return f"[The tool {block.tool_name} is available]"
@@ -151,16 +159,16 @@ def text_of(block: ContentBlock) -> str:
         case Compaction():
             return block.content
         case Unknown():
-            return block.note()
+            return block.note(images)
     return ""
 
 
 def unreadable_types(block: ContentBlock) -> Iterator[str]:
     """Yields the type of each thing in this block that the model cannot read."""
     match block:
-        case Unknown() if not block.type.endswith("_result"):
+        case Unknown() if not (block.is_image or block.type.endswith("_result")):
             yield block.type
         case Document(source=source) if source.type == "content":
-            yield from (each.type for each in source.content if isinstance(each, Unknown))
+            yield from (kind for each in source.content for kind in unreadable_types(each))
         case Document(source=source) if source.type != "text":
             yield "document"

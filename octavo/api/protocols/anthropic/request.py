@@ -14,6 +14,7 @@ from octavo.api.protocols.anthropic.tools import (
 )
 from octavo.api.protocols.common.field_types import Messages, Positive, Stops, ToolList
 from octavo.api.protocols.common.generation import GenerationBody, SamplingFields
+from octavo.api.protocols.common.images import Images
 from octavo.api.protocols.common.placeholders import unreadable_reason
 from octavo.api.protocols.common.structured_output import Effort, OutputFormat
 from octavo.api.protocols.common.thinking import ThinkingFields
@@ -28,7 +29,7 @@ from octavo.tokenizer.types import Conversation, EncodeJob, Json
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 # On these words Claude Code takes the block out of its history. Otherwise it would send the block
 # again as part of the user's next turn, which would be refused in the same way.
-_REMOVAL_CUES = {"image": "Could not process image: ", "document": "Could not process PDF: "}
+_REMOVAL_CUES = {"document": "Could not process PDF: "}  # api/errors.py has that for an image
 
 
 class Turn(ChatFields):
@@ -46,7 +47,7 @@ class Turn(ChatFields):
         optional = body.get("role") == "system" or body.get("tool_calls")
         return {"content": []} | body if optional else body
 
-    def translate(self) -> list[Json]:
+    def translate(self, images: Images) -> list[Json]:
         """Returns the chat template's messages. Each tool result is a message of its own."""
         messages: list[Json] = []
         texts, reasoning_texts, calls = [], [], []
@@ -57,9 +58,9 @@ class Turn(ChatFields):
                 case ToolUse():
                     calls.append(tool_call(block.id, block.name, block.input))
                 case ToolResult():
-                    messages.append(tool_result(block.tool_use_id, text_of(block)))
+                    messages.append(tool_result(block.tool_use_id, text_of(block, images)))
                 case _:
-                    texts.append(text_of(block))
+                    texts.append(text_of(block, images))
         listed = {call["id"] for call in calls}  # a history may have them in both forms
         calls += [call.translate() for call in self.tool_calls if call.id not in listed]
         own: Json = {"tool_calls": calls} if calls else {}
@@ -106,7 +107,8 @@ class CountTokensBody(ThinkingFields):
         return EncodeJob(self._conversation(), for_generation=False)
 
     def _conversation(self) -> Conversation:
-        messages = self._messages()
+        images = Images()
+        messages = self._messages(images)
         last = messages[-1]
         prefilled = last["role"] == "assistant" and "tool_calls" not in last
         # An assistant's last message is continued, unless it is empty and can be dropped.
@@ -118,30 +120,36 @@ class CountTokensBody(ThinkingFields):
             resolve_tools(self.tools, changes, self.tool_choice, self.parallel_tool_calls),
             "continued" if prefilled else "new turn",
             self.template_variables(),
+            images,
         )
 
-    def _messages(self) -> list[Json]:
+    def _messages(self, images: Images) -> list[Json]:
         """Returns the chat template's messages, without the system messages that have expired."""
         texts = (_BILLING_HEADER.sub("", block.text) for block in self.system)
         system = "\n".join(filter(None, texts))
         messages: list[Json] = [{"role": "system", "content": system}] if system else []
         users = [index for index, turn in enumerate(self.messages) if turn.role == "user"]
-        if users:
-            self._check_new_input(users[-1])
+        question = users[-1] if users and self._is_new_input(users[-1]) else None
         for index, turn in enumerate(self.messages):
             if turn.clear_at == "never" or not users or index >= users[-1]:
-                messages += turn.translate()
+                messages += turn.translate(images)
+            if index == question:
+                self._require_readable(index)
+                images.require(messages[-1]["content"], f"messages[{index}].content")
         if not messages:
             raise invalid_field("messages", "none has any content")
         return messages
 
-    def _check_new_input(self, index: int) -> None:
-        """Refuses the user's newest turn if the model cannot read a part of it."""
+    def _is_new_input(self, index: int) -> bool:
+        """Whether the user wrote this turn. Claude Code puts a tool's file beside its result."""
         for turn in reversed(self.messages[: index + 1]):
             if turn.role == "assistant":
                 break
             if any(isinstance(block, ToolResult) for block in turn.content):
-                return  # Claude Code puts a file that a tool has read beside the tool's result
+                return False
+        return True
+
+    def _require_readable(self, index: int) -> None:
         for block in self.messages[index].content:
             for kind in content_blocks.unreadable_types(block):
                 reason = _REMOVAL_CUES.get(kind, "") + unreadable_reason(kind)

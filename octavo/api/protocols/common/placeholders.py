@@ -1,6 +1,6 @@
-"""Text that stands in for the parts of a chat history that a text model cannot read.
+"""Text that stands in for the parts of a chat history that a model cannot read.
 
-A client sends its whole history with every turn, so refusing one old part, such as an image or an
+A client sends its whole history with every turn, so refusing one old part, such as a sound or an
 item of an unknown type, would refuse all later turns. The model gets a short note instead.
 """
 
@@ -12,6 +12,7 @@ from typing import Annotated, Any, Union, get_args
 from pydantic import BaseModel, ConfigDict, Discriminator, GetPydanticSchema, Tag
 
 from octavo.api.body import UNNAMED
+from octavo.api.protocols.common.images import IMAGE_TYPES, Images
 
 TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _MEDIA_PARTS = "image_url", "audio_url", "video_url", "input_image", "input_audio", "input_file"
@@ -37,8 +38,17 @@ class Unknown(BaseModel):
         """Returns one of its other fields, or None."""
         return (self.model_extra or {}).get(name)
 
-    def note(self) -> str:
-        """Returns its type and fields as text, without ids and encoded data. Media gets a note."""
+    @property
+    def is_image(self) -> bool:
+        return self.type in IMAGE_TYPES
+
+    def note(self, images: Images) -> str:
+        """Returns its type and fields as text, without ids and encoded data.
+
+        An image gets its mark in `images`, and other media a note.
+        """
+        if self.is_image:
+            return images.add(self.model_extra or {})
         if self.type in MEDIA_TYPES:
             return omitted(self.type)
         own = (self.model_extra or {}).items()
@@ -77,13 +87,13 @@ def type_tag(value: Any, known: Collection[str], default: str = UNNAMED.tag) -> 
 
 
 def omitted(kind: str) -> str:
-    """Returns the note that stands in for an image, a sound or a file."""
-    return f"[{kind.removeprefix('input_')[:64]} omitted: this model reads only text]"
+    """Returns the note that stands in for a sound, a video or a file."""
+    return f"[{kind.removeprefix('input_')[:64]} omitted: this model cannot read it]"
 
 
 def unreadable_reason(kind: str) -> str:
     """Words the refusal of such a part in the turn that is being answered."""
-    return f"a part of type {kind[:32]!r} is not supported: this model reads text"
+    return f"a part of type {kind[:32]!r} is not supported: this model cannot read it"
 
 
 def parts_of(content: Any) -> list[Any]:
@@ -92,9 +102,15 @@ def parts_of(content: Any) -> list[Any]:
     return content if several else [content]
 
 
-def result_text(result: Any) -> str:
-    """Returns a tool's result as text: for each part its text, a note for media, or its JSON."""
-    return "" if result is None else "\n".join(map(_part_text, parts_of(result)))
+def result_text(result: Any, images: Images) -> str:
+    """Returns a tool's result as text: for each part its text, a mark or a note, or its JSON."""
+    return "" if result is None else "\n".join(_part_text(p, images) for p in parts_of(result))
+
+
+def holds_image(part: Any) -> bool:
+    """Whether a part of a tool's result is an image."""
+    kind = type_of(part) if isinstance(part, dict) else None
+    return kind in IMAGE_TYPES and _holds_media(kind, part)
 
 
 def type_of(part: dict[str, Any]) -> str | None:
@@ -112,7 +128,7 @@ def resource_text(part: dict[str, Any]) -> str | None:
     return None
 
 
-def _part_text(part: Any) -> str:
+def _part_text(part: Any, images: Images) -> str:
     if isinstance(part, str):
         return part
     if isinstance(part, dict) and (kind := type_of(part)):
@@ -120,7 +136,7 @@ def _part_text(part: Any) -> str:
         if isinstance(text, str):
             return text
         if _holds_media(kind, part):
-            return omitted(kind)
+            return images.add(part) if kind in IMAGE_TYPES else omitted(kind)
         part = _without_data(part)
     return json.dumps(part, ensure_ascii=False)
 
@@ -128,7 +144,7 @@ def _part_text(part: Any) -> str:
 def _holds_media(kind: str, part: dict[str, Any]) -> bool:
     """Whether the part carries an image, a sound or a file, and does not only describe one."""
     if kind in _MEDIA:
-        return not part.keys().isdisjoint({kind, "source", "data"})
+        return not part.keys().isdisjoint({kind, "source", "data", "base64"})
     return kind in _MEDIA_PARTS or (kind == "file" and isinstance(part.get("file"), dict))
 
 

@@ -12,7 +12,8 @@ from octavo.api.body import Schema, agreed
 from octavo.api.protocols.common.field_types import Positive, PromptInput, read_prompts
 from octavo.api.protocols.common.vendor_fields import never, only
 from octavo.errors import invalid_field
-from octavo.frontend.embeddings import Embedded, EmbeddingRequest
+from octavo.frontend.embeddings import EmbeddingRequest
+from octavo.frontend.pooling import Embedded
 
 MAX_INPUTS = 2048
 MAX_INPUT_LENGTH = 1 << 20  # characters or ids. Tokenizing takes over 100 bytes of memory each

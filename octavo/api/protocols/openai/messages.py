@@ -13,6 +13,7 @@ from pydantic import Field, TypeAdapter, WithJsonSchema
 from octavo.api.body import Schema
 from octavo.api.protocols.common import placeholders
 from octavo.api.protocols.common.field_types import FailFastList
+from octavo.api.protocols.common.images import IMAGE_TYPES, Images
 from octavo.api.protocols.common.tools import CUSTOM_INPUT, read_arguments, tool_call, tool_result
 from octavo.errors import invalid_field
 from octavo.tokenizer.types import Json
@@ -31,6 +32,7 @@ _CONTENT_SCHEMA = TypeAdapter(str | list[Json]).json_schema()  # the usual forms
 class SortedContent:
     """A message's content, sorted by kind."""
 
+    images: Images  # of the whole conversation
     texts: list[str] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
     calls: list[Json] = field(default_factory=list)
@@ -50,7 +52,7 @@ class SortedContent:
     def add_note(self, part: Json) -> None:
         """Adds a placeholder for a part that the model cannot read."""
         self.unreadable.append(part["type"])
-        self.texts.append(placeholders.Unknown.model_validate(part).note())
+        self.texts.append(placeholders.Unknown.model_validate(part).note(self.images))
 
     def _add_part(self, kind: str, part: Json) -> None:
         key = placeholders.TEXT_KEYS.get(kind, "text")
@@ -62,9 +64,11 @@ class SortedContent:
             arguments = _arguments(part.get("input") or part.get("args") or part.get("arguments"))
             self.calls.append(tool_call(str(call_id), str(part.get("name", "")), arguments))
         elif kind == "tool_result":
-            text = "Error: " if part.get("is_error") else ""
-            text += placeholders.result_text(part.get("content"))
+            text = placeholders.result_text(part.get("content"), self.images)
+            text = self.images.after("Error: ", text) if part.get("is_error") else text
             self.results.append(tool_result(str(part.get("tool_use_id", "")), text))
+        elif kind in IMAGE_TYPES:
+            self.texts.append(self.images.add(part))
         elif kind in placeholders.MEDIA_TYPES and not is_readable_document:
             self.add_note({"type": kind})
         elif isinstance(own := part.get(key, placeholders.resource_text(part)), str):
@@ -157,17 +161,17 @@ class Message(Schema):
         """Whether the client asks for this message to be continued."""
         return self.role == "assistant" and (self.prefix or self.partial)
 
-    def read(self) -> SortedContent:
+    def read(self, images: Images) -> SortedContent:
         """Returns everything that the message says, in `content` or in a field beside it."""
-        content = SortedContent()
+        content = SortedContent(images)
         if self.role in ("tool", "function"):
-            content.texts.append(placeholders.result_text(self.content))
+            content.texts.append(placeholders.result_text(self.content, images))
         elif self.content is not None:
             content.add(self.content)
         if self.refusal and self.refusal not in content.texts:
             content.texts = [*filter(None, content.texts), self.refusal]
-        if self.images:
-            content.add_note({"type": "image"})
+        for image in placeholders.parts_of(self.images or []):  # as Ollama and OpenRouter have them
+            content.texts.append(images.add(image if isinstance(image, dict) else {"data": image}))
         if self.audio:
             content.add_note({"type": "audio"})
         beside = self.reasoning_content, self.reasoning, self.thinking
@@ -184,18 +188,20 @@ class Message(Schema):
         return content
 
 
-def to_template_messages(messages: list[Message]) -> list[Json]:
+def to_template_messages(messages: list[Message], images: Images) -> list[Json]:
     """Returns the chat template's messages. Each tool result becomes a message of its own."""
     translated: list[Json] = []
     question, function_call_id = _new_user_message(messages), ""
     for index, message in enumerate(messages):
         try:
-            content = message.read()
+            content = message.read(images)
         except ValueError as error:
             raise invalid_field(f"messages[{index}].content", str(error)) from None
-        if index == question and content.unreadable and not content.results:
-            reason = placeholders.unreadable_reason(content.unreadable[0])
-            raise invalid_field(f"messages[{index}].content", reason)
+        if index == question and not content.results:
+            images.require("\n".join(content.texts), f"messages[{index}].content")
+            if content.unreadable:
+                reason = placeholders.unreadable_reason(content.unreadable[0])
+                raise invalid_field(f"messages[{index}].content", reason)
         called = message.function_call
         if called and called.name and not content.calls:
             function_call_id = f"call_{index}"  # this older form has no ids

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, ValidationInfo, field_validator
 from octavo.api.body import Schema, Unsupported, agreed, not_supported
 from octavo.api.protocols.common import field_types
 from octavo.api.protocols.common.generation import GenerationBody, SamplingFields, check_totals
+from octavo.api.protocols.common.images import Images
 from octavo.api.protocols.common.thinking import ThinkingFields
 from octavo.api.protocols.common.vendor_fields import UNSUPPORTED
 from octavo.api.protocols.openai.messages import Message, to_template_messages
@@ -94,12 +95,13 @@ class ConversationFields(ThinkingFields, ToolFields):
         if continued and self.add_generation_prompt:
             reason = "add_generation_prompt must then be false"
             raise invalid_field("continue_final_message", reason)
-        closed = self.add_generation_prompt is False
+        closed, images = self.add_generation_prompt is False, Images()
         return Conversation(
-            to_template_messages(messages),
+            to_template_messages(messages, images),
             self.resolve_tools(),
             "continued" if continued else "closed" if closed else "new turn",
             self.template_variables(),
+            images,
         )
 
 

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field
 from octavo.api.body import UNNAMED, Schema, without_nulls
 from octavo.api.protocols.common import placeholders
 from octavo.api.protocols.common.field_types import FailFastList, JsonObject, ToolList
+from octavo.api.protocols.common.images import Images
 from octavo.api.protocols.common.placeholders import Unknown, result_text
 from octavo.api.protocols.common.structured_output import ResponseFormat
 from octavo.api.protocols.common.thinking import ReasoningObject
@@ -171,12 +172,12 @@ InputItem = Annotated[
 ]
 
 
-def to_template_messages(items: list[InputItem], tools: ToolSet) -> list[Json]:
+def to_template_messages(items: list[InputItem], tools: ToolSet, images: Images) -> list[Json]:
     """Returns the chat template's messages, and applies the items' changes to `tools`.
 
     An assistant's reasoning, text and calls are separate items here, and one message to a template.
     """
-    _check_new_input(items)
+    question = _check_new_input(items)
     messages: list[Json] = []  # each `content` is a list of texts, until the end
 
     def add(role: str, text: str, **fields: Any) -> None:
@@ -197,15 +198,18 @@ def to_template_messages(items: list[InputItem], tools: ToolSet) -> list[Json]:
             case InputMessage(role="assistant"):
                 if item.reasoning_content:
                     add("assistant", "", reasoning_content=item.reasoning_content)
-                assistant()["content"].append(_text(item.content))
+                assistant()["content"].append(_text(item.content, images))
                 for call in item.tool_calls:
                     add_call(call.translate())
             case InputMessage():
-                add("user" if item.role == "user" else "system", _text(item.content))
+                text = _text(item.content, images)
+                add("user" if item.role == "user" else "system", text)
+                if index == question:
+                    images.require(text, f"{field}.content")
             case FunctionCall() | CustomCall() | SearchCall():
                 add_call(_translate_call(item))
             case CallOutput():
-                add("tool", result_text(item.output), tool_call_id=item.call_id)
+                add("tool", result_text(item.output, images), tool_call_id=item.call_id)
             case SearchOutput():
                 found = tools.define(item.tools, f"{field}.tools")
                 add("tool", f"Tools found: {', '.join(found) or 'none'}", tool_call_id=item.call_id)
@@ -213,15 +217,15 @@ def to_template_messages(items: list[InputItem], tools: ToolSet) -> list[Json]:
                 tools.define(item.tools, f"{field}.tools")
             case ConfigurationUpdate():
                 tools.update(item.tools, f"{field}.tools")
-            case Reasoning() if reasoning := _text(item.content or item.summary):
+            case Reasoning() if reasoning := _text(item.content or item.summary, images):
                 add("assistant", "", reasoning_content=reasoning)  # reasoning begins a new message
             case ItemReference() if not item.id.startswith("rs_"):  # past reasoning can be left out
                 reason = "nothing is stored, so send the item, not an item_reference"
                 raise invalid_field(field, reason)
             case Unknown() if item.type.endswith("_call"):
-                assistant()["content"].append(item.note())
+                assistant()["content"].append(item.note(images))
             case Unknown():
-                add("user", item.note())
+                add("user", item.note(images))
     return [m | {"content": "\n".join(filter(None, m["content"]))} for m in messages]
 
 
@@ -232,12 +236,12 @@ def _translate_call(call: _Call) -> Json:
     return tool_call(call.call_id, name, read_arguments(given) if isinstance(given, str) else given)
 
 
-def _text(parts: Parts) -> str:
-    return "\n".join(p.note() if isinstance(p, Unknown) else p.text for p in parts)
+def _text(parts: Parts, images: Images) -> str:
+    return "\n".join(p.note(images) if isinstance(p, Unknown) else p.text for p in parts)
 
 
-def _check_new_input(items: list[InputItem]) -> None:
-    """Refuses the user's newest message if the model cannot read a part of it."""
+def _check_new_input(items: list[InputItem]) -> int | None:
+    """Returns the index of the user's newest message. Refuses it if no model can read a part."""
     question: tuple[int, Parts] | None = None
     for index in reversed(range(len(items))):
         item = items[index]
@@ -247,12 +251,13 @@ def _check_new_input(items: list[InputItem]) -> None:
             case InputMessage(role="user"):
                 question = question or (index, item.content)
             case CallOutput() | SearchOutput():
-                return  # agents pass a tool's image in a user message after the tool's output
+                return None  # agents pass a tool's image in a user message after the tool's output
             case InputMessage(role="assistant"):
                 break
     if question:
         index, parts = question
         for part in parts:
-            if isinstance(part, Unknown):
+            if isinstance(part, Unknown) and not part.is_image:
                 reason = placeholders.unreadable_reason(part.type)
                 raise invalid_field(f"input[{index}].content", reason)
+    return question[0] if question else None

@@ -5,6 +5,7 @@ from typing import Annotated, ClassVar, NamedTuple
 
 from octavo.api.protocols.common import field_types
 from octavo.api.protocols.common.generation import GenerationBody, SamplingFields
+from octavo.api.protocols.common.images import Images
 from octavo.api.protocols.responses import input_items
 from octavo.api.protocols.responses.input_items import InputItem, TextFormat, TextOptions
 from octavo.api.protocols.responses.tools import (
@@ -32,6 +33,7 @@ class ResolvedBody(NamedTuple):
     allowed_tools: Tools | None  # those of `tools` that `tool_choice` lets the model call
     effort: str | None
     format: TextFormat
+    images: Images
 
 
 class ResponsesBody(GenerationBody, SamplingFields):
@@ -60,9 +62,9 @@ class ResponsesBody(GenerationBody, SamplingFields):
     @cached_property
     def resolved(self) -> ResolvedBody:
         """The messages, tools and settings that hold after the last input item."""
-        tools = ToolSet(self.tools)
+        tools, images = ToolSet(self.tools), Images()
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        messages = system + input_items.to_template_messages(self.input, tools)
+        messages = system + input_items.to_template_messages(self.input, tools, images)
         if not messages:
             raise invalid_field("input", "it has no message")
         effort, text = self.reasoning_object.effort or self.reasoning_effort, self.text
@@ -70,7 +72,7 @@ class ResponsesBody(GenerationBody, SamplingFields):
             if isinstance(item, input_items.ConfigurationUpdate):
                 effort, text = item.reasoning.effort or effort, item.text or text
         allowed_tools = tools.resolve(self.tool_choice, self.parallel_tool_calls)
-        return ResolvedBody(messages, tools, allowed_tools, effort, text.format)
+        return ResolvedBody(messages, tools, allowed_tools, effort, text.format, images)
 
     def translate(self) -> list[GenerationRequest]:
         resolved, body = self.resolved, self
@@ -80,6 +82,6 @@ class ResponsesBody(GenerationBody, SamplingFields):
             body = self.model_copy(update={"reasoning_object": reasoning, "reasoning_effort": None})
         with_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         top_logprobs = self.top_logprobs if with_logprobs else None
-        prompt = Conversation(resolved.messages, resolved.allowed_tools)
+        prompt = Conversation(resolved.messages, resolved.allowed_tools, images=resolved.images)
         output = resolved.format.structured_output("text.format")
         return [body.request(prompt, self.max_output_tokens, output, top_logprobs=top_logprobs)]

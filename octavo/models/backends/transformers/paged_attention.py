@@ -86,7 +86,7 @@ class PagedAttentionModel:
     """
 
     adapters: tuple[str, ...] = ()
-    span_width = 0
+    spans, span_width = None, 0
     mtp = None
 
     def __init__(

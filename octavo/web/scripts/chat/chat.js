@@ -15,7 +15,7 @@ export class Chat {
   #previous = Turn.restoreAll(load("previous chat")); // what New chat put aside
   #settings = new Settings();
   #models = new ModelPicker();
-  #composer = new Composer((text) => this.#ask(text), () => this.#latest?.stop());
+  #composer = new Composer((text, images) => this.#ask(text, images), () => this.#latest?.stop());
   #autoscroll = new Autoscroll(byId("scroller"));
   #showTurns;
 
@@ -49,9 +49,9 @@ export class Chat {
     return !this.#latest?.streaming && this.#settings.validate();
   }
 
-  #ask(prompt) {
-    if (!prompt.trim() || !this.#canSend()) return false;
-    this.#turns.push(new Turn(prompt));
+  #ask(prompt, images = []) {
+    if (!(prompt.trim() || images.length) || !this.#canSend()) return false;
+    this.#turns.push(new Turn(prompt, images));
     this.#answer(this.#turns.at(-1));
     return true;
   }
@@ -72,7 +72,7 @@ export class Chat {
 
   /** Moves a message that has no answer back to the message box. */
   #edit(turn) {
-    this.#composer.prepend(turn.prompt);
+    this.#composer.prepend(turn.prompt, turn.images);
     this.#turns = this.#turns.filter((other) => other !== turn);
     this.#changed();
   }

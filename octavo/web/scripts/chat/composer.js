@@ -2,13 +2,15 @@
 
 import { byId } from "../lib/dom.js";
 import { loadText, save } from "../lib/storage.js";
+import { Attachments } from "./attachments.js";
 
 const IME_KEY_CODE = 229; // Safari ends the composition first, and marks the key only with this
 
 export class Composer {
   #box = byId("prompt");
+  #attachments = new Attachments();
 
-  /** `send(text)` tells whether it took the text. */
+  /** `send(text, images)` tells whether it took them. */
   constructor(send, stop) {
     this.#box.value = loadText("draft");
     this.#box.addEventListener("input", () => save("draft", this.#box.value));
@@ -19,7 +21,9 @@ export class Composer {
     });
     byId("composer").addEventListener("submit", (event) => {
       event.preventDefault();
-      if (send(this.#box.value)) this.#setDraft("");
+      if (!send(this.#box.value, this.#attachments.images)) return;
+      this.#setDraft("");
+      this.#attachments.set([]);
     });
     byId("stop").addEventListener("click", stop);
     byId("chat").addEventListener("keydown", (event) => {
@@ -38,8 +42,9 @@ export class Composer {
     this.#box.focus();
   }
 
-  /** Puts a text into the box, ahead of what is already there. */
-  prepend(text) {
+  /** Puts a text and its images into the box, ahead of what is already there. */
+  prepend(text, images) {
+    this.#attachments.set([...images, ...this.#attachments.images]);
     this.#setDraft([text, this.#box.value].filter(Boolean).join("\n\n"));
     this.focus();
   }

@@ -10,9 +10,13 @@ export class ModelPicker {
   #select = byId("model");
   #picked = loadText("model");
   #retry;
+  #models = [];
 
   constructor() {
-    this.#select.addEventListener("change", () => save("model", (this.#picked = this.#select.value)));
+    this.#select.addEventListener("change", () => {
+      save("model", (this.#picked = this.#select.value));
+      this.#offerImages();
+    });
     this.refresh();
   }
 
@@ -23,30 +27,22 @@ export class ModelPicker {
   /** Lists the models, and tries again until that works. */
   async refresh() {
     try {
-      const names = await chatModels();
+      const { data } = await (await call("v1/models")).json();
+      this.#models = data.filter(({ task = "generate" }) => task === "generate");
+      const names = this.#models.map(({ id }) => id);
       this.#select.replaceChildren(...names.map((name) => new Option(name, name)));
       if (names.includes(this.#picked)) this.#select.value = this.#picked;
-      byId("trouble").textContent = "";
+      this.#offerImages();
+      byId("trouble").textContent = names.length ? "" : "This server has no chat model.";
     } catch (error) {
       byId("trouble").textContent = `The models cannot be listed. ${error.message}`;
       clearTimeout(this.#retry);
       this.#retry = setTimeout(() => this.refresh(), RETRY_MS);
     }
   }
-}
 
-async function chatModels() {
-  const { data } = await (await call("v1/models")).json();
-  const embedding = data.length > 1 ? await embeddingModel() : undefined;
-  return data.map(({ id }) => id).filter((id) => id !== embedding);
-}
-
-/** Only the engine's snapshot says which model embeds. The chat must work for a key that may not read it. */
-async function embeddingModel() {
-  try {
-    const { deployments } = await (await call("engine/snapshot")).json();
-    return deployments.find(({ kind }) => kind === "embedder")?.model;
-  } catch {
-    return undefined;
+  #offerImages() {
+    const model = this.#models.find(({ id }) => id === this.value);
+    byId("attach").hidden = !model?.input_modalities?.includes("image");
   }
 }

@@ -2,22 +2,24 @@
 
 import { asCount, asList, asRecord, asText } from "../lib/coerce.js";
 import { Answer } from "./answer.js";
+import { asImages } from "./attachments.js";
 
 export class Turn {
   answers = [];
   chosen = 0; // the index of the answer that is shown and sent
   failure = ""; // why the last regeneration did not replace it
 
-  constructor(prompt) {
+  constructor(prompt, images) {
     this.prompt = prompt;
+    this.images = images; // as `data:` URLs
   }
 
   /** Rebuilds the turns of a conversation from their JSON, and leaves out what is no turn. */
   static restoreAll(saved) {
-    return asList(saved).map(asRecord).flatMap(({ prompt, answers, chosen, failure }) => {
-      const turn = new Turn(asText(prompt, Infinity));
+    return asList(saved).map(asRecord).flatMap(({ prompt, images, answers, chosen, failure }) => {
+      const turn = new Turn(asText(prompt, Infinity), asImages(images));
       turn.answers = asList(answers).map(Answer.restore);
-      if (!turn.prompt || !turn.answers.length) return [];
+      if (!(turn.prompt || turn.images.length) || !turn.answers.length) return [];
       turn.chosen = Math.min(Math.floor(asCount(chosen)), turn.answers.length - 1);
       turn.failure = asText(failure, Infinity);
       if (answers.at(-1)?.streaming) turn.settle();
@@ -62,14 +64,18 @@ export class Turn {
  */
 export function messagesOf(turns) {
   const messages = [];
-  const add = (role, content) => {
-    if (messages.at(-1)?.role === role) messages.at(-1).content += `\n\n${content}`;
-    else messages.push({ role, content });
+  const add = (role, text, images = []) => {
+    const last = messages.at(-1);
+    if (last?.role !== role) messages.push({ role, text, images });
+    else Object.assign(last, { text: `${last.text}\n\n${text}`, images: [...last.images, ...images] });
   };
-  for (const { prompt, shown } of turns.slice(0, -1)) {
-    if (!shown.refused) add("user", prompt);
+  for (const { prompt, images, shown } of turns.slice(0, -1)) {
+    if (!shown.refused) add("user", prompt, images);
     if (shown.hasContent) add("assistant", shown.content);
   }
-  add("user", turns.at(-1).prompt);
-  return messages;
+  add("user", turns.at(-1).prompt, turns.at(-1).images);
+  return messages.map(({ role, text, images }) => {
+    const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+    return { role, content: parts.length ? [...parts, { type: "text", text }] : text };
+  });
 }

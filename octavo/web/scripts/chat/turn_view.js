@@ -3,13 +3,15 @@
 import { button, copyButton, el, setText, withAttributes } from "../lib/dom.js";
 import { joinFacts } from "../lib/format.js";
 import { Markdown } from "../markdown/markdown.js";
+import { thumbnail } from "./attachments.js";
 
 const SILENT =
   "The server has gone silent, and the connection may be frozen. Wait, or stop and try again.";
 
 /** Returns `{node, update}`. `actions` has `answerAgain()`, `edit(turn)` and `changed()`. */
 export function turnView(turn, actions) {
-  const question = el("article", turn.prompt);
+  const images = turn.images.length ? [el("div", ...turn.images.map(thumbnail))] : [];
+  const question = el("article", ...images, turn.prompt);
   const model = el("header.note");
   const thought = el("p");
   const thoughts = el("details.thoughts", el("summary", "Reasoning"), thought);

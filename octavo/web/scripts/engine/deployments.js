@@ -3,7 +3,7 @@
 import { byId, el, withAttributes } from "../lib/dom.js";
 import { whole } from "../lib/format.js";
 
-const REQUEST_PATH = ["ingress", "tokenizer", "prefill", "generator", "decode", "detokenizer"];
+const REQUEST_PATH = ["ingress", "tokenizer", "vision_encoder", "prefill", "generator", "decode", "detokenizer"];
 const MAX_DOTS = 12;
 
 let drawn = null;

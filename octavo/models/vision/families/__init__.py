@@ -1,0 +1,1 @@
+"""One file for each family that takes images. `vision/config.py` lists them."""
