@@ -22,7 +22,8 @@ from tests.support.real_models import SMOLVLM
 
 QUESTION, FOLLOW_UP = "Describe this image.", "Which colours does it have?"
 _CHATS, _TOKENS, _PARITY_TOKENS = 4, 48, 24
-_SIZES = (640, 480), (800, 200), (200, 800), (900, 220)
+_PHOTO = 640, 480  # 13 tiles
+_SIZES = [_PHOTO, *((800 + 20 * n, 200) for n in range(6)), *((150, 700 + n) for n in range(5))]
 Chat = list[dict[str, Any]]
 helpers: Any = images  # the tests' helpers have no types
 
@@ -52,8 +53,8 @@ def answers_by_protocol(url: str, image: Any) -> list[str]:
 def parity() -> None:
     reference, equal = helpers.load_smolvlm(), 0
     with servers.serving([*servers.OCTAVO, SMOLVLM, "--quantization", "none"]) as (url, _):
-        for seed in range(12):
-            image = helpers.draw(seed, _SIZES[seed % len(_SIZES)])
+        for seed, size in enumerate(_SIZES):
+            image = helpers.draw(seed, size)
             messages = [helpers.about(image, text=QUESTION)]
             expected = helpers.greedy_answer(*reference, messages, [image], _PARITY_TOKENS)
             found = answers_by_protocol(url, image)
@@ -64,7 +65,7 @@ def parity() -> None:
 
 def two_turns(answer: Callable[[list[Chat], list[Any]], list[str]], seed: int) -> list[float]:
     """Returns the seconds that all chats take over a new image, and then over a follow-up."""
-    drawn = [helpers.draw(seed + index, _SIZES[0]) for index in range(_CHATS)]
+    drawn = [helpers.draw(seed + index, _PHOTO) for index in range(_CHATS)]
     chats, seconds = [[helpers.about(image, text=QUESTION)] for image in drawn], []
     for _ in range(2):
         start = time.perf_counter()
@@ -105,7 +106,7 @@ def speed() -> None:
         ask([helpers.about(helpers.draw(0, (800, 100)))])
         seconds["octavo"] = two_turns(lambda chats, _: list(pool.map(ask, chats)), 100)
         with servers.stream_beside(url) as longest_gap:
-            ask([helpers.about(helpers.draw(1, _SIZES[0]))])
+            ask([helpers.about(helpers.draw(1, _PHOTO))])
             print(f"A stream's longest gap beside a new image: {longest_gap():.0f} ms")
         huge, start = [helpers.about(helpers.huge_png(50_000))], time.perf_counter()
         try:

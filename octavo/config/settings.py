@@ -370,7 +370,7 @@ class Settings(BaseModel):
     @property
     def pooling(self) -> dict[str, PoolingPlan]:
         """The embedding model and the reranker, where there is one, by task."""
-        plans = {}
+        plans: dict[str, PoolingPlan] = {}
         for task, model, replicas, share in [
             ("embed", self.embedding_model, self.embedding_replicas, self.embedding_gpu_fraction),
             ("rerank", self.rerank_model, self.rerank_replicas, self.rerank_gpu_fraction),

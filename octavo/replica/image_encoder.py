@@ -47,7 +47,7 @@ class ImageEncoder:
         self._prepared = LRUCache[_Key, PreparedImage](_PIXEL_BYTES, lambda image: image.size)
         self._embedded = LRUCache[_Key, ImageEmbeddings](_EMBEDDING_BYTES, lambda e: len(e.vectors))
         self._readers = ThreadPoolExecutor(_READERS)
-        self._runner = ThreadPoolExecutor(1, initializer=_run_in_background, initargs=[threads])
+        self._runner = ThreadPoolExecutor(1, initializer=_run_in_background, initargs=(threads,))
         self._turn = asyncio.Lock()
         self.waiting = 0  # images that wait for the tower or are in it
         self.asked = 0  # calls of `layout` so far

@@ -179,7 +179,7 @@ def _generation_endpoint(registry: ModelRegistry, writers: Writers) -> Endpoint:
 
 def _rerank_endpoint(registry: ModelRegistry, schema: type[RerankBody | ScoreBody]) -> Endpoint:
     def read(value: dict[str, Any]) -> RerankBody | ScoreBody:
-        return validate(schema, value)  # type: ignore[return-value]
+        return validate(schema, value)
 
     async def endpoint(request: Request) -> Response:
         """Scores how well each document answers a query, with the reranker."""

@@ -14,7 +14,13 @@ from octavo.errors import InternalError, StartupError, one_line
 from octavo.models.vision.config import VISION_FAMILIES, VisionConfig
 from octavo.models.vision.decoding import decode_image
 from octavo.models.vision.family import Pixels
-from octavo.models.vision.types import ImageEmbeddings, ImageJob, ImageLayout, invalid_image
+from octavo.models.vision.types import (
+    ImageEmbeddings,
+    ImageJob,
+    ImageLayout,
+    VectorType,
+    invalid_image,
+)
 
 _UNUSED_MODULES = "audio_tower", "embed_audio"
 _UNUSED_INPUTS = "pixel_attention_mask"  # it marks padding, and one image alone has none
@@ -75,7 +81,7 @@ class VisionTower:
         # own way, cannot make an answer depend on what the prefix cache holds.
         hashed = hashlib.sha256(image.content_hash + repr(image.layout).encode())
         hashed.update(data)
-        dtype = "float32" if self._dtype == torch.float32 else "bfloat16"
+        dtype: VectorType = "float32" if self._dtype == torch.float32 else "bfloat16"
         return ImageEmbeddings(data, dtype, hashed.digest())
 
     def _load(self, config: VisionConfig) -> Any:
