@@ -8,6 +8,7 @@ from typing import Any
 import ray
 from ray import serve
 
+from deployments.actors import model_versions
 from deployments.actors.routing_table import ACTOR_NAME, RoutingTableActor
 from deployments.autoscaling import autoscaling_config, by_reported_load
 from deployments.detokenizer import Detokenizer
@@ -15,7 +16,7 @@ from deployments.embedder import Embedder
 from deployments.generator import Generator
 from deployments.ingress import ChatDeployments, Ingress
 from deployments.key_policy import needed_variables
-from deployments.ray_compat import USES_HAPROXY, serve_logger
+from deployments.ray_compat import ON_HEAD_NODE, USES_HAPROXY, serve_logger
 from deployments.replica_pool import PoolHandle
 from deployments.request_router import SelectorRouter
 from deployments.tokenizer import Tokenizer
@@ -218,6 +219,13 @@ def assemble(
         pools = generator_pools(own, model)
         chat.append(ChatDeployments(model, own, text_stages[0], text_stages[1], pools, encoder))
     options = _routing_table_options([each.pools[-1] for each in chat], on_front_node)
+    if any(own.update_folders for own in per_model):
+        versions = {
+            "name": model_versions.ACTOR_NAME,
+            "actor_class": model_versions.ModelVersionsActor,
+        }
+        on_head = {"actor_options": {"num_cpus": 0, "resources": ON_HEAD_NODE}}
+        options.setdefault("deployment_actors", []).append(versions | on_head)
     if not any(own.max_surge_percent for own in per_model or [settings]):
         # An old ingress that stayed up would take requests for generators that are gone.
         options |= {"max_surge_percent": 0, "rolling_update_percentage": 1.0}

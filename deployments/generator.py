@@ -11,7 +11,7 @@ import functools
 import os
 from collections.abc import AsyncGenerator
 from pathlib import Path
-from typing import Any, NoReturn, cast
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from ray import serve
 
@@ -22,6 +22,7 @@ from deployments.ray_compat import serve_logger
 from deployments.replica_pool import PoolHandle, ReplicaPool
 from deployments.rpc_replica import RpcReplica
 from octavo import machine
+from octavo.config.model_version import ModelVersion
 from octavo.config.settings import Settings
 from octavo.engine.config import EngineConfig
 from octavo.engine.types import Ack, EngineStats, Output, Request, RuntimeInfo
@@ -31,6 +32,9 @@ from octavo.replica.startup import start_engine
 from octavo.routing.load_tracker import load_report
 from octavo.rpc.codec import from_differences
 from octavo.tokenizer.vocabulary import GrammarVocabulary
+
+if TYPE_CHECKING:
+    from octavo.replica.model_updater import ModelUpdater
 
 
 class Generator(RpcReplica):
@@ -62,7 +66,7 @@ class Generator(RpcReplica):
             ranks, self._workers = start_workers(config, _exit)
             return ranks
 
-        engine, self._fingerprint = start_engine(config, settings, progress, start_ranks)
+        engine, identity = start_engine(config, settings, progress, start_ranks)
         machine.prepare_threads()
         # Imported here, because the process that builds the graph has no use for torch.
         from octavo.replica.engine_replica import EngineReplica
@@ -74,10 +78,6 @@ class Generator(RpcReplica):
             self._runtime.speculation == "mtp",
             self._runtime.window_blocks > 0,
         )
-        kv_format = {"kv_format": f"{self._fingerprint}/{layout}"}
-        # What this replica serves. A call may require any of these entries.
-        self.metadata = {"name": settings.name, "vocabulary": vocabulary} | kv_format
-        self.metadata["fingerprint"] = self._fingerprint
         self._autoscaling_metrics = AutoscalingMetrics(
             engine.runtime, target_requests, engine.scheduler.limits.max_tokens
         )
@@ -85,16 +85,28 @@ class Generator(RpcReplica):
         self._batch_wait = settings.batch_wait_ms / 1e3
         self._admit = cast(Any, self.admit)  # its type lacks the setters
         self._admit.set_max_batch_size(settings.max_batch_size)
+        prefill_pool = prefill and ReplicaPool(prefill)
+
+        async def call_prefill(request: Request) -> Output | RequestError:
+            assert prefill_pool
+            return await prefill_pool.prefill(kv_format, self._updater.version, request)
+
         self._replica = EngineReplica(
             engine,
+            config,
             settings,
             functools.partial(GrammarVocabulary, source.folder(), source.trust_remote_code),
             serve.get_replica_context().replica_id.unique_id,
-            self._fingerprint,
+            identity,
             admit=self._enqueue,
             on_death=lambda: _exit("the engine's thread died"),
-            prefill=functools.partial(ReplicaPool(prefill).prefill, kv_format) if prefill else None,
+            prefill=call_prefill if prefill else None,
         )
+        self._updater: ModelUpdater = self._replica.updater
+        kv_format = {"kv_format": f"{self._updater.start_fingerprint}/{layout}"}
+        # What this replica serves. A call may require any of these entries.
+        self.metadata = {"name": settings.name, "vocabulary": vocabulary} | kv_format
+        self.metadata["fingerprint"] = self._updater.start_fingerprint
         self.rpc.streaming(GENERATE, self._generate)
         self.rpc.unary(ABORT, self._abort)
 
@@ -106,8 +118,8 @@ class Generator(RpcReplica):
     async def _generate(self, submission: Submission) -> AsyncGenerator[Ack | list[Output], None]:
         """Admits requests and yields an ack, then outputs if this call is the output stream."""
         requests = from_differences(Request, submission.requests)
-        if not submission.required.items() <= self.metadata.items():
-            yield Ack(requests[0].id, self._fingerprint, _wrong_model_error())
+        if refusal := await self._get_ready(submission.required, submission.version):
+            yield Ack(requests[0].id, refusal)
             return
         messages = self._replica.output_streams.generate(submission.ingress, requests)
         async with contextlib.aclosing(messages):
@@ -118,23 +130,50 @@ class Generator(RpcReplica):
         self._replica.intake.abort(ids)
 
     async def prefill(
-        self, caller: str, required: dict[str, str], request: Request, selector: None = None
+        self,
+        caller: str,
+        required: dict[str, str],
+        version: ModelVersion,
+        request: Request,
+        selector: None = None,
     ) -> Output | RequestError:
         """Computes a prompt's KV blocks for a decode replica, and returns them in the output."""
-        if not required.items() <= self.metadata.items():
-            return _wrong_model_error()
+        if refusal := await self._get_ready(required, version):
+            return refusal
         self._prefills.update([caller])
         try:
-            return await self._replica.unary_requests.run(request, self._enqueue)
+            return await self._replica.unary_requests.run(request, self._replica.admit)
         finally:
             self._prefills -= collections.Counter([caller])
+
+    async def stage(
+        self, folder: str, adapter: str | None, selector: None = None
+    ) -> str | RequestError:
+        """Loads and checks new weights or an adapter, and returns their hash."""
+        try:
+            return await self._updater.stage(folder, adapter)
+        except RequestError as error:
+            return error
+
+    async def discard_staged(self, selector: None = None) -> None:
+        await self._updater.discard_staged()
+
+    async def follow(
+        self, version: ModelVersion, adapter: str | None, selector: None = None
+    ) -> str | RequestError:
+        """Moves to a version, and returns the fingerprint of the base model or of an adapter."""
+        return await self._get_ready({}, version) or self._updater.identity.fingerprint(adapter)
+
+    async def reset_prefix_cache(self, selector: None = None) -> None:
+        await self._updater.reset_prefix_cache()
 
     async def probe(self, selector: None = None) -> str | None:
         """Generates a token, for `/health_generate`. Returns None, or why it could not."""
         return await self._replica.unary_requests.probe()
 
     async def describe(self, selector: None = None) -> tuple[RuntimeInfo, EngineStats]:
-        return self._runtime, self._replica.loop.stats()
+        adapters = tuple(self._updater.version.adapters)
+        return dataclasses.replace(self._runtime, adapters=adapters), self._replica.loop.stats()
 
     async def observe(self, query: EventQuery, selector: None = None) -> EventReport:
         """Returns the engine's recent events, for `/engine/events` and `/engine/snapshot`."""
@@ -158,16 +197,20 @@ class Generator(RpcReplica):
             _exit(fault)
         await asyncio.gather(*(worker.ping.remote() for worker in self._workers))
 
+    async def _get_ready(
+        self, required: dict[str, str], version: ModelVersion | None
+    ) -> RequestError | None:
+        """Catches up with a caller's version. Returns why this replica cannot serve it, if so."""
+        if not required.items() <= self.metadata.items():
+            message = "The model is being replaced, and no generator for this request is up."
+            return UnavailableError(message, code="replica_lost")
+        return await self._updater.follow(version) if version else None
+
     async def _enqueue(self, requests: list[Request]) -> RequestError | None:
         """Admits one call's requests through `serve.batch`, with no wait if the engine is idle."""
         self._admit.set_batch_wait_timeout_s(0 if self._replica.loop.idle else self._batch_wait)
         refusal: RequestError | None = await self._admit(requests)
         return refusal
-
-
-def _wrong_model_error() -> RequestError:
-    message = "The model is being replaced, and no generator for this request is up."
-    return UnavailableError(message, code="replica_lost")
 
 
 def _write_progress(file: Path, done: int, total: int) -> None:

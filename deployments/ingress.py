@@ -11,6 +11,7 @@ from starlette.types import ASGIApp
 from deployments.actors.metrics_aggregator import MetricsAggregatorClient
 from deployments.handles.replicas import ServeReplicas
 from deployments.handles.stages import EmbedderHandles, StageHandles
+from deployments.handles.updates import GeneratorHandles
 from deployments.key_policy import load_keys
 from deployments.proxy.back_pressure import BackPressure
 from deployments.replica_pool import PoolHandle, ReplicaPool
@@ -25,10 +26,11 @@ from octavo.frontend.images import ImagePipeline
 from octavo.frontend.model_registry import ChatEntry, Entry, ModelRegistry, pooling_entry
 from octavo.frontend.pipeline import Pipeline
 from octavo.frontend.pooling import STAGES
+from octavo.frontend.updates import Updates
 from octavo.observability.event_log import EventQuery, EventReport
 from octavo.tasks import detach
 
-_CANCEL_SECONDS, _FLUSH_SECONDS = 5, 2
+_BROADCAST_SECONDS, _FLUSH_SECONDS = 5, 2
 
 
 class ChatDeployments(NamedTuple):
@@ -61,12 +63,16 @@ class Ingress(RpcReplica):
         entries: list[Entry] = []
         pools: list[tuple[str, ReplicaPool]] = []
         kinds: dict[str, tuple[str, str]] = {}
+        self._generators: list[GeneratorHandles] = []
         for model, own, tokenizer, detokenizer, own_pools, vision_encoder in chat_models:
             stages = tokenizer, detokenizer, own_pools, vision_encoder
-            handles = StageHandles(model, len(chat_models) == 1, *stages)
+            handles = StageHandles(model, own, self._refresh_all, len(chat_models) == 1, *stages)
+            await handles.generators.start()
+            self._generators.append(handles.generators)
             fetch = functools.partial(fetch_image, own.allowed_media_domains)
             pipeline = Pipeline(handles, model, own, ImagePipeline(own, handles.vision, fetch))
-            entries.append(ChatEntry(model, own, pipeline, handles.health))
+            updates = Updates(handles.generators, model, own)
+            entries.append(ChatEntry(model, own, pipeline, handles.health, updates))
             pools += [(model.name, pool) for pool in handles.pools]
             if vision_encoder:
                 kinds[vision_encoder.deployment_name] = "vision_encoder", model.name
@@ -101,6 +107,11 @@ class Ingress(RpcReplica):
         """Aborts a request if this replica has it, and returns whether it did."""
         return self._server.registry.cancel(name, tenant)
 
+    async def refresh(self) -> None:
+        """Reads the models' versions, which another ingress has changed."""
+        for generators in self._generators:
+            await generators.refresh()
+
     async def observe(self, query: EventQuery) -> EventReport:
         """Returns this replica's recent request events, for another ingress's event hub."""
         return self._server.stat_logger.event_log.read(query.cursors or {})
@@ -110,8 +121,11 @@ class Ingress(RpcReplica):
             with contextlib.suppress(TimeoutError):  # the collector may be down
                 await asyncio.wait_for(asyncio.to_thread(tracer.flush), _FLUSH_SECONDS)
 
+    async def _refresh_all(self) -> None:
+        await self._replicas.broadcast(_BROADCAST_SECONDS, "refresh")
+
     async def _cancel_anywhere(self, name: str, tenant: str | None) -> bool:
         """Aborts a request at whichever ingress replica has it."""
         found_here = await self.cancel(name, tenant)  # no broadcast reaches a draining replica
-        answers = await detach(self._replicas.broadcast(_CANCEL_SECONDS, "cancel", name, tenant))
+        answers = await detach(self._replicas.broadcast(_BROADCAST_SECONDS, "cancel", name, tenant))
         return found_here or True in (answers or ())

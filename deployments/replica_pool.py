@@ -20,6 +20,7 @@ from deployments.handles.call import call_handle
 from deployments.handles.methods import ABORT, GENERATE, Submission
 from deployments.ray_compat import caller_is_cancelled, with_transport
 from deployments.replica_set import ReplicaSet
+from octavo.config.model_version import ModelVersion
 from octavo.config.settings import PoolPlan
 from octavo.engine.types import Ack, Output, Request
 from octavo.errors import OverloadedError, RequestError, UnavailableError, one_line
@@ -87,7 +88,7 @@ class ReplicaPool:
         return self.replicas.running()
 
     async def generate(
-        self, required: dict[str, str], requests: list[Request]
+        self, required: dict[str, str], requests: list[Request], version: ModelVersion | None = None
     ) -> AsyncGenerator[Ack | list[Output], None]:
         """Sends requests to one replica that has the `required` metadata, however long none runs.
 
@@ -95,10 +96,10 @@ class ReplicaPool:
         """
         unadmitted, replica, call = [request.id for request in requests], None, None
         try:
-            replica, client = await self._reach(
-                requests, required | {"fingerprint": requests[0].fingerprint}
-            )
-            call = client.open(GENERATE, Submission(self._caller, required, differences(requests)))
+            started_as = (requests[0].fingerprint or "").partition("/")[0]
+            replica, client = await self._reach(requests, required | {"fingerprint": started_as})
+            submission = Submission(self._caller, required, differences(requests), version)
+            call = client.open(GENERATE, submission)
             async for message in call:
                 if not isinstance(message, Ack):
                     self.requests.update(message, replica)
@@ -106,6 +107,8 @@ class ReplicaPool:
                     continue
                 if message.refusal:
                     self.requests.remove(unadmitted)
+                if version and isinstance(message.refusal, UnavailableError):
+                    self.open_circuit(replica)  # it may be unable to load that version
                 unadmitted = []
                 yield replace(message, replica=replica)
         except ConnectionError:
@@ -116,7 +119,9 @@ class ReplicaPool:
             if call:
                 call.close()
 
-    async def prefill(self, required: dict[str, str], request: Request) -> Output | RequestError:
+    async def prefill(
+        self, required: dict[str, str], version: ModelVersion, request: Request
+    ) -> Output | RequestError:
         """Has a replica compute a prompt's KV blocks.
 
         A refusal is returned as a `RequestError`. If the replica is lost, this raises.
@@ -128,7 +133,7 @@ class ReplicaPool:
             if not (selector.routed or self.running()):
                 raise OverloadedError("no prefill replica is up")
 
-        response = self._prefill.remote(self._caller, required, request, selector=selector)
+        response = self._prefill.remote(self._caller, required, version, request, selector=selector)
         try:
             result: Output | RequestError = await _wait(response, _PREFILL_CHECK_SECONDS, check)
         except RequestError as error:

@@ -36,6 +36,10 @@ class RequestError(Exception):
         return self.message
 
 
+class ForbiddenError(RequestError):
+    """The caller may not do this, or not with these files."""
+
+
 class NotFoundError(RequestError):
     """The request names a model that is not served."""
 

@@ -31,8 +31,3 @@ def _of_file(path: Path) -> str:
     with path.open("rb", buffering=0) as file:
         hashlib.file_digest(file, lambda: hashed)
     return str(hashed.hexdigest())
-
-
-def system_fingerprint(front_end: str, generator: str) -> str:
-    """Joins the front end's hash and the generator's into the value that responses carry."""
-    return f"fp_{digest(front_end, generator)[:12]}"

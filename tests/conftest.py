@@ -55,7 +55,8 @@ def pytest_collection_modifyitems(items):
     beside = ["kernels/gpu/test_compile", "engine/test_batch_invariance", "kernels/gpu/test_engine"]
     beside += ["models/backends/test_transformers", "models/test_decoder", "api/test_fuzz"]
     live = ["deployments/test_octavo_serve", "deployments/test_serve_config", "test_install"]
-    names = ["deployments/test_cluster", *beside, *live, "deployments/test_signals"]
+    names = ["deployments/test_cluster", *beside, *live, "deployments/test_vision_encoder"]
+    names += ["deployments/test_updates", "library/test_predictor", "deployments/test_signals"]
     names += ["deployments/test_bad_starts"]
     places = {ROOT / f"tests/{name}.py": place for place, name in enumerate(names)}
     items.sort(key=lambda item: places.get(item.path, len(places)))

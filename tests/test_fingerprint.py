@@ -8,14 +8,15 @@ import safetensors.torch
 
 from octavo.config.served_model import resolve
 from octavo.config.settings import Settings
-from octavo.engine.startup.build import fingerprint_of, load_engine
+from octavo.engine.startup.build import load_engine
+from octavo.replica.identity import identify
 from tests.support.engines import edit_config
 
 
 def fingerprint(folder, **given):
     settings = Settings(model=str(folder), **{"num_blocks": 8} | given)
     config = settings.engine_config()
-    return resolve(settings).fingerprint, fingerprint_of(config, load_engine(config))
+    return resolve(settings).fingerprint, identify(config, load_engine(config)).fingerprint()
 
 
 @pytest.fixture

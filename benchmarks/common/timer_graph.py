@@ -96,12 +96,10 @@ class TimerGenerator(Generator):
     ) -> None:
         RpcReplica.__init__(self)
         self.metadata = {"name": settings.name, "vocabulary": vocabulary, "fingerprint": "timer"}
-        self._fingerprint, self._admit, self._batch_wait = "timer", self.admit, 0
+        self._admit, self._batch_wait = self.admit, 0
         self._prefills = collections.Counter()
         timer = _Timer(lambda outputs: streams.deliver(outputs), settings.stream_interval_ms / 1e3)
-        streams = OutputStreams(
-            lambda each: asyncio.sleep(0, each), self._enqueue, timer.abort, "timer"
-        )
+        streams = OutputStreams(lambda each: asyncio.sleep(0, each), self._enqueue, timer.abort)
         idle = types.SimpleNamespace(idle=True, fault=lambda: None)
         parts: Any = types.SimpleNamespace(output_streams=streams, intake=timer, loop=idle)
         self._replica, self._workers = parts, []

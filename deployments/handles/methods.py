@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from octavo.config.model_version import ModelVersion
 from octavo.engine.types import Ack, Output
 from octavo.models.vision.types import ImageEmbeddings, ImageJob, ImageLayout
 from octavo.rpc.codec import Differences, Method
@@ -14,6 +15,7 @@ class Submission(NamedTuple):
     ingress: str
     required: dict[str, str]  # what the generator's metadata must hold
     requests: Differences  # of `Request`s
+    version: ModelVersion | None = None  # once the model has changed at run time
 
 
 _ACK_OR_OUTPUTS: Any = Ack | list[Output]

@@ -10,10 +10,12 @@ from ray.serve.exceptions import DeploymentUnavailableError
 from deployments.handles.call import call_handle
 from deployments.handles.health import HealthProbe
 from deployments.handles.methods import DECODE, EMBED_IMAGE, ENCODE, LAY_OUT_IMAGE
+from deployments.handles.updates import GeneratorHandles
 from deployments.ray_compat import with_transport
 from deployments.replica_pool import PoolHandle, ReplicaPool
 from deployments.replica_set import ReplicaSet
 from octavo.config.served_model import PoolingConfig, ServedModel
+from octavo.config.settings import Settings
 from octavo.engine.types import Ack, Output, Request
 from octavo.errors import RequestError
 from octavo.frontend import images, pooling
@@ -44,6 +46,8 @@ class StageHandles:
     def __init__(
         self,
         model: ServedModel,
+        settings: Settings,
+        tell_ingresses: Callable[[], Awaitable[object]],
         is_only_model: bool,
         tokenizer: Any,
         detokenizer: Any,
@@ -52,6 +56,7 @@ class StageHandles:
     ) -> None:
         """The last of `pools` takes the requests. Any before it is its prefill pool."""
         self._model, self.pools = model, list(map(ReplicaPool, pools))
+        self.generators = GeneratorHandles(settings, self.pools, tell_ingresses)
         # During a redeploy a pool may hold another model, so each call says what it requires.
         self._required = {"vocabulary": model.vocabulary}
         if not is_only_model:  # a lone model answers to any name
@@ -79,7 +84,10 @@ class StageHandles:
     def generate(self, requests: list[Request]) -> AsyncGenerator[Ack | list[Output], None]:
         if len(self.pools) > 1 and not any(pool.running() for pool in self.pools):
             self._prefill_waker.start()
-        return self.pools[-1].generate(self._required, requests)
+        version = self.generators.version
+        return self.pools[-1].generate(
+            self._required, requests, version if version.revision else None
+        )
 
     def abort(self, ids: list[str]) -> None:
         self.pools[-1].abort(ids)

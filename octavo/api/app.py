@@ -11,6 +11,7 @@ from octavo.api.middleware.auth import AuthenticationMiddleware
 from octavo.api.middleware.body_limit import BodyLimitMiddleware
 from octavo.api.middleware.drain import Drain
 from octavo.api.middleware.request_logging import RequestLoggingMiddleware
+from octavo.api.routes.admin import add_admin_routes
 from octavo.api.routes.inference import MODEL_PATHS, CancelAnywhere, add_inference_routes
 from octavo.api.routes.observability import add_observability_routes
 from octavo.api.routes.status import add_status_routes
@@ -53,6 +54,7 @@ class ApiServer:
         app = FastAPI(title="octavo", version=octavo.__version__, docs_url=None, redoc_url=None)
         self.app = app
         add_inference_routes(app, registry, cancel_anywhere)
+        add_admin_routes(app, registry)
         add_status_routes(app, registry, self.drain)
         add_observability_routes(app, registry, self.stat_logger, hub, keys)
         app.exception_handler(RequestError)(_on_request_error)

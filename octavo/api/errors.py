@@ -12,6 +12,7 @@ from octavo.models.vision.types import INVALID_IMAGE
 from octavo.tokenizer.types import Json
 
 _STATUSES = {
+    errors.ForbiddenError: 403,
     errors.NotFoundError: 404,
     errors.TooLargeError: 413,
     errors.OverloadedError: 429,

@@ -1,5 +1,6 @@
 """The HTTP client that `octavo chat`, `octavo batch` and `octavo bench` share."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,7 @@ class Server:
 
     address: str
     key: str | None = field(default=None, repr=False)
+    socket: str | None = None  # a Unix socket to connect to, whatever the address
 
     def url(self, path: str) -> str:
         """Returns the URL of a path. The address may lack its scheme, and may end in `/v1`."""
@@ -23,9 +25,12 @@ class Server:
     def session(self, reuse: bool = True) -> aiohttp.ClientSession:
         """Returns a session with no limit on connections. `reuse` keeps idle ones for a moment."""
         idle: Any = {"keepalive_timeout": 2} if reuse else {"force_close": True}
+        connect: Any = aiohttp.TCPConnector
+        if self.socket:
+            connect = functools.partial(aiohttp.UnixConnector, self.socket)
         return aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {self.key}"} if self.key else None,
-            connector=aiohttp.TCPConnector(limit=0, **idle),
+            connector=connect(limit=0, **idle),
             timeout=aiohttp.ClientTimeout(sock_connect=30),
             read_bufsize=1 << 20,
         )

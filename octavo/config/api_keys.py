@@ -42,6 +42,7 @@ class Caller:
 
     tenant: str  # a hash of the key
     is_admin: bool  # whether it may watch and abort others' requests, and use any priority
+    may_update: bool = False  # whether it may change weights and adapters
 
     @property
     def only_tenant(self) -> str | None:
@@ -136,7 +137,7 @@ class KeyStore:
         is_only_key = len(users) == 1 and self._only_key == {*self._users.keys}
         self._only_key = self._only_key if is_only_key else set()
         self._callers = {
-            digest: Caller(digest[:32], is_only_key or digest in admins)
+            digest: Caller(digest[:32], is_only_key or digest in admins, digest not in users)
             for digest in users | admins
         }
         self._read_at = time.monotonic()

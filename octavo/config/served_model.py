@@ -46,6 +46,10 @@ class ServedModel:
         """Tells this model's vision encoders from any other's."""
         return fingerprint.digest(self.vision)
 
+    def system_fingerprint(self, generator: str) -> str:
+        """Joins this hash and a generator's into the value that responses carry."""
+        return f"fp_{fingerprint.digest(self.fingerprint, generator)[:12]}"
+
     def engine_config(self, settings: Settings, **resolved: object) -> EngineConfig:
         """Returns the config of an engine for this model. `resolved` overrides any field."""
         sources = {"source": self.source, "lora_modules": self.adapters, "draft_model": self.draft}

@@ -18,6 +18,7 @@ from octavo.config.generation_defaults import GenerationDefaults
 from octavo.config.raw_settings import fallback_variables, normalize_keys
 from octavo.config.types import Count, Milliseconds, Name, ReplicaRange, Replicas, Seconds
 from octavo.engine.config import EngineConfig
+from octavo.engine.sampling_params import LogprobsMode
 from octavo.errors import StartupError
 from octavo.models.loader.source import DEFAULT_MODEL, ModelSource
 from octavo.routing.policies import STATEFUL_POLICIES, PolicyName
@@ -101,6 +102,11 @@ class Settings(BaseModel):
     lora_modules: types.AdapterPaths = Field(default={})
     """LoRA adapters in PEFT's format, as `NAME=PATH,NAME=PATH` or a mapping. A path is a folder
     or a hub id. A request selects an adapter by giving its name as `model`."""
+    max_loras: int = Field(default=0, ge=0, le=255)
+    """The most adapters at once, if some are to be loaded at run time. Every layer then has room
+    for them, which slows all requests a little."""
+    max_lora_rank: Count = Field(default=16, le=512)
+    """The highest rank of an adapter that is loaded at run time."""
     embedding_model: Name | None = None
     """A sentence-transformers model to serve at `/v1/embeddings`."""
     embedding_replicas: Replicas | None = None
@@ -144,6 +150,10 @@ class Settings(BaseModel):
     """An upper limit on every request's `max_tokens`."""
     seed: int | None = None
     """The random seed for requests that have no `seed` of their own."""
+    logprobs_mode: LogprobsMode = "before_temperature"
+    """Which scores the `logprobs` of sampled tokens report, for requests that do not say. The
+    default is after penalties and masks. `raw` is before those, and `processed` is after the
+    temperature, top-k and top-p too."""
 
     # ---- Access control
 
@@ -151,6 +161,9 @@ class Settings(BaseModel):
     """A file with one API key on each line. It must exist on every node that runs an ingress."""
     admin_key_file: Name | None = None
     """A file of admin keys, which may also watch and abort the requests of other keys."""
+    update_folders: types.Folders = ()
+    """The folders from which an admin key may load new weights and adapters at run time. They must
+    have the same files on every node that runs a generator."""
     allow_unauthenticated: bool = False
     """Allow a server with no API key to listen on an address other than loopback."""
     allowed_hosts: types.Hosts = ()
@@ -298,8 +311,9 @@ class Settings(BaseModel):
             raise ValueError("enable_auto_tool_choice cannot be off; send tool_choice none")
         if self.ingress_replicas and not self.ingress_replicas.min:
             raise ValueError("ingress_replicas must be at least 1")
-        if self.lora_modules and not self.enable_lora:
-            raise ValueError("lora_modules is given, but enable_lora is off")
+        if (self.lora_modules or self.max_loras) and not self.enable_lora:
+            given = "lora_modules" if self.lora_modules else "max_loras"
+            raise ValueError(f"{given} is given, but enable_lora is off")
         if self.models and self.lora_modules:
             raise ValueError(
                 "lora_modules belongs in the entry of models that the adapters are for"

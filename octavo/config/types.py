@@ -6,6 +6,7 @@ pydantic then validates.
 
 import json
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, PlainValidator
@@ -77,6 +78,15 @@ def _media_host_list(value: object) -> list[str]:
     if "*" in (names := _host_list(value)):
         raise ValueError("* would let any client make the server call any address: list the hosts")
     return names
+
+
+def _folder_list(value: object) -> list[str]:
+    """Reads folders from a list, or from text with commas, and makes their paths absolute."""
+    if isinstance(value, str):
+        value = json.loads(value) if value.startswith("[") else value.split(",")
+    if not all(isinstance(each, str) and each.strip() for each in _as_list(value)):
+        raise ValueError("a list of folders is needed")
+    return [str(Path(str(each).strip()).expanduser().absolute()) for each in _as_list(value)]
 
 
 def _not_bool(value: object) -> object:
@@ -159,6 +169,7 @@ JsonObject = Annotated[dict[str, Any], FROM_JSON]
 Counts = Annotated[tuple[Count, ...], BeforeValidator(_number_list)]
 Hosts = Annotated[tuple[str, ...], BeforeValidator(_host_list)]
 MediaHosts = Annotated[tuple[str, ...], BeforeValidator(_media_host_list)]
+Folders = Annotated[tuple[str, ...], BeforeValidator(_folder_list)]
 Origins = Annotated[tuple[str, ...], BeforeValidator(_origin_list)]
 ModelEntries = Annotated[tuple[dict[str, Any], ...], BeforeValidator(_model_entries)]
 AdapterPaths = Annotated[dict[Name, Name], BeforeValidator(_adapter_paths)]

@@ -82,6 +82,13 @@ class BlockPool:
             self._uncache(block)
             self._empty.append(block)
 
+    def uncache_all(self) -> None:
+        """Forgets every cached block. A sequence that uses one keeps it."""
+        self._empty += self._evictable
+        self._evictable.clear()
+        for block in list(self._hash_of):
+            self._uncache(block)
+
     def release(self, blocks: Sequence[int], evict_first: bool = False) -> None:
         """Drops a sequence's reference to each of its blocks.
 

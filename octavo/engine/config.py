@@ -23,6 +23,8 @@ class EngineConfig:
     backend: str = "auto"
     node_cache_gib: float = 0
     lora_modules: Mapping[str, ModelSource] = field(default_factory=dict)
+    max_loras: int = 0
+    max_lora_rank: int = 16
     device: str = "cpu"
     dtype: str = "auto"
     quantization: str = "fp8"
@@ -57,7 +59,7 @@ class EngineConfig:
         config = replace(
             self, source=self.draft_model, draft_model=None, enable_embedding_spans=False
         )
-        return replace(config, hf_overrides={}, lora_modules={}, max_model_len=None)
+        return replace(config, hf_overrides={}, lora_modules={}, max_loras=0, max_model_len=None)
 
     def context_length(self, positions: int) -> int:
         """Returns the `max_model_len` to serve, for a model that has so many positions."""

@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import torch
 
+from octavo.engine.live_weights import LiveWeights
 from octavo.engine.runner.model_runner import ModelRunner
 from octavo.engine.runner.own_cache_runner import OwnCacheRunner
 from octavo.engine.sample.logits_processors import apply_logits_processors, needs_last_token
@@ -45,7 +46,7 @@ class _PendingStep(NamedTuple):
 class Engine:
     """Generates tokens for many requests at once: `add` them, then call `step` while it is `busy`.
 
-    Not thread-safe. Only `check` may be called from a second thread.
+    Not thread-safe. Only `check` and `adapters_in_use` may be called from a second thread.
     """
 
     def __init__(
@@ -55,8 +56,10 @@ class Engine:
         runtime: RuntimeInfo,
         overlap: bool = False,
         speculator: Speculator | None = None,
+        weights: LiveWeights | None = None,
     ) -> None:
         self.runner, self.scheduler, self.runtime = runner, scheduler, runtime
+        self.weights = weights  # of a native model
         self.context_length = scheduler.limits.context_length
         # One more than the KV pool holds, since the last token is sampled but never cached.
         self._max_length = min(self.context_length, runtime.num_blocks * runtime.block_size + 1)
@@ -72,12 +75,17 @@ class Engine:
         """Whether any request is unfinished."""
         return bool(self._sequences)
 
+    def adapters_in_use(self) -> set[str | None]:
+        """Returns the adapters of the unfinished requests."""
+        return {sequence.adapter for sequence in list(self._sequences.values())}
+
     def check(self, request: Request) -> None:
         """Raises a `RequestError` if this engine could never run the request."""
         prompt, vocab_size = request.prompt, self.runner.logits.width
         if not prompt:
             raise RequestError("the prompt has no tokens", "prompt")
-        if request.adapter is not None and request.adapter not in self.runtime.adapters:
+        adapters = self.weights.adapters.slots if self.weights else []
+        if request.adapter is not None and request.adapter not in adapters:
             message = f"No generator with the adapter {request.adapter!r} is up."
             raise UnavailableError(message, code="replica_lost")
         for field, ids in [
@@ -199,8 +207,9 @@ class Engine:
     def _sample(self, chunks: list[Chunk], rows: list[SampleRow]) -> _PendingStep:
         """Queues the logits processors, the sampler and the logprobs on the device."""
         logits = self.runner.logits
-        apply_logits_processors(logits, rows, after_logprobs=False)
         logprobs = StepLogprobs(logits, chunks, rows)
+        apply_logits_processors(logits, rows, after_logprobs=False)
+        logprobs.before_temperature()
         apply_logits_processors(logits, rows, after_logprobs=True)
         tokens = self.runner.sample(rows)
         logprobs.gather(self.runner.sampled_ids)

@@ -91,6 +91,12 @@ class PrefixCache:
         for index, block_hash in self.filled_by(sequence, count).items():
             self._pool.cache(sequence.blocks[index], block_hash)
 
+    def reset(self) -> None:
+        """Forgets all that is cached. Running sequences go on."""
+        self._pool.uncache_all()
+        if self._hybrid:
+            self._hybrid.pool.uncache_all()
+
     def filled_by(self, sequence: Sequence, count: int) -> dict[int, bytes]:
         """Returns the hash of each block that the next `count` tokens would cache, by index."""
         if not self._enabled:

@@ -7,9 +7,13 @@ field its effect: see sample/logits_processors.py.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 TokenSequences = frozenset[tuple[int, ...]]
+# Which scores a sampled token's logprobs report. The last four are vLLM's. See sample/logprobs.py.
+LogprobsMode = Literal[
+    "before_temperature", "raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"
+]
 
 MAX_TOP_LOGPROBS = 20
 GREEDY_BELOW = 1e-5  # a temperature below this means greedy decoding
@@ -52,3 +56,4 @@ class SamplingParams:
     bad_words: TokenSequences = frozenset()  # banned within the answer
     bad_sequences: TokenSequences = frozenset()  # banned even if they begin in the prompt
     thinking_budget: ThinkingBudget | None = None
+    logprobs_mode: LogprobsMode = "before_temperature"

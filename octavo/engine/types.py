@@ -21,6 +21,7 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 Proposer = Literal["ngram", "grammar", "draft_model", "mtp"]
 MAX_WAITING = 2048  # requests in one queue, however short they are
 MASKED_LOGPROB = -9999.0  # the log-probability of a masked token, since JSON has no infinity
+VERSION_REPLACED = "version_replaced"  # the error code of an answer that no generator can resume
 
 
 class RoutingHints(NamedTuple):
@@ -68,7 +69,7 @@ class Request:
     grammar: str | None = None  # in llguidance's form
     matcher: "Matcher | None" = None  # the generator makes it from `grammar` and `sampling`
     output_tokens: tuple[int, ...] = ()  # after a failover, what the lost generator produced
-    fingerprint: str | None = None  # the lost generator's, which the next one must match
+    fingerprint: str | None = None  # set on admission; after a failover, the next must match it
     route: RoutingHints = RoutingHints()  # noqa: RUF009
     export_from: int | None = None  # asks for a KV payload of the prompt's blocks from this index
     kv_payload: KVPayload | None = None  # from a prefill replica, for all tokens but the last
@@ -84,6 +85,7 @@ class Logprobs(NamedTuple):
 
     logprob: float
     top_logprobs: list[tuple[int, float]]  # the likeliest ids, with their log-probabilities
+    rank: int = 1  # one more than the number of likelier tokens
 
 
 class DraftCount(NamedTuple):
@@ -108,6 +110,7 @@ class Output(NamedTuple):
     preemptions: int = 0  # so far
     prefill_seconds: float = 0.0  # from when it first ran to its first token
     drafts: dict[Proposer, DraftCount] | None = None  # so far
+    fingerprint: str | None = None  # the request's, in its first output
 
 
 @dataclass(frozen=True)
@@ -161,6 +164,5 @@ class Ack:
     """A generator's reply to submitted requests: their output stream, or why it refused them."""
 
     stream_id: str
-    fingerprint: str
     refusal: Refusal | None = None
     replica: str = ""

@@ -8,7 +8,7 @@ import itertools
 import operator
 
 from octavo.engine.types import FinishReason, Logprobs, Output
-from octavo.frontend.types import Delta, Finish, GenerationRequest, TokenLogprob, Usage
+from octavo.frontend.types import Alternative, Delta, Finish, GenerationRequest, TokenLogprob, Usage
 from octavo.tokenizer.detokenizer import Decoded, DecodeJob, DecodeState
 from octavo.tokenizer.parsers.output_parser import OutputParser
 from octavo.tokenizer.types import Encoded, Piece
@@ -46,6 +46,7 @@ class Choice:
         self._tokens: list[int] = []  # these and their logprobs are not yet in a job
         self._logprobs: list[Logprobs] = []
         self._prompt_logprobs: tuple[Logprobs, ...] = ()
+        self._owes_prompt_logprobs = request.prompt_logprobs is not None
         self._taken: tuple[list[int], list[Logprobs], FinishReason | None] = [], [], None
         self._unreported: list[int] = []  # decoded tokens that have made no delta yet
         self._held_logprobs: list[TokenLogprob] = []  # of tokens whose text may begin a stop string
@@ -59,20 +60,24 @@ class Choice:
         self.output_tokens += output.tokens
         self._tokens += output.tokens
         self.finish_reason = output.finish_reason
-        self._logprobs += output.logprobs
+        if self._request.top_logprobs is not None:
+            self._logprobs += output.logprobs
         self._prompt_logprobs += output.prompt_logprobs
         logprobs = len(output.logprobs) + len(output.prompt_logprobs)
-        return len(output.tokens) + logprobs * (1 + (self._request.top_logprobs or 0))
+        alternatives = max(self._request.top_logprobs or 0, self._request.prompt_logprobs or 0)
+        return len(output.tokens) + logprobs * (1 + alternatives)
 
     def take_job(self) -> DecodeJob:
         """Returns the job that decodes the tokens received since the last one."""
         tokens, logprobs, reason = self._taken = self._tokens, self._logprobs, self.finish_reason
         self._tokens, self._logprobs = [], []
         bytes_wanted: set[int] | None = set() if self._thinking else None
-        if self._request.top_logprobs is not None:
+        if self._request.top_logprobs is not None or self._owes_prompt_logprobs:
             every = itertools.chain(logprobs, self._prompt_logprobs)
             bytes_wanted = {token for each in every for token, _ in each.top_logprobs}
-            bytes_wanted.update(tokens, self._prompt if self._echo else ())
+            bytes_wanted.update(
+                tokens, self._prompt if self._echo or self._owes_prompt_logprobs else ()
+            )
         # An end token is no part of the text, unless the client named it and asked to keep it.
         kept = self._request.stop_token_ids if self._request.keep_stop else ()
         end = tokens[-1] if reason == "stop" and tokens[-1] not in kept else None
@@ -98,6 +103,8 @@ class Choice:
         assert reason != "error"
         finish: Finish | None = reason
         pieces, token_logprobs = self._echoed(decoded) if self._echo else ([], [])
+        prompt_logprobs = self._scored_prompt(decoded) if self._owes_prompt_logprobs else []
+        self._prompt_logprobs = ()
         offsets = [self._length + offset for offset in decoded.offsets] if decoded.offsets else []
         self._state, self._length = decoded.state, self._length + len(text)
         if logprobs:
@@ -114,10 +121,12 @@ class Choice:
             finish = "tool_calls" if finish == "stop" and self._parser.has_tool_calls else finish
         elif text:
             pieces.append(Piece("text", text))
-        if not (pieces or token_logprobs or finish):
+        if not (pieces or token_logprobs or prompt_logprobs or finish):
             return None
         tokens, self._unreported = self._unreported, []
-        return Delta(self.index, self.usage, pieces, tokens, token_logprobs, finish, stop)
+        return Delta(
+            self.index, self.usage, pieces, tokens, token_logprobs, finish, stop, prompt_logprobs
+        )
 
     @property
     def _thinking(self) -> bool:
@@ -138,14 +147,19 @@ class Choice:
 
     def _echoed(self, decoded: Decoded) -> tuple[list[Piece], list[TokenLogprob]]:
         """Returns the prompt's text and logprobs, which open the answer when `echo` is set."""
-        echo, logprobs = self._echo, self._prompt_logprobs
-        self._echo, self._prompt_logprobs = None, ()
+        echo, self._echo, count = self._echo, None, self._request.top_logprobs
         assert echo
         token_logprobs = []
-        if echo.offsets and decoded.token_bytes:
-            rows = zip(self._prompt, echo.offsets, (None, *logprobs), strict=False)
-            token_logprobs = [_token_logprob(*row, decoded.token_bytes) for row in rows]
+        if echo.offsets and count is not None:
+            rows = zip(self._prompt, echo.offsets, (None, *self._prompt_logprobs), strict=False)
+            token_logprobs = [_token_logprob(*row, decoded, count) for row in rows]
         return [Piece("text", echo.text)], token_logprobs
+
+    def _scored_prompt(self, decoded: Decoded) -> list[TokenLogprob]:
+        """Returns what `prompt_logprobs` asks for: an entry for each of the prompt's tokens."""
+        self._owes_prompt_logprobs, count = False, self._request.prompt_logprobs
+        rows = zip(self._prompt, (None, *self._prompt_logprobs), strict=False)
+        return [_token_logprob(token, 0, found, decoded, count) for token, found in rows]
 
     def _release_logprobs(
         self,
@@ -159,21 +173,23 @@ class Choice:
 
         Sent earlier, they would show the client the start of a stop string.
         """
+        for_ids = self._request.logprobs_for_ids
         for token, each, offset in itertools.zip_longest(tokens, logprobs[: len(tokens)], offsets):
             place = self._echo_length + (self._length if offset is None else offset)
-            entry = _token_logprob(token, place, each, decoded.token_bytes or {})
-            self._held_logprobs.append(entry._replace(ends=offset is None))
+            entry = _token_logprob(token, place, each, decoded, self._request.top_logprobs)
+            self._held_logprobs.append(entry._replace(ends=offset is None and not for_ids))
         held, count = self._held_logprobs, len(self._held_logprobs)
-        if not end or decoded.stop is not None:
+        if not for_ids and (not end or decoded.stop is not None):
             count = bisect.bisect_left(held, self._echo_length + self._length, key=_OFFSET)
         self._held_logprobs = held[count:]
         return held[:count]
 
 
 def _token_logprob(
-    token: int, offset: int, found: Logprobs | None, token_bytes: dict[int, bytes]
+    token: int, offset: int, found: Logprobs | None, decoded: Decoded, alternatives: int | None
 ) -> TokenLogprob:
+    spelt = decoded.token_bytes or {}
     if found is None:
-        return TokenLogprob(token_bytes[token], offset, None, [])
-    top_logprobs = [(token_bytes[other], logprob) for other, logprob in found.top_logprobs]
-    return TokenLogprob(token_bytes[token], offset, found.logprob, top_logprobs)
+        return TokenLogprob(token, spelt[token], offset, None, [])
+    top = [Alternative(id, spelt[id], value) for id, value in found.top_logprobs[:alternatives]]
+    return TokenLogprob(token, spelt[token], offset, found.logprob, top, found.rank)

@@ -56,16 +56,14 @@ class EngineClient:
                 self._failover.on_lost(each, cause, self.submit)
 
     async def _read(self, state: RequestState, requests: list[Request]) -> None:
-        fingerprint = ""
         async with contextlib.aclosing(self._stages.generate(requests)) as messages:
             async for message in messages:
                 if isinstance(message, Ack):
                     del self._unacked[requests[0].id]
-                    fingerprint = message.fingerprint
                     self._on_ack(state, message)
                     continue
                 for output in message:
-                    self._outputs.process(output, fingerprint)
+                    self._outputs.process(output)
 
     def _on_ack(self, state: RequestState, ack: Ack) -> None:
         if ack.refusal:

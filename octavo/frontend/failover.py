@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from octavo.engine.types import VERSION_REPLACED
 from octavo.errors import OverloadedError, RequestError, UnavailableError
 from octavo.frontend.output_processor import OutputProcessor
 from octavo.frontend.request_state import RequestState, RequestStatus
@@ -57,7 +58,7 @@ class Failover:
         state.refused_since = state.refused_since or time.monotonic()
         in_time = time.monotonic() - state.refused_since < _MAX_REFUSED_SECONDS
         may_wait = (UnavailableError, OverloadedError) if state.attempt else UnavailableError
-        if isinstance(refusal, may_wait) and in_time:
+        if isinstance(refusal, may_wait) and in_time and refusal.code != VERSION_REPLACED:
             state.end_attempt()
             detach(self._resume(state, _REFUSED_RETRY_SECONDS, submit))
         else:

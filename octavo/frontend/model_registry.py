@@ -12,6 +12,7 @@ from octavo.frontend.embeddings import EmbeddingPipeline
 from octavo.frontend.pipeline import Pipeline
 from octavo.frontend.pooling import Embedders
 from octavo.frontend.rerank import RerankPipeline
+from octavo.frontend.updates import Updates
 from octavo.models.pooling.config import EmbeddingConfig
 from octavo.models.pooling.rerank_config import RerankConfig
 
@@ -59,6 +60,7 @@ class ChatEntry:
     settings: Settings
     pipeline: Pipeline
     probe: Probe
+    updates: Updates
 
 
 @dataclass(frozen=True)
@@ -106,18 +108,23 @@ class ModelRegistry:
         """The chat models come first among `entries`."""
         self.everything = list(entries)
         self.chat_models = [entry for entry in entries if isinstance(entry, ChatEntry)]
-        self.named: dict[str, Entry] = {
+        has_adapters = any(e.model.adapters or e.settings.max_loras for e in self.chat_models)
+        self._lenient = len(self.chat_models) <= 1 and not has_adapters
+
+    @property
+    def named(self) -> dict[str, Entry]:
+        """Every model by its name, and every base model by the names of its present adapters."""
+        named: dict[str, Entry] = {
             name: entry
             for entry in self.chat_models
-            for name in (entry.model.name, *entry.model.adapters)
+            for name in (entry.model.name, *entry.updates.adapters)
         }
-        self._lenient = len(self.named) <= 1
-        self.named |= {entry.model.name: entry for entry in entries}
+        return named | {entry.model.name: entry for entry in self.everything}
 
     def find_any(self, name: object) -> Entry:
         """Returns the named model, or a named adapter's base model. The default is the first."""
-        if isinstance(name, str) and name in self.named:
-            return self.named[name]
+        if isinstance(name, str) and (entry := self.named.get(name)):
+            return entry
         if self._lenient or name in (None, ""):
             return self.everything[0]
         message = f"There is no model {str(name)[:200]!r}. There are: {', '.join(self.named)}."
@@ -127,7 +134,7 @@ class ModelRegistry:
         """Returns the chat model, and the name of the adapter if the request names one."""
         if not isinstance(entry := self.find_any(name), ChatEntry):
             raise _other_task(entry)
-        return entry, name if isinstance(name, str) and name in entry.model.adapters else None
+        return entry, name if isinstance(name, str) and name in entry.updates.adapters else None
 
     def find_embedding(self, name: object) -> EmbeddingEntry:
         return self._find_only(EmbeddingEntry, "embed", name)

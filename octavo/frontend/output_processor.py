@@ -7,7 +7,6 @@ import asyncio
 import contextlib
 import time
 
-from octavo import fingerprint
 from octavo.config.served_model import ServedModel
 from octavo.engine.types import Output
 from octavo.errors import RequestError, UnavailableError
@@ -34,7 +33,7 @@ class OutputProcessor:
         self._urgent = asyncio.Event()  # set while an answer's first or last tokens are undecoded
         self._decoder = SingleFlight(self._decode_loop)
 
-    def process(self, output: Output, generator_fingerprint: str) -> None:
+    def process(self, output: Output) -> None:
         """Adds a sequence's new tokens to its choice."""
         request_id, index = parse_sequence_id(output.id)
         state = self.requests.get(request_id)
@@ -46,12 +45,10 @@ class OutputProcessor:
         state.note_output()
         state.stats.on_output(output)
         generation = state.generation
-        if state.fingerprint is None:
-            state.fingerprint = generator_fingerprint
-            text_side = self._model.fingerprint + (state.adapter or "")
-            generation.fingerprint = fingerprint.system_fingerprint(
-                text_side, generator_fingerprint
-            )
+        if output.fingerprint and state.fingerprint is None:
+            state.fingerprint = output.fingerprint
+            logits = output.fingerprint.rpartition("/")[2]  # see replica/model_updater.py
+            generation.fingerprint = self._model.system_fingerprint(logits)
         try:
             generation.count_unread(choice.receive(output))
             if output.error:

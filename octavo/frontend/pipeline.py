@@ -15,7 +15,7 @@ from collections.abc import AsyncIterator
 
 from octavo.config.served_model import ServedModel
 from octavo.config.settings import Settings
-from octavo.engine.types import RoutingHints
+from octavo.engine.types import Request, RoutingHints
 from octavo.errors import RequestError
 from octavo.frontend.engine_client import EngineClient
 from octavo.frontend.failover import Failover
@@ -86,6 +86,13 @@ class Pipeline:
             timer.cancel()
             accepted.cancel()
             self._outputs.remove(state, *state.choices)
+
+    async def preview(self, request: GenerationRequest) -> Request:
+        """Returns what the engine would get of a request, but for its images' embeddings."""
+        prompt, _ = await self._images.lay_out(request.prompt, "")
+        encoded = await self._encode([self._inputs.encode_job(request, prompt)])
+        state = self._inputs.process([request], encoded, [()], False, None, None, RequestStats())
+        return state.engine_requests[0]
 
     async def tokenize(self, job: EncodeJob, tenant: str) -> Encoded:
         """Tokenizes a prompt that is not to be answered. Its images count, and are not embedded."""

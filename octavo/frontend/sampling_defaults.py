@@ -20,6 +20,7 @@ class SamplingDefaults:
         self._model, defaults = model, model.defaults
         self._limit = settings.max_tokens_limit or model.context_length
         self._seeds = random.Random(settings.seed)
+        self._logprobs_mode = settings.logprobs_mode
         self._suppressed = frozenset(defaults.suppress_tokens or ())
         self._suppressed_first = frozenset(defaults.begin_suppress_tokens or ())
         eos_ids = {(token,) for token in model.eos_token_ids}  # which transformers never bans
@@ -39,15 +40,17 @@ class SamplingDefaults:
             eos_ids, min_tokens = (
                 (eos_ids, max_tokens) if encoded.grammar else (frozenset(), min_tokens)
             )
-        wants_logprobs = request.top_logprobs is not None
+        counts = [n for n in (request.top_logprobs, request.prompt_logprobs) if n is not None]
+        echoes_logprobs = request.top_logprobs is not None and encoded.echo and encoded.echo.offsets
         first = SamplingParams(
             max_tokens=max_tokens,
             min_tokens=min_tokens,
             seed=self._seeds.getrandbits(64) if request.seed is None else request.seed,
             stop_token_ids=eos_ids | request.stop_token_ids,
             logit_bias=request.logit_bias,
-            top_logprobs=request.top_logprobs,
-            prompt_logprobs=bool(wants_logprobs and encoded.echo and encoded.echo.offsets),
+            top_logprobs=max(counts, default=None),
+            prompt_logprobs=bool(echoes_logprobs) or request.prompt_logprobs is not None,
+            logprobs_mode=request.logprobs_mode or self._logprobs_mode,
             suppress_tokens=self._suppressed,
             begin_suppress_tokens=self._suppressed_first,
             bad_sequences=self._bad_sequences,

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from octavo.engine.sampling_params import SamplingParams
+from octavo.engine.sampling_params import LogprobsMode, SamplingParams
 from octavo.errors import RequestError
 from octavo.tokenizer.types import Piece, PieceKind, Prompt, StructuredOutput
 
@@ -36,6 +36,11 @@ class GenerationRequest:
     structured_output: StructuredOutput | None = None  # what the answer must match
     parsed: bool = True  # whether a chat answer is split into text, reasoning and tool calls
     top_logprobs: int | None = None  # alternatives for each token; None asks for no logprobs at all
+    prompt_logprobs: int | None = None  # likewise, for the prompt's tokens
+    logprobs_mode: LogprobsMode | None = None
+    # Whether logprobs go with the token ids, one for each, and not with the text. They then cover
+    # an end token and a stop string too.
+    logprobs_for_ids: bool = False
     echo: bool = False
     priority: int = 0  # lower runs first
     thinking_budget: int | None = None  # tokens of reasoning, after which its end tag is forced
@@ -53,14 +58,31 @@ class Usage(NamedTuple):
     reasoning_tokens: int = 0
 
 
+class Alternative(NamedTuple):
+    """One of the likeliest tokens at a position."""
+
+    id: int
+    token: bytes
+    logprob: float
+
+
 class TokenLogprob(NamedTuple):
     """One token of an answer with its log-probability, and those of the likeliest others."""
 
+    id: int
     token: bytes
     offset: int  # in the text, before any parsing
     logprob: float | None  # None for a prompt's first token
-    top_logprobs: list[tuple[bytes, float]]
-    ends: bool = False  # whether it is an end-of-text token, which the text lacks
+    top_logprobs: list[Alternative]
+    rank: int = 1
+    ends: bool = False  # whether it is an end-of-text token that chat's logprobs leave out
+
+    def ranked(self) -> list[tuple[Alternative, int]]:
+        """Returns this token and then the likeliest others, each with its rank."""
+        assert self.logprob is not None
+        others = ((each, rank) for rank, each in enumerate(self.top_logprobs, 1))
+        own = Alternative(self.id, self.token, self.logprob), self.rank
+        return [own, *(other for other in others if other[0].id != self.id)]
 
 
 @dataclass
@@ -74,6 +96,7 @@ class Delta:
     logprobs: list[TokenLogprob] = field(default_factory=list)
     finish_reason: Finish | None = None
     stop: str | int | None = None  # the string or token that ended it
+    prompt_logprobs: list[TokenLogprob] = field(default_factory=list)  # in the first delta
 
     def text(self, kind: PieceKind = "text") -> str:
         return "".join(piece.text for piece in self.pieces if piece.kind == kind)

@@ -40,7 +40,7 @@ class DecoderModel:
         """Loads the weights. `with_mtp` also loads the draft layer, if the checkpoint has one."""
         family: Llama = load_family(config.model_type)
         self.config, self.ops, self.vocab_size = shard.narrow(config), ops, config.vocab_size
-        self.logits_width, self.adapters = self.config.vocab_size, checkpoint.adapters.names
+        self.logits_width, self.adapters = self.config.vocab_size, checkpoint.adapters.slots
         names, centered = family.model_names, family.zero_centered_norms
         body, head = checkpoint.text_names(names)
         embedding = f"{body}.{names.embedding}"
@@ -62,7 +62,7 @@ class DecoderModel:
         self._last_mixer = max(i for i, c in enumerate(config.layers) if c.heads or c.recurrent)
         self.norm = checkpoint.norm(f"{body}.{names.norm}", config.hidden_size, centered)
         self.head = self.embedding if head == embedding else checkpoint.table(head, *table)
-        self.mtp = None
+        self.mtp, self.num_main_weights = None, len(checkpoint.loaded)  # the draft layer's follow
         if mtp_names := family.mtp_names_of(config):
             checkpoint.skip(mtp_names.layer)
             if with_mtp and f"{mtp_names.projection}.weight" in checkpoint.tensors:

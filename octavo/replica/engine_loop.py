@@ -1,5 +1,6 @@
 """Runs the engine's thread: requests come in by a bounded queue, and outputs go out in batches."""
 
+import asyncio
 import logging
 import queue
 import threading
@@ -16,6 +17,8 @@ from octavo.replica.engine_events import EngineObserver
 
 logger = logging.getLogger(__name__)
 
+# Requests to add, ids to abort, a function to call, or None to stop.
+_Message = list[Request] | set[str] | Callable[[], None] | None
 _QUEUED_STEPS = 512  # the queue's default size, in steps' worth of tokens
 _STALL_FACTOR = 20  # a step may take this many times the slowest so far, beyond the timeout
 
@@ -42,8 +45,7 @@ class EngineLoop:
         self._engine, self._deliver, self._on_death = engine, deliver, on_death
         self._interval, self._timeout = interval, step_timeout
         self._capacity = max_queued_tokens or _QUEUED_STEPS * engine.scheduler.limits.max_tokens
-        # Requests to add, ids to abort, or None to stop.
-        self._inbox: queue.SimpleQueue[list[Request] | set[str] | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[_Message] = queue.SimpleQueue()
         self._lock = threading.Lock()  # held while a request moves from inbox to scheduler
         self._reserved: dict[str, Request] = {}  # those that the scheduler does not have yet
         self._inbox_tokens = self._admitted = self._admissions = 0
@@ -51,7 +53,7 @@ class EngineLoop:
         self._slowest_step = 0.0
         self.answered_steps = 0  # steps that gave an output other than an error
         self._held: dict[str, Output] = {}  # what waits for the next interval, by request id
-        self._awaiting_first_token: set[str] = set()
+        self._awaiting_first_token: dict[str, str | None] = {}  # each one's fingerprint
         self._sent_at = 0.0
         self.observer = EngineObserver(engine, replica, lambda: len(self._reserved))
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -59,7 +61,26 @@ class EngineLoop:
 
     @property
     def idle(self) -> bool:
-        return not (self._engine.busy or self._reserved)
+        return not (self._reserved or self._engine.busy)  # in the order that requests move
+
+    @property
+    def is_alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def adapters_in_use(self) -> set[str | None]:
+        with self._lock:
+            return {r.adapter for r in self._reserved.values()} | self._engine.adapters_in_use()
+
+    async def between_steps(self, call: Callable[[], None]) -> None:
+        """Runs a function on the engine's thread. If it raises, the engine dies."""
+        done, event_loop = asyncio.Event(), asyncio.get_running_loop()
+
+        def run() -> None:
+            call()
+            event_loop.call_soon_threadsafe(done.set)
+
+        self._inbox.put(run)
+        await done.wait()
 
     def submit(self, calls: list[list[Request]]) -> list[RequestError | None]:
         """Queues each call's requests, all or none. Returns each call's refusal, or None."""
@@ -95,7 +116,7 @@ class EngineLoop:
 
     def fault(self) -> str | None:
         """Returns why the engine is dead or stuck, or None if it is healthy."""
-        if not self._thread.is_alive():
+        if not self.is_alive:
             return "the engine's thread has ended"
         seconds = time.monotonic() - started if (started := self._step_started) else 0
         # A large model on a few cores takes long over a healthy step.
@@ -179,6 +200,10 @@ class EngineLoop:
             message = self._inbox.get()
             if message is None:
                 return False
+            if callable(message):
+                message()
+                del message  # it may hold a model's worth of memory
+                continue
             if isinstance(message, set):
                 self._send([output for key in message for output in self._engine.abort(key)])
                 self.observer.changed()
@@ -186,7 +211,7 @@ class EngineLoop:
             for request in message:
                 with self._lock:  # taken for each, since the event loop may be waiting for it
                     self._engine.add(request)
-                    self._awaiting_first_token.add(request.id)
+                    self._awaiting_first_token[request.id] = request.fingerprint
                     self._leave_inbox(request)
         return True
 
@@ -206,8 +231,10 @@ class EngineLoop:
                 if earlier.logprobs:
                     output = output._replace(logprobs=earlier.logprobs + output.logprobs)
             self._held[output.id] = output
-            if output.finish_reason or output.id in self._awaiting_first_token:
-                self._awaiting_first_token.discard(output.id)
+            if output.id in self._awaiting_first_token:
+                fingerprint = self._awaiting_first_token.pop(output.id)
+                due.append(self._held.pop(output.id)._replace(fingerprint=fingerprint))
+            elif output.finish_reason:
                 due.append(self._held.pop(output.id))
         if now - self._sent_at >= self._interval and (due or self._held):
             due += self._held.values()

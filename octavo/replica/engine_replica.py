@@ -1,14 +1,18 @@
 """Joins the parts that serve one engine. The `Generator` deployment and the tests both use it."""
 
 import asyncio
+import functools
 from collections.abc import Callable
 
 from octavo.config.settings import Settings
+from octavo.engine.config import EngineConfig
 from octavo.engine.core import Engine
 from octavo.engine.sample.structured_output import StructuredOutputManager
 from octavo.engine.types import Output
 from octavo.replica.engine_loop import EngineLoop
+from octavo.replica.identity import Identity
 from octavo.replica.kv_transfer import KVTransfers, Prefill
+from octavo.replica.model_updater import ModelUpdater
 from octavo.replica.output_streams import Admit, OutputStreams
 from octavo.replica.unary_requests import UnaryRequests
 from octavo.tokenizer.vocabulary import GrammarVocabulary
@@ -17,8 +21,9 @@ from octavo.tokenizer.vocabulary import GrammarVocabulary
 class EngineReplica:
     """One engine on its thread, with the ways that requests come in and outputs go out.
 
-    A request comes through `output_streams` or `unary_requests`, which pass it to `admit`. The
-    owner supplies `admit`, so that it can batch arrivals, and must hand them to `intake.submit`.
+    A request comes through `output_streams` or `unary_requests`, which pass it through the
+    `updater` to `admit`. The owner supplies that, so that it can batch arrivals, and must hand them
+    to `intake.submit`.
     With `prefill`, this is a decode replica, whose intake first gets each prompt's KV blocks.
 
     Make it on the event loop that will use it.
@@ -27,10 +32,11 @@ class EngineReplica:
     def __init__(
         self,
         engine: Engine,
+        config: EngineConfig,
         settings: Settings,
         vocabulary: Callable[[], GrammarVocabulary],
         replica_id: str,
-        fingerprint: str,
+        identity: Identity,
         admit: Admit,
         on_death: Callable[[], None],
         prefill: Prefill | None = None,
@@ -55,9 +61,9 @@ class EngineReplica:
                 self.loop, engine.scheduler, prefill, self._deliver, on_gpu
             )
         self.intake = self.kv_transfers or self.loop
-        self.output_streams = OutputStreams(
-            self.grammars.attach, admit, self.intake.abort, fingerprint
-        )
+        self.updater = ModelUpdater(engine, self.loop, config, settings, identity)
+        self.admit = functools.partial(self.updater.admit, admit)
+        self.output_streams = OutputStreams(self.grammars.attach, self.admit, self.intake.abort)
         self.unary_requests = UnaryRequests(self.loop)
 
     def _deliver(self, outputs: list[Output]) -> None:

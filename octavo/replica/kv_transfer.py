@@ -205,6 +205,7 @@ class KVTransfers:
             transfer.tokens,
             SamplingParams(0),
             first.priority if priority is None else priority,
+            fingerprint=first.fingerprint,
             route=first.route,
             adapter=first.adapter,
             group=first.group,

@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 
 from octavo.engine.types import Ack, Output, Request
-from octavo.errors import RequestError, UnavailableError
+from octavo.errors import RequestError
 
 # Queues requests in the engine, or returns why not.
 Admit = Callable[[list[Request]], Awaitable[RequestError | None]]
@@ -38,10 +38,8 @@ class OutputStreams:
         prepare: Callable[[list[Request]], Awaitable[list[Request]]],
         admit: Admit,
         abort: Callable[[Iterable[str]], None],
-        fingerprint: str,
     ) -> None:
         self._prepare, self._admit, self._abort = prepare, admit, abort
-        self._fingerprint = fingerprint
         self._by_ingress: dict[str, _OutputStream] = {}
         self._by_request: dict[str, _OutputStream] = {}
 
@@ -51,14 +49,11 @@ class OutputStreams:
         """Admits requests and yields an ack, then outputs if this call becomes the stream."""
         ids = [request.id for request in requests]
         try:
-            if requests[0].fingerprint not in (None, self._fingerprint):
-                message = "No generator that would go on with the same answer is left."
-                raise UnavailableError(message, code="replica_lost")
             # Compile grammars before this call can become the stream. Otherwise a slow grammar
             # would delay the output of the ingress's other requests.
             requests = await self._prepare(requests)
         except RequestError as error:
-            yield Ack(ids[0], self._fingerprint, error)
+            yield Ack(ids[0], error)
             return
         stream = self._by_ingress.setdefault(ingress, _OutputStream(ids[0]))
         stream.requests.update(ids)
@@ -69,7 +64,7 @@ class OutputStreams:
             admitted = refusal is None
             if refusal:
                 self._drop(*ids)
-            yield Ack(stream.id, self._fingerprint, refusal)
+            yield Ack(stream.id, refusal)
             while stream.id == ids[0] and (stream.requests or stream.outputs):
                 await stream.changed.wait()
                 stream.changed.clear()

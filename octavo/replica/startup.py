@@ -14,6 +14,7 @@ from octavo.errors import StartupError
 if TYPE_CHECKING:
     from octavo.engine.core import Engine
     from octavo.engine.distributed.collectives import TensorParallelGroup
+    from octavo.replica.identity import Identity
 
 
 def start_engine(
@@ -21,8 +22,8 @@ def start_engine(
     settings: Settings,
     progress: Callable[[int, int], None] | None,
     start_ranks: Callable[[], "TensorParallelGroup | None"],
-) -> tuple["Engine", str]:
-    """Returns a warm engine and its fingerprint. Its `runtime` has the seconds of each stage."""
+) -> tuple["Engine", "Identity"]:
+    """Returns a warm engine and its identity. Its `runtime` has the seconds of each stage."""
     seconds: dict[str, float] = {}
     ends = [time.monotonic()]
 
@@ -32,6 +33,7 @@ def start_engine(
 
     # Imported here, because the process that builds the graph has no use for torch.
     from octavo.engine.startup import build, cached_start
+    from octavo.replica.identity import identify
 
     end_of("import")
     cached_start.keep_compiled_kernels(config)
@@ -47,7 +49,7 @@ def start_engine(
             raise StartupError(NO_KV_TRANSFER)
         build.warm_up(engine, settings.warmup_batches)
         end_of("warm_up")
-        fingerprint = build.fingerprint_of(config, engine, weights.result())
+        identity = identify(config, engine, weights.result())
     end_of("fingerprint")
     engine.runtime = replace(engine.runtime, startup_seconds=seconds)
-    return engine, fingerprint
+    return engine, identity

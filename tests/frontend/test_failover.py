@@ -148,7 +148,9 @@ async def test_an_answer_goes_on_under_its_adapter(pair, answers):
 async def test_it_waits_for_its_own_fingerprint_and_never_takes_another(pair, answers, monkeypatch):
     expected = await answers(PLAIN)
     monkeypatch.setattr("octavo.frontend.failover._REFUSED_RETRY_SECONDS", 0.05)
-    monkeypatch.setattr(pair.both[1].output_streams, "_fingerprint", "other weights")
+    updater = pair.both[1].replica.updater
+    monkeypatch.setattr(updater, "identity", updater.identity._replace(weights="other"))
+    monkeypatch.setattr(updater, "start_fingerprint", "other")
     crash = once_after_tokens("crash")
 
     def come_back_once_refused(message):
@@ -163,6 +165,14 @@ async def test_it_waits_for_its_own_fingerprint_and_never_takes_another(pair, an
     pair.reset(once_after_tokens("crash"))
     (error,) = await answers(PLAIN)
     assert (error.code, pair.losses) == ("replica_lost", 1) and "same answer" in error.message
+
+
+async def test_an_answer_whose_weights_are_replaced_fails_at_once(pair, answers, monkeypatch):
+    updater = pair.both[1].replica.updater
+    monkeypatch.setattr(updater, "identity", updater.identity._replace(weights="newer"))
+    pair.reset(once_after_tokens("crash"))
+    (error,) = await answers(PLAIN)
+    assert (error.code, pair.losses) == ("version_replaced", 1)
 
 
 async def test_a_request_that_kills_its_generator_fails_alone(pair, answers):

@@ -63,7 +63,7 @@ def test_the_choices_of_a_request_send_their_prompt_and_grammar_once_and_share_t
 
 @pytest.mark.parametrize("kind", [kind for kind in ERRORS if kind.__module__ == errors.__name__])
 def test_acks_and_outputs_keep_the_class_of_their_error(kind):
-    ack = Ack("stream", "fingerprint", kind("no", "prompt", "code", (9, 8)))
+    ack = Ack("stream", kind("no", "prompt", "code", (9, 8)))
     logprobs, drafts = (Logprobs(-0.1, [(3, -2.5)]),), {"ngram": DraftCount(2, 1)}
     outputs = [Output("a", [1], 0, "error", "why", kind, logprobs, drafts=drafts)]
     for message in ack, outputs:

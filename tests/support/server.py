@@ -19,8 +19,10 @@ from octavo.api.app import ApiServer
 from octavo.api.forwarding import HTTP, answer_with, forward
 from octavo.api.image_urls import fetch_image
 from octavo.config.api_keys import KeyStore
+from octavo.config.model_version import first_version
 from octavo.config.served_model import resolve, resolve_pooling
 from octavo.config.settings import Settings
+from octavo.engine.config import EngineConfig
 from octavo.engine.startup.build import load_engine
 from octavo.errors import RequestError
 from octavo.frontend.images import ImagePipeline
@@ -32,9 +34,13 @@ from octavo.frontend.model_registry import (
     pooling_entry,
 )
 from octavo.frontend.pipeline import Pipeline
+from octavo.frontend.updates import Updates
+from octavo.library.local_stages import LocalStages
+from octavo.models.loader.source import ModelSource
 from octavo.models.loader.tokenizer import load_tokenizer
 from octavo.observability.metrics_aggregator import MetricsAggregator
 from octavo.replica.engine_replica import EngineReplica
+from octavo.replica.identity import Identity, identify
 from octavo.replica.image_encoder import ImageEncoder
 from octavo.rpc.client import Client
 from octavo.rpc.codec import differences, from_differences, pack, unpack
@@ -101,19 +107,28 @@ class Stages:
     drops that many aborts, clearing `started` holds admission, and `given_up` is a failed start.
     """
 
-    def __init__(self, folder, tokenizer, context=2048, config=None, prefill=None, **engine):
+    stage, commit, follow = LocalStages.stage, LocalStages.commit, LocalStages.follow
+    reset_prefix_cache = LocalStages.reset_prefix_cache
+
+    def __init__(
+        self, folder, tokenizer, context=2048, config=None, prefill=None, settings=None, **engine
+    ):
         self.tokenizer, self.context = tokenizer, context
         self.use_template(None)
         self.decoder = IncrementalDetokenizer(tokenizer.backend_tokenizer)
         self.engine = (
             load_engine(config) if config else load(folder, disable_speculation=False, **engine)
         )
+        settings = (settings or Settings()).model_copy(update={"stream_interval_ms": 0})
+        self.version, adapters = first_version(settings), self.engine.runtime.adapters
+        identity = Identity("setup", "weights", {name: name for name in adapters})
         self.replica = replica = EngineReplica(
             self.engine,
-            Settings(stream_interval_ms=0),
+            config or EngineConfig(ModelSource(str(folder))),
+            settings,
             lambda: GrammarVocabulary(folder),
             replica_id="only",
-            fingerprint="fingerprint",
+            identity=identify(config, self.engine) if settings.update_folders else identity,
             admit=self.admit,
             on_death=print,
             prefill=prefill,
@@ -279,7 +294,9 @@ def serving(folder, keys=(), **given):
         model = resolve(settings)
         config = model.engine_config(settings)
         files = model.source.folder()
-        rig.stages = stages = Stages(files, load_tokenizer(files), model.context_length, config)
+        rig.stages = stages = Stages(
+            files, load_tokenizer(files), model.context_length, config, settings=settings
+        )
         pooling = []
         for each in resolve_pooling(settings):
             rig.embedders = embedders = Embedders(each)
@@ -297,7 +314,7 @@ def serving(folder, keys=(), **given):
 
         environ = {"OCTAVO_API_KEY": "\n".join(keys)} if keys else {}
         store = KeyStore(settings.api_key_file, settings.admin_key_file, environ)
-        chat = ChatEntry(model, settings, pipeline, Probe(stages))
+        chat = ChatEntry(model, settings, pipeline, Probe(stages), Updates(stages, model, settings))
         replicas = SingleReplica(stages, model.name)
         api = ApiServer(settings, store, ModelRegistry([chat, *pooling]), replicas, post, cancel)
         loop = asyncio.get_running_loop()

@@ -1,6 +1,7 @@
 """SGLang's protocol: /generate with `text` or `input_ids`."""
 
 import time
+from dataclasses import replace
 from typing import Annotated, Any, TypeVar
 
 from pydantic import AliasChoices, BeforeValidator, Field, PlainValidator
@@ -16,7 +17,7 @@ from octavo.api.protocols.common.generation import (
 )
 from octavo.api.protocols.common.writer import Writer, sse_data
 from octavo.errors import invalid_field
-from octavo.frontend.types import Delta, Generation, GenerationRequest
+from octavo.frontend.types import Alternative, Delta, Generation, GenerationRequest, TokenLogprob
 from octavo.tokenizer.types import Json, Prompt
 
 T = TypeVar("T")
@@ -66,6 +67,10 @@ def _per_prompt(item: Any) -> tuple[Any, ...]:
 
 RequestIds = Annotated[list[field_types.RequestId], *_per_prompt(field_types.RequestId)]
 Salts = Annotated[list[field_types.Salt], *_per_prompt(field_types.Salt)]
+_Start = Annotated[int, field_types.NOT_BOOL, Field(ge=-1)]
+Flags = Annotated[list[bool], *_per_prompt(bool)]
+Starts = Annotated[list[_Start], *_per_prompt(_Start)]
+Counts = Annotated[list[field_types.TopLogprobs], *_per_prompt(field_types.TopLogprobs)]
 SamplingList = Annotated[list[SglangSampling], *_per_prompt(SglangSampling)]
 
 
@@ -82,6 +87,10 @@ class SglangBody(GenerationBody):
     extra_key: Salts = [""]
     priority: field_types.Priority = 0  # higher runs first
     stream: bool = False
+    return_logprob: Flags = [False]
+    logprob_start_len: Starts = [-1]  # the first prompt token to list; -1 lists only the last
+    top_logprobs_num: Counts = [0]
+    return_text_in_logprobs: bool = False
 
     @classmethod
     def fits(cls, value: Json) -> bool:
@@ -122,7 +131,20 @@ class SglangBody(GenerationBody):
             spread("extra_key", self.extra_key),
             [self.priority] * len(prompts),
         )
-        return check_totals(list(requests))
+        names = "return_logprob", "logprob_start_len", "top_logprobs_num"
+        options = (spread(name, getattr(self, name)) for name in names)
+        return check_totals(list(map(_with_logprobs, requests, *options)))
+
+
+def _with_logprobs(
+    request: GenerationRequest, is_wanted: bool, start: int, alternatives: int
+) -> GenerationRequest:
+    if not is_wanted:
+        return request
+    of_prompt = None if start < 0 else alternatives
+    return replace(
+        request, top_logprobs=alternatives, prompt_logprobs=of_prompt, logprobs_for_ids=True
+    )
 
 
 class SglangWriter(Writer[SglangBody]):
@@ -131,6 +153,7 @@ class SglangWriter(Writer[SglangBody]):
     def __init__(self, body: SglangBody, generation: Generation) -> None:
         super().__init__(body, generation)
         self._request_ids = [r.label for r in generation.requests for _ in range(r.n)]
+        self._prompt_of = [i for i, r in enumerate(generation.requests) for _ in range(r.n)]
         # Only one prompt that is not in a list, with one choice, is answered without a list.
         in_list = field_types.read_prompts(body.prompt_input) is body.prompt_input
         self._is_batch = in_list or len(self._request_ids) > 1
@@ -162,5 +185,31 @@ class SglangWriter(Writer[SglangBody]):
                 "completion_tokens": usage.completion_tokens,
                 "cached_tokens": usage.cached_tokens,
                 "e2e_latency": time.time() - generation.started,
+                "system_fingerprint": generation.fingerprint,
+                **self._logprobs(choice),
             },
         }
+
+    def _logprobs(self, choice: Delta) -> Json:
+        """Returns the fields of `return_logprob`. The first prompt token listed has no score."""
+        index, starts = self._prompt_of[choice.index], self.body.logprob_start_len
+        if (alternatives := self.generation.requests[index].top_logprobs) is None:
+            return {}
+
+        def entry(each: TokenLogprob | Alternative) -> tuple[float | None, int, str | None]:
+            has_text = self.body.return_text_in_logprobs and each.token
+            return each.logprob, each.id, each.token.decode(errors="replace") if has_text else None
+
+        last = TokenLogprob(self.generation.prompt_ids[index][-1], b"", 0, None, [])
+        first, *rest = choice.prompt_logprobs[starts[index % len(starts)] :] or [last]
+        sides = {
+            "input": [first._replace(logprob=None, top_logprobs=[]), *rest],
+            "output": choice.logprobs,
+        }
+        fields: Json = {}
+        for side, tokens in sides.items():
+            fields[f"{side}_token_logprobs"] = list(map(entry, tokens))
+            if alternatives:
+                tops = (list(map(entry, each.top_logprobs)) or None for each in tokens)
+                fields[f"{side}_top_logprobs"] = list(tops)
+        return fields

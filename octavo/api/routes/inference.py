@@ -230,7 +230,8 @@ async def _json_response(writer: Writer[Any], choices: list[Delta]) -> Response:
         content = pydantic_core.to_json(writer.response(choices))
         return Response(content, media_type="application/json")
 
-    return await asyncio.to_thread(render) if choices[0].logprobs else render()
+    is_large = choices[0].logprobs or choices[0].prompt_logprobs
+    return await asyncio.to_thread(render) if is_large else render()
 
 
 async def _events(writer: Writer[Any], generation: Generation) -> AsyncIterator[str]:

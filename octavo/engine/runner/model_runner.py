@@ -28,7 +28,7 @@ class PagedModel(Protocol):
 
     ops: Ops[Any, Any]
     logits_width: int
-    adapters: tuple[str, ...]
+    adapters: list[str | None]  # the name of the LoRA adapter in each slot
     cache_specs: list[KVCacheSpec]
 
     @property

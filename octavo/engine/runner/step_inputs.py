@@ -27,13 +27,13 @@ class StepInputs:
         ops: Ops[Any, Any],
         limits: Limits,
         specs: list[KVCacheSpec],
-        adapters: tuple[str, ...],
+        adapters: list[str | None],
         spans: SpanInputs,
         has_mtp: bool,
     ) -> None:
         rows, sequences = limits.buffer_tokens, limits.max_sequences
         self._limits, self._spans = limits, spans
-        self._adapters = {name: array("i", [i]) for i, name in enumerate([None, *adapters])}
+        self._adapters = adapters  # by slot; it changes when an adapter is loaded
         attention = [spec for spec in specs if isinstance(spec, AttentionSpec)]
         self._windowed = [spec for spec in attention if in_hybrid_pool(spec, limits.window)]
         self._bidirectional = list(filter(spans.is_bidirectional, attention))
@@ -137,9 +137,11 @@ class StepInputs:
         fill(host["ids"], ids)
         fill(host["positions"], positions)
         fill(host["row_starts"], row_starts)
-        if len(self._adapters) > 1:
+        if self._adapters:
             for chunk, (start, end) in zip(chunks, itertools.pairwise(row_starts), strict=True):
-                host["adapters"][start:end] = self._adapters[chunk.sequence.adapter] * (end - start)
+                name = chunk.sequence.adapter
+                slot = 0 if name is None else 1 + self._adapters.index(name)
+                host["adapters"][start:end] = array("i", [slot]) * (end - start)
         return row_starts
 
     def _write_tables(

@@ -33,7 +33,7 @@ class LogitsProcessor(NamedTuple):
     # last of them before sampling; otherwise `tokens[-1]` may be a placeholder.
     # It is called once for each sequence, when that is added.
     needs_last_token: Callable[[Sequence], bool] = lambda sequence: False
-    # Whether it runs after logprobs are computed. Like top-p, it then has no effect on them.
+    # Whether it runs after the default logprobs are taken. Like top-p, it then leaves them alone.
     after_logprobs: bool = False
 
 

@@ -80,8 +80,9 @@ def choose_backend(config: EngineConfig) -> BackendPlan:
         _check_draft_model(config, plan)
     if plan.native:
         Shard(0, config.tensor_parallel_size).narrow(plan.native)  # raises if it cannot be split
-    elif config.tensor_parallel_size > 1 or config.lora_modules:
-        setting = "lora_modules" if config.lora_modules else "tensor_parallel_size above 1"
+    elif config.tensor_parallel_size > 1 or config.lora_modules or config.max_loras:
+        setting = "max_loras" if config.max_loras else "tensor_parallel_size above 1"
+        setting = "lora_modules" if config.lora_modules else setting
         raise StartupError(f"{setting} needs the native backend, but {plan.reason}")
     return plan
 

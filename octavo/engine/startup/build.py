@@ -3,21 +3,18 @@
 `load_engine` is the entry point. It hands models that have no native code to `fallback_backends`.
 """
 
-import importlib.metadata
-import platform
-import sys
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
-import octavo
 from octavo import machine
 from octavo.engine.config import EngineConfig
 from octavo.engine.core import Engine
 from octavo.engine.distributed.collectives import TensorParallelGroup
 from octavo.engine.distributed.tensor_parallel_runner import TensorParallelRunner
+from octavo.engine.live_weights import LiveWeights
 from octavo.engine.runner.model_runner import ModelRunner
 from octavo.engine.sampling_params import SamplingParams
 from octavo.engine.scheduler import Scheduler
@@ -25,7 +22,7 @@ from octavo.engine.spec_decode.draft_model import DraftModel
 from octavo.engine.spec_decode.mtp_proposer import MtpProposer
 from octavo.engine.spec_decode.speculator import Speculator
 from octavo.engine.startup import fallback_backends, memory_budget, resolution
-from octavo.engine.startup.backend_selection import BITSANDBYTES, choose_backend
+from octavo.engine.startup.backend_selection import choose_backend
 from octavo.engine.startup.memory_estimate import weight_bytes_each
 from octavo.engine.step import Limits
 from octavo.engine.types import Request, RuntimeInfo
@@ -33,7 +30,6 @@ from octavo.errors import StartupError
 from octavo.models.config import ModelConfig, read_config
 from octavo.models.decoder import DecoderModel
 from octavo.models.gguf.tensors import GgufTensors
-from octavo.models.hf_config.overrides import read_config_json
 from octavo.models.kv_cache_spec import KVCacheAllocator
 from octavo.models.loader.checkpoint import Checkpoint
 from octavo.models.loader.quantizer import Quantizer
@@ -41,7 +37,7 @@ from octavo.models.loader.sharding import Shard
 from octavo.models.loader.source import ModelSource
 from octavo.models.loader.tensors import Progress, TensorFiles, Tensors
 from octavo.models.lora.adapters import Adapters
-from octavo.models.lora.config import adapter_weights, read_adapter_config, warn_of_other_base
+from octavo.models.lora.config import warn_of_other_base
 from octavo_kernels.ops import FP8, Ops
 
 # How many tokens a step can compute in the time that it takes to read the weights. Speculative
@@ -58,6 +54,7 @@ class _LoadedModel(NamedTuple):
     kv_cache: KVCacheAllocator
     weight_bytes: int
     dtype: torch.dtype
+    weights: LiveWeights
 
 
 class _LoadedRank(NamedTuple):
@@ -141,7 +138,7 @@ def load_weights(
         optimized=ops.optimized,
         kv_cache_dtype=target.kv_cache.dtype,
         checkpoint_format=model_config.stored.name if model_config.stored else None,
-        adapters=target.model.adapters,
+        adapters=tuple(config.lora_modules),
         speculation=proposer if speculates else None,
     )
     if slot_bytes := target.kv_cache.slot_bytes:
@@ -201,7 +198,7 @@ def _load_model(
     with_mtp: bool = False,
 ) -> _LoadedModel:
     dtype, own = resolution.choose_dtype(config, ops, tensors.dtype), shard.narrow(described)
-    adapters = Adapters(config.lora_modules)
+    adapters = Adapters(config.lora_modules, config.max_loras, config.max_lora_rank)
     for name, source in config.lora_modules.items():
         warn_of_other_base(name, source, config.source.model)
     each = weight_bytes_each(config, described.stored)
@@ -221,7 +218,8 @@ def _load_model(
     machine.return_freed_memory()
     cache_dtype = FP8 if config.kv_cache_dtype == "fp8" else dtype
     kv_cache = KVCacheAllocator(ops, model.cache_specs, config.block_size, cache_dtype, window)
-    return _LoadedModel(model, kv_cache, checkpoint.weight_bytes, dtype)
+    weights = LiveWeights(config, model, checkpoint)
+    return _LoadedModel(model, kv_cache, checkpoint.weight_bytes, dtype, weights)
 
 
 def _merge_ranks(reports: list[Any]) -> RuntimeInfo:
@@ -245,7 +243,7 @@ def _merge_ranks(reports: list[Any]) -> RuntimeInfo:
 
 def _assemble(config: EngineConfig, rank: _LoadedRank, ranks: TensorParallelGroup | None) -> Engine:
     """Allocates the KV cache, and wires the runner, the scheduler and speculative decoding."""
-    (model, kv_cache, weight_bytes, _), draft, limits, runtime = rank
+    (model, kv_cache, weight_bytes, _, weights), draft, limits, runtime = rank
     limits = _with_pools(limits, runtime)
     drafter: DraftModel | MtpProposer | None = None
     with memory_budget.allocating(replace(config, device=runtime.device), "KV cache"):
@@ -269,42 +267,7 @@ def _assemble(config: EngineConfig, rank: _LoadedRank, ranks: TensorParallelGrou
     if runtime.speculation:
         free_rows = _FREE_ROWS_WITH_EXPERTS if model.config.experts else _FREE_ROWS[runtime.device]
         speculation = Speculator(scheduler, free_rows, model.vocab_size, drafter)
-    return Engine(runner, scheduler, runtime, overlap, speculation)
-
-
-def fingerprint_of(config: EngineConfig, engine: Engine, weights: str | None = None) -> str:
-    """Returns a hash of all that decides the logits: weights, config, kernels and versions.
-
-    `weights` is the hash of the checkpoint's files, if the caller has it already.
-    """
-    from octavo import fingerprint  # the GPU tests run without xxhash
-
-    def adapter(name: str) -> object:
-        source = config.lora_modules[name]
-        files = fingerprint.of_files([adapter_weights(name, source)])
-        return name, read_adapter_config(name, source), files
-
-    weights, runtime = weights or fingerprint.of_files(config.source.weight_files()), engine.runtime
-    chosen = runtime.kernels, runtime.quantization, runtime.dtype, runtime.kv_cache_dtype
-    card = torch.cuda.get_device_name() if runtime.device == "cuda" else platform.machine()
-    triton = importlib.metadata.version("triton") if engine.runner.ops.compiles_at_runtime else None
-    versions = octavo.__version__, torch.__version__, triton
-    model = choose_backend(config).native or _describe_fallback(config, runtime)
-    if config.lora_modules:
-        weights = fingerprint.digest(weights, *map(adapter, config.lora_modules))
-    return fingerprint.digest(weights, model, chosen, runtime.ranks, card, versions)
-
-
-def _describe_fallback(config: EngineConfig, runtime: RuntimeInfo) -> object:
-    """What decides a transformers or ONNX model's logits, in the place of a `ModelConfig`."""
-    folder = config.source.folder()
-    code = sorted(folder.glob("*.py")) if config.source.trust_remote_code else []
-    libraries = ["onnxruntime" if runtime.backend == "onnx" else runtime.backend]
-    if runtime.quantization in BITSANDBYTES:
-        libraries.append("bitsandbytes")
-    versions = [sys.modules[name].__version__ for name in libraries]
-    raw = read_config_json(folder, config.hf_overrides)
-    return raw, [file.read_bytes() for file in code], versions, runtime.cache
+    return Engine(runner, scheduler, runtime, overlap, speculation, weights)
 
 
 def warm_up(engine: Engine, batch_sizes: Iterable[int]) -> None:

@@ -20,7 +20,7 @@ class Gemma4Layer(GemmaLayer):
         super().__init__(family, loader)
         self.experts = _ExpertsBesideMlp(family, loader) if loader.layer.sparse else None
         self.own_input = _PerLayerInput(loader) if loader.config.per_layer_input else None
-        self.scalar = float(loader.floats("layer_scalar", 1))
+        self.scalar = loader.checkpoint.constant(float(loader.floats("layer_scalar", 1)))
 
     def __call__(self, ctx: ForwardContext) -> None:
         x = self.attention(ctx, ctx.normed_residual(self.input_norm))

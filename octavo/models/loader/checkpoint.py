@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 
 from octavo.errors import StartupError
-from octavo.models.layers.linear import Linear, LowRank
+from octavo.models.layers.linear import Linear
 from octavo.models.loader import matrices
 from octavo.models.loader.quantizer import Quantizer
 from octavo.models.loader.sharding import Parts, Span
 from octavo.models.loader.tensors import FLOAT_TYPES, Tensors
+from octavo.models.loader.weight_tensors import map_tensors
 from octavo.models.lora.adapters import Adapters
 from octavo.models.quantization.registry import DEFAULT_FORMAT
 from octavo.models.quantization.weight_format import LowBitRows, WeightFormat
@@ -70,11 +71,14 @@ class Checkpoint:
     quantizer: Quantizer | None
     adapters: Adapters
     weight_bytes: int = 0  # of what has been loaded
+    on_host: bool = False  # whether to move each weight off the device, to be copied in later
 
     def __post_init__(self) -> None:
         self._format = self.stored or DEFAULT_FORMAT
         self._has_fp8 = self._has_block_scales = False
         self._skipped: list[str] = []
+        # All that the model has taken from the tensors, in order, but for the adapters' slots.
+        self.loaded: list[Any] = []
 
     @property
     def operand(self) -> Precision:
@@ -113,7 +117,13 @@ class Checkpoint:
     def vector(self, values: Tensor) -> Tensor:
         """Hands a float32 vector to the kernels, and counts its bytes."""
         self.weight_bytes += 4 * len(values)
-        return self.ops.vector(values)
+        vector: Tensor = self._keep(self.ops.vector(values))
+        return vector
+
+    def constant(self, value: float) -> float:
+        """Notes a number that the recorded ops will hold, which new weights cannot change."""
+        self.loaded.append(value)
+        return value
 
     def norm(self, name: str, size: int, stored_less_one: bool = False) -> Tensor:
         """Reads an RMSNorm's weight. Gemma stores the weight minus one."""
@@ -138,13 +148,8 @@ class Checkpoint:
         (fused,) = self._read_fused([parts], inputs, "layer" if quantize else None)
         base = [fused if order is None else matrices.take_rows(fused, order)]
         width = len(base[0].values) // (2 if gate else 1)
-        if not (factors := self.adapters.factors(parts, inputs)):
+        if not (low_rank := self.adapters.low_rank(parts, inputs, order, self.pack_adapters)):
             return Linear(self.pack(base, fused_bias, gate), width, gate)
-        down, up = (
-            self.pack(list(map(Matrix, factor.to(self.dtype).contiguous())))
-            for factor in (factors[0], factors[1][:, kept])
-        )
-        low_rank = LowRank(down, up, factors[0].shape[1])
         return Linear(self.pack(base, fused_bias), width, gate, low_rank)
 
     def experts(
@@ -173,7 +178,12 @@ class Checkpoint:
             self._has_block_scales |= each[0].scales.ndim > 1
         self.weight_bytes += sum(matrix.packed_bytes for matrix in each)
         self.weight_bytes += 0 if bias is None else 4 * bias.numel()
-        return self.ops.weight(each, bias, gate)
+        return self._keep(self.ops.weight(each, bias, gate))
+
+    def pack_adapters(self, stacked: Tensor) -> Any:
+        """Hands one LoRA matrix for each slot to the kernels, and counts the bytes."""
+        self.weight_bytes += stacked.numel() * self.dtype.itemsize
+        return self.ops.weight(list(map(Matrix, stacked.to(self.dtype).contiguous())))
 
     def table(self, name: str, tokens: Span, width: int) -> Any:
         """Reads this rank's `tokens` of an embedding table or an output layer."""
@@ -198,7 +208,7 @@ class Checkpoint:
             found = 1.0 if name is None else float(self.tensors.read(name).float().max())
             return found if 0 < found < math.inf else 1.0  # a failed calibration leaves 0 or NaN
 
-        return scale("k"), scale("v")
+        return self.constant(scale("k")), self.constant(scale("v"))
 
     def tie(self, first: str, second: str, *shape: int) -> tuple[str, str]:
         """Returns the names to read for two tied tables: one name twice, if they can be shared.
@@ -223,6 +233,10 @@ class Checkpoint:
             unused |= name.startswith(tuple(self._skipped))
             if not (unused or name.removeprefix("model.").startswith(_UNUSED_MODULES)):
                 raise StartupError(f"the checkpoint has {name}, which config.json has no use for")
+
+    def _keep(self, weight: Any) -> Any:
+        self.loaded.append(map_tensors(weight, Tensor.cpu) if self.on_host else weight)
+        return self.loaded[-1]
 
     def _read_bias(self, parts: Parts, inputs: Span) -> Tensor:
         """Reads a fused layer's bias. In a row-parallel layer only the first rank adds it."""

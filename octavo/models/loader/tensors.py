@@ -4,7 +4,7 @@ import collections
 import math
 import pickle
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -48,7 +48,12 @@ class TensorFiles:
     those of other types under other keys.
     """
 
-    def __init__(self, files: list[Path], progress: Progress | None = None) -> None:
+    def __init__(
+        self,
+        files: list[Path],
+        progress: Progress | None = None,
+        in_memory: Mapping[str, Tensor] | None = None,
+    ) -> None:
         self._progress = progress
         self._sources: dict[str, Path | Tensor] = {}  # a safetensors file, or an unpickled tensor
         self.numel_by_dtype: collections.Counter[torch.dtype | None] = collections.Counter()
@@ -57,7 +62,8 @@ class TensorFiles:
             if path.suffix == ".safetensors":
                 self._index_safetensors(path)
             else:
-                self._index_pickle(path)
+                self._index_tensors(_unpickle(path))
+        self._index_tensors(in_memory or {})
         self.names = sorted(self._sources)
         self._unread = set(self._sources)
         self._mapped: tuple[Path, Any] | None = None
@@ -70,7 +76,11 @@ class TensorFiles:
         if name not in self._sources:
             raise StartupError(f"the checkpoint lacks {name}")
         source = self._sources[name]
-        tensor = self._read_mapped(source, name) if isinstance(source, Path) else source.detach()
+        tensor = (
+            self._read_mapped(source, name)
+            if isinstance(source, Path)
+            else source.detach().cpu().contiguous()
+        )
         self._unread.discard(name)
         if self._progress:
             self._progress(len(self._sources) - len(self._unread), len(self._sources))
@@ -96,8 +106,8 @@ class TensorFiles:
                 if name.endswith(".weight") and dtype == torch.float16:
                     self.dtype = torch.float16
 
-    def _index_pickle(self, path: Path) -> None:
-        for name, tensor in _unpickle(path).items():
+    def _index_tensors(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
             self._sources[name] = tensor
             self.numel_by_dtype[tensor.dtype] += tensor.numel()
             if tensor.dtype == torch.float16:
@@ -108,6 +118,17 @@ class TensorFiles:
             self._mapped, self._mapped_bytes = (path, _open(path)), 0
         tensor: Tensor = self._mapped[1].get_tensor(name)
         self._mapped_bytes += tensor.nbytes
+        return tensor
+
+
+class FiniteTensors(TensorFiles):
+    """`TensorFiles` that refuse a float tensor with NaN or infinity."""
+
+    def read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+        tensor = super().read(name, shape)
+        is_float = tensor.dtype in FLOAT_TYPES and tensor.numel()
+        if is_float and not all(end.isfinite() for end in torch.aminmax(tensor)):
+            raise StartupError(f"the checkpoint's {name} holds NaN or infinity")
         return tensor
 
 

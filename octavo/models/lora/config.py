@@ -84,3 +84,11 @@ def adapter_weights(name: str, source: ModelSource, progress: bool = False) -> P
         if (path := source.fetch([file], progress) / file).is_file():
             return path
     raise StartupError(f"adapter {name!r} has no {_WEIGHTS[0]} in {source.model}")
+
+
+def adapter_hash(name: str, source: ModelSource) -> str:
+    """Returns a hash of an adapter's weights and scales."""
+    from octavo import fingerprint  # the GPU tests run without xxhash
+
+    files = fingerprint.of_files([adapter_weights(name, source)])
+    return fingerprint.digest(read_adapter_config(name, source), files)

@@ -10,6 +10,7 @@ from octavo.api.protocols.common import field_types, vendor_fields
 from octavo.api.protocols.common.structured_output import StructuredOutputFields
 from octavo.api.protocols.common.thinking import ThinkingFields
 from octavo.config.sampling_fields import sampling_overrides, with_sampling_fields
+from octavo.engine.sampling_params import LogprobsMode
 from octavo.engine.types import RoutingHints
 from octavo.errors import invalid_field
 from octavo.frontend.types import GenerationRequest
@@ -79,6 +80,7 @@ class SamplingFields(ThinkingFields, StructuredOutputFields):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     add_special_tokens: bool | None = None
+    logprobs_mode: LogprobsMode | None = None
     priority: field_types.Priority = 0
     request_id: field_types.RequestId | None = None
     cache_salt: field_types.Salt = ""
@@ -125,6 +127,7 @@ class SamplingFields(ThinkingFields, StructuredOutputFields):
             ignore_eos=self.ignore_eos,
             skip_special_tokens=self.skip_special_tokens,
             add_special_tokens=self.add_special_tokens,
+            logprobs_mode=self.logprobs_mode,
             priority=self.priority,
             label=self.request_id,
             cache_salt=joined_salt(self.cache_salt, self.extra_key),

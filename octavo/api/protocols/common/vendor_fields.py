@@ -59,13 +59,15 @@ _ON_SOME_ROUTES: Unsupported = {
     **only(1, "n", "n_cmpl", "best_of"),
     **only(0, "top_logprobs", "n_probs"),
     **only(False, "logprobs", "echo", "return_token_ids", "continue_final_message"),
+    **only(False, "return_tokens_as_token_ids", "return_logprob"),
+    "top_logprobs_num": (0,),
     **only([], "tools", "functions"),
     **dict.fromkeys(["tool_choice", "function_call"], ("none", "auto")),
     "add_generation_prompt": (True,),
     **only("", "system", "instructions", "prompt", "input"),
     **only([], "messages", "mcp_servers"),
     "text": ("", {}, {"format": {"type": "text"}}),
-    **never("input_ids", "sampling_params", "output_format"),
+    **never("input_ids", "sampling_params", "output_format", "prompt_logprobs"),
     **never("previous_response_id", "conversation"),
 }
 _OPENAI: Unsupported = {
@@ -75,16 +77,16 @@ _OPENAI: Unsupported = {
 }
 _VLLM: Unsupported = {
     **only(False, "use_beam_search", "watermarking", "enable_response_messages"),
-    **only(False, "return_tokens_as_token_ids", "return_prompt_text", "return_weight_versions"),
+    **only(False, "return_prompt_text", "return_weight_versions"),
     **only([], "documents", "logprob_token_ids", "logits_processors", "previous_input_messages"),
     **only({}, "vllm_xargs", "kv_transfer_params", "ec_transfer_params", "repetition_detection"),
     "length_penalty": (1,),
     **only(True, "include_reasoning", "detokenize"),
-    **never("prompt_logprobs", "prompt_embeds", "truncate_prompt_tokens", "allowed_token_ids"),
+    **never("prompt_embeds", "truncate_prompt_tokens", "allowed_token_ids"),
     **never("chat_template", "structural_tag", "guided_whitespace_pattern"),
 }
 _SGLANG: Unsupported = {
-    **only(False, "return_logprob", "return_hidden_states", "return_routed_experts"),
+    **only(False, "return_hidden_states", "return_routed_experts"),
     **only(False, "return_prompt_token_ids", "return_meta_info", "return_sampling_mask"),
     **only(False, "return_input_ids_in_sglext", "return_output_ids_in_sglext", "return_entropy"),
     **only(False, "return_indexer_topk", "return_bytes", "require_reasoning", "background"),
@@ -95,7 +97,6 @@ _SGLANG: Unsupported = {
     **only(False, "return_cached_tokens_details", "return_spec_tokens_details"),
     **never("token_ids_logprob_rows", "multi_item_delimiter_indices", "token_indices_to_pool"),
     **never("decision_layout", "stop_strs", "stop_regex_strs"),
-    "top_logprobs_num": (0,),
     "beam_width": (1,),
     **never("input_embeds", "positional_embed_overrides", "bidir_prefix_len", "task"),
     **never("lora_path", "lora_id", "custom_logit_processor"),

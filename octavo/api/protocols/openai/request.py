@@ -49,10 +49,12 @@ class CompletionFields(GenerationBody, SamplingFields):
     n: field_types.ChoiceCount = 1
     best_of: field_types.ChoiceCount = 1
     echo: bool = False
+    prompt_logprobs: field_types.TopLogprobs | None = None
     max_tokens: field_types.NonNegative | None = None
     logprobs: _Logprobs = None
     top_logprobs: field_types.TopLogprobs = 0
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
@@ -66,6 +68,8 @@ class CompletionFields(GenerationBody, SamplingFields):
             "default_max_tokens": default,
             "top_logprobs": agreed(counts) or self.logprobs,
             "echo": self.echo,
+            "prompt_logprobs": self.prompt_logprobs,
+            "logprobs_for_ids": self.return_token_ids or self.return_tokens_as_token_ids,
         }
         return check_totals([self.request(each, self.max_tokens, **options) for each in prompts])
 
@@ -113,8 +117,10 @@ class ChatBody(CompletionFields, ConversationFields):
     @field_validator("max_tokens")
     @classmethod
     def _refuse_zero(cls, limit: int | None, earlier: ValidationInfo) -> int | None:
-        if limit == 0 and not earlier.data.get("echo"):
-            raise ValueError("0 asks for nothing, unless echo is set")
+        if limit == 0 and not (
+            earlier.data.get("echo") or earlier.data.get("prompt_logprobs") is not None
+        ):
+            raise ValueError("0 asks for nothing, unless echo or prompt_logprobs is set")
         return limit
 
     def translate(self) -> list[GenerationRequest]:

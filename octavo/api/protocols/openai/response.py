@@ -3,20 +3,20 @@
 from octavo.api.protocols.common.tools import CUSTOM_INPUT, read_arguments
 from octavo.api.protocols.common.writer import Block, Blocks, Writer, sse_data
 from octavo.api.protocols.openai.request import ChatBody, CompletionFields
-from octavo.frontend.types import Delta, Generation, TokenLogprob, Usage
+from octavo.frontend.types import Alternative, Delta, Generation, TokenLogprob, Usage
 from octavo.tokenizer.types import Json
 
 
-def chat_logprobs(logprobs: list[TokenLogprob]) -> list[Json]:
-    """Returns logprobs in chat's form, without a prompt's first token or an end-of-text token."""
+def chat_logprobs(logprobs: list[TokenLogprob], as_ids: bool = False) -> list[Json]:
+    """Returns logprobs in chat's form, without a prompt's first token or one that `ends`."""
 
-    def entry(token: bytes, logprob: float) -> Json:
-        return {"token": _printable(token), "logprob": logprob, "bytes": list(token)}
+    def entry(each: TokenLogprob | Alternative) -> Json:
+        return {"token": _name(each, as_ids), "logprob": each.logprob, "bytes": list(each.token)}
 
     return [
-        entry(token, logprob) | {"top_logprobs": [entry(*other) for other in top_logprobs]}
-        for token, _, logprob, top_logprobs, ends in logprobs
-        if logprob is not None and not ends
+        entry(each) | {"top_logprobs": list(map(entry, each.top_logprobs))}
+        for each in logprobs
+        if each.logprob is not None and not each.ends
     ]
 
 
@@ -46,6 +46,7 @@ class CompletionWriter(Writer[CompletionFields]):
     def _content(self, delta: Delta) -> Json:
         """Returns the fields of a choice that hold what was generated."""
         content: Json = {"text": delta.text()} | self._token_ids(delta.tokens)
+        content |= _prompt_logprobs(delta)
         if self.body.return_token_ids and delta.index not in self._begun:
             self._begun.add(delta.index)
             content["prompt_token_ids"] = self.generation.prompt_ids[delta.index // self.body.n]
@@ -57,14 +58,16 @@ class CompletionWriter(Writer[CompletionFields]):
     def _logprobs(self, logprobs: list[TokenLogprob]) -> Json:
         # An end-of-text token gets an entry too, because evaluation harnesses generate one token
         # and then drop the last entry.
+        as_ids = self.body.return_tokens_as_token_ids
         return {
-            "tokens": [_printable(each.token) for each in logprobs],
+            "tokens": [_name(each, as_ids) for each in logprobs],
             "token_logprobs": [each.logprob for each in logprobs],
             "top_logprobs": [
                 None
-                if logprob is None
-                else {_printable(t): value for t, value in [*top_logprobs, (token, logprob)]}
-                for token, _, logprob, top_logprobs, _ in logprobs
+                if each.logprob is None
+                else {_name(other, as_ids): other.logprob for other in each.top_logprobs}
+                | {_name(each, as_ids): each.logprob}
+                for each in logprobs
             ],
             "text_offset": [each.offset for each in logprobs],
         }
@@ -77,14 +80,14 @@ class CompletionWriter(Writer[CompletionFields]):
             "finish_reason": delta.finish_reason,
         }
 
-    def _chunk(self, choice: Json) -> str:
+    def _chunk(self, choice: Json, **more: object) -> str:
         """Returns the event for one choice, with the usage if `stream_options` asks for it."""
         chunk, options = self._envelope(self._chunk_object, [choice]), self.body.stream_options
         if options.continuous_usage_stats:
             chunk["usage"] = _usage(self.generation.usage)
         elif options.include_usage:
             chunk["usage"] = None
-        return sse_data(chunk)
+        return sse_data(chunk | more)
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         """Returns the top-level object of a response or a chunk."""
@@ -111,13 +114,17 @@ class ChatWriter(CompletionWriter):
         self._custom_tools = {tool.custom.name for tool in body.tools if tool.custom}
         self._as_function_call = bool(body.functions)
 
+    def response(self, choices: list[Delta]) -> Json:
+        return super().response(choices) | _prompt_logprobs(choices[0])
+
     def stream_delta(self, delta: Delta) -> str:
         written = ""
         # The official client's helper needs the choices to begin in order, each with only a role.
         for index in range(len(self._blocks), delta.index + 1):
             role = {"role": "assistant", "content": "", "refusal": None}
             opening = self._choice(Delta(index, delta.usage), {"delta": role})
-            written += self._chunk(opening | {"logprobs": None})
+            scores = {} if self._blocks else _prompt_logprobs(delta)
+            written += self._chunk(opening | {"logprobs": None}, **scores)
             self._blocks.append(Blocks())
         self._unsent_ids.setdefault(delta.index, []).extend(delta.tokens)
         # As from OpenAI, the finish reason comes in a chunk with nothing else.
@@ -161,7 +168,8 @@ class ChatWriter(CompletionWriter):
         return {"message": message} | self._token_ids(delta.tokens)
 
     def _logprobs(self, logprobs: list[TokenLogprob]) -> Json:
-        return {"content": chat_logprobs(logprobs), "refusal": None}
+        content = chat_logprobs(logprobs, self.body.return_tokens_as_token_ids)
+        return {"content": content, "refusal": None}
 
     def _choice(self, delta: Delta, content: Json) -> Json:
         choice = super()._choice(delta, content)
@@ -187,6 +195,22 @@ class ChatWriter(CompletionWriter):
         if calls and self._as_function_call:
             return {"function_call": calls[0]["function"]}
         return {"tool_calls": calls} if calls else {}
+
+
+def _prompt_logprobs(delta: Delta) -> Json:
+    """Returns vLLM's field: for each prompt token but the first, it and the likeliest, by id."""
+    entries = [
+        {
+            str(id): {"logprob": logprob, "rank": rank, "decoded_token": _printable(token)}
+            for (id, token, logprob), rank in position.ranked()
+        }
+        for position in delta.prompt_logprobs[1:]
+    ]
+    return {"prompt_logprobs": [None, *entries]} if delta.prompt_logprobs else {}
+
+
+def _name(token: TokenLogprob | Alternative, as_id: bool) -> str:
+    return f"token_id:{token.id}" if as_id else _printable(token.token)
 
 
 def _printable(token: bytes) -> str:

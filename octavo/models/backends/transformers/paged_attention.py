@@ -85,7 +85,6 @@ class PagedAttentionModel:
     The constructor raises `NotPagedError` for a model that cannot use paged attention.
     """
 
-    adapters: tuple[str, ...] = ()
     spans, span_width = None, 0
     mtp = None
 
@@ -93,6 +92,7 @@ class PagedAttentionModel:
         self, model: TransformersModel, ops: Ops[Any, Any], vocabulary: int, context_length: int
     ) -> None:
         self.model, self.ops, self.logits_width = model, ops, vocabulary
+        self.adapters: list[str | None] = []
         self.calls = _trace(model, context_length)
         self.cache_specs: list[KVCacheSpec] = list(self.calls)
 

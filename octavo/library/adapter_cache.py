@@ -1,0 +1,68 @@
+"""Loads the adapters that `LoRARequest`s name, and unloads the least recently used for room."""
+
+import os
+from collections.abc import Iterator
+
+from octavo.errors import NotFoundError, RequestError, StartupError, invalid_field
+from octavo.library.local_model import LocalModel
+from octavo.library.params import LoRARequest
+from octavo.models.lora.config import adapter_weights, pin_adapter
+
+
+class AdapterCache:
+    """The adapters that came by a `lora_path`. Those of `lora_modules` always stay."""
+
+    def __init__(self, local: LocalModel) -> None:
+        self._local = local
+        self._loaded: dict[str, LoRARequest] = {}  # by name, the least recently used first
+
+    def rounds(self, wanted: list[LoRARequest | None]) -> Iterator[list[int]]:
+        """Loads as many of a call's adapters as fit at once, and yields their prompts' indices."""
+        local, distinct = self._local, list(dict.fromkeys(filter(None, wanted)))
+        if len({each.lora_name for each in distinct}) < len(distinct):
+            raise invalid_field("lora_request", "two different adapters have the same name")
+        folders = {each: self._find(each) for each in distinct if each.lora_path}
+        for each in distinct:
+            if not each.lora_path and each.lora_name not in local.model.adapters:
+                raise NotFoundError(f"lora_modules has no {each.lora_name!r}: give its lora_path.")
+        room = max(1, local.settings.max_loras - len(local.model.adapters))
+        for start in range(0, max(len(folders), 1), room):
+            now = list(folders)[start : start + room]
+            for adapter in now:
+                self._load(adapter, folders[adapter], keep=now)
+            yield [
+                index
+                for index, each in enumerate(wanted)
+                if each in now or (start == 0 and each not in folders)
+            ]
+
+    def clear(self) -> None:
+        """Unloads what a later request would load again."""
+        for name in self._loaded.keys() - self._local.model.adapters.keys():
+            self._local.run(self._local.updates.unload_adapter(name))
+            del self._loaded[name]
+
+    def _find(self, adapter: LoRARequest) -> str:
+        """Returns an adapter's folder. One on the hub is downloaded."""
+        name, source = (
+            adapter.lora_name,
+            self._local.settings.source_of(os.fspath(adapter.lora_path)),
+        )
+        if self._loaded.get(name) == adapter and (at := self._local.stages.version.adapters[name]):
+            return at.folder
+        try:
+            return str(adapter_weights(name, pin_adapter(name, source)).parent)
+        except StartupError as error:
+            raise RequestError(str(error), "lora_request") from None
+
+    def _load(self, adapter: LoRARequest, folder: str, keep: list[LoRARequest]) -> None:
+        local, name = self._local, adapter.lora_name
+        if self._loaded.get(name) != adapter:
+            present, kept = local.updates.adapters, {each.lora_name for each in keep}
+            unused = [each for each in self._loaded if each not in {*kept, *local.model.adapters}]
+            if name not in present and len(present) >= local.settings.max_loras and unused:
+                del self._loaded[unused[0]]
+                local.run(local.updates.unload_adapter(unused[0]))
+            local.run(local.updates.load_adapter(name, folder, in_place=True))
+        self._loaded.pop(name, None)
+        self._loaded[name] = adapter
