@@ -156,7 +156,10 @@ class Generator(RpcReplica):
             return error
 
     async def discard_staged(self, selector: None = None) -> None:
-        await self._updater.discard_staged()
+        self._updater.staged = None
+
+    async def version(self, selector: None = None) -> ModelVersion:
+        return self._updater.version
 
     async def follow(
         self, version: ModelVersion, adapter: str | None, selector: None = None

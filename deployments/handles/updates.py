@@ -6,6 +6,7 @@ from typing import Any
 
 from ray import serve
 from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
 
 from deployments.actors.model_versions import ACTOR_NAME
 from deployments.ray_compat import serve_logger
@@ -88,10 +89,20 @@ class GeneratorHandles:
                 continue
             running = {name: pool for pool in self._pools for name in pool.running()}
             for name, pool in running.items():
-                if told.get(name, 0) != self.version.revision:
-                    call = pool.call(name, self._seconds, "follow", self.version, None)
-                    detach(_ignoring_failure(call))  # each request will try again
+                if told.get(name) != self.version.revision:
+                    detach(self._synchronize(pool, name))
             told = dict.fromkeys(running, self.version.revision)
+
+    async def _synchronize(self, pool: ReplicaPool, replica: str) -> None:
+        """Takes a generator's version if only that remembers the latest, or else gives it ours."""
+        try:
+            own: ModelVersion = await pool.call(replica, _ACTOR_SECONDS, "version")
+            if own.deployment == self.version.deployment and own.revision > self.version.revision:
+                await self._exchange(own, None)
+            elif own.revision < self.version.revision:
+                await pool.call(replica, self._seconds, "follow", self.version, None)
+        except (RayError, RayServeException, RequestError, OSError) as error:
+            serve_logger.warning("a generator's version is left to its next request: %r", error)
 
     async def _call_all(self, method: str, *arguments: object) -> list[Any]:
         """Calls every generator, after starting one in an empty pool. A lost one is left out."""
@@ -106,7 +117,3 @@ class GeneratorHandles:
     async def _pools_call(self, method: str, *arguments: object) -> list[Any]:
         calls = (detach(pool.call_each(self._seconds, method, *arguments)) for pool in self._pools)
         return [answer for answers in await asyncio.gather(*calls) for _, answer in answers]
-
-
-async def _ignoring_failure(call: Awaitable[object]) -> None:
-    await asyncio.gather(call, return_exceptions=True)

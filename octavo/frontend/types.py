@@ -115,6 +115,7 @@ class Generation:
     """
 
     sampling: SamplingParams  # of the first choice, with the server's defaults filled in
+    is_bounded = True  # whether `MAX_UNREAD` applies
 
     def __init__(
         self,
@@ -157,7 +158,7 @@ class Generation:
     def count_unread(self, count: int) -> None:
         """Counts tokens and logprobs that wait for the reader, and raises if they are too many."""
         self._unread_size += count
-        if self._unread_size > MAX_UNREAD:
+        if self.is_bounded and self._unread_size > MAX_UNREAD:
             advice = "Read it faster" if self.streamed else "Stream it"
             raise RequestError(
                 f"The answer has over {MAX_UNREAD:,} unsent tokens and log-probabilities. "

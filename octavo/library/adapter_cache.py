@@ -21,15 +21,17 @@ class AdapterCache:
         local, distinct = self._local, list(dict.fromkeys(filter(None, wanted)))
         if len({each.lora_name for each in distinct}) < len(distinct):
             raise invalid_field("lora_request", "two different adapters have the same name")
-        folders = {each: self._find(each) for each in distinct if each.lora_path}
         for each in distinct:
             if not each.lora_path and each.lora_name not in local.model.adapters:
                 raise NotFoundError(f"lora_modules has no {each.lora_name!r}: give its lora_path.")
+            if each.lora_path and each.lora_name in local.model.adapters:
+                raise invalid_field("lora_request", f"lora_modules has the name {each.lora_name!r}")
+        folders = {each: self._find(each) for each in distinct if each.lora_path}
         room = max(1, local.settings.max_loras - len(local.model.adapters))
         for start in range(0, max(len(folders), 1), room):
             now = list(folders)[start : start + room]
             for adapter in now:
-                self._load(adapter, folders[adapter], keep=now)
+                local.change(self._load(adapter, folders[adapter], keep=now))
             yield [
                 index
                 for index, each in enumerate(wanted)
@@ -38,9 +40,8 @@ class AdapterCache:
 
     def clear(self) -> None:
         """Unloads what a later request would load again."""
-        for name in self._loaded.keys() - self._local.model.adapters.keys():
-            self._local.run(self._local.updates.unload_adapter(name))
-            del self._loaded[name]
+        for name in list(self._loaded):
+            self._local.change(self._unload(name))
 
     def _find(self, adapter: LoRARequest) -> str:
         """Returns an adapter's folder. One on the hub is downloaded."""
@@ -55,14 +56,17 @@ class AdapterCache:
         except StartupError as error:
             raise RequestError(str(error), "lora_request") from None
 
-    def _load(self, adapter: LoRARequest, folder: str, keep: list[LoRARequest]) -> None:
+    async def _load(self, adapter: LoRARequest, folder: str, keep: list[LoRARequest]) -> None:
         local, name = self._local, adapter.lora_name
         if self._loaded.get(name) != adapter:
-            present, kept = local.updates.adapters, {each.lora_name for each in keep}
-            unused = [each for each in self._loaded if each not in {*kept, *local.model.adapters}]
-            if name not in present and len(present) >= local.settings.max_loras and unused:
-                del self._loaded[unused[0]]
-                local.run(local.updates.unload_adapter(unused[0]))
-            local.run(local.updates.load_adapter(name, folder, in_place=True))
+            unused = [held for held in self._loaded if all(held != k.lora_name for k in keep)]
+            is_full = len(local.updates.adapters) >= local.settings.max_loras
+            if name not in self._loaded and is_full and unused:
+                await self._unload(unused[0])
+            await local.updates.load_adapter(name, folder, in_place=True)
         self._loaded.pop(name, None)
         self._loaded[name] = adapter
+
+    async def _unload(self, name: str) -> None:
+        await self._local.updates.unload_adapter(name)
+        del self._loaded[name]

@@ -4,6 +4,7 @@ import base64
 import dataclasses
 import io
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from pydantic import BaseModel
 
 from octavo.api.body import validate
 from octavo.api.protocols.openai.request import ChatBody, CompletionBody, CompletionFields
-from octavo.errors import invalid_field
+from octavo.errors import RequestError, invalid_field
 from octavo.frontend.types import GenerationRequest
 from octavo.library.params import SamplingParams
 
@@ -60,16 +61,22 @@ def plain(value: Any) -> Any:
         return os.fspath(value)
     if dataclasses.is_dataclass(value):
         return plain(vars(value))
-    return plain(value.tolist()) if hasattr(value, "tolist") else value
+    if hasattr(value, "tolist"):
+        return plain(value.tolist())
+    raise RequestError(f"a request cannot hold a value of type {type(value).__name__}")
 
 
 def _translate(
     schema: type[CompletionFields], params: Params, fields: dict[str, Any]
 ) -> GenerationRequest:
     given = {name: value for name, value in fields.items() if value is not None}
-    (request,) = validate(schema, plain(params or {}) | plain(given)).translate()
-    limit = None if isinstance(params, SamplingParams) else request.default_max_tokens
-    return dataclasses.replace(request, default_max_tokens=limit, logprobs_for_ids=True)
+    body = plain(params or {}) | plain(given)
+    if body.get("echo"):
+        raise invalid_field("echo", "use prompt_logprobs")
+    (request,) = validate(schema, body).translate()
+    if isinstance(params, SamplingParams) and request.max_tokens is None:
+        request = dataclasses.replace(request, max_tokens=sys.maxsize)
+    return dataclasses.replace(request, logprobs_for_ids=True)
 
 
 def _data_url(image: Image | bytes) -> str:

@@ -1,10 +1,11 @@
 """`LLM`: generation, chat and weight updates as blocking calls, with vLLM's signatures."""
 
 import asyncio
+import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
@@ -20,6 +21,7 @@ from octavo.library.local_model import Job, LocalModel, local_settings
 from octavo.library.outputs import RequestOutput
 from octavo.library.params import LoRARequest
 from octavo.models.loader.source import DEFAULT_MODEL
+from octavo.models.loader.tokenizer import load_tokenizer
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,10 +38,14 @@ class LLM:
     from several threads take turns.
     """
 
-    def __init__(self, model: Folder = DEFAULT_MODEL, **settings: Any) -> None:
-        if settings.get("enable_lora") and not settings.get("lora_modules"):
-            settings.setdefault("max_loras", 1)
-        self._local = LocalModel(local_settings({"model": model} | settings))
+    def __init__(
+        self, model: Folder = DEFAULT_MODEL, *, enable_sleep_mode: bool = True, **settings: Any
+    ) -> None:
+        """`enable_sleep_mode` is accepted for vLLM compatibility. `sleep` always works."""
+        given = local_settings({"model": model} | settings)
+        if settings.get("enable_lora") and "max_loras" not in settings:
+            given = given.model_copy(update={"max_loras": len(given.lora_modules) + 1})
+        self._local = LocalModel(given)
         self._adapters = AdapterCache(self._local)
         self._lock = threading.Lock()
         self._finalizer = weakref.finalize(self, self._local.close)
@@ -101,40 +107,43 @@ class LLM:
         `RequestError`, the old weights are untouched.
         """
         local = self._local
-        with self._lock:
+        with self._turn():
+            local.updates.require_text_model()
             if isinstance(weights, str | os.PathLike):
                 folder = str(Path(weights).expanduser().absolute())
-                return local.run(local.updates.update_weights(folder))
-            local.updates.require_text_model()
-            content = local.run(local.stages.replica.updater.stage_tensors(dict(weights)))
-            return local.run(local.updates.commit_weights(Files("", content)))
+                files = Files(folder, local.run(local.stages.stage(folder, None)))
+            else:
+                updater = local.stages.replica.updater
+                files = Files("", local.run(updater.stage_tensors(_by_name(weights))))
+            return local.change(local.updates.commit_weights(files))
 
     def reset_prefix_cache(self) -> bool:
         """Empties the prefix cache. `update_weights` does so itself."""
-        with self._lock:
+        with self._turn():
             self._local.run(self._local.stages.reset_prefix_cache())
         return True
 
     def sleep(self, level: int = 1) -> None:
         """Frees the device. Weights from an update wait in host memory, at any `level`."""
-        with self._lock:
+        with self._turn():
             self._adapters.clear()
-            self._local.run(self._local.stages.stop(keep_weights=True))
+            self._local.change(self._local.stages.stop(keep_weights=True))
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
         """Loads the engine again, with the weights that it had, whatever the `tags`."""
         stages = self._local.stages
-        with self._lock:
+        with self._turn():
             if self._finalizer.alive and not stages.is_running:
-                self._local.run(stages.start(*stages.load()))
+                self._local.change(stages.start(*stages.load()))
 
     def get_tokenizer(self) -> Any:
-        """Returns the model's tokenizer, as transformers loads it."""
-        return self._local.stages.tokenizer
+        """Returns a new copy of the model's tokenizer, as transformers loads it."""
+        source = self._local.model.source
+        return load_tokenizer(source.folder(), source.trust_remote_code)
 
     def close(self) -> None:
         """Frees the model for good. So does deleting the last reference to it."""
-        with self._lock:
+        with self._turn():
             self._finalizer()
 
     def __enter__(self) -> Self:
@@ -142,6 +151,13 @@ class LLM:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Waits for other threads' calls, and for a change that Ctrl-C has left running."""
+        with self._lock:
+            self._local.settle()
+            yield
 
     def _run(
         self,
@@ -177,7 +193,7 @@ class LLM:
             results[index] = result
             bar.update()
 
-        with self._lock:
+        with self._turn():
             local.run(check_all())
             names = [each.lora_name if each else None for each in each_adapter]
             with tqdm(total=count, desc="Generating", unit="prompt", disable=not use_tqdm) as bar:
@@ -185,6 +201,13 @@ class LLM:
                     jobs = [Job(index, requests[index], names[index]) for index in indices]
                     local.run(local.answer(jobs, on_done))
         return [results[index] for index in range(count)]
+
+
+def _by_name(weights: Any) -> "dict[str, Tensor]":
+    try:
+        return dict(weights)
+    except (TypeError, ValueError):
+        raise invalid_field("weights", "give a folder, or a model's named_parameters()") from None
 
 
 def _one_each(name: str, given: Any, count: int) -> list[Any]:

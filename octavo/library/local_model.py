@@ -13,7 +13,7 @@ from octavo.api.image_urls import fetch_image
 from octavo.config.served_model import resolve, resolve_task
 from octavo.config.settings import Settings, read_settings
 from octavo.engine.types import MAX_WAITING
-from octavo.errors import InternalError, RequestError, StartupError
+from octavo.errors import InternalError, RequestError, StartupError, as_startup_error
 from octavo.frontend.images import ImagePipeline
 from octavo.frontend.pipeline import Pipeline
 from octavo.frontend.types import GenerationRequest
@@ -47,7 +47,8 @@ class Job(NamedTuple):
 
 def local_settings(given: Mapping[str, Any]) -> Settings:
     """Validates a server's settings for use in one process."""
-    settings = resolve_task(read_settings(_NO_LIMITS | plain(given)))
+    with as_startup_error("a setting is not valid", RequestError):
+        settings = resolve_task(read_settings(_NO_LIMITS | plain(given)))
     for name in _ONLY_FOR_SERVERS:
         if getattr(settings, name):
             raise StartupError(f"{name} needs a server: use `octavo serve`")
@@ -78,7 +79,8 @@ class LocalModel:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="octavo", daemon=True)
         self._thread.start()
-        self.run(stages.start(*loaded))
+        self._change: concurrent.futures.Future[Any] | None = None  # the latest
+        self.change(stages.start(*loaded))
 
     def submit(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
         if not self._thread.is_alive():
@@ -90,19 +92,30 @@ class LocalModel:
         """Waits for a coroutine's result. Ctrl-C cancels it."""
         future = self.submit(work)
         try:
-            # An endless wait would miss a Ctrl-C that the system gives to another thread.
-            while not concurrent.futures.wait([future], _SIGNAL_SECONDS).done:
-                pass
+            _wait(future)
             return future.result()
         finally:
             future.cancel()
 
+    def change(self, work: Coroutine[Any, Any, T]) -> T:
+        """As `run`, for work that must not stop halfway. `settle` waits for it after Ctrl-C."""
+        self._change = future = self.submit(work)
+        _wait(future)
+        return future.result()
+
+    def settle(self) -> None:
+        if self._change:
+            _wait(self._change)
+
     def close(self) -> None:
         """Frees the model and ends the threads. On the model's own thread it does not wait."""
+        is_own_thread = threading.current_thread() is self._thread
         if self._thread.is_alive():
+            if not is_own_thread:
+                self.settle()
             stopped = self.submit(self.stages.stop(keep_weights=False))
             stopped.add_done_callback(lambda _: self._loop.call_soon_threadsafe(self._loop.stop))
-            if threading.current_thread() is not self._thread:
+            if not is_own_thread:
                 self._thread.join()
 
     def seeded(self, request: GenerationRequest) -> GenerationRequest:
@@ -129,6 +142,7 @@ class LocalModel:
                 async with self.pipeline.open(
                     [job.request], False, None, job.adapter
                 ) as generation:
+                    generation.is_bounded = False  # the caller is to have all of it anyway
                     result = request_output(generation, await generation.whole())
             except RequestError as error:
                 result = error
@@ -153,6 +167,12 @@ class LocalModel:
     def _require_engine(self) -> None:
         if not self.stages.replica.loop.is_alive:
             raise _engine_died()
+
+
+def _wait(future: concurrent.futures.Future[Any]) -> None:
+    """Waits in short turns: an endless wait would miss a Ctrl-C that another thread receives."""
+    while not concurrent.futures.wait([future], _SIGNAL_SECONDS).done:
+        pass
 
 
 def _engine_died() -> InternalError:

@@ -41,10 +41,10 @@ class LocalStages:
         self._model, self._settings, source = model, settings, model.source
         self._config = resolve_device(model.engine_config(settings, device=settings.device))
         machine.prepare_threads()
-        self.tokenizer = load_tokenizer(source.folder(), source.trust_remote_code)
-        prompts = PromptTokenizer(self.tokenizer, model.context_length, model.chat_template)
+        tokenizer = load_tokenizer(source.folder(), source.trust_remote_code)
+        prompts = PromptTokenizer(tokenizer, model.context_length, model.chat_template)
         self._tokenizers = TokenizerPool(prompts)
-        self._decoder = IncrementalDetokenizer(self.tokenizer.backend_tokenizer)
+        self._decoder = IncrementalDetokenizer(tokenizer.backend_tokenizer)
         self.version = first_version(settings)
         self._engine: Engine | None = None
         self._replica: EngineReplica | None = None
@@ -88,9 +88,9 @@ class LocalStages:
     async def stop(self, keep_weights: bool) -> None:
         """Ends the engine and frees its memory. Weights from an update may move to the host."""
         if self._replica and self._engine:
-            await asyncio.to_thread(self._replica.loop.stop)
             if keep_weights and self.version.weights and self._engine.weights:
                 self._kept = self.version.weights.content_hash, self._engine.weights.snapshot()
+            self._replica.loop.stop()
         self._engine = self._replica = self._images = None
         self._kept = self._kept if keep_weights else None
         gc.collect()

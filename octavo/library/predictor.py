@@ -43,7 +43,7 @@ class LLMPredictor:
         # Ray sets this to the number of CPUs that it has reserved for the worker.
         threads = {"threads": os.environ.get("OMP_NUM_THREADS")}
         self._params = sampling_params
-        completion_request("-", sampling_params)  # a mistake here would fail every row
+        self._request({"messages": [{"role": "user", "content": "-"}]})  # or every row would fail
         self._local = LocalModel(local_settings({"model": model} | threads | settings))
 
     async def __call__(self, batch: Any) -> Any:
@@ -58,7 +58,8 @@ class LLMPredictor:
         jobs = []
         for index, values in enumerate(zip(*columns, strict=True)):
             try:
-                jobs.append(Job(index, self._request(dict(zip(given, values, strict=True)))))
+                request = self._request(dict(zip(given, values, strict=True)))
+                jobs.append(Job(index, self._local.seeded(request)))
             except RequestError as error:
                 results[index] = error
 
@@ -87,7 +88,7 @@ class LLMPredictor:
             request = chat_request(messages, self._params, **own)
         if request.n > 1:
             raise invalid_field("n", "a row has one answer: repeat the row with other seeds")
-        return self._local.seeded(request)
+        return request
 
 
 def _cell(name: str, value: Any) -> Any:

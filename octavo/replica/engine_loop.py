@@ -1,6 +1,7 @@
 """Runs the engine's thread: requests come in by a bounded queue, and outputs go out in batches."""
 
 import asyncio
+import contextlib
 import logging
 import queue
 import threading
@@ -12,7 +13,7 @@ import torch
 from octavo.engine.core import Engine
 from octavo.engine.fair_queue import Queued, fits_beside_largest, group_of
 from octavo.engine.types import MAX_WAITING, EngineStats, Output, Request
-from octavo.errors import OverloadedError, RequestError
+from octavo.errors import InternalError, OverloadedError, RequestError
 from octavo.replica.engine_events import EngineObserver
 
 logger = logging.getLogger(__name__)
@@ -20,6 +21,7 @@ logger = logging.getLogger(__name__)
 # Requests to add, ids to abort, a function to call, or None to stop.
 _Message = list[Request] | set[str] | Callable[[], None] | None
 _QUEUED_STEPS = 512  # the queue's default size, in steps' worth of tokens
+_CHECK_SECONDS = 0.5  # how soon a wait for the engine's thread notices that it has died
 _STALL_FACTOR = 20  # a step may take this many times the slowest so far, beyond the timeout
 
 
@@ -80,7 +82,11 @@ class EngineLoop:
             event_loop.call_soon_threadsafe(done.set)
 
         self._inbox.put(run)
-        await done.wait()
+        while not done.is_set():
+            if not self.is_alive:
+                raise InternalError("The engine has failed; the log has the cause.")
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(done.wait(), _CHECK_SECONDS)
 
     def submit(self, calls: list[list[Request]]) -> list[RequestError | None]:
         """Queues each call's requests, all or none. Returns each call's refusal, or None."""

@@ -12,7 +12,7 @@ import collections
 import functools
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 import xxhash
@@ -25,12 +25,12 @@ from octavo.engine.config import EngineConfig
 from octavo.engine.core import Engine
 from octavo.engine.live_weights import LiveWeights, StagedWeights
 from octavo.engine.types import VERSION_REPLACED, Request
-from octavo.errors import NotFoundError, RequestError, StartupError, UnavailableError
+from octavo.errors import NotFoundError, RequestError, UnavailableError
 from octavo.models.loader.source import ModelSource
 from octavo.replica.engine_loop import EngineLoop
 from octavo.replica.identity import Identity
 from octavo.replica.output_streams import Admit
-from octavo.replica.update_files import read_update
+from octavo.replica.update_files import read_update, refusing_update
 from octavo.tasks import detach
 
 logger = logging.getLogger(__name__)
@@ -60,6 +60,7 @@ class ModelUpdater:
         self.staged: tuple[str, StagedWeights] | None = None  # with their hash
         self._changing, self._is_open = asyncio.Lock(), asyncio.Event()
         self._is_open.set()
+        self._staging = asyncio.Lock()  # of weights, which takes too long to hold `_changing`
         self._admitting = collections.Counter[str | None]()  # past the gate, by adapter
         self._failure = 0, 0.0, ""  # the last one's revision, time and message
 
@@ -95,26 +96,22 @@ class ModelUpdater:
         No request gets them until `follow`. A failure raises a `RequestError`.
         """
         source = ModelSource(folder)
+        if adapter is None:
+            return (await self._stage_weights(source, self.folders))[0]
+        content, staged = await self._read_adapter(adapter, source, self.folders)
         async with self._changing:
-            if adapter is None:
-                return await self._stage_weights(source, self.folders)
-            content, staged = await self._read_adapter(adapter, source, self.folders)
             await self._place(content, staged, keep=set())
-            return content
+        return content
 
     async def stage_tensors(self, tensors: Mapping[str, Tensor]) -> str:
         """As `stage`, for weights in memory."""
-        async with self._changing:
-            try:
+        if odd := [name for name, each in tensors.items() if not isinstance(each, Tensor)]:
+            raise RequestError(f"{odd[0]} is not a torch tensor", code="invalid_update")
+        async with self._staging:
+            with refusing_update():
                 staged = await asyncio.to_thread(self._weights.stage_tensors, tensors)
-            except StartupError as error:
-                raise RequestError(str(error), code="invalid_update") from None
             self.staged = await asyncio.to_thread(_hash_of, tensors), staged
             return self.staged[0]
-
-    async def discard_staged(self) -> None:
-        async with self._changing:
-            self.staged = None
 
     async def follow(self, version: ModelVersion) -> UnavailableError | None:
         """Moves to a version if it is newer, and stages whatever is not yet staged.
@@ -149,6 +146,7 @@ class ModelUpdater:
                 return message
             try:
                 await self._apply(version)
+                machine.return_freed_memory()
             except RequestError as error:
                 message = f"A generator cannot load the model's current version: {error}"
                 logger.error("%s", message)
@@ -161,10 +159,11 @@ class ModelUpdater:
         weights = version.weights.content_hash if version.weights else first.weights
         hashes = {name: at.content_hash if at else first.adapters[name] for name, at in adapters}
         keys = {name: at.content_hash if at else name for name, at in adapters}
-        is_new = weights != self.identity.weights
-        if is_new and not (self.staged and self.staged[0] == weights):
+        is_new, staged_weights = weights != self.identity.weights, self.staged
+        if is_new and not (staged_weights and staged_weights[0] == weights):
             source, folders = self._find(version.weights, self._config.source)
-            _require_same(source, weights, await self._stage_weights(source, folders))
+            staged_weights = await self._stage_weights(source, folders)
+            _require_same(source, weights, staged_weights[0])
         slots = self._weights.adapters.slots
         if len({*keys.values(), *self._keys.values()}) > len(slots):  # it is several changes behind
             self._keys = dict(self._keys.items() & keys.items())
@@ -174,23 +173,20 @@ class ModelUpdater:
                 content, staged = await self._read_adapter(name, source, folders)
                 _require_same(source, hashes[name], content)
                 await self._place(keys[name], staged, keep={*keys.values()})
-        if is_new:
-            await self._swap_weights()
+        if is_new and staged_weights:
+            await self._swap_weights(staged_weights[1])
         if self.staged and self.staged[0] == weights:
             self.staged = None
-            machine.return_freed_memory()
         self.version, self._keys = version, keys
         self.identity = Identity(first.setup, weights, hashes)
         self._is_open.set()
 
-    async def _swap_weights(self) -> None:
+    async def _swap_weights(self, staged: StagedWeights) -> None:
         """Closes the gate, waits for the engine to finish its requests, and copies weights in."""
-        assert self.staged
-        write = functools.partial(self._weights.write, self.staged[1])
         self._is_open.clear()
-        while self._admitting or not self._loop.idle:
+        while self._loop.is_alive and (self._admitting or not self._loop.idle):
             await asyncio.sleep(_POLL_SECONDS)
-        await self._loop.between_steps(write)
+        await self._loop.between_steps(functools.partial(self._weights.write, staged))
         await self.reset_prefix_cache()
 
     def _find(
@@ -202,11 +198,14 @@ class ModelUpdater:
         assert at_start
         return at_start, None
 
-    async def _stage_weights(self, source: ModelSource, folders: tuple[str, ...] | None) -> str:
-        stage: Callable[[], StagedWeights] = functools.partial(self._weights.stage_folder, source)
-        self.staged = None  # frees their memory first
-        self.staged = await asyncio.to_thread(read_update, source, None, folders, stage)
-        return self.staged[0]
+    async def _stage_weights(
+        self, source: ModelSource, folders: tuple[str, ...] | None
+    ) -> tuple[str, StagedWeights]:
+        stage = functools.partial(self._weights.stage_folder, source)
+        async with self._staging:
+            self.staged = None  # frees their memory first
+            self.staged = await asyncio.to_thread(read_update, source, None, folders, stage)
+            return self.staged
 
     async def _read_adapter(
         self, name: str, source: ModelSource, folders: tuple[str, ...] | None

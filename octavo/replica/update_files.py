@@ -1,7 +1,8 @@
 """Reads the files of new weights or of a new adapter, and only from the folders that are listed."""
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -25,7 +26,7 @@ def read_update(
     With `folders`, every file must lie within one of them once links are followed. Any failure
     raises a `RequestError`.
     """
-    try:
+    with refusing_update():
         weights, before = _inspect(source, adapter, folders)
         content = (
             fingerprint.of_files(weights) if adapter is None else adapter_hash(adapter, source)
@@ -33,11 +34,18 @@ def read_update(
         staged = stage()
         if _inspect(source, adapter, folders) != (weights, before):
             raise StartupError(f"{source.model} changed while it was being read")
+    return content, staged
+
+
+@contextlib.contextmanager
+def refusing_update() -> Iterator[None]:
+    """Turns any failure to stage into a `RequestError`, since the old weights go on serving."""
+    try:
+        yield
     except RequestError:
         raise
     except Exception as error:  # such as a lack of memory, or what a damaged file makes torch raise
         raise RequestError(one_line(error), code="invalid_update") from None
-    return content, staged
 
 
 def _inspect(

@@ -15,5 +15,5 @@ def test_no_request_gets_a_5xx_and_the_server_answers_afterwards(wide, tmp_path)
         command = [BIN / "schemathesis", "run", f"{rig.url}/openapi.json", *options.split()]
         done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
         assert done.returncode == 0, done.stdout
-        assert re.search(r"Tested: 19\b", done.stdout) and rig.stages.decodes > 10
+        assert re.search(r"Tested: 28\b", done.stdout) and rig.stages.decodes > 10
         assert fetch(f"{rig.url}/v1/completions", {"prompt": "a"})[0] == 200

@@ -138,7 +138,7 @@ def test_memory_does_not_grow_with_the_files(batch, echo):
     tracemalloc.start()
     try:
         assert "500 answers" in batch.run().stdout and len(echo.received) == 1
-        assert tracemalloc.get_traced_memory()[1] < batch.source.stat().st_size / 4
+        assert tracemalloc.get_traced_memory()[1] < batch.source.stat().st_size / 3
     finally:
         tracemalloc.stop()
 

@@ -82,7 +82,7 @@ def test_another_backend_is_named_with_the_reason_and_what_it_lacks(tmp_path):
     ("changes", "cause"),
     [
         ({"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "gptqmodel"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "a classifier"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "neither a cross-encoder"),
     ],
 )
 def test_what_no_backend_can_run_is_refused_with_the_cause(tmp_path, changes, cause):

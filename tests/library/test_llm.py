@@ -1,12 +1,15 @@
 """`LLM`, as a user of vLLM calls it."""
 
 import _thread
+import contextlib
 import copy
 import json
 import random
 import subprocess
 import sys
 import threading
+import weakref
+from unittest import mock
 
 import numpy as np
 import pydantic
@@ -22,6 +25,8 @@ from octavo import (
     StartupError,
     StructuredOutputsParams,
 )
+from octavo.library import local_model
+from octavo.library.local_model import LocalModel
 from tests.support.engines import eventually
 from tests.support.images import about, draw, save_vision_model
 from tests.support.versions import save_lora, save_trained
@@ -200,3 +205,29 @@ def test_a_chat_takes_an_image_as_a_pillow_object_or_as_a_url(tmp_path):
         assert by_url == same != other
         with pytest.raises(RequestError, match="language_model_only"):
             llm.update_weights(tmp_path)
+
+
+@pytest.mark.parametrize("interrupted", ["sleep", "wake_up", "update_weights"])
+def test_a_change_that_ctrl_c_interrupts_is_completed(wide, tmp_path, monkeypatch, interrupted):
+    new, change = save_trained(wide, tmp_path / "new"), LocalModel.change
+
+    def with_ctrl_c(local, work):
+        with mock.patch.object(local_model, "_wait", side_effect=KeyboardInterrupt):
+            change(local, work)
+
+    with LLM(wide, num_blocks=64, enable_sleep_mode=True) as llm, LLM(new, num_blocks=64) as fresh:
+        for name, *arguments in [("update_weights", new), ("sleep",), ("wake_up",)]:
+            with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
+                if name == interrupted:
+                    patch.setattr(LocalModel, "change", with_ctrl_c)
+                getattr(llm, name)(*arguments)
+                assert name != interrupted
+        assert answer(llm) == answer(fresh)
+        engine = weakref.ref(llm._local.stages._engine)
+        llm.sleep()
+        assert engine() is None
+
+
+def test_the_callers_tokenizer_is_its_own(llm):
+    llm.get_tokenizer()("a b c d", truncation=True, max_length=2)
+    assert len(llm.generate("a b c d")[0].prompt_token_ids) == 4

@@ -1,8 +1,10 @@
 """`LLMPredictor`, by itself and under Ray Data."""
 
 import asyncio
+import functools
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow
 import pytest
@@ -29,7 +31,7 @@ class Mortal(LLMPredictor):
             os.kill(os.getpid(), 9)
         return answered
 
-ray.init(num_cpus=3, include_dashboard=False, object_store_memory=200 << 20)
+ray.init("local", num_cpus=3, include_dashboard=False, object_store_memory=200 << 20)
 rows = ray.data.from_items(json.loads((folder / "rows.json").read_text()), override_num_blocks=20)
 answers = rows.map_batches(
     Mortal,
@@ -51,12 +53,10 @@ def test_the_library_the_server_and_two_workers_agree_though_one_is_killed(wide,
         with LLM(wide, num_blocks=256) as llm:
             params = [SamplingParams(max_tokens=24, seed=seed) for seed in range(100)]
             expected = [each.outputs[0].text for each in llm.generate(PROMPTS, params)]
-        with serving(wide) as server:
-            create = server.openai.completions.create
-            served = [
-                create(model="", prompt=p, seed=i, max_tokens=24) for i, p in enumerate(PROMPTS)
-            ]
-        assert [each.choices[0].text for each in served] == expected
+        with serving(wide) as server, ThreadPoolExecutor(16) as pool:
+            create = functools.partial(server.openai.completions.create, model="", max_tokens=24)
+            served = pool.map(lambda seed: create(prompt=PROMPTS[seed], seed=seed), range(100))
+            assert [each.choices[0].text for each in served] == expected
         assert job.popen.wait(300) == 0
     *found, bad = sorted(json.loads((tmp_path / "answers.json").read_text()), key=lambda r: r["id"])
     assert [(row["id"], row["generated_text"], row["error"]) for row in found] == [
@@ -77,6 +77,7 @@ def test_each_bad_row_gets_its_own_error_and_batches_share_the_engine(wide):
         {"messages": '[{"role": "nobody"}]'},
         {"prompt": "Hi", "sampling_params": '{"temperature": -1}'},
         {"prompt": "Hi", "sampling_params": "[1]"},
+        {"prompt": "Hi", "sampling_params": '{"echo": true}'},
     ]
     long = {"messages": [chat], "sampling_params": [{"max_tokens": 1500, "ignore_eos": True}]}
 
@@ -86,7 +87,10 @@ def test_each_bad_row_gets_its_own_error_and_batches_share_the_engine(wide):
         return await predictor(pyarrow.Table.from_pylist(rows)), slow.done(), await slow
 
     table, had_ended, last = asyncio.run(main())
-    found, causes = table.to_pylist(), ["either", "not JSON", "role", "temperature", "an object"]
+    found, causes = (
+        table.to_pylist(),
+        ["either", "not JSON", "role", "temperature", "an object", "echo"],
+    )
     assert [len(row["logprobs"]) for row in found[:2]] == [3, 16] and not had_ended
     assert last["generated_tokens"][0].as_py()[:3] == found[0]["generated_tokens"]
     assert all(cause in row["error"] for cause, row in zip(causes, found[2:], strict=True))

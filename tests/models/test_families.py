@@ -128,6 +128,7 @@ OLDER = {
     | {"rope_local_base_freq": 20000, "rope_theta": 500000, "sliding_window_pattern": 4},
     "gemma3-4b": {
         "model_type": "gemma3",
+        "vision_config": {"model_type": "siglip_vision_model"},
         "text_config": {"model_type": "gemma3_text", "hidden_size": 2560, "sliding_window": 1024}
         | {"rope_scaling": {"factor": 8.0, "rope_type": "linear"}},
     },

@@ -53,26 +53,31 @@ def strict(rig):
 
 
 @pytest.mark.parametrize("part", MEDIA)
-def test_media_is_refused_in_the_last_user_turn_and_becomes_a_note_elsewhere(part):
+def test_media_is_refused_in_the_last_user_turn_and_becomes_a_note_elsewhere(rig, part):
+    def send(history):
+        return fetch(f"{rig.url}/v1/chat/completions", {"messages": history, "max_tokens": 1})
+
     parts = [{"type": "text", "text": "See"}, part]
     for history in ([user(parts)], [user(parts), assistant("It is")]):
-        with pytest.raises(RequestError, match=r"messages\[0\].content.*this model reads text"):
-            conversation(*history)
-    for place, history in [
-        (0, [user(parts), user("And now?")]),
-        (0, [user(parts), assistant("A cat."), user("And now?")]),
-        (0, [user(parts), assistant(tool_calls=[CALL]), tool("done")]),
-        (2, [user("Look"), assistant(tool_calls=[CALL]), tool(parts)]),
+        status, answer, _ = send(history)
+        assert (status, answer["error"]["param"]) == (400, "messages[0].content")
+        assert "is not supported: this model" in answer["detail"]
+    for history in [
+        [user(parts), user("And now?")],
+        [user(parts), assistant("A cat."), user("And now?")],
+        [user(parts), assistant(tool_calls=[CALL]), tool("done")],
+        [user("Look"), assistant(tool_calls=[CALL]), tool(parts)],
     ]:
-        text = conversation(*history).messages[place]["content"]
-        assert text.startswith("See\n[") and "omitted" in text and "AAAA" not in text
+        assert send(history)[0] == 200
+        text = rig.stages.last_prompt
+        assert "See\n[" in text and "omitted" in text and "AAAA" not in text
 
 
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/chat"])
 def test_an_image_in_a_tool_result_reaches_the_model_as_a_note(rig, path):
     messages = [user("Look"), assistant(tool_calls=[CALL]), tool([IMAGE])]
     assert fetch(rig.url + path, {"messages": messages, "max_tokens": 1})[0] == 200
-    assert "[image_url omitted: this model reads only text]" in rig.stages.last_prompt
+    assert "[image omitted: this model reads only text]" in rig.stages.last_prompt
 
 
 @pytest.mark.parametrize(
@@ -82,7 +87,7 @@ def test_an_image_in_a_tool_result_reaches_the_model_as_a_note(rig, path):
         (user({"type": "text", "text": "a"}, name="Ann"), user("a", name="Ann")),
         (assistant(refusal="No."), assistant("No.")),
         (assistant([{"type": "refusal", "refusal": "No."}], refusal="No."), assistant("No.")),
-        (assistant(audio={"id": "x"}), assistant("[audio omitted: this model reads only text]")),
+        (assistant(audio={"id": "x"}), assistant("[audio omitted: this model cannot read it]")),
         (
             assistant([{"type": "thinking", "thinking": "Hm"}, {"type": "redacted_thinking"}, "a"]),
             assistant("a", reasoning_content="Hm"),

@@ -122,7 +122,7 @@ def test_a_bad_request_is_a_400_that_names_its_field(both, body, param):
 def test_it_is_listed_counts_in_health_and_does_not_chat(both, monkeypatch):
     assert [model.id for model in both.openai.models.list()] == ["org/wide", MINILM]
     assert both.openai.models.retrieve(MINILM).max_model_len == 256
-    with pytest.raises(openai.BadRequestError, match="only at /v1/embeddings"):
+    with pytest.raises(openai.BadRequestError, match="answers at /v1/embeddings"):
         both.openai.completions.create(model=MINILM, prompt="a")
     assert both.openai.completions.create(model="any", prompt="a", max_tokens=1).model == "org/wide"
     assert fetch(f"{both.url}/health")[1]["models"][MINILM]["status"] == "ok"

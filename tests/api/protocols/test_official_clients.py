@@ -78,7 +78,7 @@ def test_a_cut_response_is_incomplete_and_may_have_logprobs(rig):
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
         ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "web_search"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "image 1 is not"),
     ],
 )
 def test_stored_state_and_images_are_refused_by_name(rig, fields, named):

@@ -188,7 +188,7 @@ def test_a_call_can_be_forced(rig, choice, called):
         ({"input": [{"type": "function_call"}]}, "name: Field required"),
         ({"input": [{"type": "additional_tools", "tools": [RUN]}]}, "no message"),
         ({"input": [message("user", "Go"), {"type": "compaction_trigger"}]}, "compaction_trigger"),
-        ({"input": [message("user", IMAGE), message("developer", "Look.")]}, "input_image"),
+        ({"input": [message("user", IMAGE), message("developer", "Look.")]}, "image 1 is not"),
     ],
 )
 def test_what_cannot_be_obeyed_is_refused_by_name(rig, fields, named):

@@ -150,15 +150,12 @@ def test_a_missing_feature_is_refused_unless_its_value_asks_for_nothing(route):
         ("length_penalty", 1.0, 2),
         ("allowed_token_ids", None, [5]),
         ("truncate_prompt_tokens", None, 5),
-        ("prompt_logprobs", None, 0),
         ("documents", [], [{"text": "a"}]),
         ("include_reasoning", True, False),
-        ("return_tokens_as_token_ids", False, True),
         ("stop_regex", [], "a+"),
         ("lora_path", None, "sql"),
         ("separate_reasoning", True, False),
         ("custom_params", {}, {"thinking_budget": 5}),
-        ("return_logprob", False, True),
         ("mirostat", 0, 2),
         ("typical_p", 1.0, 0.9),
         ("dry_multiplier", 0.0, 0.8),
@@ -179,6 +176,9 @@ def test_a_missing_feature_is_refused_unless_its_value_asks_for_nothing(route):
     ("routes", "fields"),
     [
         (["responses", "messages", "plain chat", "generate"], {"n": 2}),
+        (["responses", "messages", "plain chat", "generate", "sglang"], {"prompt_logprobs": 0}),
+        (["responses", "messages", "generate", "sglang"], {"return_tokens_as_token_ids": True}),
+        (["chat", "completions", "responses", "messages", "generate"], {"return_logprob": True}),
         (["messages", "plain chat", "generate", "sglang"], {"logprobs": True}),
         (["responses", "messages", "plain chat", "generate"], {"return_token_ids": True}),
         (["plain chat", "completions", "generate", "sglang"], {"tools": [{"type": "function"}]}),
@@ -379,13 +379,13 @@ def test_a_tools_result_reaches_the_model_as_its_text_or_json(route):
     assert read([{"type": "resource", "resource": {"uri": "file:///a", "text": "hi"}}]) == "hi"
     binary = read([{"type": "resource", "resource": {"uri": "file:///a", "blob": "QUJD" * 500}}])
     assert "file:///a" in binary and "QUJD" not in binary
-    assert read([{"type": "image", "data": "QUJD"}]).startswith("[image omitted")
+    assert read([{"type": "audio", "data": "QUJD"}]).startswith("[audio omitted")
 
 
 @pytest.mark.parametrize("route", CHATS[:3])
-def test_images_that_follow_a_tools_result_become_placeholders(route):
-    shown = {"role": "user", "content": [{"type": "image_url"}]}
+def test_media_that_follows_a_tools_result_becomes_a_placeholder(route):
+    shown = {"role": "user", "content": [{"type": "video_url"}]}
     for later in ([shown], [shown, shown]):
-        assert "image_url omitted" in after_a_call(route, "ok", *later)[-1]["content"]
-    with pytest.raises(RequestError, match="this model reads text"):
+        assert "video_url omitted" in after_a_call(route, "ok", *later)[-1]["content"]
+    with pytest.raises(RequestError, match="this model cannot read it"):
         after_a_call(route, "ok", {"role": "assistant", "content": "Done."}, shown)

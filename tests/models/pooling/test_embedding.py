@@ -157,7 +157,7 @@ def test_a_strange_module_is_refused(folder, change, named):
 def test_a_chat_model_or_a_taken_name_is_refused(tiny, saved):
     with pytest.raises(StartupError, match="a chat model goes under --model"):
         read(tiny)
-    with pytest.raises(StartupError, match="is a chat model's"):
+    with pytest.raises(StartupError, match="is another model's"):
         read(saved, served_model_name=str(saved))
 
 
