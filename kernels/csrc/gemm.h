@@ -235,18 +235,23 @@ inline bool is_streamed(const Linear& a) {
   return *a.in.count == 1 && !a.routing.experts && tiles_of(a.weight) >= kMinStreamedTiles;
 }
 
+// The tile that is a task's k-th stream. A task that lacks one does its first tile twice.
+inline int streamed_tile(const Linear& a, const Task& task, int k) {
+  const int start = task.index / kTasksPerRun * kRun, end = min(start + kRun, tiles_of(a.weight));
+  const int first = start + task.index % kTasksPerRun, apart = ceil_div(end - start, kStreams);
+  return first + k * apart < end ? first + k * apart : first;
+}
+
 template <Format F>
 void multiply_streams(const Linear& a, Task& task) {
   using S = Step<F>;
   using Lanes = LanesFor<F>;
   constexpr int full = kGroup / S::kInputs, burst = ceil_div(64, S::kSize), ahead = 1024;
-  const int start = task.index / kTasksPerRun * kRun, end = min(start + kRun, tiles_of(a.weight));
-  const int first = start + task.index % kTasksPerRun, apart = ceil_div(end - start, kStreams);
   const int steps = steps_of<F>(a.weight);
   int tiles[kStreams];
   const uint8_t* weights[kStreams];
   for (int k = 0; k < kStreams; ++k) {
-    tiles[k] = first + k * apart < end ? first + k * apart : first;  // which is then done twice
+    tiles[k] = streamed_tile(a, task, k);
     weights[k] = tile_of<F>(a.weight, tiles[k]);
     prefetch_outputs(a, tiles[k], 0, 1);
     if constexpr (S::kBytes) __builtin_prefetch(scales_of(a.weight, tiles[k]));

@@ -116,6 +116,51 @@ void multiply_low_bit_tile(const Linear& a, int tile, int first_row, int rows, T
   if (task.commit()) write_tile(a, tile, first_row, rows, totals);
 }
 
+// The GEMV path, which reads several tiles at once as gemm.h's does. Its sums are those above.
+template <class C, int Units, bool Offsets>
+void multiply_low_bit_streams(const Linear& a, Task& task) {
+  constexpr int header = kScaleBytes * (1 + Offsets), size = Units * C::kSize;
+  constexpr int ahead = 512;  // bytes; on Zen 3, prefetching further gains nothing
+  const LowBit& form = a.weight.low_bit;
+  const int blocks = a.in.stride / (Units * kUnit), per_group = form.group / (Units * kUnit);
+  const Uints table = table_of(form);
+  int tiles[kStreams];
+  const uint8_t* weights[kStreams];
+  for (int k = 0; k < kStreams; ++k) {
+    tiles[k] = streamed_tile(a, task, k);
+    weights[k] = low_bit_tile(a.weight, tiles[k]);
+    prefetch_outputs(a, tiles[k], 0, 1);
+    __builtin_prefetch(scales_of(a.weight, tiles[k]));
+  }
+  Floats totals[kStreams][2] = {};
+  const InputBlock<Units>* x = (const InputBlock<Units>*)a.staged;
+  size_t group = 0, at = 0;  // in bytes from a tile's start
+  for (int block = 0, left = 0; block < blocks; ++block, --left, ++x, at += size) {
+    if (!left) group = at, at += header, left = per_group;
+    for (int k = 0; k < kStreams; ++k) {
+      OCTAVO_UNROLL
+      for (int line = 0; line < size + header; line += 64)
+        __builtin_prefetch(weights[k] + at + ahead + line);
+      Uints bytes[8 * Units];
+      OCTAVO_UNROLL
+      for (int unit = 0; unit < Units; ++unit)
+        C::unpack(weights[k] + at + unit * C::kSize, table, bytes + 8 * unit);
+      Ints sums[1][2] = {{x->correction + Ints{}, x->correction + Ints{}}};
+      add_quads<2 * C::kZero - 1, 4 * Units>(sums, x->values, 0, bytes);
+      OCTAVO_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const uint8_t* const scales = weights[k] + group + half * kScaleBytes / 2;
+        Floats total = totals[k][half];
+        if constexpr (Offsets)
+          total = fma(widen_float16(scales + kScaleBytes), splat(x->sum), total);
+        totals[k][half] = fma(to_floats(sums[0][half]), widen_float16(scales) * x->scale, total);
+      }
+    }
+  }
+  if (!task.commit()) return;
+  for (int k = 0; k < kStreams; ++k) write_tile(a, tiles[k], 0, 1, totals[k]);
+}
+
 inline int low_bit_blocks(const Linear& a) {
   return a.routing.experts ? blocks_of(a) : ceil_div(*a.in.count, kLowBitRows);
 }
@@ -138,7 +183,10 @@ constexpr Kernel<Linear> kLowBitInput = {
 };
 
 constexpr Kernel<Linear> kLowBitGemm = {
-    [](const Linear& a) { return low_bit_blocks(a) * tiles_of(a.weight); },
+    [](const Linear& a) {
+      const int tiles = tiles_of(a.weight);
+      return is_streamed(a) ? ceil_div(tiles, kStreams) : low_bit_blocks(a) * tiles;
+    },
     [](const Linear& a, Task& task) {
       const int tiles = tiles_of(a.weight);
       const Block block = low_bit_block(a, task.index / tiles);
@@ -148,6 +196,9 @@ constexpr Kernel<Linear> kLowBitGemm = {
       with_codes(form, [&](auto c) {
         with_block(form, [&](auto units) {
           constexpr int U = decltype(units)::value;
+          if (is_streamed(a))
+            return form.has_offsets ? multiply_low_bit_streams<decltype(c), U, true>(a, task)
+                                    : multiply_low_bit_streams<decltype(c), U, false>(a, task);
           const auto multiply = form.has_offsets ? multiply_low_bit_tile<decltype(c), U, true>
                                                  : multiply_low_bit_tile<decltype(c), U, false>;
           multiply(a, tile, block.first, block.rows, task);

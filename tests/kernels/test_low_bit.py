@@ -54,6 +54,18 @@ def test_linear_matches_the_definition_and_ignores_other_rows(
         assert torch.equal(found[-1:], multiply(ops, x[-1:], matrix, bias, gated))
 
 
+@pytest.mark.parametrize("name", NATIVE)
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("outputs", "gated"), [(4170, False), (4400, True)])
+def test_one_row_of_a_large_weight_has_the_bits_that_it_has_in_a_batch(name, kind, outputs, gated):
+    """Such a row takes the GEMV path."""
+    torch.manual_seed(0)
+    ops, x, bias = octavo_kernels.create("cpu", 2, name), torch.randn(2, 208), torch.randn(outputs)
+    matrix = random_matrix(outputs, 208, *KINDS[kind])
+    alone = multiply(ops, x[1:], matrix, bias, gated)
+    assert torch.equal(alone, multiply(ops, x, matrix, bias, gated)[1:]) and alone.std() > 0.1
+
+
 @pytest.mark.parametrize("name", KERNELS)
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_expert_has_its_own_codes_scales_and_order(name, kind):
