@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 # Nobody is waiting on a connection, and `_OPEN_BATCHES` bounds the queue.
 _NO_LIMITS = {"request_timeout_s": 1e7, "max_queued_tokens": 2**62}
-_SIGNAL_SECONDS = 0.1
+_SIGNAL_SECONDS, _SHUTDOWN_SECONDS = 0.1, 2
 _OPEN_BATCHES = 2  # the engine's running batch, and as many sequences that wait for a place in it
 _ONLY_FOR_SERVERS = (
     "models",
@@ -113,7 +113,7 @@ class LocalModel:
         if self._thread.is_alive():
             if not is_own_thread:
                 self.settle()
-            stopped = self.submit(self.stages.stop(keep_weights=False))
+            stopped = self.submit(self._shut_down())
             stopped.add_done_callback(lambda _: self._loop.call_soon_threadsafe(self._loop.stop))
             if not is_own_thread:
                 self._thread.join()
@@ -159,6 +159,14 @@ class LocalModel:
                     task.add_done_callback(functools.partial(self._release, job.request.n))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
+
+    async def _shut_down(self) -> None:
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await self.stages.stop(keep_weights=False)
+        if others:
+            await asyncio.wait(others, timeout=_SHUTDOWN_SECONDS)
 
     def _release(self, sequences: int, _: object) -> None:
         self._open_sequences -= sequences

@@ -54,7 +54,7 @@ def local_server(settings: Settings) -> Iterator[str]:
         try:
             yield path
         finally:
-            server.should_exit = server.force_exit = True
+            server.should_exit = True
             serving.result()
 
 
@@ -71,6 +71,11 @@ async def _make_server(local: LocalModel) -> uvicorn.Server:
 
     api = ApiServer(local.settings, KeyStore(environ={}), registry, replica, post, cancel)
     config = uvicorn.Config(
-        api.app, log_config=None, access_log=False, lifespan="off", backlog=4096
+        api.app,
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        timeout_graceful_shutdown=5,
+        backlog=4096,
     )
     return uvicorn.Server(config)

@@ -67,7 +67,7 @@ def test_nothing_is_read_from_outside_the_listed_folders(server, wide, root):
     models, adapters = (
         [each / name for each in (private, runs / "link")] for name in ("model", "a")
     )
-    models += [runs / "../runs-private/model", root / "absent", "org/model", "/"]
+    models += [runs / "../runs-private/model", root / "absent", root, "/"]
     for file in "model.safetensors", "config.json":
         models.append(save_trained(wide, runs / f"linked-{file}"))
         (models[-1] / file).unlink()
@@ -89,7 +89,11 @@ def test_nothing_is_read_from_outside_the_listed_folders(server, wide, root):
 def test_a_damaged_file_leaves_the_old_weights_serving(server, wide, root):
     before, file = answer(server), save_trained(wide, root / "runs/cut") / "model.safetensors"
     file.write_bytes(file.read_bytes()[:-9])
-    for folder, cause in [(file.parent, "cannot read"), (root / "runs/absent", "not a folder")]:
+    for folder, cause in [
+        (file.parent, "cannot read"),
+        (root / "runs/absent", "not a folder"),
+        ("org/model", "absolute path"),
+    ]:
         refused = post(server, WEIGHTS, model_path=folder)
         assert refused.status_code == 400 and cause in refused.text
     assert answer(server) == before

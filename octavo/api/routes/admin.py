@@ -19,12 +19,19 @@ from octavo.errors import ForbiddenError, invalid_field
 from octavo.frontend.model_registry import ChatEntry, ModelRegistry
 from octavo.tasks import detach
 
+
+def _require_absolute(path: str) -> str:
+    if not Path(path).is_absolute():
+        raise ValueError("it must be the absolute path of a folder within update_folders")
+    return path
+
+
 _PRINTABLE = r"^[^\x00-\x1f\x7f]+$"
 _Name = Annotated[str, Field(max_length=256, pattern=_PRINTABLE)]
 _Folder = Annotated[
     str,
     Field(max_length=4096, pattern=_PRINTABLE),
-    AfterValidator(lambda path: str(Path(path).absolute())),
+    AfterValidator(_require_absolute),
 ]
 
 
