@@ -73,6 +73,7 @@ def serves(folder, model, answer):
         return server.output
 
 
+@pytest.mark.slow
 def test_a_wheel_built_from_the_source_archive_serves(chat, tmp_path):
     """Optimising takes most of a build, and every other test runs the optimised kernels."""
     options = "--no-isolation", "--config-setting=cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0 -DNDEBUG"

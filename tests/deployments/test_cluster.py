@@ -344,6 +344,7 @@ def test_each_model_answers_to_its_name_and_scales_on_its_own(nodes, idle_pools)
     ]
 
 
+@pytest.mark.slow
 def test_a_dead_rank_replaces_its_group_and_an_idle_group_leaves_with_its_nodes(nodes, idle_pools):
     body = {"model": "second", "prompt": [7] * 40, "seed": 1, "max_tokens": 100, "ignore_eos": True}
     with ThreadPoolExecutor(1) as pool:

@@ -258,6 +258,7 @@ def test_three_hundred_at_once_get_an_answer_or_a_clean_429(server):
 
 
 @needs("prometheus")
+@pytest.mark.slow
 def test_prometheus_scrapes_and_every_query_of_the_dashboard_has_data(server, client, tmp_path):
     with prometheus(tmp_path, server.url, KEY) as unanswered:
         eventually(lambda: client.completions.create(**STORY) and not unanswered(), 90)

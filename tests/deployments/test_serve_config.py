@@ -137,6 +137,7 @@ def test_serve_deploy_makes_the_same_of_it(cluster, shipped_application):
     assert after.admissions - before.admissions < 16
 
 
+@pytest.mark.slow
 def test_a_generator_that_cannot_start_is_not_restarted_for_ever(
     cluster, any_application, tmp_path
 ):
@@ -224,6 +225,7 @@ signal.pause()
 """
 
 
+@pytest.mark.slow
 def test_a_node_without_the_key_or_with_an_unusable_gpu_does_not_serve(cluster, no_serve, tmp_path):
     """The key is on the node that joins, and the ingress is on the head."""
     env = cluster.environment | {"OCTAVO_API_KEY": "key", "CUDA_VISIBLE_DEVICES": "99"}

@@ -4,12 +4,14 @@ import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from octavo import LLM, SamplingParams
 from tests.support.live_server import BIN, PATIENCE, Process, events_of, fetch
 from tests.support.versions import save_lora, save_trained
 from tests.support.waiting import free_port, until
 
-STREAMS, CHANGES = 16, 10
+STREAMS = 16
 SHARED = {"num_blocks": 256, "max_loras": 2, "threads": 1}
 SAMPLING = {"max_tokens": 24, "ignore_eos": True}
 
@@ -18,9 +20,10 @@ def prompt_of(stream):
     return list(range(500, 540 + stream))
 
 
-def test_each_answer_is_that_of_a_fresh_engine_on_its_version(wide, tmp_path):
-    weights = [save_trained(wide, tmp_path / f"weights-{i}", i) for i in range(CHANGES)]
-    adapters = [save_lora(wide, tmp_path / f"adapter-{i}", i) for i in range(CHANGES + 1)]
+@pytest.mark.parametrize("changes", [2, pytest.param(10, marks=pytest.mark.slow)])
+def test_each_answer_is_that_of_a_fresh_engine_on_its_version(wide, tmp_path, changes):
+    weights = [save_trained(wide, tmp_path / f"weights-{i}", i) for i in range(changes)]
+    adapters = [save_lora(wide, tmp_path / f"adapter-{i}", i) for i in range(changes + 1)]
     url, done, answers = f"http://127.0.0.1:{(port := free_port())}", threading.Event(), []
 
     def post(path, key="admin", **body):
@@ -73,11 +76,11 @@ def test_each_answer_is_that_of_a_fresh_engine_on_its_version(wide, tmp_path):
                 done.set()
             assert [each.result() for each in running] == [None] * STREAMS
         assert all(expected[mark, stream] == text for mark, stream, text in answers)
-        assert len({mark for mark, _, _ in answers}) > 2 * CHANGES
+        assert len({mark for mark, _, _ in answers}) > 2 * changes
         print(len(answers), "answers")
 
         # Replicas that start later get the current version, and a name that came at run time.
-        post("/v1/load_lora_adapter", lora_name="late", lora_path=adapters[CHANGES - 1])
+        post("/v1/load_lora_adapter", lora_name="late", lora_path=adapters[changes - 1])
         last = [ask(0), ask(1)]
         assert all(ask(1, "late", worker) == last[1] for worker in "01")
         assert post("/reset_prefix_cache")["success"]

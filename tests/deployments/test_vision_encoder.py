@@ -14,6 +14,7 @@ from tests.support.real_models import MS_MARCO, SMOLVLM
 from tests.support.waiting import free_port
 
 
+@pytest.mark.slow
 def test_answers_are_transformers_and_outlive_the_encoder_and_the_generator():
     port, images = free_port(), [draw(1, (400, 300)), draw(2, (300, 400))]
     first, second = ([about(each, text="Describe this image.", detail="low")] for each in images)

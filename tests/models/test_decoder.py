@@ -110,6 +110,7 @@ def test_rope_theta_is_read_at_the_top_and_inside_rope_parameters(tmp_path):
 
 
 @pytest.mark.skipif(not NATIVE, reason="takes an hour on the reference ops")
+@pytest.mark.slow
 def test_the_real_model_stays_near_transformers_on_ordinary_text():
     names = ["none", "fp8", quality.GPU_ACTIVATIONS]
     results = quality.measure(MODEL, quality.python_manual(), names, tokens=1000)

@@ -37,7 +37,9 @@ def reports(sm, *kernels):
     return [report for report in found if not kernels or report["kernel"] in kernels]
 
 
-@pytest.mark.parametrize("sm", GPUS)
+@pytest.mark.parametrize(
+    "sm", [sm if sm == 90 else pytest.param(sm, marks=pytest.mark.slow) for sm in GPUS]
+)
 def test_every_kernel_compiles_with_no_spill_and_fits_shared_memory(sm):
     sources = "".join(path.read_text() for path in ROOT.glob("kernels/octavo_kernels/gpu/**/*.py"))
     kernels = set(re.findall(r"^@kernel\ndef (\w+)", sources, re.MULTILINE))

@@ -66,12 +66,14 @@ def checkout(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_the_engine_stage_checks_the_reference_batches_chunks_and_preemption(rehearsed):
     checks = read(rehearsed, "engine")["checks"]
     for words in "near the reference", "among 3 streams", "in chunks of", "after a preemption":
         assert [check["passed"] for check in checks if words in check["name"]] == [True]
 
 
+@pytest.mark.slow
 def test_a_rehearsal_gives_no_time_and_writes_nothing(rehearsed, checkout):
     engine, sweep = read(rehearsed, "engine"), read(rehearsed, "sweep")
     rows = engine["decode"] + engine["prefill"] + engine["transformers"] + sweep["attention"]
@@ -84,6 +86,7 @@ def test_a_rehearsal_gives_no_time_and_writes_nothing(rehearsed, checkout):
     assert all((checkout / name).read_text() == (ROOT / name).read_text() for name in (TILES, PAGE))
 
 
+@pytest.mark.slow
 def test_a_cards_results_become_the_manuals_tables_and_the_kernels_tiles(
     rehearsed, checkout, monkeypatch
 ):
