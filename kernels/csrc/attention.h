@@ -25,7 +25,8 @@ OCTAVO_INLINE const uint8_t* page_at(const Cache& cache, const PageLayout& layou
 }
 
 // Prefetches the pages that a thread will read, one span ahead of it and at the pace of its reads.
-// Past the end of a task it goes on with the next task's pages.
+// Past the end of a task it goes on with the next task's pages. It walks several pages side by side,
+// since scattered pages arrive a quarter faster that way than one after another.
 class PageFetcher {
  public:
   PageFetcher(const Cache& cache, const Tile& tile, const Tile& next_tile)
@@ -37,30 +38,44 @@ class PageFetcher {
   // Fetches about `Bytes` more.
   template <int Bytes>
   OCTAVO_INLINE void advance() {
-    if (left_ < Bytes && !turn_page()) return;
+    constexpr int each = Bytes / kPages;
+    if (at_ + each > end_ && !turn_pages()) return;
     OCTAVO_UNROLL
-    for (int at = 0; at < Bytes; at += 64) __builtin_prefetch(at_ + at, 0, 2);
-    at_ += Bytes, left_ -= Bytes;
+    for (int line = 0; line < each; line += 64) fetch(at_ + line);
+    at_ += each;
   }
 
  private:
-  // Fetches the rest of this page and finds the next. Returns whether there is one.
-  OCTAVO_INLINE bool turn_page() {
-    for (; left_ > 0; left_ -= 64, at_ += 64) __builtin_prefetch(at_, 0, 2);
-    if (position_ >= tiles_[tile_].last) {
-      if (tile_ == 1) return false;
-      position_ = tiles_[++tile_].first / kPageSlots * kPageSlots;
+  static constexpr int kPages = 4;
+
+  OCTAVO_INLINE void fetch(size_t at) const {
+    OCTAVO_UNROLL
+    for (const uint8_t* page : pages_) __builtin_prefetch(page + at, 0, 2);
+  }
+
+  // Fetches the rest of these pages and finds the next ones. Returns whether there are any.
+  OCTAVO_INLINE bool turn_pages() {
+    for (; at_ < end_; at_ += 64) fetch(at_);
+    for (int i = 0; i < kPages; ++i) {
+      if (position_ >= tiles_[tile_].last && tile_ == 0)
+        position_ = tiles_[++tile_].first / kPageSlots * kPageSlots;
+      if (position_ < tiles_[tile_].last) {
+        pages_[i] = page_at(cache_, layout_, tiles_[tile_], position_);
+        position_ += kPageSlots;
+      } else if (i == 0) {
+        return false;
+      }
     }
-    at_ = page_at(cache_, layout_, tiles_[tile_], position_);
-    left_ = layout_.size, position_ += kPageSlots;
+    at_ = 0, end_ = layout_.size;
     return true;
   }
 
   const Cache& cache_;
   const PageLayout layout_;
   const Tile tiles_[2];
-  int tile_ = 0, position_, left_ = 0;
-  const uint8_t* at_;
+  int tile_ = 0, position_;
+  size_t at_ = 0, end_ = 0;  // in each of the pages
+  const uint8_t* pages_[kPages] = {cache_.data, cache_.data, cache_.data, cache_.data};
 };
 
 // The online softmax's state for one query.
@@ -103,7 +118,7 @@ class TileAttention {
   using Vector = typename Lanes::Vector;
   static constexpr bool kInt16 = Lanes::kPerLane == 2;
   static constexpr int kPair = 2 * kLanes, kAlign = kPair > kPageSlots ? kPair : kPageSlots;
-  static constexpr int kBurst = 4;  // steps that are unrolled together
+  static constexpr int kBurst = 8;  // steps that are unrolled together
   static constexpr int kBurstBytes = 2 * kBurst * sizeof(Vector);  // of the cache, in those steps
   static constexpr int kChunk = kInt16 ? 32 : 64;                  // contiguous lanes of one query
 
@@ -229,7 +244,6 @@ class TileAttention {
   // Computes q · k for M queries and the span's keys, into `scores_`.
   template <int M>
   __attribute__((noinline)) void score(int query) {
-    constexpr int step_bytes = kPageSlots * 4;
     const int steps = layout_.dims / Lanes::kPerLane;
     for (unsigned token = aligned_first(), end = aligned_last(); token < end; token += kPair) {
       const uint8_t* keys[2];
@@ -241,12 +255,12 @@ class TileAttention {
       unsigned step = 0;
       do {
         const uint32_t* const lanes = lanes_of(query, step / kChunk * kChunk) + step % kChunk;
-        const uint8_t *first = keys[0] + step * step_bytes, *second = keys[1] + step * step_bytes;
+        const uint8_t *first = keys[0] + step * kRowBytes, *second = keys[1] + step * kRowBytes;
         if (query == 0) fetcher_.advance<kBurstBytes>();
         OCTAVO_UNROLL
         for (int i = 0; i < kBurst; ++i)
-          sums.add(lanes + i, kChunk, load<Vector>(first + i * step_bytes),
-                   load<Vector>(second + i * step_bytes));
+          sums.add(lanes + i, kChunk, load<Vector>(first + i * kRowBytes),
+                   load<Vector>(second + i * kRowBytes));
       } while (int(step += kBurst) < steps);
       OCTAVO_UNROLL
       for (int half = 0; half < 2; ++half) {
@@ -332,15 +346,15 @@ class TileAttention {
     for (int dim = (a_.cache.head_dim - value_dim(a_.cache)) / kPair * kPair; dim < dims;
          dim += kPair) {
       Sums<Lanes, M> sums;
+      const size_t offset = layout_.values + value_offset<per_lane>(0, dim);
       unsigned step = begin;
       do {
-        const size_t offset = (step % per_page * dims + dim) * 4;
-        const uint8_t* const values = pages_[step / per_page] + layout_.values + offset;
+        const uint8_t* const values = pages_[step / per_page] + offset + step % per_page * kRowBytes;
         if (query == 0 && step % kBurst == 0) fetcher_.advance<kBurstBytes>();
         OCTAVO_UNROLL
         for (int i = 0; i < burst; ++i)
-          sums.add(weights + step + i, kSpan / per_lane, load<Vector>(values + i * dims * 4),
-                   load<Vector>(values + i * dims * 4 + sizeof(Vector)));
+          sums.add(weights + step + i, kSpan / per_lane, load<Vector>(values + i * kRowBytes),
+                   load<Vector>(values + i * kRowBytes + value_offset<per_lane>(0, kLanes)));
       } while (int(step += burst) < end);
       float* const outputs = outputs_ + query * dims + dim;
       const Query* const queries = queries_ + query;

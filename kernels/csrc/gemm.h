@@ -229,10 +229,10 @@ void multiply_tile(const Linear& a, int tile, int first_row, int rows, Task& tas
 // several streams at once. So a task takes one tile from each quarter of a run of tiles, and the
 // next task takes the tiles after those.
 constexpr int kStreams = 4, kTasksPerRun = 8, kRun = kStreams * kTasksPerRun;
-constexpr int kMinStreamedTiles = 128;  // or there would be too few tasks for many threads
+constexpr int kMinStreamedTasks = 4;  // for each thread, or their shares would be too uneven
 
 inline bool is_streamed(const Linear& a) {
-  return *a.in.count == 1 && !a.routing.experts && tiles_of(a.weight) >= kMinStreamedTiles;
+  return *a.in.count == 1 && !a.routing.experts && tiles_of(a.weight) >= kStreams * kMinStreamedTasks * a.threads;
 }
 
 // The tile that is a task's k-th stream. A task that lacks one does its first tile twice.
@@ -246,7 +246,7 @@ template <Format F>
 void multiply_streams(const Linear& a, Task& task) {
   using S = Step<F>;
   using Lanes = LanesFor<F>;
-  constexpr int full = kGroup / S::kInputs, burst = ceil_div(64, S::kSize), ahead = 1024;
+  constexpr int full = kGroup / S::kInputs, burst = ceil_div(64, S::kSize), ahead = 512;
   const int steps = steps_of<F>(a.weight);
   int tiles[kStreams];
   const uint8_t* weights[kStreams];

@@ -3,8 +3,9 @@
 //
 // Layout: a block is [head][page], and a page holds 16 tokens of one head, in the 32-bit lanes of
 // dot.h:
-//   keys    [dimension lane][token]    a lane is one float32 dimension, or two int16 ones
-//   values  [token lane][dimension]    a lane is one float32 token, or two int16 ones
+//   keys    [dimension lane][token]         a lane is one float32 dimension, or two int16 ones
+//   values  [slice][token lane][dimension]  a lane is one float32 token, or two int16 ones, and a
+//                                           slice is 16 dimensions
 //   key scales [token], value scales [token]    absent from a float32 cache
 // Dimensions are zero-padded to a multiple of 32. A latent cache has neither values nor value
 // scales. Its keys are rounded as values are, since attention reads them as both.
@@ -39,6 +40,16 @@ inline float operand_norm(CacheFormat format, int count) {
 inline float query_norm(const Cache& cache, int count) {
   const float root = __builtin_sqrtf(count), norm = operand_norm(cache.format, count);
   return cache.latent ? min(norm, 524000 / root - root) : norm;
+}
+
+// Keys and values both lie in rows of 16 lanes, and one step of attention's products reads one row.
+constexpr int kRowBytes = 4 * kPageSlots;
+
+// Where one dimension of one token lane lies among a page's values, in bytes. A lane has `PerLane`
+// tokens.
+template <int PerLane>
+constexpr unsigned value_offset(unsigned lane, unsigned dim) {
+  return (dim / kPageSlots * (kPageSlots / PerLane) + lane) * kRowBytes + dim % kPageSlots * 4;
 }
 
 // The offsets of the parts of one page.
@@ -96,7 +107,7 @@ inline void values_from_keys(uint8_t* page, const PageLayout& layout, CacheForma
   if (format == CacheFormat::float32) {
     for (int token = 0; token < kPageSlots; ++token)
       for (int i = 0; i < layout.dims; ++i)
-        memcpy(values + (token * layout.dims + i) * 4, page + (i * kPageSlots + token) * 4, 4);
+        memcpy(values + value_offset<1>(token, i), page + (i * kPageSlots + token) * 4, 4);
     return;
   }
   // A word is two dimensions of two tokens. Swapping its middle int16s transposes those.
@@ -108,7 +119,7 @@ inline void values_from_keys(uint8_t* page, const PageLayout& layout, CacheForma
       const Words change = (x ^ x >> 16) & 0xffff0000, swapped = x ^ change ^ change << 16;
       OCTAVO_UNROLL
       for (int i = 0; i < words; ++i)
-        store<uint64_t>(values + ((first + i) * layout.dims + 2 * lane) * 4, swapped[i]);
+        store<uint64_t>(values + value_offset<2>(first + i, 2 * lane), swapped[i]);
     }
 }
 
@@ -160,7 +171,7 @@ inline void write_token(const Cache& cache, int slot, int head, const float* key
   copy_padded(padded, key, cache.head_dim);
   if (cache.format == CacheFormat::fp8) {
     auto key_place = [&](int i) { return (i / 2 * kPageSlots + token) * 2 + i % 2; };
-    auto value_place = [&](int i) { return (token / 2 * dims + i) * 2 + token % 2; };
+    auto value_place = [&](int i) { return value_offset<2>(token / 2, i) / 2 + token % 2; };
     store(page + layout.key_scales + token * 4,
           write_fp8(page, padded, dims, cache.key_scale, key_place));
     if (cache.latent) return;
@@ -171,8 +182,10 @@ inline void write_token(const Cache& cache, int slot, int head, const float* key
   }
   if (cache.format == CacheFormat::float32) {
     for (int i = 0; i < dims; ++i) store(page + (i * kPageSlots + token) * 4, padded[i]);
-    if (!cache.latent)
-      copy_padded((float*)(page + layout.values) + token * dims, value, cache.head_dim);
+    if (cache.latent) return;
+    copy_padded(padded, value, cache.head_dim);
+    for (int i = 0; i < dims; i += kLanes)
+      store(page + layout.values + value_offset<1>(token, i), load(padded + i));
     return;
   }
   int16_t* const rounded = (int16_t*)(padded + dims);
@@ -187,8 +200,10 @@ inline void write_token(const Cache& cache, int slot, int head, const float* key
   copy_padded(padded, value, cache.head_dim);
   store(page + layout.value_scales + token * 4,
         to_int16(rounded, padded, dims, max_abs(padded, dims), kValueLimit));
-  uint8_t* const pairs = page + layout.values + token / 2 * dims * 4 + token % 2 * 2;
-  for (int i = 0; i < dims; ++i) store(pairs + i * 4, rounded[i]);
+  for (int slice = 0; slice < dims; slice += kPageSlots) {
+    uint8_t* const pairs = page + layout.values + value_offset<2>(token / 2, slice) + token % 2 * 2;
+    for (int i = 0; i < kPageSlots; ++i) store(pairs + i * 4, rounded[slice + i]);
+  }
 }
 
 inline void rotary_row(const Rotary& a, int row, void* scratch) {

@@ -34,7 +34,6 @@ OCTAVO_INLINE void with_block(const LowBit& form, Body body) {
 
 template <int Units>
 void quantize_input_row(const Linear& a, int row) {
-  using Bytes = int8_t __attribute__((vector_size(kLanes)));
   constexpr int size = Units * kUnit;
   const LowBit& form = a.weight.low_bit;
   const int pair = target_of(a, row), rows = rows_of(a);
@@ -54,7 +53,7 @@ void quantize_input_row(const Linear& a, int row) {
     Floats sums = {};  // NaN if the block holds NaN or infinity
     for (int i = 0; i < size; i += kLanes) {
       const Ints rounded = round_to_ints(load(x + i) * factor);
-      store(out->values + i, __builtin_convertvector(rounded, Bytes));
+      store_bytes(out->values + i, rounded);
       sums += fma(load(x + i), Floats{}, to_floats(rounded));
     }
     const float sum = sum_lanes(sums);
@@ -97,9 +96,7 @@ void multiply_low_bit_tile(const Linear& a, int tile, int first_row, int rows, T
       constexpr int M = decltype(count)::value;
       const InputBlock<Units>* const x = inputs + first;
       Ints sums[M][2];
-      OCTAVO_UNROLL
-      for (int row = 0; row < M; ++row) sums[row][0] = sums[row][1] = x[row].correction + Ints{};
-      add_quads<2 * C::kZero - 1, 4 * Units>(sums, x->values, sizeof *x, bytes);
+      dot_quads<2 * C::kZero - 1, 4 * Units>(sums, x->values, sizeof *x, bytes);
       OCTAVO_UNROLL
       for (int i = 0; i < 2 * M; ++i) {
         const int row = i / 2, half = i % 2;
@@ -108,9 +105,10 @@ void multiply_low_bit_tile(const Linear& a, int tile, int first_row, int rows, T
         totals[2 * first + i] = fma(to_floats(sums[row][half]), scales[half] * x[row].scale, total);
       }
     };
+    constexpr int together = kQuadRows<2 * C::kZero - 1, 4 * Units>;
     int row = 0;
-    for (; row + kQuadRows <= rows; row += kQuadRows) add_rows(row, Constant<kQuadRows>());
-    if constexpr (kQuadRows > 1)
+    for (; row + together <= rows; row += together) add_rows(row, Constant<together>());
+    if constexpr (together > 1)
       for (; row < rows; ++row) add_rows(row, Constant<1>());
   }
   if (task.commit()) write_tile(a, tile, first_row, rows, totals);
@@ -145,8 +143,8 @@ void multiply_low_bit_streams(const Linear& a, Task& task) {
       OCTAVO_UNROLL
       for (int unit = 0; unit < Units; ++unit)
         C::unpack(weights[k] + at + unit * C::kSize, table, bytes + 8 * unit);
-      Ints sums[1][2] = {{x->correction + Ints{}, x->correction + Ints{}}};
-      add_quads<2 * C::kZero - 1, 4 * Units>(sums, x->values, 0, bytes);
+      Ints sums[1][2];
+      dot_quads<2 * C::kZero - 1, 4 * Units>(sums, x->values, 0, bytes);
       OCTAVO_UNROLL
       for (int half = 0; half < 2; ++half) {
         const uint8_t* const scales = weights[k] + group + half * kScaleBytes / 2;

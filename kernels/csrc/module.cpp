@@ -181,12 +181,11 @@ NB_MODULE(_native, module) {
   bind_op<Rows, Rows, Rows, Gate>(program, "add_and_gate", &Kernels::add_and_gate);
   bind_op<Columns, Columns, Floats, float, Columns, Gate>(program, "norm_and_gate",
                                                           &Kernels::norm_and_gate);
-  bind_op<Rows, Rows, Weight, uint32_t*, Routing, int>(program, "gemm_input", &Kernels::gemm_input);
-  bind_op<Rows, Rows, Weight, uint32_t*, Routing, int>(program, "gemm", &Kernels::gemm);
-  bind_op<Rows, Rows, Weight, uint32_t*, Routing, int>(program, "low_bit_gemm_input",
-                                                       &Kernels::low_bit_gemm_input);
-  bind_op<Rows, Rows, Weight, uint32_t*, Routing, int>(program, "low_bit_gemm",
-                                                       &Kernels::low_bit_gemm);
+  for (auto [name, kernel] :
+       {std::pair("gemm_input", &Kernels::gemm_input), std::pair("gemm", &Kernels::gemm),
+        std::pair("low_bit_gemm_input", &Kernels::low_bit_gemm_input),
+        std::pair("low_bit_gemm", &Kernels::low_bit_gemm)})
+    bind_op<Rows, Rows, Weight, uint32_t*, Routing, int, int>(program, name, kernel);
   bind_op<Routing, Rows, bool, bool, Floats, Floats, int, int, float>(program, "moe_top_k",
                                                                       &Kernels::moe_top_k);
   bind_op<Routing, Rows, bool, bool, Floats, Floats, int, int, float>(program, "moe_sort",

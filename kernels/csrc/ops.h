@@ -153,6 +153,7 @@ struct Linear {
   uint32_t* staged;  // the input, in the layout that gemm.h describes
   Routing routing;
   int pairs_per_row;  // how many (token, expert) pairs read one row of the input
+  int threads;
 };
 
 struct MoeRoute {

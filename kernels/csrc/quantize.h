@@ -51,7 +51,6 @@ OCTAVO_INLINE Ints fp8_codes(Floats x) {
 
 // Rounds `count` floats to codes of so many bits, and returns their scale.
 inline float quantize_group(const float* x, int count, int bits, int8_t* out) {
-  using Bytes = int8_t __attribute__((vector_size(kLanes)));
   const float lowest = -(1 << (bits - 1)), largest = max_abs(x, count);
   int peak = 0;
   while (peak + 1 < count && __builtin_fabsf(x[peak]) != largest) ++peak;
@@ -74,13 +73,12 @@ inline float quantize_group(const float* x, int count, int bits, int8_t* out) {
     best_gain = max(scale * product, best_gain);
   }
   for (int i = 0; i < count; i += kLanes)
-    store(out + i, __builtin_convertvector(codes_at(i, best_stretch), Bytes));
+    store_bytes(out + i, codes_at(i, best_stretch));
   return best_scale;
 }
 
 template <Format From>
 void quantize_row(const Quantize& a, int output, float* row) {
-  using Bytes = uint8_t __attribute__((vector_size(kLanes)));
   const int count = round_up(a.inputs, kPadding), element = Step<From>::kElement;
   uint8_t* const bytes = (uint8_t*)(row + count);
   memset(bytes + a.inputs * element, 0, (count - a.inputs) * element);
@@ -102,7 +100,7 @@ void quantize_row(const Quantize& a, int output, float* row) {
   const float scale = fp8 ? best_fp8_scale(row, count, largest / 448) : largest / 127;
   for (int i = 0; i < count; i += kLanes) {
     const Floats x = load(row + i) / scale;
-    store(bytes + i, __builtin_convertvector(fp8 ? fp8_codes(x) : round_to_ints(x), Bytes));
+    store_bytes(bytes + i, fp8 ? fp8_codes(x) : round_to_ints(x));
   }
   memcpy(a.codes + size_t(output) * a.inputs, bytes, a.inputs);
   a.scales[output] = scale + sum_lanes(nan_check);
