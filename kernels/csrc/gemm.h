@@ -195,23 +195,30 @@ void multiply_tile(const Linear& a, int tile, int first_row, int rows, Task& tas
   if constexpr (S::kBytes)
     for (int at = 0, end = scale_groups(a.weight) * kTile; at < end; at += kLanes)
       __builtin_prefetch(scales_of(a.weight, tile) + at);
-  const int steps = steps_of<F>(a.weight);
-  for (int group = 0; group * full < steps; ++group) {
-    GroupWork work = {
-        tile_of<F>(a.weight, tile) + group * full * S::kSize,
-        min(full, steps - group * full),
-        staged_at(a, group, first_row),
-        staged_scales(a, group) + first_row,
-        a.weight.grouped ? scales_of(a.weight, tile, group) : nullptr,
-        totals,
-        task.scratch,
-    };
-    for (int left = rows, pass = 0; left; ++pass) {
-      const int block = pass ? next_block(left) : first_block(left);
-      if ((group + 1) * full >= steps) prefetch_outputs(a, tile, first_row + rows - left, block);
+  // Every group has the same blocks of rows and the same strides, so they are worked out once.
+  uint8_t blocks[kMaxRows];
+  int passes = 0;
+  for (int left = rows; left; left -= blocks[passes++])
+    blocks[passes] = passes ? next_block(left) : first_block(left);
+  const size_t all_rows = rows_of(a);
+  GroupWork start = {
+      tile_of<F>(a.weight, tile),
+      full,
+      staged_at(a, 0, first_row),
+      staged_scales(a, 0) + first_row,
+      a.weight.grouped ? scales_of(a.weight, tile) : nullptr,
+      totals,
+      task.scratch,
+  };
+  for (int steps = steps_of<F>(a.weight); steps > 0; steps -= full) {
+    GroupWork work = start;
+    work.steps = min(full, steps);
+    for (int pass = 0, row = first_row; pass < passes; ++pass) {
+      const int block = blocks[pass];
+      if (steps <= full) prefetch_outputs(a, tile, row, block);
       with_rows(block, [&](auto m) {
         constexpr int M = decltype(m)::value;
-        if (block == rows) return multiply_group<F, M, Pass::only>(work);
+        if (passes == 1) return multiply_group<F, M, Pass::only>(work);
         if constexpr (2 * M >= kRows) {
           if (pass == 0) return multiply_group<F, M, Pass::first>(work);
           if (pass == 1) return multiply_group<F, M, Pass::second>(work);
@@ -219,8 +226,10 @@ void multiply_tile(const Linear& a, int tile, int first_row, int rows, Task& tas
           multiply_group<S::kBytes ? Format::fp8 : Format::float32, M, Pass::later>(work);
         }
       });
-      left -= block, work.rows += block * full, work.row_scales += block, work.totals += 2 * block;
+      row += block, work.rows += block * full, work.row_scales += block, work.totals += 2 * block;
     }
+    start.weights += full * S::kSize, start.rows += all_rows * full, start.row_scales += all_rows;
+    if (start.weight_scales) start.weight_scales += kTile;
   }
   if (task.commit()) write_tile(a, tile, first_row, rows, totals);
 }

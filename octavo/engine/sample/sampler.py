@@ -4,6 +4,7 @@ A token's randomness is a function of the request's seed and the token's positio
 the same in any batch, after a preemption, and on another replica.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -51,6 +52,7 @@ class Sampler:
         self.sampled_ids = ids = torch.zeros(rows, dtype=torch.int32, device=ops.device)
         first_rows = replace(logits, count=inputs["count"])  # later ones are for prompt logprobs
         self._run = ops.record(lambda: ops.sample(ids, first_rows, sampling), rows)
+        self._first_ids = functools.cache(lambda count: ids[:count])  # torch is slow to slice
         self._vocab_size = logits.width
 
     def __call__(self, rows: Sequence[SampleRow]) -> Callable[[], list[int]]:
@@ -73,4 +75,4 @@ class Sampler:
             np.asarray(host["keys"])[: len(rows)] = keys
         self._inputs.copy_to_device()
         self._run(len(rows))
-        return download(self.sampled_ids[: len(rows)])
+        return download(self._first_ids(len(rows)))
