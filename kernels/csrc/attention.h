@@ -25,8 +25,8 @@ OCTAVO_INLINE const uint8_t* page_at(const Cache& cache, const PageLayout& layou
 }
 
 // Prefetches the pages that a thread will read, one span ahead of it and at the pace of its reads.
-// Past the end of a task it goes on with the next task's pages. It walks several pages side by side,
-// since scattered pages arrive a quarter faster that way than one after another.
+// Past the end of a task it goes on with the next task's pages. It walks several pages side by
+// side, since scattered pages arrive a quarter faster that way than one after another.
 class PageFetcher {
  public:
   PageFetcher(const Cache& cache, const Tile& tile, const Tile& next_tile)
@@ -349,7 +349,8 @@ class TileAttention {
       const size_t offset = layout_.values + value_offset<per_lane>(0, dim);
       unsigned step = begin;
       do {
-        const uint8_t* const values = pages_[step / per_page] + offset + step % per_page * kRowBytes;
+        const uint8_t* const values =
+            pages_[step / per_page] + offset + step % per_page * kRowBytes;
         if (query == 0 && step % kBurst == 0) fetcher_.advance<kBurstBytes>();
         OCTAVO_UNROLL
         for (int i = 0; i < burst; ++i)

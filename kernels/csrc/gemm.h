@@ -239,9 +239,11 @@ void multiply_tile(const Linear& a, int tile, int first_row, int rows, Task& tas
 // next task takes the tiles after those.
 constexpr int kStreams = 4, kTasksPerRun = 8, kRun = kStreams * kTasksPerRun;
 constexpr int kMinStreamedTasks = 4;  // for each thread, or their shares would be too uneven
+constexpr int kStreamAhead = kLanes < 16 ? 256 : 1024;  // bytes prefetched; more is slower on Zen 3
 
 inline bool is_streamed(const Linear& a) {
-  return *a.in.count == 1 && !a.routing.experts && tiles_of(a.weight) >= kStreams * kMinStreamedTasks * a.threads;
+  return *a.in.count == 1 && !a.routing.experts &&
+         tiles_of(a.weight) >= kStreams * kMinStreamedTasks * a.threads;
 }
 
 // The tile that is a task's k-th stream. A task that lacks one does its first tile twice.
@@ -255,7 +257,7 @@ template <Format F>
 void multiply_streams(const Linear& a, Task& task) {
   using S = Step<F>;
   using Lanes = LanesFor<F>;
-  constexpr int full = kGroup / S::kInputs, burst = ceil_div(64, S::kSize), ahead = 512;
+  constexpr int full = kGroup / S::kInputs, burst = ceil_div(64, S::kSize);
   const int steps = steps_of<F>(a.weight);
   int tiles[kStreams];
   const uint8_t* weights[kStreams];
@@ -275,7 +277,7 @@ void multiply_streams(const Linear& a, Task& task) {
       OCTAVO_UNROLL
       for (int k = 0; k < kStreams; ++k) {
         for (int line = 0; line < S::kSize; line += 64)
-          __builtin_prefetch(weights[k] + at + ahead + line);
+          __builtin_prefetch(weights[k] + at + kStreamAhead + line);
         OCTAVO_UNROLL
         for (int step = 0; step < burst; ++step) {
           typename Lanes::Vector low, high;

@@ -118,7 +118,6 @@ void multiply_low_bit_tile(const Linear& a, int tile, int first_row, int rows, T
 template <class C, int Units, bool Offsets>
 void multiply_low_bit_streams(const Linear& a, Task& task) {
   constexpr int header = kScaleBytes * (1 + Offsets), size = Units * C::kSize;
-  constexpr int ahead = 512;  // bytes; on Zen 3, prefetching further gains nothing
   const LowBit& form = a.weight.low_bit;
   const int blocks = a.in.stride / (Units * kUnit), per_group = form.group / (Units * kUnit);
   const Uints table = table_of(form);
@@ -138,7 +137,7 @@ void multiply_low_bit_streams(const Linear& a, Task& task) {
     for (int k = 0; k < kStreams; ++k) {
       OCTAVO_UNROLL
       for (int line = 0; line < size + header; line += 64)
-        __builtin_prefetch(weights[k] + at + ahead + line);
+        __builtin_prefetch(weights[k] + at + kStreamAhead + line);
       Uints bytes[8 * Units];
       OCTAVO_UNROLL
       for (int unit = 0; unit < Units; ++unit)

@@ -72,8 +72,7 @@ inline float quantize_group(const float* x, int count, int bits, int8_t* out) {
     best_stretch = better ? stretch : best_stretch, best_scale = better ? scale : best_scale;
     best_gain = max(scale * product, best_gain);
   }
-  for (int i = 0; i < count; i += kLanes)
-    store_bytes(out + i, codes_at(i, best_stretch));
+  for (int i = 0; i < count; i += kLanes) store_bytes(out + i, codes_at(i, best_stretch));
   return best_scale;
 }
 

@@ -169,16 +169,10 @@ OCTAVO_INLINE Floats widen_float16(const void* from) {
   return _mm256_cvtph_ps(load<__m128i>(from));
 }
 OCTAVO_INLINE void widen_fp8(Ushorts codes, Ints& low, Ints& high) {
-  auto look_up = [](__m128i table, Ushorts index) {
-    return (Ushorts)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), (__m256i)index);
-  };
-  const __m128i mantissas =
-      _mm_setr_epi8(8, 9, 10, 11, 12, 13, 14, 15, -128, -112, -96, -80, -64, -48, -32, -16);
-  const __m128i powers = _mm_setr_epi8(1, 2, 4, 8, 16, 32, 64, 0, -1, -2, -4, -8, -16, -32, -64, 0);
-  const __m256i m = (__m256i)look_up(mantissas, codes & 0x0f0f);  // unsigned
-  const __m256i p = (__m256i)look_up(powers, (codes >> 4) & 0x0f0f), even = _mm256_set1_epi16(255);
-  low = (Ints)_mm256_maddubs_epi16(_mm256_and_si256(even, m), p);
-  high = (Ints)_mm256_maddubs_epi16(_mm256_andnot_si256(even, m), p);
+  const __m256i table = _mm256_set1_epi64x(0x8040201008040201);
+  const __m256i powers = _mm256_shuffle_epi8(table, (__m256i)(codes & 0x0707));
+  low = (Ints)_mm256_maddubs_epi16(powers, (__m256i)(codes & 0x00f8));
+  high = (Ints)_mm256_maddubs_epi16(powers, (__m256i)(codes & 0xf800));
 }
 
 #elif defined(OCTAVO_NEON)
@@ -248,8 +242,8 @@ OCTAVO_INLINE void widen_fp8(Ushorts codes, Ints& low, Ints& high) {
 
 #endif
 
-// Stores the low byte of each lane, which must fit an int16. gcc 12 would convert int32 to bytes one
-// lane at a time.
+// Stores the low byte of each lane, which must fit an int16. gcc 12 would convert int32 to bytes
+// one lane at a time.
 OCTAVO_INLINE void store_bytes(void* to, Ints values) {
   using Bytes = int8_t __attribute__((vector_size(2 * kLanes)));
   const Bytes twice = __builtin_convertvector(narrow(values, values), Bytes);
@@ -297,8 +291,8 @@ constexpr bool kQuadsAreSigned = false;
 #endif
 
 // Dot products of bytes, for M rows of x that are `stride` bytes apart. A row is `Steps` quads of
-// four signed bytes, and then the int32 that its sums start from. Each step multiplies a quad by the
-// four unsigned bytes in each lane of w[2 × step + half], and adds the products to that row's
+// four signed bytes, and then the int32 that its sums start from. Each step multiplies a quad by
+// the four unsigned bytes in each lane of w[2 × step + half], and adds the products to that row's
 // sums[half]. No unsigned byte is above `Max`, and no signed one is -128.
 template <int Max, int Steps, int M>
 OCTAVO_INLINE void dot_quads(Ints (&sums)[M][2], const int8_t* x, int stride, const Uints* w) {
@@ -370,9 +364,10 @@ OCTAVO_INLINE void dot_quads(Ints (&sums)[M][2], const int8_t* x, int stride, co
     OCTAVO_UNROLL
     for (int row = 0; row < M; ++row) {
       Ints sum = sums[row][i % 2], bytes = quad(i / 2, row);
-      asm volatile("vpsignb %2, %1, %1; vpmaddubsw %1, %3, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
-                   : "+x"(sum), "+&x"(bytes)
-                   : "x"(weight), "x"(magnitude), "x"(ones));
+      asm volatile(
+          "vpsignb %2, %1, %1; vpmaddubsw %1, %3, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
+          : "+x"(sum), "+&x"(bytes)
+          : "x"(weight), "x"(magnitude), "x"(ones));
       sums[row][i % 2] = sum;
     }
   }
@@ -389,23 +384,31 @@ OCTAVO_INLINE void dot_quads(Ints (&sums)[M][2], const int8_t* x, int stride, co
 #endif
 }
 
-// stored_fp8 is the byte that widen_fp8 turns into ±(8 + mantissa) << exponent, and kFp8One is the
-// int16 that an FP8 value of 1 becomes.
+// kFp8One is the int16 that widen_fp8 makes of an FP8 value of 1. stored_fp8 is the byte that it
+// makes the nearest int16 of, given that int16's magnitude in 512ths.
 //
-// AVX2 cannot shift each word by its own count. It multiplies an unsigned byte (8 + mantissa, or 16
-// times that) by a signed power of two, which reaches one exponent less.
+// The byte is an exponent, a sign and a mantissa, for ±(8 + mantissa) << exponent. So magnitudes
+// from 8 up are exact. But AVX2 cannot shift each word by its own count, and multiplies bytes
+// instead. Its byte is a signed multiple of 8 plus an exponent, and magnitudes from 64 up are
+// exact. Either way, smaller ones are off by at most 4.
 #if defined(OCTAVO_AVX2)
 constexpr int kFp8One = 32;
-constexpr uint8_t stored_fp8(int sign, int exponent, int mantissa) {
-  return sign << 7 | (exponent < 4 ? exponent << 4 : (exponent - 4) << 4 | 8) | mantissa;
+constexpr uint8_t stored_fp8(bool negative, int64_t size) {
+  constexpr int eight = 8 * 512;
+  const int64_t eights = (size + eight / 2 - 1 + size / eight % 2) / eight;  // ties go to even
+  const int exponent = 60 - __builtin_clzll(eights | 8);
+  return (negative ? -8 : 8) * (eights >> exponent) + exponent;
 }
 #else
 constexpr int kFp8One = 64;
-constexpr uint8_t stored_fp8(int sign, int exponent, int mantissa) {
-  return exponent << 4 | sign << 3 | mantissa;
+constexpr uint8_t stored_fp8(bool negative, int64_t size) {
+  if (size <= 4 * 512) return 0xf0;  // shifts every bit out
+  const int64_t whole = size < 8 * 512 ? 8 : size / 512;
+  const int exponent = 60 - __builtin_clzll(whole);
+  return exponent << 4 | negative << 3 | (whole >> exponent) % 8;
 }
 #endif
-constexpr uint8_t kStoredZero = 0xf0;
+constexpr uint8_t kStoredZero = stored_fp8(false, 0);
 
 // Reduces the lanes as a tree: the upper half onto the lower, until one is left.
 template <class Fold>

@@ -7,9 +7,9 @@
 // projection in its second.
 //
 // An FP8 weight is stored as simd.h's stored_fp8, and widens to an int16 that is kFp8One times its
-// value. Results from 8 up are exact, and smaller ones are rounded to 0 or 8. To lose little, the
-// values that share a scale are first doubled until the largest passes 224: then only those under 1
-// / (30 × kFp8One) of the largest are rounded.
+// value. Only the smallest are rounded, by at most 4. To lose little, the values that share a scale
+// are first doubled until the largest passes 224: then none is off by over 1 / (56 × kFp8One) of
+// the largest.
 #pragma once
 
 #include "dot.h"
@@ -113,14 +113,9 @@ struct Fp8Codes {
 
   constexpr Fp8Codes() : stored() {
     for (int doublings = 0; doublings <= kMaxDoublings; ++doublings)
-      for (int code = 0; code < 256; ++code) {
-        const int64_t size = int64_t(fp8_size(code)) << doublings;
-        const int64_t whole = size * kFp8One / 512;
-        const int sign = code >> 7, exponent = 60 - __builtin_clzll(whole | 8);
-        stored[doublings][code] = whole >= 8 ? stored_fp8(sign, exponent, (whole >> exponent) % 8)
-                                  : size * kFp8One > 4 * 512 ? stored_fp8(sign, 0, 0)
-                                                             : kStoredZero;
-      }
+      for (int code = 0; code < 256; ++code)
+        stored[doublings][code] =
+            stored_fp8(code >> 7, (int64_t(fp8_size(code)) << doublings) * kFp8One);
   }
 
   static int doublings(const uint8_t* codes, int count) {

@@ -85,10 +85,10 @@ def test_every_fp8_value_survives_packing(name):
     out = ops.rows(1, len(codes), count)
     ids = torch.zeros(1, dtype=torch.int32)
     ops.embed(out, ops.weight([Matrix(codes[None], torch.ones(1))]), ids, ids)
-    least = 1 / 4 if name == "avx2" else 1 / 8
-    exact = codes.float().abs() >= least
+    least_exact, most_error = (2, 1 / 8) if name == "avx2" else (1 / 8, 1 / 16)
+    exact = codes.float().abs() >= least_exact
     assert torch.equal(out.live[0][exact], codes.float()[exact])
-    assert (out.live[0] - codes.float()).abs().max() <= least / 2
+    assert (out.live[0] - codes.float()).abs().max() <= most_error
 
 
 @pytest.mark.parametrize("name", KERNELS)
