@@ -179,7 +179,11 @@ def test_markup_odd_ids_and_wrong_types_in_a_recording_do_no_harm(browser, tmp_p
         for i, payload in enumerate(payloads)
         for kind in kinds
     ]
-    events += [{"type": kind, "timestamp": 2.5, "payload": sound} for kind in kinds]
+    # The text is drawn though no step follows it.
+    events += [
+        {"type": kind, "timestamp": 4 if kind == "text" else 2.5, "payload": sound}
+        for kind in kinds
+    ]
     lines = map(json.dumps, [{"format": "octavo-events", "version": 1}, *events])
     (file := tmp_path / "odd.jsonl").write_text("\n".join(lines))
 

@@ -15,17 +15,26 @@ export function generatorCard() {
   const waiting = queue("Waiting");
   const parts = [el("header", title, subtitle), pool.node, running.node, waiting.node];
   let drawn = null;
+  let drawnTexts = null;
 
-  /** The `version` of the display changes with its width or the theme. */
-  function update(generator, { width, version, textOf }) {
-    const { model, deployment, replica, device, backend, step, preemptions, serial } = generator;
-    if (drawn === `${serial} ${version}`) return;
-    drawn = `${serial} ${version}`;
+  /** The `version` of the display changes with its width or the theme, and `texts` with any answer. */
+  function update(generator, { width, version, texts, textOf }) {
+    const now = `${generator.serial} ${version}`;
+    if (drawn !== now) drawHeaderAndPool(generator, width);
+    if (drawn !== now || drawnTexts !== texts) drawQueues(generator, textOf);
+    [drawn, drawnTexts] = [now, texts];
+  }
+
+  function drawHeaderAndPool(generator, width) {
+    const { model, deployment, replica, device, backend, step, preemptions } = generator;
     setText(title, model || deployment);
     const facts = [`${deployment} ${replica}`, device, backend, `step ${whole(step)}`];
     if (preemptions) facts.push(plural(preemptions, "preemption"));
     setText(subtitle, facts.join(" · "));
     pool.show(generator, width);
+  }
+
+  function drawQueues(generator, textOf) {
     const places = `${whole(generator.running.length)} of ${whole(generator.max_num_seqs)}`;
     running.update(generator.running, generator.running.length, places, textOf);
     waiting.update(generator.waiting, generator.waiting_count, whole(generator.waiting_count), textOf);

@@ -13,6 +13,7 @@ const MAX = { generators: 256, finished: 200, incidents: 50, texts: 4096, charac
 
 export class EngineState {
   now = 0; // seconds, on the clock of `apply`
+  textSerial = 0; // grows when a request's text does
   #serial = 0;
 
   constructor() {
@@ -90,6 +91,7 @@ export class EngineState {
   }
 
   #write(request, text) {
+    this.textSerial++;
     this.texts.set(request, ((this.texts.get(request) ?? "") + text).slice(-MAX.characters));
     if (this.texts.size > MAX.texts) this.texts.delete(this.texts.keys().next().value);
   }

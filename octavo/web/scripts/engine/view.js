@@ -22,7 +22,7 @@ export function engineView(state, ownText) {
     if (byId("engine").hidden) return;
     drawDeployments(state);
     drawCharts(state);
-    showCards([...state.generators.values()], display);
+    showCards([...state.generators.values()], { ...display, texts: state.textSerial });
     byId("no-generator").hidden = state.generators.size > 0 || !state.deployments.length;
     drawRequests(state, textOf);
   });
