@@ -161,7 +161,7 @@ class Generator(RpcReplica):
     async def version(self, selector: None = None) -> ModelVersion:
         return self._updater.version
 
-    async def follow(
+    async def update_to(
         self, version: ModelVersion, adapter: str | None, selector: None = None
     ) -> str | RequestError:
         """Moves to a version, and returns the fingerprint of the base model or of an adapter."""
@@ -207,7 +207,7 @@ class Generator(RpcReplica):
         if not required.items() <= self.metadata.items():
             message = "The model is being replaced, and no generator for this request is up."
             return UnavailableError(message, code="replica_lost")
-        return await self._updater.follow(version) if version else None
+        return await self._updater.update_to(version) if version else None
 
     async def _enqueue(self, requests: list[Request]) -> RequestError | None:
         """Admits one call's requests through `serve.batch`, with no wait if the engine is idle."""

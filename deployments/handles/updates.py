@@ -61,9 +61,9 @@ class GeneratorHandles:
     async def commit(self, old: ModelVersion, new: ModelVersion) -> bool:
         return await self._exchange(old, new) == new
 
-    async def follow(self, adapter: str | None) -> str:
+    async def update_all(self, adapter: str | None) -> str:
         await self._tell_ingresses()
-        return str((await self._call_all("follow", self.version, adapter))[-1])
+        return str((await self._call_all("update_to", self.version, adapter))[-1])
 
     async def reset_prefix_cache(self) -> None:
         await self._call_all("reset_prefix_cache")
@@ -100,7 +100,7 @@ class GeneratorHandles:
             if own.deployment == self.version.deployment and own.revision > self.version.revision:
                 await self._exchange(own, None)
             elif own.revision < self.version.revision:
-                await pool.call(replica, self._seconds, "follow", self.version, None)
+                await pool.call(replica, self._seconds, "update_to", self.version, None)
         except (RayError, RayServeException, RequestError, OSError) as error:
             serve_logger.warning("a generator's version is left to its next request: %r", error)
 

@@ -7,7 +7,7 @@ from octavo import fingerprint
 from octavo.config.settings import Settings
 
 
-class Files(NamedTuple):
+class HashedFolder(NamedTuple):
     """A checkpoint or an adapter, as it was when it was first loaded."""
 
     folder: str
@@ -20,8 +20,8 @@ class ModelVersion:
 
     deployment: str  # a hash of the settings, since in a redeploy two deployments run side by side
     revision: int  # 0 at the start, and then the time of the last change in nanoseconds
-    weights: Files | None
-    adapters: dict[str, Files | None]
+    weights: HashedFolder | None
+    adapters: dict[str, HashedFolder | None]
 
 
 def first_version(settings: Settings) -> ModelVersion:

@@ -89,7 +89,8 @@ class Pipeline:
 
     async def preview(self, request: GenerationRequest) -> Request:
         """Returns what the engine would get of a request, but for its images' embeddings."""
-        prompt, _ = await self._images.lay_out(request.prompt, "")
+        cache_salt = self._inputs.cache_salt(request.cache_salt, "")
+        prompt, _ = await self._images.lay_out(request.prompt, cache_salt)
         encoded = await self._encode([self._inputs.encode_job(request, prompt)])
         state = self._inputs.process([request], encoded, [()], False, None, None, RequestStats())
         return state.engine_requests[0]

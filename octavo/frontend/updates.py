@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
 
-from octavo.config.model_version import Files, ModelVersion
+from octavo.config.model_version import HashedFolder, ModelVersion
 from octavo.config.served_model import ServedModel
 from octavo.config.settings import Settings
 from octavo.errors import NotFoundError, RequestError, invalid_field
@@ -26,7 +26,7 @@ class Generators(Protocol):
     async def commit(self, old: ModelVersion, new: ModelVersion) -> bool:
         """Replaces the version. If `old` is no longer the latest, it returns False."""
 
-    async def follow(self, adapter: str | None) -> str:
+    async def update_all(self, adapter: str | None) -> str:
         """Waits until each has the latest version. Returns the fingerprint for that adapter."""
 
     async def reset_prefix_cache(self) -> None: ...
@@ -44,16 +44,18 @@ class Updates:
 
     async def update_weights(self, folder: str) -> str:
         self.require_text_model()
-        return await self.commit_weights(Files(folder, await self.generators.stage(folder, None)))
+        return await self.commit_weights(
+            HashedFolder(folder, await self.generators.stage(folder, None))
+        )
 
-    async def commit_weights(self, files: Files) -> str:
+    async def commit_weights(self, files: HashedFolder) -> str:
         """Moves to weights that are staged already."""
         return await self._commit(lambda version: replace(version, weights=files))
 
     async def load_adapter(self, name: str, folder: str, in_place: bool = False) -> str:
         """Adds an adapter. With `in_place` it may replace one of the same name."""
         self._require_room(self.generators.version, name, in_place)
-        files = Files(folder, await self.generators.stage(folder, name))
+        files = HashedFolder(folder, await self.generators.stage(folder, name))
 
         def add(version: ModelVersion) -> ModelVersion:
             self._require_room(version, name, in_place)
@@ -102,4 +104,4 @@ class Updates:
             old = self.generators.version
             new = replace(change(old), revision=max(time.time_ns(), old.revision + 1))
             if await self.generators.commit(old, new):
-                return self._model.system_fingerprint(await self.generators.follow(adapter))
+                return self._model.system_fingerprint(await self.generators.update_all(adapter))

@@ -31,7 +31,7 @@ class AdapterCache:
         for start in range(0, max(len(folders), 1), room):
             now = list(folders)[start : start + room]
             for adapter in now:
-                local.change(self._load(adapter, folders[adapter], keep=now))
+                local.run_to_end(self._load(adapter, folders[adapter], keep=now))
             yield [
                 index
                 for index, each in enumerate(wanted)
@@ -41,7 +41,7 @@ class AdapterCache:
     def clear(self) -> None:
         """Unloads what a later request would load again."""
         for name in list(self._loaded):
-            self._local.change(self._unload(name))
+            self._local.run_to_end(self._unload(name))
 
     def _find(self, adapter: LoRARequest) -> str:
         """Returns an adapter's folder. One on the hub is downloaded."""

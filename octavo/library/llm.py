@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from tqdm.auto import tqdm
 
-from octavo.config.model_version import Files
+from octavo.config.model_version import HashedFolder
 from octavo.errors import RequestError, invalid_field
 from octavo.frontend.types import GenerationRequest
 from octavo.library.adapter_cache import AdapterCache
@@ -111,11 +111,11 @@ class LLM:
             local.updates.require_text_model()
             if isinstance(weights, str | os.PathLike):
                 folder = str(Path(weights).expanduser().absolute())
-                files = Files(folder, local.run(local.stages.stage(folder, None)))
+                files = HashedFolder(folder, local.run(local.stages.stage(folder, None)))
             else:
                 updater = local.stages.replica.updater
-                files = Files("", local.run(updater.stage_tensors(_by_name(weights))))
-            return local.change(local.updates.commit_weights(files))
+                files = HashedFolder("", local.run(updater.stage_tensors(_by_name(weights))))
+            return local.run_to_end(local.updates.commit_weights(files))
 
     def reset_prefix_cache(self) -> bool:
         """Empties the prefix cache. `update_weights` does so itself."""
@@ -127,14 +127,14 @@ class LLM:
         """Frees the device. Weights from an update wait in host memory, at any `level`."""
         with self._turn():
             self._adapters.clear()
-            self._local.change(self._local.stages.stop(keep_weights=True))
+            self._local.run_to_end(self._local.stages.stop(keep_weights=True))
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
         """Loads the engine again, with the weights that it had, whatever the `tags`."""
         stages = self._local.stages
         with self._turn():
             if self._finalizer.alive and not stages.is_running:
-                self._local.change(stages.start(*stages.load()))
+                self._local.run_to_end(stages.start(*stages.load()))
 
     def get_tokenizer(self) -> Any:
         """Returns a new copy of the model's tokenizer, as transformers loads it."""
@@ -156,7 +156,7 @@ class LLM:
     def _turn(self) -> Iterator[None]:
         """Waits for other threads' calls, and for a change that Ctrl-C has left running."""
         with self._lock:
-            self._local.settle()
+            self._local.wait_for_unfinished()
             yield
 
     def _run(

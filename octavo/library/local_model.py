@@ -13,7 +13,7 @@ from octavo.api.image_urls import fetch_image
 from octavo.config.served_model import resolve, resolve_task
 from octavo.config.settings import Settings, read_settings
 from octavo.engine.types import MAX_WAITING
-from octavo.errors import InternalError, RequestError, StartupError, as_startup_error
+from octavo.errors import RequestError, StartupError, as_startup_error
 from octavo.frontend.images import ImagePipeline
 from octavo.frontend.pipeline import Pipeline
 from octavo.frontend.types import GenerationRequest
@@ -21,6 +21,7 @@ from octavo.frontend.updates import Updates
 from octavo.library.inputs import plain
 from octavo.library.local_stages import LocalStages
 from octavo.library.outputs import RequestOutput, request_output
+from octavo.replica.engine_loop import engine_died
 
 T = TypeVar("T")
 
@@ -71,7 +72,7 @@ class LocalModel:
         fetch = functools.partial(fetch_image, settings.allowed_media_domains)
         images = ImagePipeline(settings, stages if self.model.vision else None, fetch)
         self.pipeline = Pipeline(stages, self.model, settings, images)
-        stages.on_death = functools.partial(self.pipeline.fail_all, _engine_died())
+        stages.on_death = functools.partial(self.pipeline.fail_all, engine_died())
         self._seeds = random.Random(settings.seed)
         self._window = min(_OPEN_BATCHES * settings.max_num_seqs, MAX_WAITING // 2)
         self._open_sequences, self._has_room = 0, asyncio.Event()
@@ -79,8 +80,8 @@ class LocalModel:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="octavo", daemon=True)
         self._thread.start()
-        self._change: concurrent.futures.Future[Any] | None = None  # the latest
-        self.change(stages.start(*loaded))
+        self._uncancellable: concurrent.futures.Future[Any] | None = None  # the latest
+        self.run_to_end(stages.start(*loaded))
 
     def submit(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
         if not self._thread.is_alive():
@@ -97,22 +98,23 @@ class LocalModel:
         finally:
             future.cancel()
 
-    def change(self, work: Coroutine[Any, Any, T]) -> T:
-        """As `run`, for work that must not stop halfway. `settle` waits for it after Ctrl-C."""
-        self._change = future = self.submit(work)
+    def run_to_end(self, work: Coroutine[Any, Any, T]) -> T:
+        """As `run`, for work that must not stop halfway. Ctrl-C ends only the wait."""
+        self._uncancellable = future = self.submit(work)
         _wait(future)
         return future.result()
 
-    def settle(self) -> None:
-        if self._change:
-            _wait(self._change)
+    def wait_for_unfinished(self) -> None:
+        """Waits for work of `run_to_end` that a Ctrl-C left running."""
+        if self._uncancellable:
+            _wait(self._uncancellable)
 
     def close(self) -> None:
         """Frees the model and ends the threads. On the model's own thread it does not wait."""
         is_own_thread = threading.current_thread() is self._thread
         if self._thread.is_alive():
             if not is_own_thread:
-                self.settle()
+                self.wait_for_unfinished()
             stopped = self.submit(self._shut_down())
             stopped.add_done_callback(lambda _: self._loop.call_soon_threadsafe(self._loop.stop))
             if not is_own_thread:
@@ -125,7 +127,7 @@ class LocalModel:
 
     async def check(self, request: GenerationRequest) -> None:
         """Raises the error that the request would get once its turn came."""
-        self.stages.check(await self.pipeline.preview(request))
+        self.stages.replica.engine.check(await self.pipeline.preview(request))
 
     async def answer(
         self, jobs: list[Job], on_done: Callable[[int, RequestOutput | RequestError], None]
@@ -138,7 +140,7 @@ class LocalModel:
         async def answer_one(job: Job) -> None:
             result: RequestOutput | RequestError
             try:
-                self._require_engine()
+                self.stages.replica.loop.require_alive()
                 async with self.pipeline.open(
                     [job.request], False, None, job.adapter
                 ) as generation:
@@ -172,16 +174,8 @@ class LocalModel:
         self._open_sequences -= sequences
         self._has_room.set()
 
-    def _require_engine(self) -> None:
-        if not self.stages.replica.loop.is_alive:
-            raise _engine_died()
-
 
 def _wait(future: concurrent.futures.Future[Any]) -> None:
     """Waits in short turns: an endless wait would miss a Ctrl-C that another thread receives."""
     while not concurrent.futures.wait([future], _SIGNAL_SECONDS).done:
         pass
-
-
-def _engine_died() -> InternalError:
-    return InternalError("The engine has failed; the log has the cause.", code="engine_died")

@@ -19,7 +19,7 @@ from octavo.errors import RequestError
 from octavo.models.loader.tokenizer import load_tokenizer
 from octavo.models.vision.types import ImageEmbeddings, ImageJob, ImageLayout
 from octavo.replica.engine_replica import EngineReplica
-from octavo.replica.identity import Identity
+from octavo.replica.identity import ModelHashes
 from octavo.replica.image_encoder import ImageEncoder
 from octavo.replica.startup import start_engine
 from octavo.tokenizer.detokenizer import Decoded, DecodeJob, IncrementalDetokenizer
@@ -46,7 +46,6 @@ class LocalStages:
         self._tokenizers = TokenizerPool(prompts)
         self._decoder = IncrementalDetokenizer(tokenizer.backend_tokenizer)
         self.version = first_version(settings)
-        self._engine: Engine | None = None
         self._replica: EngineReplica | None = None
         self._images: ImageEncoder | None = None
         self._kept: tuple[str, StagedWeights] | None = None  # updated weights, while it sleeps
@@ -62,14 +61,16 @@ class LocalStages:
             raise RequestError("The engine is asleep: call wake_up first.", code="asleep")
         return self._replica
 
-    def load(self) -> tuple[Engine, Identity, ImageEncoder | None]:
+    def load(self) -> tuple[Engine, ModelHashes, ImageEncoder | None]:
         """Loads the model, for `start`. A vision tower comes first: the KV cache takes the rest."""
         config, vision = self._config, self._model.vision
         images = ImageEncoder(vision, config.device, threads_of(config)) if vision else None
         config.source.weight_files(progress=True)
         return *start_engine(config, self._settings, None, lambda: None), images
 
-    async def start(self, engine: Engine, identity: Identity, images: ImageEncoder | None) -> None:
+    async def start(
+        self, engine: Engine, identity: ModelHashes, images: ImageEncoder | None
+    ) -> None:
         """Runs a loaded engine, with the weights and adapters that the last one had."""
         source, event_loop = self._model.source, asyncio.get_running_loop()
 
@@ -80,27 +81,25 @@ class LocalStages:
         parts = engine, self._config, self._settings, vocabulary, _NAME, identity
         replica = EngineReplica(*parts, admit=self._admit, on_death=on_death)
         replica.updater.folders, replica.updater.staged = None, self._kept
-        if error := await replica.updater.follow(self.version):
+        if error := await replica.updater.update_to(self.version):
             replica.loop.stop()
             raise error
-        self._engine, self._replica, self._images, self._kept = engine, replica, images, None
+        self._replica, self._images, self._kept = replica, images, None
 
     async def stop(self, keep_weights: bool) -> None:
         """Ends the engine and frees its memory. Weights from an update may move to the host."""
-        if self._replica and self._engine:
-            if keep_weights and self.version.weights and self._engine.weights:
-                self._kept = self.version.weights.content_hash, self._engine.weights.snapshot()
+        if self._replica:
+            if keep_weights and self.version.weights and self._replica.engine.weights:
+                self._kept = (
+                    self.version.weights.content_hash,
+                    self._replica.engine.weights.snapshot(),
+                )
             self._replica.loop.stop()
-        self._engine = self._replica = self._images = None
+        self._replica = self._images = None
         self._kept = self._kept if keep_weights else None
         gc.collect()
         torch.cuda.empty_cache()
         machine.return_freed_memory()
-
-    def check(self, request: Request) -> None:
-        """Raises a `RequestError` if the engine could never run the request."""
-        assert self.replica and self._engine
-        self._engine.check(request)
 
     async def _admit(self, requests: list[Request]) -> RequestError | None:
         return self.replica.intake.submit([requests])[0]
@@ -146,8 +145,8 @@ class LocalStages:
             self.version = new
         return is_latest
 
-    async def follow(self, adapter: str | None) -> str:
-        if error := await self.replica.updater.follow(self.version):
+    async def update_all(self, adapter: str | None) -> str:
+        if error := await self.replica.updater.update_to(self.version):
             raise error
         return self.replica.updater.identity.fingerprint(adapter)
 

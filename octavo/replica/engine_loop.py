@@ -25,6 +25,10 @@ _CHECK_SECONDS = 0.5  # how soon a wait for the engine's thread notices that it 
 _STALL_FACTOR = 20  # a step may take this many times the slowest so far, beyond the timeout
 
 
+def engine_died() -> InternalError:
+    return InternalError("The engine has failed; the log has the cause.", code="engine_died")
+
+
 class EngineLoop:
     """Steps an engine on a thread of its own, and takes requests and aborts from an event loop.
 
@@ -69,6 +73,10 @@ class EngineLoop:
     def is_alive(self) -> bool:
         return self._thread.is_alive()
 
+    def require_alive(self) -> None:
+        if not self.is_alive:
+            raise engine_died()
+
     def adapters_in_use(self) -> set[str | None]:
         with self._lock:
             return {r.adapter for r in self._reserved.values()} | self._engine.adapters_in_use()
@@ -83,8 +91,7 @@ class EngineLoop:
 
         self._inbox.put(run)
         while not done.is_set():
-            if not self.is_alive:
-                raise InternalError("The engine has failed; the log has the cause.")
+            self.require_alive()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(done.wait(), _CHECK_SECONDS)
 

@@ -10,7 +10,7 @@ from octavo.engine.core import Engine
 from octavo.engine.sample.structured_output import StructuredOutputManager
 from octavo.engine.types import Output
 from octavo.replica.engine_loop import EngineLoop
-from octavo.replica.identity import Identity
+from octavo.replica.identity import ModelHashes
 from octavo.replica.kv_transfer import KVTransfers, Prefill
 from octavo.replica.model_updater import ModelUpdater
 from octavo.replica.output_streams import Admit, OutputStreams
@@ -36,11 +36,12 @@ class EngineReplica:
         settings: Settings,
         vocabulary: Callable[[], GrammarVocabulary],
         replica_id: str,
-        identity: Identity,
+        identity: ModelHashes,
         admit: Admit,
         on_death: Callable[[], None],
         prefill: Prefill | None = None,
     ) -> None:
+        self.engine = engine
         self.grammars = StructuredOutputManager(vocabulary, engine.runner.logits.width)
         # Indexing the vocabulary takes host memory, which a GPU replica has to spare, and doing it
         # later would pause the engine for many of its short steps.

@@ -17,7 +17,7 @@ from octavo.models.hf_config.overrides import read_config_json
 from octavo.models.lora.config import adapter_hash
 
 
-class Identity(NamedTuple):
+class ModelHashes(NamedTuple):
     """The hashes that a generator's fingerprints are made of."""
 
     setup: str  # the model's config, the kernels and the libraries' versions
@@ -29,7 +29,7 @@ class Identity(NamedTuple):
         return fingerprint.digest(self.setup, self.weights, adapter and self.adapters.get(adapter))
 
 
-def identify(config: EngineConfig, engine: Engine, weights: str | None = None) -> Identity:
+def identify(config: EngineConfig, engine: Engine, weights: str | None = None) -> ModelHashes:
     """Hashes a new engine. `weights` is the hash of its files, if the caller has that already."""
     runtime = engine.runtime
     chosen = runtime.kernels, runtime.quantization, runtime.dtype, runtime.kv_cache_dtype
@@ -38,7 +38,7 @@ def identify(config: EngineConfig, engine: Engine, weights: str | None = None) -
     versions = octavo.__version__, torch.__version__, triton
     model = choose_backend(config).native or _describe_fallback(config, runtime)
     lora_ranks = engine.weights and engine.weights.adapters.ranks
-    return Identity(
+    return ModelHashes(
         fingerprint.digest(model, chosen, runtime.ranks, card, versions, lora_ranks),
         weights or fingerprint.of_files(config.source.weight_files()),
         {name: adapter_hash(name, source) for name, source in config.lora_modules.items()},

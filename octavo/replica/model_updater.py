@@ -19,7 +19,7 @@ import xxhash
 from torch import Tensor, uint8
 
 from octavo import fingerprint, machine
-from octavo.config.model_version import Files, ModelVersion, first_version
+from octavo.config.model_version import HashedFolder, ModelVersion, first_version
 from octavo.config.settings import Settings
 from octavo.engine.config import EngineConfig
 from octavo.engine.core import Engine
@@ -28,7 +28,7 @@ from octavo.engine.types import VERSION_REPLACED, Request
 from octavo.errors import NotFoundError, RequestError, UnavailableError
 from octavo.models.loader.source import ModelSource
 from octavo.replica.engine_loop import EngineLoop
-from octavo.replica.identity import Identity
+from octavo.replica.identity import ModelHashes
 from octavo.replica.output_streams import Admit
 from octavo.replica.update_files import read_update, refusing_update
 from octavo.tasks import detach
@@ -40,7 +40,7 @@ _RETRY_SECONDS = 10  # between two tries at a version whose files could not be l
 
 
 class ModelUpdater:
-    """One engine's version, and the gate that requests pass. Use it from one event loop."""
+    """Updates one engine, and holds new requests back meanwhile. Use it from one event loop."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class ModelUpdater:
         loop: EngineLoop,
         config: EngineConfig,
         settings: Settings,
-        identity: Identity,
+        identity: ModelHashes,
     ) -> None:
         self._engine, self._loop, self._config = engine, loop, config
         self.folders: tuple[str, ...] | None = settings.update_folders  # None allows any
@@ -61,7 +61,7 @@ class ModelUpdater:
         self._changing, self._is_open = asyncio.Lock(), asyncio.Event()
         self._is_open.set()
         self._staging = asyncio.Lock()  # of weights, which takes too long to hold `_changing`
-        self._admitting = collections.Counter[str | None]()  # past the gate, by adapter
+        self._admitting = collections.Counter[str | None]()  # let in but not queued, by adapter
         self._failure = 0, 0.0, ""  # the last one's revision, time and message
 
     async def admit(self, admit: Admit, requests: list[Request]) -> RequestError | None:
@@ -93,7 +93,7 @@ class ModelUpdater:
     async def stage(self, folder: str, adapter: str | None = None) -> str:
         """Loads and checks new weights, or an `adapter` of that name, and returns their hash.
 
-        No request gets them until `follow`. A failure raises a `RequestError`.
+        No request gets them until `update_to`. A failure raises a `RequestError`.
         """
         source = ModelSource(folder)
         if adapter is None:
@@ -113,7 +113,7 @@ class ModelUpdater:
             self.staged = await asyncio.to_thread(_hash_of, tensors), staged
             return self.staged[0]
 
-    async def follow(self, version: ModelVersion) -> UnavailableError | None:
+    async def update_to(self, version: ModelVersion) -> UnavailableError | None:
         """Moves to a version if it is newer, and stages whatever is not yet staged.
 
         Returns an error if its files cannot be loaded.
@@ -123,7 +123,7 @@ class ModelUpdater:
             or version.revision <= self.version.revision
         ):
             return None
-        failure = await asyncio.shield(detach(self._follow(version)))
+        failure = await asyncio.shield(detach(self._update_to(version)))
         return UnavailableError(failure, code="replica_lost") if failure else None
 
     async def reset_prefix_cache(self) -> None:
@@ -136,7 +136,7 @@ class ModelUpdater:
             raise RequestError(message, code="model_not_supported")
         return self._engine.weights
 
-    async def _follow(self, version: ModelVersion) -> str | None:
+    async def _update_to(self, version: ModelVersion) -> str | None:
         """Returns why it could not, if so."""
         async with self._changing:
             revision, failed_at, message = self._failure
@@ -178,11 +178,11 @@ class ModelUpdater:
         if self.staged and self.staged[0] == weights:
             self.staged = None
         self.version, self._keys = version, keys
-        self.identity = Identity(first.setup, weights, hashes)
+        self.identity = ModelHashes(first.setup, weights, hashes)
         self._is_open.set()
 
     async def _swap_weights(self, staged: StagedWeights) -> None:
-        """Closes the gate, waits for the engine to finish its requests, and copies weights in."""
+        """Holds new requests back, waits for the running ones, and copies the weights in."""
         self._is_open.clear()
         while self._loop.is_alive and (self._admitting or not self._loop.idle):
             await asyncio.sleep(_POLL_SECONDS)
@@ -190,7 +190,7 @@ class ModelUpdater:
         await self.reset_prefix_cache()
 
     def _find(
-        self, files: Files | None, at_start: ModelSource | None
+        self, files: HashedFolder | None, at_start: ModelSource | None
     ) -> tuple[ModelSource, tuple[str, ...] | None]:
         """Returns where files are, and the folders that they must lie in."""
         if files:

@@ -14,7 +14,7 @@ from octavo.errors import StartupError
 if TYPE_CHECKING:
     from octavo.engine.core import Engine
     from octavo.engine.distributed.collectives import TensorParallelGroup
-    from octavo.replica.identity import Identity
+    from octavo.replica.identity import ModelHashes
 
 
 def start_engine(
@@ -22,7 +22,7 @@ def start_engine(
     settings: Settings,
     progress: Callable[[int, int], None] | None,
     start_ranks: Callable[[], "TensorParallelGroup | None"],
-) -> tuple["Engine", "Identity"]:
+) -> tuple["Engine", "ModelHashes"]:
     """Returns a warm engine and its identity. Its `runtime` has the seconds of each stage."""
     seconds: dict[str, float] = {}
     ends = [time.monotonic()]

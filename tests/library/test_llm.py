@@ -183,7 +183,7 @@ def test_ten_thousand_sampled_logprobs_are_rescored_to_the_bit(wide):
             max_tokens=200, logprobs=1, ignore_eos=True, top_k=2, temperature=0.3
         )
         samples = llm.generate(prompts, params)
-        engine = llm._local.stages._engine
+        engine = llm._local.stages.replica.engine
         assert engine.scheduler.preemptions and engine.draft_tokens > engine.accepted_tokens > 0
         whole = [each.prompt_token_ids + each.outputs[0].token_ids for each in samples]
         scored = llm.generate(whole, SamplingParams(max_tokens=0, prompt_logprobs=1))
@@ -209,7 +209,7 @@ def test_a_chat_takes_an_image_as_a_pillow_object_or_as_a_url(tmp_path):
 
 @pytest.mark.parametrize("interrupted", ["sleep", "wake_up", "update_weights"])
 def test_a_change_that_ctrl_c_interrupts_is_completed(wide, tmp_path, monkeypatch, interrupted):
-    new, change = save_trained(wide, tmp_path / "new"), LocalModel.change
+    new, change = save_trained(wide, tmp_path / "new"), LocalModel.run_to_end
 
     def with_ctrl_c(local, work):
         with mock.patch.object(local_model, "_wait", side_effect=KeyboardInterrupt):
@@ -219,11 +219,11 @@ def test_a_change_that_ctrl_c_interrupts_is_completed(wide, tmp_path, monkeypatc
         for name, *arguments in [("update_weights", new), ("sleep",), ("wake_up",)]:
             with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
                 if name == interrupted:
-                    patch.setattr(LocalModel, "change", with_ctrl_c)
+                    patch.setattr(LocalModel, "run_to_end", with_ctrl_c)
                 getattr(llm, name)(*arguments)
                 assert name != interrupted
         assert answer(llm) == answer(fresh)
-        engine = weakref.ref(llm._local.stages._engine)
+        engine = weakref.ref(llm._local.stages.replica.engine)
         llm.sleep()
         assert engine() is None
 

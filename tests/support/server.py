@@ -40,7 +40,7 @@ from octavo.models.loader.source import ModelSource
 from octavo.models.loader.tokenizer import load_tokenizer
 from octavo.observability.metrics_aggregator import MetricsAggregator
 from octavo.replica.engine_replica import EngineReplica
-from octavo.replica.identity import Identity, identify
+from octavo.replica.identity import ModelHashes, identify
 from octavo.replica.image_encoder import ImageEncoder
 from octavo.rpc.client import Client
 from octavo.rpc.codec import differences, from_differences, pack, unpack
@@ -107,7 +107,7 @@ class Stages:
     drops that many aborts, clearing `started` holds admission, and `given_up` is a failed start.
     """
 
-    stage, commit, follow = LocalStages.stage, LocalStages.commit, LocalStages.follow
+    stage, commit, update_all = LocalStages.stage, LocalStages.commit, LocalStages.update_all
     reset_prefix_cache = LocalStages.reset_prefix_cache
 
     def __init__(
@@ -121,7 +121,7 @@ class Stages:
         )
         settings = (settings or Settings()).model_copy(update={"stream_interval_ms": 0})
         self.version, adapters = first_version(settings), self.engine.runtime.adapters
-        identity = Identity("setup", "weights", {name: name for name in adapters})
+        identity = ModelHashes("setup", "weights", {name: name for name in adapters})
         self.replica = replica = EngineReplica(
             self.engine,
             config or EngineConfig(ModelSource(str(folder))),

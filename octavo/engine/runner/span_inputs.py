@@ -1,4 +1,4 @@
-"""Writes a step's inputs for embedding spans: their vectors, positions and attention's reach."""
+"""Writes a step's inputs for embedding spans: their vectors, positions and attention mask."""
 
 import itertools
 from typing import Any
