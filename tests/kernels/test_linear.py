@@ -70,7 +70,7 @@ def test_linear_matches_torch_and_ignores_other_rows(
 def test_a_single_row_through_a_wide_matrix_has_the_bits_that_it_has_in_a_batch(name, dtype):
     torch.manual_seed(0)
     ops = octavo_kernels.create("cpu", 2, name)
-    for outputs, gated in (4096, False), (4098, True), (4270, False), (4934, True):
+    for outputs, gated in (576, False), (1090, True), (4096, False), (4270, False), (4934, True):
         x, bias = torch.randn(2, 290), torch.randn(outputs)
         matrix = matrix_of(ops, torch.randn(outputs, 290), dtype)
         alone = multiply(ops, x[:1], matrix, bias, gated)
@@ -89,6 +89,19 @@ def test_every_fp8_value_survives_packing(name):
     exact = codes.float().abs() >= least_exact
     assert torch.equal(out.live[0][exact], codes.float()[exact])
     assert (out.live[0] - codes.float()).abs().max() <= most_error
+
+
+@pytest.mark.parametrize("name", NATIVE)
+@pytest.mark.parametrize("outlier", [1, 30, 100])
+def test_packing_adds_little_to_fp8s_own_error_beside_an_outlier(name, outlier):
+    torch.manual_seed(0)
+    ops, values = octavo_kernels.create("cpu", 1, name), torch.randn(32, 1024)
+    values[:, 0] = outlier
+    matrix = ops.quantize(values, FP8)
+    out, ids = ops.rows(32, 1024, torch.tensor(32, dtype=torch.int32)), torch.arange(32).int()
+    ops.embed(out, ops.weight([matrix]), ids, ids)
+    own_error = (matrix.values.float() * matrix.scales[:, None] - values)[:, 1:].norm()
+    assert (out.live - values)[:, 1:].norm() < (1.2 if outlier == 100 else 1.02) * own_error
 
 
 @pytest.mark.parametrize("name", KERNELS)
