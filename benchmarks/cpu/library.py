@@ -111,7 +111,6 @@ def rescoring() -> None:
     params = SamplingParams(max_tokens=200, temperature=0.6, ignore_eos=True, logprobs=0)
     samples = llm.generate(prompts, params, use_tqdm=False)
     engine = llm._local.stages.replica.engine
-    assert engine
     print(f"{engine.scheduler.preemptions} preemptions, {engine.accepted_tokens} drafts accepted")
     whole = [each.prompt_token_ids + each.outputs[0].token_ids for each in samples]
     scored = llm.generate(whole, SamplingParams(max_tokens=0, prompt_logprobs=0), use_tqdm=False)

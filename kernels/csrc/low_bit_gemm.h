@@ -18,7 +18,7 @@ namespace {
 constexpr int kLowBitRows = 64;  // in one task, so that their totals stay in L1
 static_assert(kLowBitRows <= kMaxRows && kBlockRows <= kMaxRows);
 
-// One block of one row of the input.
+// One block of one row of the input. dot_quads reads `correction` right after `values`.
 template <int Units>
 struct InputBlock {
   int8_t values[Units * kUnit];

@@ -281,9 +281,9 @@ class CpuOps(Ops[Weight, Cache]):
         size = 4 * len(out.data) * round_up(x.width, _native.GROUP)
         if size > len(self._staged):
             self._staged = lazy_zeros(size)
-        pairs = routing or _DENSE, out.repeat // x.repeat
+        routes, pairs_per_row = routing or _DENSE, out.repeat // x.repeat
         for kernel in map(weight.kernel, ("gemm_input", "gemm")):
-            self._call(kernel, out, x, weight, self._staged, *pairs, self._threads)
+            self._call(kernel, out, x, weight, self._staged, routes, pairs_per_row, self._threads)
 
     def moe_route(self, routing: Routing, logits: Rows, router: RouterParams) -> None:
         _require(routing.top_k <= routing.experts <= logits.width, "a logit for each expert")

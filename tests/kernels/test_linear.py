@@ -70,7 +70,8 @@ def test_linear_matches_torch_and_ignores_other_rows(
 def test_a_single_row_through_a_wide_matrix_has_the_bits_that_it_has_in_a_batch(name, dtype):
     torch.manual_seed(0)
     ops = octavo_kernels.create("cpu", 2, name)
-    for outputs, gated in (576, False), (1090, True), (4096, False), (4270, False), (4934, True):
+    small = (576, False), (1090, True)
+    for outputs, gated in *small, (4096, False), (4098, True), (4270, False), (4934, True):
         x, bias = torch.randn(2, 290), torch.randn(outputs)
         matrix = matrix_of(ops, torch.randn(outputs, 290), dtype)
         alone = multiply(ops, x[:1], matrix, bias, gated)

@@ -56,7 +56,7 @@ def test_linear_matches_the_definition_and_ignores_other_rows(
 
 @pytest.mark.parametrize("name", NATIVE)
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("outputs", "gated"), [(1090, False), (4400, True)])
+@pytest.mark.parametrize(("outputs", "gated"), [(1090, False), (4170, False), (4400, True)])
 def test_one_row_of_a_large_weight_has_the_bits_that_it_has_in_a_batch(name, kind, outputs, gated):
     """Such a row takes the GEMV path."""
     torch.manual_seed(0)

@@ -38,7 +38,7 @@ class StepLogprobs:
         self._scores: Tensor | None = None  # a row for each of `_sampled`, and then of `_prompts`
         self._downloads: list[Callable[[], list[Any]]] = []
         if indices := [*self._sampled, *range(len(rows), len(rows) + len(self._prompts))]:
-            # Only then: with cold caches, one torch call is a fiftieth of a small model's step.
+            # Sliced only if needed: on a CPU, one torch call costs 2% of a small model's step.
             self._logits = logits.data[:, : logits.width]
             self._scores = self._logits[upload(indices, self._logits.device)]
 
