@@ -1,8 +1,8 @@
-// The GEMM behind every linear layer: out = in × weightᵀ + bias, for one row (GEMV) or many. For a
-// gated weight it also applies activation(gate) × up. With an MoE routing it is a grouped GEMM,
-// whose rows are the (token, expert) pairs in order of expert.
+// The plain GEMM of a linear layer: out = in × weightᵀ + bias. For a gated weight it also applies
+// activation(gate) × up. With an MoE routing it is a grouped GEMM, whose rows are the (token,
+// expert) pairs in order of expert. linear.h cuts it into tasks.
 //
-// Layout: weights.h describes the weight. kGemmInput first copies ("stages") the input as
+// Layout: weights.h describes the weight. stage_row first copies ("stages") the input as
 // [group][row][lane], where a group is 128 inputs. For FP8 and int8 weights it also quantises the
 // input to int16, with one scale for each row and group; those scales follow the last group.
 //
@@ -23,8 +23,9 @@ namespace {
 // widened FP8 weights has a norm of at most 448 × kFp8One × √128, and 2^31 over that is 423,690 /
 // kFp8One. Rounding adds at most √128 / 2 to a norm.
 constexpr float kInputNorm = 422400 / kFp8One;
-constexpr int kMaxRows = 192;            // in one task
-constexpr int kStagedBytes = 512 << 10;  // of one task's rows, so that they stay in L2
+constexpr int kMaxRows = 192;  // in one task
+constexpr size_t kTileScratchBytes =
+    2 * (kGroup + kMaxRows) * sizeof(Floats);  // a panel, and totals
 
 inline int groups_of(const Linear& a) { return ceil_div(a.weight.inputs, kGroup); }
 inline int lanes_per_group(const Linear& a) { return a.weight.scales ? kGroup / 2 : kGroup; }
@@ -43,6 +44,11 @@ inline float* staged_scales(const Linear& a, int group) {
   return (float*)staged_at(a, groups_of(a), 0) + size_t(group) * rows_of(a);
 }
 
+// Quantises one group of one row's inputs to int16, and returns its scale.
+OCTAVO_INLINE float quantize_group(void* out, const float* x, int count) {
+  return to_int16(out, x, count, __builtin_sqrtf(sum_of_squares(x, count)), kInputNorm);
+}
+
 inline void stage_row(const Linear& a, int row) {
   const float* const source = row_of(a.in, target_of(a, row) / a.pairs_per_row);
   for (int group = 0; group < groups_of(a); ++group) {
@@ -50,8 +56,7 @@ inline void stage_row(const Linear& a, int row) {
     const int count = min(kGroup, a.in.stride - group * kGroup);
     uint32_t* const out = staged_at(a, group, row);
     if (a.weight.scales)
-      staged_scales(a, group)[row] =
-          to_int16(out, x, count, __builtin_sqrtf(sum_of_squares(x, count)), kInputNorm);
+      staged_scales(a, group)[row] = quantize_group(out, x, count);
     else
       memcpy(out, x, count * sizeof(float));
   }
@@ -233,115 +238,6 @@ void multiply_tile(const Linear& a, int tile, int first_row, int rows, Task& tas
   }
   if (task.commit()) write_tile(a, tile, first_row, rows, totals);
 }
-
-// The GEMV path. A single row is bound by memory bandwidth, which is highest when a core reads
-// several streams at once. So a task takes one tile from each quarter of a run of tiles, and the
-// next task takes the tiles after those.
-constexpr int kStreams = 4, kTasksPerRun = 8, kRun = kStreams * kTasksPerRun;
-constexpr int kMinStreamedTasks = 4;  // for each thread, or their shares would be too uneven
-constexpr int kStreamAhead = kLanes < 16 ? 256 : 1024;  // bytes prefetched; more is slower on Zen 3
-
-inline bool is_streamed(const Linear& a) {
-  return *a.in.count == 1 && !a.routing.experts &&
-         tiles_of(a.weight) >= kStreams * kMinStreamedTasks * a.threads;
-}
-
-// The tile that is a task's k-th stream. A task that lacks one does its first tile twice.
-inline int streamed_tile(const Linear& a, const Task& task, int k) {
-  const int start = task.index / kTasksPerRun * kRun, end = min(start + kRun, tiles_of(a.weight));
-  const int first = start + task.index % kTasksPerRun, apart = ceil_div(end - start, kStreams);
-  return first + k * apart < end ? first + k * apart : first;
-}
-
-template <Format F>
-void multiply_streams(const Linear& a, Task& task) {
-  using S = Step<F>;
-  using Lanes = LanesFor<F>;
-  constexpr int full = kGroup / S::kInputs, burst = ceil_div(64, S::kSize);
-  const int steps = steps_of<F>(a.weight);
-  int tiles[kStreams];
-  const uint8_t* weights[kStreams];
-  for (int k = 0; k < kStreams; ++k) {
-    tiles[k] = streamed_tile(a, task, k);
-    weights[k] = tile_of<F>(a.weight, tiles[k]);
-    prefetch_outputs(a, tiles[k], 0, 1);
-    if constexpr (S::kBytes) __builtin_prefetch(scales_of(a.weight, tiles[k]));
-  }
-  Floats totals[kStreams][2] = {};
-  for (int group = 0; group * full < steps; ++group) {
-    Sums<Lanes, 1> sums[kStreams];
-    const uint32_t* row = staged_at(a, group, 0);
-    const size_t stop = size_t(min(steps, (group + 1) * full)) * S::kSize;
-    for (size_t at = size_t(group) * full * S::kSize; at < stop;
-         at += burst * S::kSize, row += burst) {
-      OCTAVO_UNROLL
-      for (int k = 0; k < kStreams; ++k) {
-        for (int line = 0; line < S::kSize; line += 64)
-          __builtin_prefetch(weights[k] + at + kStreamAhead + line);
-        OCTAVO_UNROLL
-        for (int step = 0; step < burst; ++step) {
-          typename Lanes::Vector low, high;
-          S::widen(weights[k] + at + step * S::kSize, low, high);
-          sums[k].add(row + step, 0, low, high);
-        }
-      }
-    }
-    OCTAVO_UNROLL
-    for (int k = 0; k < kStreams; ++k)
-      add_group<F>(totals[k], sums[k], staged_scales(a, group),
-                   a.weight.grouped ? scales_of(a.weight, tiles[k], group) : nullptr);
-  }
-  if (!task.commit()) return;
-  for (int k = 0; k < kStreams; ++k) write_tile(a, tiles[k], 0, 1, totals[k]);
-}
-
-inline int rows_per_task(const Linear& a) {
-  const int rows = *a.in.count;
-  if (rows <= 4 * kRows) return max(rows, 1);
-  const int fit = kStagedBytes / (groups_of(a) * lanes_per_group(a) * 4) / kRows * kRows;
-  const int max_rows = max(4 * kRows, min(kMaxRows, fit));
-  return round_up(ceil_div(rows, ceil_div(rows, max_rows)), kRows);
-}
-
-inline int blocks_of(const Linear& a) {
-  if (a.routing.experts) return max_blocks(a.routing, rows_of(a));
-  return ceil_div(*a.in.count, rows_per_task(a));
-}
-
-inline Block block_of(const Linear& a, int index) {
-  if (a.routing.experts) return find_block(a.routing, rows_of(a), index);
-  const int max_rows = rows_per_task(a);
-  return {0, index * max_rows, min(max_rows, *a.in.count - index * max_rows)};
-}
-
-constexpr Kernel<Linear> kGemmInput = {
-    [](const Linear& a) { return ceil_div(rows_of(a), kRowsPerTask); },
-    [](const Linear& a, Task& task) {
-      const int end = min(rows_of(a), (task.index + 1) * kRowsPerTask);
-      for (int row = task.index * kRowsPerTask; row < end; ++row) stage_row(a, row);
-    },
-};
-
-constexpr Kernel<Linear> kGemm = {
-    [](const Linear& a) {
-      const int tiles = tiles_of(a.weight);
-      return is_streamed(a) ? ceil_div(tiles, kStreams) : blocks_of(a) * tiles;
-    },
-    [](const Linear& a, Task& task) {
-      if (is_streamed(a))
-        return with_format(a.weight.format,
-                           [&](auto f) { multiply_streams<decltype(f)::value>(a, task); });
-      const int tiles = tiles_of(a.weight);
-      const Block block = block_of(a, task.index / tiles);
-      if (block.rows <= 0) return void(task.commit());
-      with_format(a.weight.format, [&](auto f) {
-        multiply_tile<decltype(f)::value>(a, block.expert * tiles + task.index % tiles, block.first,
-                                          block.rows, task);
-      });
-    },
-    [](const Linear&) { return 2 * (kGroup + kMaxRows) * sizeof(Floats); },
-    true,
-};
 
 }  // namespace
 }  // namespace octavo

@@ -1,7 +1,7 @@
 // Builds the table of kernels. It is compiled once for each instruction set, which OCTAVO_ISA
 // names.
 #include "attention.h"
-#include "gemm.h"
+#include "linear.h"
 #include "low_bit_gemm.h"
 #include "moe.h"
 #include "quantize.h"

@@ -9,7 +9,8 @@
 // is batch invariant.
 #pragma once
 
-#include "gemm.h"
+#include "byte_dot.h"
+#include "linear.h"
 #include "low_bit.h"
 
 namespace octavo {
@@ -25,6 +26,7 @@ struct InputBlock {
   int32_t correction;  // takes out what the weights' kZero adds to a sum of products
   float scale, sum;    // the second is of the dequantised values, and multiplies an offset
 };
+static_assert(offsetof(InputBlock<1>, correction) == sizeof InputBlock<1>::values);
 
 // Calls body(Constant<units in a block>()).
 template <class Body>
@@ -114,7 +116,7 @@ void multiply_low_bit_tile(const Linear& a, int tile, int first_row, int rows, T
   if (task.commit()) write_tile(a, tile, first_row, rows, totals);
 }
 
-// The GEMV path, which reads several tiles at once as gemm.h's does. Its sums are those above.
+// The GEMV path, which reads several tiles at once as gemv.h's does. Its sums are those above.
 template <class C, int Units, bool Offsets>
 void multiply_low_bit_streams(const Linear& a, Task& task) {
   constexpr int header = kScaleBytes * (1 + Offsets), size = Units * C::kSize;

@@ -150,7 +150,7 @@ struct NormAndGate {
 struct Linear {
   Rows out, in;
   Weight weight;
-  uint32_t* staged;  // the input, in the layout that gemm.h describes
+  uint32_t* staged;  // the input, in the layout that the GEMM's header describes
   Routing routing;
   int pairs_per_row;  // how many (token, expert) pairs read one row of the input
   int threads;

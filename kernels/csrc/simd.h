@@ -1,6 +1,6 @@
 // The SIMD vector types that every kernel is written over, and the maths functions on them.
 //
-// This is the only kernel header that knows an instruction set (AVX-512, AVX2, NEON or portable).
+// Only this header and byte_dot.h know an instruction set (AVX-512, AVX2, NEON or portable).
 // Everything has internal linkage, and the kernels use no inline function of the standard library:
 // the linker could otherwise keep an AVX-512 copy of one and run it on a CPU that lacks it.
 //
@@ -263,124 +263,6 @@ OCTAVO_INLINE Uints look_up_bytes(Uints table, Uints indexes) {
   Bytes bytes = (Bytes)indexes;
   for (int i = 0; i < 4 * kLanes; ++i) bytes[i] = ((Bytes)table)[bytes[i]];
   return (Uints)bytes;
-#endif
-}
-
-// How many steps of `dot_quads` can be summed in int16, for weights up to `Max`.
-template <int Max>
-constexpr int kShortSteps = 32767 / (2 * Max * 127);
-
-// How many rows `dot_quads` should be given at once. VNNI and sdot need several to hide their
-// latency, and AVX2 to share the loads of weights that do not fit its registers. It has too few of
-// those to hold both int16 and int32 sums for several rows.
-template <int Max, int Steps>
-#if defined(OCTAVO_VNNI) || defined(OCTAVO_DOTPROD)
-constexpr int kQuadRows = 4;
-#elif defined(OCTAVO_AVX2)
-constexpr int kQuadRows = kShortSteps<Max> > 0 && kShortSteps<Max> < Steps ? 1 : 4;
-#else
-constexpr int kQuadRows = 1;
-#endif
-
-// Whether `dot_quads` takes 128 off weights whose `Max` is 255. Arm's sdot multiplies only signed
-// bytes, and AVX2 would saturate on such large unsigned ones.
-#if defined(OCTAVO_DOTPROD) || defined(OCTAVO_AVX2)
-constexpr bool kQuadsAreSigned = true;
-#else
-constexpr bool kQuadsAreSigned = false;
-#endif
-
-// Dot products of bytes, for M rows of x that are `stride` bytes apart. A row is `Steps` quads of
-// four signed bytes, and then the int32 that its sums start from. Each step multiplies a quad by
-// the four unsigned bytes in each lane of w[2 × step + half], and adds the products to that row's
-// sums[half]. No unsigned byte is above `Max`, and no signed one is -128.
-template <int Max, int Steps, int M>
-OCTAVO_INLINE void dot_quads(Ints (&sums)[M][2], const int8_t* x, int stride, const Uints* w) {
-  auto quad = [=](int step, int row) {
-    return load<int32_t>(x + row * stride + 4 * step) + Ints{};
-  };
-#if (defined(OCTAVO_AVX512) || defined(OCTAVO_AVX2)) && !defined(OCTAVO_VNNI)
-  const Ints ones = 0x10001 + Ints{};
-  if constexpr (constexpr int fit = kShortSteps<Max>; fit > 0) {
-    Ints shorts[M][2];
-    OCTAVO_UNROLL
-    for (int step = 0; step < Steps; ++step) {
-      OCTAVO_UNROLL
-      for (int row = 0; row < M; ++row) {
-        Ints s, t, bytes = quad(step, row), product;
-        if (step % fit == 0) {
-          asm volatile("vpmaddubsw %2, %3, %0; vpmaddubsw %2, %4, %1"
-                       : "=&v"(s), "=v"(t)
-                       : "v"(bytes), "v"(w[2 * step]), "v"(w[2 * step + 1]));
-        } else {
-          s = shorts[row][0], t = shorts[row][1];
-          asm volatile(
-              "vpmaddubsw %2, %4, %3; vpmaddubsw %2, %5, %2; vpaddw %3, %0, %0; vpaddw %2, %1, %1"
-              : "+v"(s), "+v"(t), "+&v"(bytes), "=&v"(product)
-              : "v"(w[2 * step]), "v"(w[2 * step + 1]));
-        }
-        shorts[row][0] = s, shorts[row][1] = t;
-      }
-      if ((step + 1) % fit && step + 1 < Steps) continue;
-      OCTAVO_UNROLL
-      for (int i = 0; i < 2 * M; ++i) {
-        Ints pairs = shorts[i / 2][i % 2];
-        asm volatile("vpmaddwd %1, %0, %0" : "+v"(pairs) : "v"(ones));
-        sums[i / 2][i % 2] = pairs + (step < fit ? quad(Steps, i / 2) : sums[i / 2][i % 2]);
-      }
-    }
-    return;
-  }
-#endif
-  OCTAVO_UNROLL
-  for (int row = 0; row < M; ++row) sums[row][0] = sums[row][1] = quad(Steps, row);
-#if defined(OCTAVO_VNNI)
-  OCTAVO_UNROLL
-  for (int step = 0; step < Steps; ++step) {
-    OCTAVO_UNROLL
-    for (int row = 0; row < M; ++row) {
-      Ints s = sums[row][0], t = sums[row][1];
-      asm volatile("vpdpbusd %2, %3, %0; vpdpbusd %2, %4, %1"
-                   : "+&v"(s), "+&v"(t)
-                   : "v"(quad(step, row)), "v"(w[2 * step]), "v"(w[2 * step + 1]));
-      sums[row][0] = s, sums[row][1] = t;
-    }
-  }
-#elif defined(OCTAVO_DOTPROD)
-  OCTAVO_UNROLL
-  for (int step = 0; step < Steps; ++step) {
-    OCTAVO_UNROLL
-    for (int i = 0; i < 2 * M; ++i) {
-      const Uints bytes = w[2 * step + i % 2] ^ (Max > 127 ? 0x80808080 : 0);
-      Ints& sum = sums[i / 2][i % 2];
-      sum = vdotq_s32(sum, (int8x16_t)bytes, (int8x16_t)quad(step, i / 2));
-    }
-  }
-#elif defined(OCTAVO_AVX2)
-  // The weight's sign moves to x, and its magnitude is the unsigned operand.
-  OCTAVO_UNROLL
-  for (int i = 0; i < 2 * Steps; ++i) {
-    const __m256i weight = (__m256i)(w[i] ^ 0x80808080), magnitude = _mm256_abs_epi8(weight);
-    OCTAVO_UNROLL
-    for (int row = 0; row < M; ++row) {
-      Ints sum = sums[row][i % 2], bytes = quad(i / 2, row);
-      asm volatile(
-          "vpsignb %2, %1, %1; vpmaddubsw %1, %3, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
-          : "+x"(sum), "+&x"(bytes)
-          : "x"(weight), "x"(magnitude), "x"(ones));
-      sums[row][i % 2] = sum;
-    }
-  }
-#else
-  static_assert(M == 1);
-  Ints &s = sums[0][0], &t = sums[0][1];
-  OCTAVO_UNROLL
-  for (int step = 0; step < Steps; ++step) {
-    const Ushorts both = (Ushorts)quad(step, 0), a = (Ushorts)w[2 * step],
-                  b = (Ushorts)w[2 * step + 1];
-    add_pairs(s, t, (Ints)((Shorts)(both << 8) >> 8), (Ints)(a & 255), (Ints)(b & 255));
-    add_pairs(s, t, (Ints)((Shorts)both >> 8), (Ints)(a >> 8), (Ints)(b >> 8));
-  }
 #endif
 }
 

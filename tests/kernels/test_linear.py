@@ -78,6 +78,39 @@ def test_a_single_row_through_a_wide_matrix_has_the_bits_that_it_has_in_a_batch(
         assert torch.equal(alone, multiply(ops, x, matrix, bias, gated)[:1]) and alone.any()
 
 
+@pytest.mark.parametrize("name", NATIVE)
+@pytest.mark.parametrize("dtype", [FP8, torch.int8, BLOCKS], ids=str)
+@given(
+    rows=st.integers(36, 75) | st.sampled_from([192, 193, 385]),
+    inputs=st.integers(1, 400),
+    outputs=st.integers(1, 50),
+    gated=st.booleans(),
+)
+def test_many_rows_have_the_bits_that_they_have_in_small_batches(
+    name, dtype, rows, inputs, outputs, gated
+):
+    """Strassen's algorithm adds rows to one another, which must leave no trace."""
+    torch.manual_seed(0)
+    ops = octavo_kernels.create("cpu", 2, name)
+    x, bias = torch.randn(rows, inputs) ** 3, torch.randn(2 * outputs)
+    matrix = matrix_of(ops, torch.randn(2 * outputs, inputs), dtype)
+    apart = [multiply(ops, few, matrix, bias, gated) for few in x.split(25)]
+    assert torch.equal(multiply(ops, x, matrix, bias, gated), torch.cat(apart))
+
+
+@pytest.mark.parametrize("name", NATIVE)
+@pytest.mark.parametrize("broken", [torch.nan, torch.inf, -torch.inf, 3e38])
+def test_a_row_that_is_not_finite_spoils_no_other(name, broken):
+    torch.manual_seed(0)
+    ops = octavo_kernels.create("cpu", 2, name)
+    x, matrix = torch.randn(48, 256), matrix_of(ops, torch.randn(64, 256), FP8)
+    expected, is_broken = multiply(ops, x, matrix), torch.arange(48) % 3 == 0
+    x[is_broken, ::5] = broken
+    found = multiply(ops, x, matrix)
+    assert torch.equal(found[~is_broken], expected[~is_broken])
+    assert not found[is_broken].isfinite().any()
+
+
 @pytest.mark.parametrize("name", KERNELS)
 def test_every_fp8_value_survives_packing(name):
     ops = octavo_kernels.create("cpu", 1, name)
@@ -125,10 +158,17 @@ def test_every_finite_float16_is_widened_exactly(name):
 
 @pytest.mark.parametrize("name", NATIVE)
 @pytest.mark.parametrize("size", [1e-12, 1.0, 1e12])
-def test_the_largest_possible_integer_sum_does_not_overflow(name, size):
-    matrix = Matrix(torch.full((4, 1024), 448.0).to(FP8), torch.ones(4))
-    found = multiply(octavo_kernels.create("cpu", 1, name), torch.full((3, 1024), size), matrix)
-    torch.testing.assert_close(found, torch.full((3, 4), size * 448 * 1024), rtol=1e-3, atol=0)
+@pytest.mark.parametrize("rows", [3, 48])
+@pytest.mark.parametrize("every", [1, 128])  # the second gives the largest int16 inputs
+def test_the_largest_possible_integer_sum_does_not_overflow(name, size, rows, every):
+    matrix, x = (
+        Matrix(torch.full((64, 1024), 448.0).to(FP8), torch.ones(64)),
+        torch.zeros(rows, 1024),
+    )
+    x[:, ::every] = size
+    found = multiply(octavo_kernels.create("cpu", 1, name), x, matrix)
+    expected = torch.full((rows, 64), size * 448 * 1024 / every)
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=0)
 
 
 @pytest.mark.parametrize("name", KERNELS)
