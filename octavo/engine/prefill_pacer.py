@@ -7,7 +7,7 @@ weights for its decodes anyway. A prompt's TTFT grows by the time of the decodes
 from octavo.engine.step import Chunk, Limits
 
 MIN_STEP_SECONDS = 0.15  # a pause that a reader does not notice
-_DECODE_STEPS = 5  # a step may always take as long as so many steps without prefill
+_DECODE_STEPS = 4  # a step may always take as long as so many steps without prefill
 MIN_PREFILL_TOKENS = 32
 _MEMORY = 0.5  # the weight of the earlier measurements, against the latest
 
@@ -27,6 +27,10 @@ class PrefillPacer:
         seconds = max(MIN_STEP_SECONDS, _DECODE_STEPS * self._decode_seconds)
         tokens = max(int(seconds / self._token_seconds), decodes + MIN_PREFILL_TOKENS)
         return min(tokens, self._limits.max_tokens)
+
+    def prefill_seconds(self, tokens: int) -> float:
+        """Estimates the time of so many prompt tokens. It is 0 where steps are not timed."""
+        return tokens * self._token_seconds
 
     def record(self, chunks: list[Chunk], seconds: float) -> None:
         """Notes the time of a step that has just run."""

@@ -32,9 +32,10 @@ def engine_died() -> InternalError:
 class EngineLoop:
     """Steps an engine on a thread of its own, and takes requests and aborts from an event loop.
 
-    `deliver` gets the outputs at most once each `interval` seconds, except that a request's first
-    and last tokens go at once. It and `on_death` are called on the engine's thread. `fault` reports
-    a step that outlasts `step_timeout` seconds plus `_STALL_FACTOR` times the slowest step so far.
+    `deliver` gets the outputs at most once each `interval` seconds. But a request's first and last
+    tokens go at once, and so do the waiting outputs when a prompt arrives that will take longer
+    than that. `deliver` and `on_death` are called on the engine's thread. `fault` reports a step
+    that outlasts `step_timeout` seconds plus `_STALL_FACTOR` times the slowest step so far.
     `replica` names this replica in events.
     """
 
@@ -226,13 +227,16 @@ class EngineLoop:
                     self._engine.add(request)
                     self._awaiting_first_token[request.id] = request.fingerprint
                     self._leave_inbox(request)
+            tokens = sum(len(request.prompt) for request in message)
+            if self._engine.scheduler.pacer.prefill_seconds(tokens) > self._interval:
+                self._send([], flush=True)
         return True
 
     def _leave_inbox(self, request: Request) -> None:
         self._reserved.pop(request.id, None)
         self._inbox_tokens -= len(request.prompt)
 
-    def _send(self, outputs: list[Output]) -> None:
+    def _send(self, outputs: list[Output], flush: bool = False) -> None:
         """Delivers first and last tokens at once, and merges the rest until the interval is over.
 
         Holding tokens back here saves messages on every later hop.
@@ -249,7 +253,7 @@ class EngineLoop:
                 due.append(self._held.pop(output.id)._replace(fingerprint=fingerprint))
             elif output.finish_reason:
                 due.append(self._held.pop(output.id))
-        if now - self._sent_at >= self._interval and (due or self._held):
+        if (flush or now - self._sent_at >= self._interval) and (due or self._held):
             due += self._held.values()
             self._held, self._sent_at = {}, now
         if due:

@@ -28,7 +28,7 @@ def timed_steps(engine, monkeypatch, fixed, each):
     [
         (0.005, 0.0001, 384),  # a fast model keeps the whole budget
         (0.005, 0.002, MIN_STEP_SECONDS / 0.002),
-        (0.2, 0.01, 5 * 0.21 / 0.01),  # a slow one takes five decode steps' time
+        (0.2, 0.01, 4 * 0.21 / 0.01),  # a slow one takes four decode steps' time
         (0.005, 1.0, MIN_PREFILL_TOKENS + 1),
     ],
 )

@@ -1,5 +1,6 @@
 """The engine's thread: paced output, the bounded queue, and faults."""
 
+import itertools
 import random
 import threading
 from dataclasses import replace
@@ -8,6 +9,8 @@ import pytest
 
 from octavo.api.errors import status_of
 from octavo.engine.fair_queue import Queued, fits_beside_largest
+from octavo.engine.sequence import Sequence
+from octavo.engine.step import Chunk
 from octavo.engine.types import MAX_WAITING
 from octavo.replica.engine_loop import EngineLoop
 from tests.support.engines import eventually, load, random_ids, request, run
@@ -53,6 +56,26 @@ def test_one_requests_first_or_last_token_hurries_no_other(rig):
     eventually(lambda: len(paced.finished()) == 2)
     sizes = [[(o.id, len(o.tokens)) for o in outputs] for outputs in paced.deliveries]
     assert sizes[1:] == [[("short", 8)], [("long", 29)]]
+
+
+@pytest.mark.parametrize(("prompt_seconds", "chunks"), [(3000, [1, 29]), (4000, [1, 4, 25])])
+def test_held_tokens_go_out_before_a_prefill_that_outlasts_the_interval(
+    rig, prompt_seconds, chunks
+):
+    paced = rig(interval=3600)
+    pacer, step, steps = paced.engine.scheduler.pacer, paced.engine.step, itertools.count(1)
+    pacer.record([Chunk(Sequence(request("timed", random_ids(20))), 20, True)], prompt_seconds)
+
+    def step_and_submit():
+        if next(steps) == 5:
+            paced.loop.submit([[request("late", random_ids(20, 1), 2)]])
+        return step()
+
+    paced.engine.step = step_and_submit
+    paced.loop.submit([[request("early", [1, 2], 30)]])
+    eventually(lambda: len(paced.finished()) == 2)
+    early = [o for outputs in paced.deliveries for o in outputs if o.id == "early"]
+    assert [len(output.tokens) for output in early] == chunks
 
 
 def test_a_full_queue_refuses_with_429_and_harms_nobody_admitted(rig):
