@@ -66,7 +66,7 @@ class Generator(RpcReplica):
             ranks, self._workers = start_workers(config, _exit)
             return ranks
 
-        engine, identity = start_engine(config, settings, progress, start_ranks)
+        engine, hashes = start_engine(config, settings, progress, start_ranks)
         machine.prepare_threads()
         # Imported here, because the process that builds the graph has no use for torch.
         from octavo.replica.engine_replica import EngineReplica
@@ -97,7 +97,7 @@ class Generator(RpcReplica):
             settings,
             functools.partial(GrammarVocabulary, source.folder(), source.trust_remote_code),
             serve.get_replica_context().replica_id.unique_id,
-            identity,
+            hashes,
             admit=self._enqueue,
             on_death=lambda: _exit("the engine's thread died"),
             prefill=call_prefill if prefill else None,
@@ -165,7 +165,7 @@ class Generator(RpcReplica):
         self, version: ModelVersion, adapter: str | None, selector: None = None
     ) -> str | RequestError:
         """Moves to a version, and returns the fingerprint of the base model or of an adapter."""
-        return await self._get_ready({}, version) or self._updater.identity.fingerprint(adapter)
+        return await self._get_ready({}, version) or self._updater.hashes.fingerprint(adapter)
 
     async def reset_prefix_cache(self, selector: None = None) -> None:
         await self._updater.reset_prefix_cache()

@@ -9,14 +9,14 @@ import safetensors.torch
 from octavo.config.served_model import resolve
 from octavo.config.settings import Settings
 from octavo.engine.startup.build import load_engine
-from octavo.replica.identity import identify
+from octavo.replica.model_hashes import hash_model
 from tests.support.engines import edit_config
 
 
 def fingerprint(folder, **given):
     settings = Settings(model=str(folder), **{"num_blocks": 8} | given)
     config = settings.engine_config()
-    return resolve(settings).fingerprint, identify(config, load_engine(config)).fingerprint()
+    return resolve(settings).fingerprint, hash_model(config, load_engine(config)).fingerprint()
 
 
 @pytest.fixture

@@ -19,8 +19,8 @@ from octavo.errors import RequestError
 from octavo.models.loader.tokenizer import load_tokenizer
 from octavo.models.vision.types import ImageEmbeddings, ImageJob, ImageLayout
 from octavo.replica.engine_replica import EngineReplica
-from octavo.replica.identity import ModelHashes
 from octavo.replica.image_encoder import ImageEncoder
+from octavo.replica.model_hashes import ModelHashes
 from octavo.replica.startup import start_engine
 from octavo.tokenizer.detokenizer import Decoded, DecodeJob, IncrementalDetokenizer
 from octavo.tokenizer.tokenizer import PromptTokenizer
@@ -68,9 +68,7 @@ class LocalStages:
         config.source.weight_files(progress=True)
         return *start_engine(config, self._settings, None, lambda: None), images
 
-    async def start(
-        self, engine: Engine, identity: ModelHashes, images: ImageEncoder | None
-    ) -> None:
+    async def start(self, engine: Engine, hashes: ModelHashes, images: ImageEncoder | None) -> None:
         """Runs a loaded engine, with the weights and adapters that the last one had."""
         source, event_loop = self._model.source, asyncio.get_running_loop()
 
@@ -78,7 +76,7 @@ class LocalStages:
             event_loop.call_soon_threadsafe(self.on_death)
 
         vocabulary = functools.partial(GrammarVocabulary, source.folder(), source.trust_remote_code)
-        parts = engine, self._config, self._settings, vocabulary, _NAME, identity
+        parts = engine, self._config, self._settings, vocabulary, _NAME, hashes
         replica = EngineReplica(*parts, admit=self._admit, on_death=on_death)
         replica.updater.folders, replica.updater.staged = None, self._kept
         if error := await replica.updater.update_to(self.version):
@@ -148,7 +146,7 @@ class LocalStages:
     async def update_all(self, adapter: str | None) -> str:
         if error := await self.replica.updater.update_to(self.version):
             raise error
-        return self.replica.updater.identity.fingerprint(adapter)
+        return self.replica.updater.hashes.fingerprint(adapter)
 
     async def reset_prefix_cache(self) -> None:
         await self.replica.updater.reset_prefix_cache()

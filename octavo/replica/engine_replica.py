@@ -10,8 +10,8 @@ from octavo.engine.core import Engine
 from octavo.engine.sample.structured_output import StructuredOutputManager
 from octavo.engine.types import Output
 from octavo.replica.engine_loop import EngineLoop
-from octavo.replica.identity import ModelHashes
 from octavo.replica.kv_transfer import KVTransfers, Prefill
+from octavo.replica.model_hashes import ModelHashes
 from octavo.replica.model_updater import ModelUpdater
 from octavo.replica.output_streams import Admit, OutputStreams
 from octavo.replica.unary_requests import UnaryRequests
@@ -36,7 +36,7 @@ class EngineReplica:
         settings: Settings,
         vocabulary: Callable[[], GrammarVocabulary],
         replica_id: str,
-        identity: ModelHashes,
+        hashes: ModelHashes,
         admit: Admit,
         on_death: Callable[[], None],
         prefill: Prefill | None = None,
@@ -62,7 +62,7 @@ class EngineReplica:
                 self.loop, engine.scheduler, prefill, self._deliver, on_gpu
             )
         self.intake = self.kv_transfers or self.loop
-        self.updater = ModelUpdater(engine, self.loop, config, settings, identity)
+        self.updater = ModelUpdater(engine, self.loop, config, settings, hashes)
         self.admit = functools.partial(self.updater.admit, admit)
         self.output_streams = OutputStreams(self.grammars.attach, self.admit, self.intake.abort)
         self.unary_requests = UnaryRequests(self.loop)

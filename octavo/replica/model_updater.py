@@ -28,7 +28,7 @@ from octavo.engine.types import VERSION_REPLACED, Request
 from octavo.errors import NotFoundError, RequestError, UnavailableError
 from octavo.models.loader.source import ModelSource
 from octavo.replica.engine_loop import EngineLoop
-from octavo.replica.identity import ModelHashes
+from octavo.replica.model_hashes import ModelHashes
 from octavo.replica.output_streams import Admit
 from octavo.replica.update_files import read_update, refusing_update
 from octavo.tasks import detach
@@ -48,15 +48,15 @@ class ModelUpdater:
         loop: EngineLoop,
         config: EngineConfig,
         settings: Settings,
-        identity: ModelHashes,
+        hashes: ModelHashes,
     ) -> None:
         self._engine, self._loop, self._config = engine, loop, config
         self.folders: tuple[str, ...] | None = settings.update_folders  # None allows any
         self.version = first_version(settings)
-        self.identity = self._first = identity
-        self.start_fingerprint = fingerprint.digest(identity)
+        self.hashes = self._first = hashes
+        self.start_fingerprint = fingerprint.digest(hashes)
         # What the engine calls each adapter. One that came at run time goes by its hash.
-        self._keys = {name: name for name in identity.adapters}
+        self._keys = {name: name for name in hashes.adapters}
         self.staged: tuple[str, StagedWeights] | None = None  # with their hash
         self._changing, self._is_open = asyncio.Lock(), asyncio.Event()
         self._is_open.set()
@@ -76,7 +76,7 @@ class ModelUpdater:
                 return NotFoundError(f"The adapter {name!r} is unloaded.", code="model_not_found")
             message = f"No generator with the adapter {name!r} is up."
             return UnavailableError(message, code="replica_lost")
-        now, key = self.identity.fingerprint(name), self._keys.get(name or "")
+        now, key = self.hashes.fingerprint(name), self._keys.get(name or "")
         if earlier and not earlier.endswith(now):
             if earlier.startswith(self.start_fingerprint):
                 message = "The generator was lost, and the answer's weights have been replaced."
@@ -159,7 +159,7 @@ class ModelUpdater:
         weights = version.weights.content_hash if version.weights else first.weights
         hashes = {name: at.content_hash if at else first.adapters[name] for name, at in adapters}
         keys = {name: at.content_hash if at else name for name, at in adapters}
-        is_new, staged_weights = weights != self.identity.weights, self.staged
+        is_new, staged_weights = weights != self.hashes.weights, self.staged
         if is_new and not (staged_weights and staged_weights[0] == weights):
             source, folders = self._find(version.weights, self._config.source)
             staged_weights = await self._stage_weights(source, folders)
@@ -178,7 +178,7 @@ class ModelUpdater:
         if self.staged and self.staged[0] == weights:
             self.staged = None
         self.version, self._keys = version, keys
-        self.identity = ModelHashes(first.setup, weights, hashes)
+        self.hashes = ModelHashes(first.setup, weights, hashes)
         self._is_open.set()
 
     async def _swap_weights(self, staged: StagedWeights) -> None:

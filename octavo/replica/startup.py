@@ -14,7 +14,7 @@ from octavo.errors import StartupError
 if TYPE_CHECKING:
     from octavo.engine.core import Engine
     from octavo.engine.distributed.collectives import TensorParallelGroup
-    from octavo.replica.identity import ModelHashes
+    from octavo.replica.model_hashes import ModelHashes
 
 
 def start_engine(
@@ -23,7 +23,7 @@ def start_engine(
     progress: Callable[[int, int], None] | None,
     start_ranks: Callable[[], "TensorParallelGroup | None"],
 ) -> tuple["Engine", "ModelHashes"]:
-    """Returns a warm engine and its identity. Its `runtime` has the seconds of each stage."""
+    """Returns a warm engine and its hashes. Its `runtime` has the seconds of each stage."""
     seconds: dict[str, float] = {}
     ends = [time.monotonic()]
 
@@ -33,7 +33,7 @@ def start_engine(
 
     # Imported here, because the process that builds the graph has no use for torch.
     from octavo.engine.startup import build, cached_start
-    from octavo.replica.identity import identify
+    from octavo.replica.model_hashes import hash_model
 
     end_of("import")
     cached_start.keep_compiled_kernels(config)
@@ -49,7 +49,7 @@ def start_engine(
             raise StartupError(NO_KV_TRANSFER)
         build.warm_up(engine, settings.warmup_batches)
         end_of("warm_up")
-        identity = identify(config, engine, weights.result())
+        hashes = hash_model(config, engine, weights.result())
     end_of("fingerprint")
     engine.runtime = replace(engine.runtime, startup_seconds=seconds)
-    return engine, identity
+    return engine, hashes

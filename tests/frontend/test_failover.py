@@ -149,7 +149,7 @@ async def test_it_waits_for_its_own_fingerprint_and_never_takes_another(pair, an
     expected = await answers(PLAIN)
     monkeypatch.setattr("octavo.frontend.failover._REFUSED_RETRY_SECONDS", 0.05)
     updater = pair.both[1].replica.updater
-    monkeypatch.setattr(updater, "identity", updater.identity._replace(weights="other"))
+    monkeypatch.setattr(updater, "hashes", updater.hashes._replace(weights="other"))
     monkeypatch.setattr(updater, "start_fingerprint", "other")
     crash = once_after_tokens("crash")
 
@@ -169,7 +169,7 @@ async def test_it_waits_for_its_own_fingerprint_and_never_takes_another(pair, an
 
 async def test_an_answer_whose_weights_are_replaced_fails_at_once(pair, answers, monkeypatch):
     updater = pair.both[1].replica.updater
-    monkeypatch.setattr(updater, "identity", updater.identity._replace(weights="newer"))
+    monkeypatch.setattr(updater, "hashes", updater.hashes._replace(weights="newer"))
     pair.reset(once_after_tokens("crash"))
     (error,) = await answers(PLAIN)
     assert (error.code, pair.losses) == ("version_replaced", 1)

@@ -40,8 +40,8 @@ from octavo.models.loader.source import ModelSource
 from octavo.models.loader.tokenizer import load_tokenizer
 from octavo.observability.metrics_aggregator import MetricsAggregator
 from octavo.replica.engine_replica import EngineReplica
-from octavo.replica.identity import ModelHashes, identify
 from octavo.replica.image_encoder import ImageEncoder
+from octavo.replica.model_hashes import ModelHashes, hash_model
 from octavo.rpc.client import Client
 from octavo.rpc.codec import differences, from_differences, pack, unpack
 from octavo.rpc.server import Server
@@ -121,14 +121,14 @@ class Stages:
         )
         settings = (settings or Settings()).model_copy(update={"stream_interval_ms": 0})
         self.version, adapters = first_version(settings), self.engine.runtime.adapters
-        identity = ModelHashes("setup", "weights", {name: name for name in adapters})
+        hashes = ModelHashes("setup", "weights", {name: name for name in adapters})
         self.replica = replica = EngineReplica(
             self.engine,
             config or EngineConfig(ModelSource(str(folder))),
             settings,
             lambda: GrammarVocabulary(folder),
             replica_id="only",
-            identity=identify(config, self.engine) if settings.update_folders else identity,
+            hashes=hash_model(config, self.engine) if settings.update_folders else hashes,
             admit=self.admit,
             on_death=print,
             prefill=prefill,

@@ -29,7 +29,7 @@ class ModelHashes(NamedTuple):
         return fingerprint.digest(self.setup, self.weights, adapter and self.adapters.get(adapter))
 
 
-def identify(config: EngineConfig, engine: Engine, weights: str | None = None) -> ModelHashes:
+def hash_model(config: EngineConfig, engine: Engine, weights: str | None = None) -> ModelHashes:
     """Hashes a new engine. `weights` is the hash of its files, if the caller has that already."""
     runtime = engine.runtime
     chosen = runtime.kernels, runtime.quantization, runtime.dtype, runtime.kv_cache_dtype
