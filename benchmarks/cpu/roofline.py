@@ -34,6 +34,7 @@ from octavo.models.loader.source import ModelSource
 from octavo_kernels.memory import lazy_zeros
 from tests.support.model_shapes import RandomTensors
 
+_DENSE_SHAPES = "SmolLM2-135M", "Llama-3.2-1B"  # `work_of` does not count recurrent layers
 # Sequences, the tokens that each has cached, and those that it adds.
 _STEPS = {"1 stream": (1, 256, 1), "16 streams": (16, 256, 1), "a prompt": (1, 1024, 256)}
 _FLAGS = {"avx2": "-DOCTAVO_AVX2", "avx512": "-DOCTAVO_AVX512", "neon": "-DOCTAVO_NEON"}
@@ -162,7 +163,7 @@ def _seconds(runner: ModelRunner, chunks: list[Chunk], samples: bool, repeats: i
 
 def main() -> None:
     parser = make_parser(__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=[*SHAPES])
+    parser.add_argument("--shapes", nargs="+", choices=_DENSE_SHAPES, default=_DENSE_SHAPES)
     parser.add_argument(
         "--quantizations", nargs="+", choices=["fp8", "int8"], default=["fp8", "int8"]
     )
