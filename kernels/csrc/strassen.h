@@ -38,7 +38,7 @@ struct LeftFactors {
 struct StrassenScratch {
   Shorts right_factors[kProducts][kHalfSteps][2];
   Uints products[kProducts][kRows][2];  // of one block of pairs of rows
-  // [tile][row][2]. The padding keeps the two off a multiple of 4 KiB apart, which stalls loads.
+  // [tile][row][2]. The padding avoids 4K aliasing between the two tiles.
   Floats totals[2][2 * kMaxRows + 32];
 };
 
@@ -63,7 +63,8 @@ inline void stage_row_pair(const Linear& a, int row) {
     for (int odd = 0; odd < 2; ++odd) {
       const float* const x = row_of(a.in, min(row + odd, *a.in.count - 1)) + group * kGroup;
       const float scale = pair_scales(a, group)[row + odd] = quantize_group(values[odd], x, count);
-      // Its scale makes such a row NaN. Its values could overflow a factor, and spoil its partner.
+      // A row with NaN or infinity gives NaN by its scale alone. Its values could overflow a
+      // factor, and so spoil its partner's result.
       if (!__builtin_isfinite(scale)) memset(values[odd], 0, sizeof values[odd]);
     }
     LeftFactors& out = left_factors(a, group)[row / 2];
@@ -114,7 +115,7 @@ __attribute__((noinline)) void multiply_factors(StrassenScratch& scratch, const 
                                                 int half_steps) {
   constexpr int stride = sizeof(LeftFactors) / 4, burst = 8;
   const uint32_t* next_rows = (const uint32_t*)(left + M);
-  // Unrolled, this loop is slower: gcc spills the sums, and the code outgrows the micro-op cache.
+  // With a copy of the loop for each product, gcc 12 spills the sums.
   _Pragma("GCC unroll 1") for (int product = 0; product < kProducts; ++product) {
     Sums<PairLanes, M> sums;
     const uint32_t *lanes = left->lanes[product], *const end = lanes + half_steps;
