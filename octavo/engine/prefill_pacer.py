@@ -8,7 +8,8 @@ from octavo.engine.step import Chunk, Limits
 
 MIN_STEP_SECONDS = 0.15  # a pause that a reader does not notice
 _DECODE_STEPS = 4  # a step may always take as long as so many steps without prefill
-MIN_PREFILL_TOKENS = 32
+MIN_PREFILL_TOKENS = 64  # fewer rows make the GEMMs inefficient
+_MIN_TIMED_TOKENS = 16  # a shorter prefill says little about the time of a token
 _MEMORY = 0.5  # the weight of the earlier measurements, against the latest
 
 
@@ -37,7 +38,7 @@ class PrefillPacer:
         prefills = [chunk for chunk in chunks if chunk.length > 1]
         if not prefills:
             self._decode_seconds = _blend(self._decode_seconds, seconds)
-        elif sum(chunk.length for chunk in prefills) >= MIN_PREFILL_TOKENS // 2:
+        elif sum(chunk.length for chunk in prefills) >= _MIN_TIMED_TOKENS:
             cost = self._limits.token_cost
             tokens = sum(each.length * cost(each.sequence.computed) for each in prefills)
             tokens += len(chunks) - len(prefills)
