@@ -157,7 +157,9 @@ class ModelUpdater:
     async def _apply(self, version: ModelVersion) -> None:
         first, adapters = self._first, version.adapters.items()
         weights = version.weights.content_hash if version.weights else first.weights
-        hashes = {name: at.content_hash if at else first.adapters[name] for name, at in adapters}
+        adapter_hashes = {
+            name: at.content_hash if at else first.adapters[name] for name, at in adapters
+        }
         keys = {name: at.content_hash if at else name for name, at in adapters}
         is_new, staged_weights = weights != self.hashes.weights, self.staged
         if is_new and not (staged_weights and staged_weights[0] == weights):
@@ -171,14 +173,14 @@ class ModelUpdater:
             if keys[name] not in slots:
                 source, folders = self._find(at, self._config.lora_modules.get(name))
                 content, staged = await self._read_adapter(name, source, folders)
-                _require_same(source, hashes[name], content)
+                _require_same(source, adapter_hashes[name], content)
                 await self._place(keys[name], staged, keep={*keys.values()})
         if is_new and staged_weights:
             await self._swap_weights(staged_weights[1])
         if self.staged and self.staged[0] == weights:
             self.staged = None
         self.version, self._keys = version, keys
-        self.hashes = ModelHashes(first.setup, weights, hashes)
+        self.hashes = ModelHashes(first.setup, weights, adapter_hashes)
         self._is_open.set()
 
     async def _swap_weights(self, staged: StagedWeights) -> None:

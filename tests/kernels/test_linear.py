@@ -161,10 +161,8 @@ def test_every_finite_float16_is_widened_exactly(name):
 @pytest.mark.parametrize("rows", [3, 48])
 @pytest.mark.parametrize("every", [1, 128])  # the second gives the largest int16 inputs
 def test_the_largest_possible_integer_sum_does_not_overflow(name, size, rows, every):
-    matrix, x = (
-        Matrix(torch.full((64, 1024), 448.0).to(FP8), torch.ones(64)),
-        torch.zeros(rows, 1024),
-    )
+    matrix = Matrix(torch.full((64, 1024), 448.0).to(FP8), torch.ones(64))
+    x = torch.zeros(rows, 1024)
     x[:, ::every] = size
     found = multiply(octavo_kernels.create("cpu", 1, name), x, matrix)
     expected = torch.full((rows, 64), size * 448 * 1024 / every)
