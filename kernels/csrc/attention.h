@@ -25,15 +25,16 @@ OCTAVO_INLINE const uint8_t* page_at(const Cache& cache, const PageLayout& layou
 }
 
 // Prefetches the pages that a thread will read, one span ahead of it and at the pace of its reads.
-// Past the end of a task it goes on with the next task's pages. It walks several pages side by
+// Past the end of a tile it goes on with the next tile's pages. It walks several pages side by
 // side, since scattered pages arrive a quarter faster that way than one after another.
 class PageFetcher {
  public:
-  PageFetcher(const Cache& cache, const Tile& tile, const Tile& next_tile)
-      : cache_(cache),
-        layout_(cache),
-        tiles_{tile, next_tile},
-        position_(tile.first / kPageSlots * kPageSlots + kSpan) {}
+  explicit PageFetcher(const Cache& cache) : cache_(cache), layout_(cache) {}
+
+  void start(const Tile& tile, const Tile& next_tile) {
+    tiles_[0] = tile, tiles_[1] = next_tile;
+    tile_ = 0, position_ = tile.first / kPageSlots * kPageSlots + kSpan;
+  }
 
   // Fetches about `Bytes` more.
   template <int Bytes>
@@ -72,8 +73,8 @@ class PageFetcher {
 
   const Cache& cache_;
   const PageLayout layout_;
-  const Tile tiles_[2];
-  int tile_ = 0, position_;
+  Tile tiles_[2];
+  int tile_, position_;
   size_t at_ = 0, end_ = 0;  // in each of the pages
   const uint8_t* pages_[kPages] = {cache_.data, cache_.data, cache_.data, cache_.data};
 };
@@ -112,7 +113,7 @@ inline void write_output(const Attention& a, int row, int head, const Query& q, 
   for (int i = 0; i < size; ++i) out[i] = own[i] * factor;
 }
 
-// Computes attention for one tile, in the thread's scratch memory.
+// Computes attention for one task's rows, in the thread's scratch memory.
 template <class Lanes>
 class TileAttention {
   using Vector = typename Lanes::Vector;
@@ -130,14 +131,14 @@ class TileAttention {
            (2 * kRows + 1) * kSpan * sizeof(float) + sizeof(float) * PageLayout(a.cache).dims;
   }
 
-  TileAttention(const Attention& a, const Tile& tile, const Tile& next_tile, void* scratch)
+  TileAttention(const Attention& a, const Tile& rows, void* scratch)
       : a_(a),
         stored_(a.cache),
         layout_(a.cache.head_dim, kInt16 ? CacheFormat::int16 : CacheFormat::float32),
-        tile_(tile),
+        rows_(rows),
         group_(group_size(a)),
-        count_(tile.tokens * group_),
-        fetcher_(a.cache, tile, next_tile) {
+        count_(rows.tokens * group_),
+        fetcher_(a.cache) {
     const int floats = count_ * round_up(layout_.dims, 64);
     unpacked_ = (uint8_t*)scratch;
     scores_ = (float*)(unpacked_ + unpacked_bytes(a.cache));
@@ -147,16 +148,20 @@ class TileAttention {
     outputs_ = padded_ + layout_.dims;
     lanes_ = (uint32_t*)(outputs_ + floats);
     queries_ = (Query*)(lanes_ + floats);
+    read_queries();
   }
 
-  // Attends span by span. The first block of queries also prefetches the cache.
-  void run() {
-    read_queries();
+  // Takes a tile's positions into the softmax of its rows, span by span. A row must get its
+  // positions in order. The first block of queries also prefetches the cache.
+  void attend(const Tile& tile, const Tile& next_tile) {
+    tile_ = tile, first_query_ = (tile.row - rows_.row) * group_;
+    fetcher_.start(tile, next_tile);
+    const int end = first_query_ + tile.tokens * group_;
     for (span_ = tile_.first / kSpan * kSpan; span_ < tile_.last; span_ += kSpan) {
       find_pages();
       if (unpacked_bytes(a_.cache)) unpack_span();
-      for (int query = 0, block; query < count_; query += block) {
-        block = next_block(count_ - query);
+      for (int query = first_query_, block; query < end; query += block) {
+        block = next_block(end - query);
         first_ = max(queries_[query].first - span_, 0);
         last_ = min(queries_[query + block - 1].last - span_, kSpan);
         if (first_ >= last_) continue;
@@ -169,7 +174,7 @@ class TileAttention {
 
   void write_outputs() const {
     for (int query = 0; query < count_; ++query)
-      write_output(a_, tile_.row + query / group_, head_of(query), queries_[query],
+      write_output(a_, rows_.row + query / group_, head_of(query), queries_[query],
                    outputs_ + query * layout_.dims);
   }
 
@@ -201,7 +206,7 @@ class TileAttention {
     }
   }
 
-  int head_of(int query) const { return tile_.head * group_ + query % group_; }
+  int head_of(int query) const { return rows_.head * group_ + query % group_; }
 
   // Queries lie as [chunk][query][lane], so that a register block has a constant stride.
   uint32_t* lanes_of(int query, int lane) const { return lanes_ + lane * count_ + query * kChunk; }
@@ -212,7 +217,7 @@ class TileAttention {
     const float limit = query_norm(a_.cache, dims);
     memset(outputs_, 0, sizeof(float) * count_ * dims);
     for (int query = 0; query < count_; ++query) {
-      const int token = tile_.row + query / group_;
+      const int token = rows_.row + query / group_;
       Query& q = queries_[query];
       q = {window_start(a_, a_.batch.positions[token]), visible_end(a_.batch, token), scale,
            kNoScore};
@@ -256,7 +261,7 @@ class TileAttention {
       do {
         const uint32_t* const lanes = lanes_of(query, step / kChunk * kChunk) + step % kChunk;
         const uint8_t *first = keys[0] + step * kRowBytes, *second = keys[1] + step * kRowBytes;
-        if (query == 0) fetcher_.advance<kBurstBytes>();
+        if (query == first_query_) fetcher_.advance<kBurstBytes>();
         OCTAVO_UNROLL
         for (int i = 0; i < kBurst; ++i)
           sums.add(lanes + i, kChunk, load<Vector>(first + i * kRowBytes),
@@ -351,7 +356,7 @@ class TileAttention {
       do {
         const uint8_t* const values =
             pages_[step / per_page] + offset + step % per_page * kRowBytes;
-        if (query == 0 && step % kBurst == 0) fetcher_.advance<kBurstBytes>();
+        if (query == first_query_ && step % kBurst == 0) fetcher_.advance<kBurstBytes>();
         OCTAVO_UNROLL
         for (int i = 0; i < burst; ++i)
           sums.add(weights + step + i, kSpan / per_lane, load<Vector>(values + i * kRowBytes),
@@ -370,7 +375,7 @@ class TileAttention {
 
   const Attention& a_;
   const PageLayout stored_, layout_;  // in the cache, and as the loops read a page
-  const Tile tile_;
+  const Tile rows_;                   // all the task's rows; its positions are not used
   const int group_, count_;
   PageFetcher fetcher_;
   float *scores_, *weights_, *value_scales_, *padded_, *outputs_;
@@ -378,6 +383,8 @@ class TileAttention {
   uint32_t* lanes_;
   Query* queries_;
 
+  Tile tile_;         // the current one
+  int first_query_;   // of that tile
   int span_;          // the current span's first position
   int first_, last_;  // the positions that the current block sees, relative to span_
   const uint8_t* pages_[kSpan / kPageSlots];
@@ -386,9 +393,15 @@ class TileAttention {
 template <class Lanes>
 void attend(const Attention& a, Task& task) {
   const AttentionPlan plan(a);
-  const Tile next_tile = plan.find(min(task.index + 1, plan.tasks() - 1));
-  TileAttention<Lanes> attention(a, plan.find(task.index), next_tile, task.scratch);
-  attention.run();
+  const AttentionTask work = plan.find(task.index);
+  TileAttention<Lanes> attention(a, work.tile, task.scratch);
+  Tile tile = work.tile;
+  for (int index = 0; work.sequences > 1 && index < work.sequences; ++index) {
+    const Tile next_tile = plan.unshared_tile(work, index);
+    attention.attend(tile, next_tile);
+    tile = next_tile;
+  }
+  attention.attend(tile, plan.find(min(task.index + 1, plan.tasks() - 1)).tile);
   if (!task.commit()) return;
   plan.is_split() ? attention.write_partials(plan.partials_of(task.index))
                   : attention.write_outputs();

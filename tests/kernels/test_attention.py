@@ -104,6 +104,55 @@ def test_a_long_context_that_is_split_over_threads_gives_the_same_bits(name, dty
     assert torch.equal(whole, split)
 
 
+@pytest.mark.parametrize("name", NATIVE)
+@settings(max_examples=15)
+@given(
+    # For each sequence: the blocks that it shares, the cached tokens after those, and its new ones.
+    sequences=st.lists(
+        st.tuples(
+            st.sampled_from([0, 15, 16, 17, 32, 33, 40]),
+            st.sampled_from([0, 1, 40, 300]),
+            st.sampled_from([1, 1, 1, 2, 5, 40]),
+        ),
+        min_size=8,
+        max_size=14,
+    ),
+    window=st.sampled_from([0, 0, 0, 300]),
+    dtype=st.sampled_from([torch.bfloat16, torch.float32, FP8]),
+)
+def test_sequences_that_share_blocks_give_the_same_bits_as_alone(name, sequences, window, dtype):
+    torch.manual_seed(0)
+    ops, shape = octavo_kernels.create("cpu", 1, name), CacheShape(1, 2, 24, 16, dtype)
+    (cache,) = ops.cache(shape, 64 * (1 + len(sequences)))
+    cache.data.view(torch.uint8).fill_(0xFF)
+    prefix = 2 * torch.randn(640, 10 * 24)
+
+    def step(parts):
+        """Runs the rows of each (table, first position, rows)."""
+        tables, starts, qkv = zip(*parts, strict=True)
+        row_starts = ints([0, *map(len, qkv)]).cumsum(0).int()
+        each = [start + torch.arange(len(rows)) for start, rows in zip(starts, qkv, strict=True)]
+        slots = [table[at // 16] * 16 + at % 16 for table, at in zip(tables, each, strict=True)]
+        places = torch.cat(each).int(), torch.cat(slots).int()
+        table_starts, count = 64 * torch.arange(len(parts)).int(), int(row_starts[-1])
+        batch = Batch(ints(len(parts)), row_starts, *places, table_starts, torch.cat(tables), 1024)
+        rows, out = ops.rows(count, 10 * 24, ints(count)), ops.rows(count, 6 * 24, ints(count))
+        rows.live.copy_(torch.cat(qkv))
+        ops.rotary(rows, None, None, 1e-6, cache, batch)
+        ops.attention(out, rows, cache, batch, window)
+        return out.live
+
+    step([(torch.arange(64).int(), 0, prefix)])
+    parts = []
+    for index, (shared, cached, new) in enumerate(sequences, 1):
+        table = torch.arange(64).int()
+        table[shared:] += 64 * index
+        if cached:
+            step([(table, 16 * shared, 2 * torch.randn(cached, 10 * 24))])
+        parts.append((table, 16 * shared + cached, 2 * torch.randn(new, 10 * 24)))
+    assert torch.equal(step(parts), torch.cat([step([part]) for part in parts]))
+
+
 @pytest.mark.parametrize("name", KERNELS)
 @pytest.mark.parametrize("query", [0.0, 1.0, -30.0])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, FP8])
