@@ -2,9 +2,13 @@
 // the vocabulary.
 //
 // A token's weight is exp((logit - largest) / temperature). top_k and then top_p each keep the
-// weights from some threshold up, ties included; the threshold is found by bisection. The sample is
-// taken by the Gumbel-max trick: it is the token with the largest weight / -log(u), where u is a
-// hash of the row's key and the token's id. A row with NaN or +infinity gives -1.
+// weights from some threshold up, ties included. The sample is taken by the Gumbel-max trick: it is
+// the token with the largest weight / -log(u), where u is a hash of the row's key and the token's
+// id. A row with NaN or +infinity gives -1.
+//
+// top_k's threshold is found by bisection. top_p uses rejection sampling: a sample is rejected if
+// the heavier tokens reach top_p without it, and the next is taken among those. Each token keeps
+// its u, so this ends on the token that a sample after the cut would be.
 //
 // Layout: one task takes one row, and keeps the remaining weights and their ids in its scratch.
 //
@@ -17,6 +21,8 @@
 namespace octavo {
 namespace {
 
+constexpr float kFloorStep = 4;
+
 // The tokens that may still be sampled: their weights, zero-padded to whole vectors, and their ids.
 struct Candidates {
   float* weights;
@@ -24,6 +30,7 @@ struct Candidates {
   int count;
 
   int id(int index) const { return ids ? ids[index] : index; }
+  Ints ids_at(int index) const { return ids ? load<Ints>(ids + index) : index + lane_index(); }
 
   // The number (or the sum) of the weights from `threshold` up.
   template <bool Count>
@@ -41,30 +48,34 @@ struct Candidates {
   void keep_from(float threshold, int32_t* kept_ids) {
     int kept = 0;
     for (int i = 0; i < count; i += kLanes) {
-      if (!any(load(weights + i) >= threshold)) continue;
-      for (int at = i; at < i + kLanes; ++at) {
-        const float weight = weights[at];
-        kept_ids[kept] = id(at), weights[kept] = weight;
-        kept += weight >= threshold;
-      }
+      const Floats weight = load(weights + i);
+      const Ints mask = weight >= threshold, id = ids_at(i);
+      compress(kept_ids + kept, id, mask);
+      kept += compress(weights + kept, (Ints)weight, mask);
     }
     ids = kept_ids, count = kept;
     memset(weights + kept, 0, kPadding * sizeof(float));
   }
 
-  // Keeps the fewest top weights whose measure reaches `target`.
+  // Lowers a floor in steps until the measure from there up reaches `target`, and drops what lies
+  // under it, which is most of the vocabulary. Returns the floor.
   template <bool Count>
-  void keep_top(float target, int32_t* kept_ids) {
-    constexpr int32_t one = 127 << 23, stride = 2 << 23;
+  float drop_tail(float target, int32_t* kept_ids) {
+    float floor = 1 / kFloorStep;
+    while (floor > 0x1p-126f && measure<Count>(floor) < target) floor /= kFloorStep;
+    keep_from(floor, kept_ids);
+    return floor;
+  }
+
+  // Keeps the `k` largest weights, and those that tie with them.
+  void keep_top_k(int k, int32_t* kept_ids) {
+    // Positive floats order as their bits do.
     auto value = [](int32_t bits) { return load<float>(&bits); };
-    // Positive floats order as their bits do. Most of the vocabulary is far below the threshold,
-    // so walk down to a floor, drop what lies under it, and bisect the little that is left.
-    int32_t high = one + 1, low = one - stride;
-    while (low > stride && measure<Count>(value(low)) < target) high = low, low -= stride;
-    keep_from(value(low), kept_ids);
+    const float floor = drop_tail<true>(k, kept_ids), ceiling = floor * kFloorStep;
+    int32_t low = load<int32_t>(&floor), high = load<int32_t>(&ceiling) + 1;
     while (high - low > 1) {
       const int32_t middle = low + (high - low) / 2;
-      (measure<Count>(value(middle)) >= target ? low : high) = middle;
+      (measure<true>(value(middle)) >= k ? low : high) = middle;
     }
     keep_from(value(low), kept_ids);
   }
@@ -78,13 +89,13 @@ OCTAVO_INLINE T hash32(T x) {
   return x ^ x >> 16;
 }
 
-// Returns the id of the candidate with the largest weight / -log(1 - uniform).
+// Returns the index of the candidate with the largest weight / -log(1 - uniform).
 inline int gumbel_max(const Candidates& candidates, uint64_t key) {
   int winner = -1;
   float best = 0;
   for (int i = 0; i < candidates.count; i += kLanes) {
-    const Ints ids = candidates.ids ? load<Ints>(candidates.ids + i) : i + lane_index();
-    const Uints bits = hash32(hash32((Uints)ids ^ uint32_t(key)) + uint32_t(key >> 32));
+    const Uints ids = (Uints)candidates.ids_at(i);
+    const Uints bits = hash32(hash32(ids ^ uint32_t(key)) + uint32_t(key >> 32));
     const Floats uniform = (to_floats((Ints)(bits >> 9)) + 0.5f) * 0x1p-23f;
     // -log(1 - uniform) is at least `uniform`, which rules out most tokens without a logarithm.
     const Floats weights = load(candidates.weights + i);
@@ -93,10 +104,22 @@ inline int gumbel_max(const Candidates& candidates, uint64_t key) {
     for (int lane = 0; lane < kLanes; ++lane) {
       if (!may_win[lane]) continue;
       const float score = weights[lane] / -__builtin_log1pf(-uniform[lane]);
-      if (score > best) best = score, winner = ids[lane];
+      if (score > best) best = score, winner = i + lane;
     }
   }
   return winner;
+}
+
+// Returns the id of a sample from the fewest top weights that make up `top_p` of the total.
+inline int sample_top_p(Candidates& candidates, uint64_t key, float top_p, int32_t* kept_ids) {
+  const float target = max(1.f, top_p * candidates.measure<false>(0));
+  candidates.drop_tail<false>(target, kept_ids);
+  for (;;) {
+    const int winner = gumbel_max(candidates, key);
+    const float heavier = __builtin_nextafterf(candidates.weights[winner], kInfinity);
+    if (candidates.measure<false>(heavier) < target) return candidates.id(winner);
+    candidates.keep_from(heavier, kept_ids);
+  }
 }
 
 inline int sample_row(const Sample& a, int row, float* scratch) {
@@ -126,10 +149,9 @@ inline int sample_row(const Sample& a, int row, float* scratch) {
     store(scratch + i, exp2((logits_at(i) - max_logit) * logit_scale));
   Candidates candidates = {scratch, nullptr, vocabulary};
   int32_t* const ids = (int32_t*)(scratch + count + kPadding);
-  if (a.top_k[row] > 0 && a.top_k[row] < vocabulary) candidates.keep_top<true>(a.top_k[row], ids);
-  if (a.top_p[row] < 1)
-    candidates.keep_top<false>(max(1.f, a.top_p[row] * candidates.measure<false>(0)), ids);
-  return gumbel_max(candidates, a.keys[row]);
+  if (a.top_k[row] > 0 && a.top_k[row] < vocabulary) candidates.keep_top_k(a.top_k[row], ids);
+  if (a.top_p[row] < 1) return sample_top_p(candidates, a.keys[row], a.top_p[row], ids);
+  return candidates.id(gumbel_max(candidates, a.keys[row]));
 }
 
 constexpr Kernel<Sample> kSample = {

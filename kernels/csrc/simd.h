@@ -266,6 +266,41 @@ OCTAVO_INLINE Uints look_up_bytes(Uints table, Uints indexes) {
 #endif
 }
 
+#if defined(OCTAVO_AVX2)
+// For each mask of eight lanes, the indexes of those that it has, a byte each.
+struct LanesOfMasks {
+  uint64_t lanes[256] = {};
+
+  constexpr LanesOfMasks() {
+    for (int mask = 0; mask < 256; ++mask)
+      for (int lane = 7; lane >= 0; --lane)
+        if (mask >> lane & 1) lanes[mask] = lanes[mask] << 8 | lane;
+  }
+};
+constexpr LanesOfMasks kLanesOfMasks;
+#endif
+
+// Stores the lanes that `mask` has, side by side, and returns their number. It may overwrite the
+// rest of a vector after them.
+OCTAVO_INLINE int compress(void* to, Ints values, Ints mask) {
+#if defined(OCTAVO_AVX512)
+  const __mmask16 bits = _mm512_movepi32_mask((__m512i)mask);
+  store(to, _mm512_maskz_compress_epi32(bits, (__m512i)values));
+  return __builtin_popcount(bits);
+#elif defined(OCTAVO_AVX2)
+  const int bits = _mm256_movemask_ps((__m256)mask);
+  const __m256i lanes = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(kLanesOfMasks.lanes[bits]));
+  store(to, _mm256_permutevar8x32_epi32((__m256i)values, lanes));
+  return __builtin_popcount(bits);
+#else
+  int count = 0;
+  if (!any(mask)) return 0;
+  for (int lane = 0; lane < kLanes; count -= mask[lane++])
+    store<int32_t>((int32_t*)to + count, values[lane]);
+  return count;
+#endif
+}
+
 // kFp8One is the int16 that widen_fp8 makes of an FP8 value of 1. stored_fp8 is the byte that it
 // makes the nearest int16 of, given that int16's magnitude in 512ths.
 //
