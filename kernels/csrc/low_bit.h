@@ -5,11 +5,18 @@
 // shares the scale and the offset, which are float16. The level of a code is the code less
 // 2^(bits - 1), or else its entry in a table of bytes, less 128.
 //
-// Layout: outputs are cut into tiles as in weights.h. A tile is a run of groups. A group is its
-// kTile scales, its kTile offsets if the matrix has any, and then its units. A unit holds 16 inputs
-// in `bits` vectors. Unpacked it is 8 vectors: number 2 × step + half has, in each lane, four
-// one-byte codes of one output. With 8 bits these are stored as they are. Otherwise stored vector
-// `step` has the low four bits of both halves, and the vectors after the fourth have the rest.
+// A GGUF K-quant is quantised twice: only a super-block of 256 inputs has a float16 scale and
+// minimum, and each of its groups has an int8 multiplier for both.
+//
+// Layout: outputs are cut into tiles as in weights.h. A tile is a run of sections, and a section is
+// a group or a super-block: a header and then units. The header has kTile scales, then kTile
+// offsets or minimums if the matrix has any, and then the multipliers of each group in the same
+// order.
+//
+// A unit holds 16 inputs in `bits` vectors. Unpacked it is 8 vectors: number 2 × step + half has,
+// in each lane, four one-byte codes of one output. With 8 bits these are stored as they are.
+// Otherwise stored vector `step` has the low four bits of both halves, and the vectors after the
+// fourth have the rest.
 #pragma once
 
 #include "weights.h"
@@ -26,6 +33,7 @@ struct Codes {
   static constexpr int kSize = Bits * kVectorBytes;            // of a unit
   static constexpr int kZero = Table ? 128 : 1 << (Bits - 1);  // the byte that stands for 0
   static constexpr int kExtra = Bits - 4;
+  static constexpr bool kTable = Table;
 
   // Gives each code of a unit as an unsigned byte: its level plus kZero.
   static OCTAVO_INLINE void unpack(const uint8_t* unit, Uints table, Uints* bytes) {
@@ -62,14 +70,65 @@ struct Codes {
   }
 };
 
-// Calls body(Codes<…>()) with the matrix's kind of codes.
+// One kind of matrix. Its inputs are multiplied in blocks of `Units` units: 32 inputs, or 16 if its
+// groups are that small.
+template <class C, int Units, bool Offsets, bool SuperBlocks = false>
+struct Kind : C {
+  static constexpr int kUnits = Units, kBlock = Units * kUnit, kBlockSize = Units * C::kSize;
+  static constexpr bool kOffsets = Offsets, kSuperBlocks = SuperBlocks;
+  static constexpr int kHalves = kScaleBytes * (1 + Offsets), kMultipliers = kHalves / 2;  // bytes
+  static constexpr int kHeader = kHalves + (SuperBlocks ? kSuperBlock / kBlock * kMultipliers : 0);
+
+  static int blocks_per_section(const LowBit& form) {
+    return (SuperBlocks ? kSuperBlock : form.group) / kBlock;
+  }
+  static size_t section_bytes(const LowBit& form) {
+    return kHeader + blocks_per_section(form) * kBlockSize;
+  }
+  // The sections cover the padding of the input's rows too.
+  static uint8_t* tile_of(const Weight& weight, int tile) {
+    const int blocks = round_up(weight.inputs, kPadding) / kBlock;
+    const size_t sections = ceil_div(blocks, blocks_per_section(weight.low_bit));
+    return weight.data + tile * sections * section_bytes(weight.low_bit);
+  }
+
+  // The scales of one half of a tile, in a section's `block`-th block.
+  static OCTAVO_INLINE Floats scales(const uint8_t* header, int block, int half) {
+    const Floats scale = widen_float16(header + half * kScaleBytes / 2);
+    if constexpr (!SuperBlocks) return scale;
+    return scale * widen_int8(header + kHalves + block * kMultipliers + half * kLanes);
+  }
+  static OCTAVO_INLINE Floats offsets(const uint8_t* header, int block, int half) {
+    if constexpr (!Offsets) return Floats{};
+    const Floats offset = widen_float16(header + kScaleBytes + half * kScaleBytes / 2);
+    if constexpr (!SuperBlocks) return offset;
+    const Floats minimum =
+        offset * widen_int8(header + kHalves + block * kMultipliers + kTile + half * kLanes);
+    return fma(scales(header, block, half), splat(C::kZero), minimum);
+  }
+};
+
+// Calls body(Kind<…>()) with the matrix's kind.
 template <class Body>
-OCTAVO_INLINE void with_codes(const LowBit& form, Body body) {
-  if (form.table) return body(Codes<4, true>());
-  if (form.bits == 4) return body(Codes<4, false>());
-  if (form.bits == 5) return body(Codes<5, false>());
-  if (form.bits == 6) return body(Codes<6, false>());
-  body(Codes<8, false>());
+OCTAVO_INLINE void with_kind(const LowBit& form, Body body) {
+  if (form.has_super_blocks) {
+    if (form.table) return body(Kind<Codes<4, true>, 2, false, true>());      // IQ4_XS
+    if (form.bits == 4) return body(Kind<Codes<4, false>, 2, true, true>());  // Q4_K
+    if (form.bits == 5) return body(Kind<Codes<5, false>, 2, true, true>());  // Q5_K
+    return body(Kind<Codes<6, false>, 1, false, true>());                     // Q6_K
+  }
+  auto with = [&](auto codes) {
+    using C = decltype(codes);
+    const bool is_small = form.group == kUnit;
+    if constexpr (!C::kTable)
+      if (form.has_offsets) return is_small ? body(Kind<C, 1, true>()) : body(Kind<C, 2, true>());
+    is_small ? body(Kind<C, 1, false>()) : body(Kind<C, 2, false>());
+  };
+  if (form.table) return with(Codes<4, true>());
+  if (form.bits == 4) return with(Codes<4, false>());
+  if (form.bits == 5) return with(Codes<5, false>());
+  if (form.bits == 6) return with(Codes<6, false>());
+  with(Codes<8, false>());
 }
 
 // The table of levels, repeated in each 16 bytes of a vector.
@@ -80,29 +139,15 @@ OCTAVO_INLINE Uints table_of(const LowBit& form) {
   return table;
 }
 
-inline int header_bytes(const LowBit& form) { return kScaleBytes * (form.has_offsets ? 2 : 1); }
-
-inline int group_bytes(const LowBit& form) {
-  return header_bytes(form) + form.group / kUnit * form.bits * kVectorBytes;
-}
-
-// The groups in a tile. They cover the padding of the input's rows too.
-inline int low_bit_groups(const Weight& weight) {
-  return ceil_div(round_up(weight.inputs, kPadding), weight.low_bit.group);
-}
-
-inline uint8_t* low_bit_tile(const Weight& weight, int tile) {
-  return weight.data + size_t(tile) * low_bit_groups(weight) * group_bytes(weight.low_bit);
-}
-
 // The source has signed codes, and its inputs are a multiple of kUnit. The weight's memory is zero.
-template <class C>
+template <class K>
 void pack_low_bit_tile(const Pack& a, int index) {
   using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
   const Weight& weight = a.weight;
   const LowBit& form = weight.low_bit;
-  const int tile = a.expert * tiles_of(weight) + index,
-            groups = ceil_div(weight.inputs, form.group);
+  const int tile = a.expert * tiles_of(weight) + index;
+  const int blocks = K::blocks_per_section(form), size = blocks * K::kBlock;
+  const int sections = ceil_div(weight.inputs, size);
   int outputs[kTile];
   for (int place = 0; place < kTile; ++place) {
     const int output = output_at(weight, index, place / kLanes, place % kLanes);
@@ -111,16 +156,20 @@ void pack_low_bit_tile(const Pack& a, int index) {
     scales_of(weight, tile)[place] = a.scales[output];
     if (weight.bias) weight.bias[tile * kTile + place] = a.bias[output];
   }
-  for (int group = 0; group < groups; ++group) {
-    uint8_t* out = low_bit_tile(weight, tile) + group * group_bytes(form);
+  for (int section = 0; section < sections; ++section) {
+    uint8_t* out = K::tile_of(weight, tile) + section * K::section_bytes(form);
     for (int place = 0; place < kTile; ++place) {
-      const size_t at = size_t(outputs[place]) * groups + group;
+      const size_t at = size_t(outputs[place]) * sections + section;
       store(out + 2 * place, a.group_scales[at]);
-      if (form.has_offsets) store(out + kScaleBytes + 2 * place, a.group_offsets[at]);
+      if (K::kOffsets) store(out + kScaleBytes + 2 * place, a.group_offsets[at]);
+      for (int block = 0; K::kSuperBlocks && block < blocks; ++block)
+        for (int part = 0; part <= K::kOffsets; ++part)
+          out[K::kHalves + block * K::kMultipliers + part * kTile + place] =
+              a.multipliers[2 * (at * blocks + block) + part];
     }
-    out += header_bytes(form);
-    const int end = min(weight.inputs, (group + 1) * form.group);
-    for (int input = group * form.group; input < end; input += kUnit, out += C::kSize) {
+    out += K::kHeader;
+    const int end = min(weight.inputs, (section + 1) * size);
+    for (int input = section * size; input < end; input += kUnit, out += K::kSize) {
       uint32_t quads[4][kTile];
       for (int place = 0; place < kTile; ++place) {
         const uint8_t* const row = a.source + size_t(outputs[place]) * weight.inputs + input;
@@ -130,28 +179,26 @@ void pack_low_bit_tile(const Pack& a, int index) {
       for (int i = 0; i < 8; ++i)
         codes[i] =
             (Uints)(load<Bytes>(&quads[i / 2][i % 2 * kLanes]) + uint8_t(1 << (form.bits - 1)));
-      C::pack(out, codes);
+      K::pack(out, codes);
     }
   }
 }
 
 // Dequantises one output's row of a matrix whose inputs are in their own order.
-template <class C>
+template <class K>
 void read_low_bit_row(const Weight& weight, int output, float* out) {
   const LowBit& form = weight.low_bit;
   const int tile = output / kTile, half = output % kTile / kLanes, lane = output % kLanes;
   const float row_scale = scales_of(weight, tile)[output % kTile];
+  const int size = K::blocks_per_section(form) * K::kBlock;
   for (int input = 0; input < weight.inputs; input += kUnit) {
-    const uint8_t* const group =
-        low_bit_tile(weight, tile) + input / form.group * group_bytes(form);
-    const uint8_t* const scales = group + half * kScaleBytes / 2;
-    const float scale = widen_float16(scales)[lane];
-    const float offset = form.has_offsets ? widen_float16(scales + kScaleBytes)[lane] : 0;
+    const uint8_t* const header = K::tile_of(weight, tile) + input / size * K::section_bytes(form);
+    const float scale = K::scales(header, input % size / K::kBlock, half)[lane];
+    const float offset = K::offsets(header, input % size / K::kBlock, half)[lane];
     Uints bytes[8];
-    C::unpack(group + header_bytes(form) + input % form.group / kUnit * C::kSize, table_of(form),
-              bytes);
+    K::unpack(header + K::kHeader + input % size / kUnit * K::kSize, table_of(form), bytes);
     for (int i = 0; i < kUnit; ++i) {
-      const int level = int(bytes[i / 4 * 2 + half][lane] >> i % 4 * 8 & 255) - C::kZero;
+      const int level = int(bytes[i / 4 * 2 + half][lane] >> i % 4 * 8 & 255) - K::kZero;
       out[input + i] = (level * scale + offset) * row_scale;
     }
   }
@@ -160,15 +207,17 @@ void read_low_bit_row(const Weight& weight, int output, float* out) {
 constexpr Kernel<Pack> kLowBitPack = {
     [](const Pack& a) { return tiles_of(a.weight); },
     [](const Pack& a, Task& task) {
-      with_codes(a.weight.low_bit, [&](auto c) { pack_low_bit_tile<decltype(c)>(a, task.index); });
+      with_kind(a.weight.low_bit,
+                [&](auto kind) { pack_low_bit_tile<decltype(kind)>(a, task.index); });
     },
 };
 
 constexpr Kernel<Embed> kLowBitEmbed = {
     [](const Embed& a) { return int(*a.out.count); },
     [](const Embed& a, Task& task) {
-      with_codes(a.table.low_bit, [&](auto c) {
-        read_low_bit_row<decltype(c)>(a.table, token_of(a, task.index), row_of(a.out, task.index));
+      with_kind(a.table.low_bit, [&](auto kind) {
+        read_low_bit_row<decltype(kind)>(a.table, token_of(a, task.index),
+                                         row_of(a.out, task.index));
       });
     },
 };

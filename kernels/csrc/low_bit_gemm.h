@@ -1,8 +1,7 @@
 // The GEMM for low-bit weights. It has the arguments and the epilogue of gemm.h.
 //
 // Layout: low_bit.h describes the weight. kLowBitInput first quantises the input to int8, with a
-// scale for each row and block, and stores it as [block][row]. A block is 32 inputs, or 16 if the
-// weight's groups are that small.
+// scale for each row and block, and stores it as [block][row].
 //
 // Order of summation: a block's products are summed exactly, in int32, and the blocks are added
 // left to right in float32. No sum is split across threads or depends on the row count, so the GEMM
@@ -27,12 +26,6 @@ struct InputBlock {
   float scale, sum;    // the second is of the dequantised values, and multiplies an offset
 };
 static_assert(offsetof(InputBlock<1>, correction) == sizeof InputBlock<1>::values);
-
-// Calls body(Constant<units in a block>()).
-template <class Body>
-OCTAVO_INLINE void with_block(const LowBit& form, Body body) {
-  form.group == kUnit ? body(Constant<1>()) : body(Constant<2>());
-}
 
 template <int Units>
 void quantize_input_row(const Linear& a, int row) {
@@ -64,50 +57,54 @@ void quantize_input_row(const Linear& a, int row) {
   }
 }
 
+// Prefetches as many bytes as a section's `index`-th block has. The first also has the header.
+template <class K>
+OCTAVO_INLINE void prefetch_block(const uint8_t* from, int index) {
+  constexpr int size = K::kBlockSize + (K::kSuperBlocks ? 0 : K::kHeader);
+  if (K::kSuperBlocks && index == 0)
+    for (int line = -K::kHeader; line < 0; line += 64) __builtin_prefetch(from + line);
+  OCTAVO_UNROLL
+  for (int line = 0; line < size; line += 64) __builtin_prefetch(from + line);
+}
+
 // Computes one tile of outputs for a range of rows. A block's weights are unpacked once, into
 // registers, and every row passes over them.
-template <class C, int Units, bool Offsets>
+template <class K>
 void multiply_low_bit_tile(const Linear& a, int tile, int first_row, int rows, Task& task) {
   const LowBit& form = a.weight.low_bit;
-  const int blocks = a.in.stride / (Units * kUnit), per_group = form.group / (Units * kUnit);
+  const int blocks = a.in.stride / K::kBlock, per_section = K::blocks_per_section(form);
   const size_t all_rows = rows_of(a);
   const Uints table = table_of(form);
   Floats* const totals = (Floats*)task.scratch;
   for (int i = 0; i < 2 * rows; ++i) totals[i] = Floats{};
   prefetch_outputs(a, tile, first_row, rows);
   __builtin_prefetch(scales_of(a.weight, tile));
-  const uint8_t* weights = low_bit_tile(a.weight, tile);
-  const InputBlock<Units>* inputs = (const InputBlock<Units>*)a.staged + first_row;
-  Floats scales[2] = {}, offsets[2] = {};
-  for (int block = 0, left = 0; block < blocks; ++block, --left, inputs += all_rows) {
+  const uint8_t *weights = K::tile_of(a.weight, tile), *header = weights;
+  const InputBlock<K::kUnits>* inputs = (const InputBlock<K::kUnits>*)a.staged + first_row;
+  for (int block = 0, index = 0; block < blocks; ++block, ++index, inputs += all_rows) {
+    if (index == per_section) index = 0;
+    if (index == 0) header = weights, weights += K::kHeader;
+    prefetch_block<K>(weights + kMemoryPage, index);
+    const Floats scales[] = {K::scales(header, index, 0), K::scales(header, index, 1)};
+    const Floats offsets[] = {K::offsets(header, index, 0), K::offsets(header, index, 1)};
+    Uints bytes[8 * K::kUnits];
     OCTAVO_UNROLL
-    for (int at = 0; at < Units * C::kSize + kScaleBytes * (1 + Offsets); at += 64)
-      __builtin_prefetch(weights + kMemoryPage + at);
-    if (!left) {
-      for (int half = 0; half < 2; ++half) {
-        scales[half] = widen_float16(weights + half * kScaleBytes / 2);
-        if (Offsets) offsets[half] = widen_float16(weights + kScaleBytes + half * kScaleBytes / 2);
-      }
-      weights += kScaleBytes * (1 + Offsets), left = per_group;
-    }
-    Uints bytes[8 * Units];
-    OCTAVO_UNROLL
-    for (int unit = 0; unit < Units; ++unit, weights += C::kSize)
-      C::unpack(weights, table, bytes + 8 * unit);
+    for (int unit = 0; unit < K::kUnits; ++unit, weights += K::kSize)
+      K::unpack(weights, table, bytes + 8 * unit);
     auto add_rows = [&](int first, auto count) __attribute__((always_inline)) {
       constexpr int M = decltype(count)::value;
-      const InputBlock<Units>* const x = inputs + first;
+      const InputBlock<K::kUnits>* const x = inputs + first;
       Ints sums[M][2];
-      dot_quads<2 * C::kZero - 1, 4 * Units>(sums, x->values, sizeof *x, bytes);
+      dot_quads<2 * K::kZero - 1, 4 * K::kUnits>(sums, x->values, sizeof *x, bytes);
       OCTAVO_UNROLL
       for (int i = 0; i < 2 * M; ++i) {
         const int row = i / 2, half = i % 2;
         Floats total = totals[2 * first + i];
-        if constexpr (Offsets) total = fma(offsets[half], splat(x[row].sum), total);
+        if constexpr (K::kOffsets) total = fma(offsets[half], splat(x[row].sum), total);
         totals[2 * first + i] = fma(to_floats(sums[row][half]), scales[half] * x[row].scale, total);
       }
     };
-    constexpr int together = kQuadRows<2 * C::kZero - 1, 4 * Units>;
+    constexpr int together = kQuadRows<2 * K::kZero - 1, 4 * K::kUnits>;
     int row = 0;
     for (; row + together <= rows; row += together) add_rows(row, Constant<together>());
     if constexpr (together > 1)
@@ -117,42 +114,40 @@ void multiply_low_bit_tile(const Linear& a, int tile, int first_row, int rows, T
 }
 
 // The GEMV path, which reads several tiles at once as gemv.h's does. Its sums are those above.
-template <class C, int Units, bool Offsets>
+template <class K>
 void multiply_low_bit_streams(const Linear& a, Task& task) {
-  constexpr int header = kScaleBytes * (1 + Offsets), size = Units * C::kSize;
   const LowBit& form = a.weight.low_bit;
-  const int blocks = a.in.stride / (Units * kUnit), per_group = form.group / (Units * kUnit);
+  const int blocks = a.in.stride / K::kBlock, per_section = K::blocks_per_section(form);
   const Uints table = table_of(form);
   int tiles[kStreams];
   const uint8_t* weights[kStreams];
   for (int k = 0; k < kStreams; ++k) {
     tiles[k] = streamed_tile(a, task, k);
-    weights[k] = low_bit_tile(a.weight, tiles[k]);
+    weights[k] = K::tile_of(a.weight, tiles[k]);
     prefetch_outputs(a, tiles[k], 0, 1);
     __builtin_prefetch(scales_of(a.weight, tiles[k]));
   }
   Floats totals[kStreams][2] = {};
-  const InputBlock<Units>* x = (const InputBlock<Units>*)a.staged;
-  size_t group = 0, at = 0;  // in bytes from a tile's start
-  for (int block = 0, left = 0; block < blocks; ++block, --left, ++x, at += size) {
-    if (!left) group = at, at += header, left = per_group;
+  const InputBlock<K::kUnits>* x = (const InputBlock<K::kUnits>*)a.staged;
+  size_t header = 0, at = 0;  // in bytes from a tile's start
+  for (int block = 0, index = 0; block < blocks; ++block, ++index, ++x, at += K::kBlockSize) {
+    if (index == per_section) index = 0;
+    if (index == 0) header = at, at += K::kHeader;
     for (int k = 0; k < kStreams; ++k) {
+      prefetch_block<K>(weights[k] + at + kStreamAhead, index);
+      Uints bytes[8 * K::kUnits];
       OCTAVO_UNROLL
-      for (int line = 0; line < size + header; line += 64)
-        __builtin_prefetch(weights[k] + at + kStreamAhead + line);
-      Uints bytes[8 * Units];
-      OCTAVO_UNROLL
-      for (int unit = 0; unit < Units; ++unit)
-        C::unpack(weights[k] + at + unit * C::kSize, table, bytes + 8 * unit);
+      for (int unit = 0; unit < K::kUnits; ++unit)
+        K::unpack(weights[k] + at + unit * K::kSize, table, bytes + 8 * unit);
       Ints sums[1][2];
-      dot_quads<2 * C::kZero - 1, 4 * Units>(sums, x->values, 0, bytes);
+      dot_quads<2 * K::kZero - 1, 4 * K::kUnits>(sums, x->values, 0, bytes);
       OCTAVO_UNROLL
       for (int half = 0; half < 2; ++half) {
-        const uint8_t* const scales = weights[k] + group + half * kScaleBytes / 2;
-        Floats total = totals[k][half];
-        if constexpr (Offsets)
-          total = fma(widen_float16(scales + kScaleBytes), splat(x->sum), total);
-        totals[k][half] = fma(to_floats(sums[0][half]), widen_float16(scales) * x->scale, total);
+        Floats& total = totals[k][half];
+        if constexpr (K::kOffsets)
+          total = fma(K::offsets(weights[k] + header, index, half), splat(x->sum), total);
+        const Floats scales = K::scales(weights[k] + header, index, half) * x->scale;
+        total = fma(to_floats(sums[0][half]), scales, total);
       }
     }
   }
@@ -174,10 +169,9 @@ constexpr Kernel<Linear> kLowBitInput = {
     [](const Linear& a) { return ceil_div(rows_of(a), kRowsPerTask); },
     [](const Linear& a, Task& task) {
       const int end = min(rows_of(a), (task.index + 1) * kRowsPerTask);
-      with_block(a.weight.low_bit, [&](auto units) {
-        for (int row = task.index * kRowsPerTask; row < end; ++row)
-          quantize_input_row<decltype(units)::value>(a, row);
-      });
+      for (int row = task.index * kRowsPerTask; row < end; ++row)
+        a.weight.low_bit.group == kUnit ? quantize_input_row<1>(a, row)
+                                        : quantize_input_row<2>(a, row);
     },
 };
 
@@ -191,17 +185,9 @@ constexpr Kernel<Linear> kLowBitGemm = {
       const Block block = low_bit_block(a, task.index / tiles);
       if (block.rows <= 0) return void(task.commit());
       const int tile = block.expert * tiles + task.index % tiles;
-      const LowBit& form = a.weight.low_bit;
-      with_codes(form, [&](auto c) {
-        with_block(form, [&](auto units) {
-          constexpr int U = decltype(units)::value;
-          if (is_streamed(a))
-            return form.has_offsets ? multiply_low_bit_streams<decltype(c), U, true>(a, task)
-                                    : multiply_low_bit_streams<decltype(c), U, false>(a, task);
-          const auto multiply = form.has_offsets ? multiply_low_bit_tile<decltype(c), U, true>
-                                                 : multiply_low_bit_tile<decltype(c), U, false>;
-          multiply(a, tile, block.first, block.rows, task);
-        });
+      with_kind(a.weight.low_bit, [&](auto kind) {
+        if (is_streamed(a)) return multiply_low_bit_streams<decltype(kind)>(a, task);
+        multiply_low_bit_tile<decltype(kind)>(a, tile, block.first, block.rows, task);
       });
     },
     [](const Linear&) { return 2 * kMaxRows * sizeof(Floats); },

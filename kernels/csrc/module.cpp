@@ -151,7 +151,7 @@ NB_MODULE(_native, module) {
 
   bind_struct<Rows, Floats, int, int, Ints>(module, "Rows");
   bind_struct<Columns, Floats, int, int, int, int, Ints>(module, "Columns");
-  bind_struct<LowBit, int, int, bool, Bytes, Ints>(module, "LowBit");
+  bind_struct<LowBit, int, int, bool, bool, Bytes, Ints>(module, "LowBit");
   bind_struct<Weight, Format, Bytes, size_t, Floats, Floats, int, int, Gate, bool, LowBit>(
       module, "Weight");
   bind_struct<Routing, int, int, Ints, Floats, Ints, Ints>(module, "Routing");
@@ -170,9 +170,10 @@ NB_MODULE(_native, module) {
       nb::call_guard<nb::gil_scoped_release>());
   bind_op<Format, Format, Bytes, Bytes, Floats, int, int, int, int>(program, "quantize",
                                                                     &Kernels::quantize);
-  bind_op<Weight, int, Bytes, Floats, Floats, Halves, Halves>(program, "pack", &Kernels::pack);
-  bind_op<Weight, int, Bytes, Floats, Floats, Halves, Halves>(program, "low_bit_pack",
-                                                              &Kernels::low_bit_pack);
+  bind_op<Weight, int, Bytes, Floats, Floats, Halves, Halves, int8_t*>(program, "pack",
+                                                                       &Kernels::pack);
+  bind_op<Weight, int, Bytes, Floats, Floats, Halves, Halves, int8_t*>(program, "low_bit_pack",
+                                                                       &Kernels::low_bit_pack);
   bind_op<Rows, Weight, Ints, Ints>(program, "low_bit_embed", &Kernels::low_bit_embed);
   bind_op<Rows, Weight, Ints, Ints>(program, "embed", &Kernels::embed);
   bind_op<Rows, Rows, Ints>(program, "gather", &Kernels::gather);

@@ -16,9 +16,10 @@ namespace octavo {
 // The element type of a weight.
 enum class Format { fp8, int8, bfloat16, float16, float32 };
 
-constexpr int kGroup = 128;     // inputs of a GEMM that share one activation scale
-constexpr int kPageSlots = 16;  // tokens in one page of the KV cache
-constexpr int kPadding = 32;    // every row of floats is zero-padded to a multiple of this
+constexpr int kGroup = 128;       // inputs of a GEMM that share one activation scale
+constexpr int kSuperBlock = 256;  // inputs of a K-quant whose groups share a float16 scale
+constexpr int kPageSlots = 16;    // tokens in one page of the KV cache
+constexpr int kPadding = 32;      // every row of floats is zero-padded to a multiple of this
 
 // How gates multiply values. simd.h's apply_gate defines each.
 enum class Gate { none, silu, gelu, clamped_silu, sigmoid, relu };
@@ -40,7 +41,7 @@ struct Columns {
 // What a matrix of low-bit codes adds to its Weight. low_bit.h describes its layout.
 struct LowBit {
   int bits, group;  // 0 bits for any other matrix
-  bool has_offsets;
+  bool has_offsets, has_super_blocks;
   const uint8_t* table;  // each code's level plus 128, or null if the codes are integers
   const int32_t* order;  // [expert][padded inputs] the input that each column multiplies, or null
 };
@@ -109,6 +110,7 @@ struct Pack {
   const uint8_t* source;  // row-major
   const float *scales, *bias;
   const uint16_t *group_scales, *group_offsets;  // of a low-bit matrix, in float16
+  const int8_t* multipliers;  // [output][group][scale, minimum], if it has super-blocks
 };
 
 struct Embed {

@@ -250,6 +250,17 @@ OCTAVO_INLINE void store_bytes(void* to, Ints values) {
   memcpy(to, &twice, kLanes);
 }
 
+// Loads a vector's worth of int8, as floats.
+OCTAVO_INLINE Floats widen_int8(const void* from) {
+#if defined(OCTAVO_AVX512)
+  return to_floats((Ints)_mm512_cvtepi8_epi32(load<__m128i>(from)));
+#elif defined(OCTAVO_AVX2)
+  return to_floats((Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
+#else
+  return to_floats((Ints)((load<uint32_t>(from) + Uints{}) << Uints{24, 16, 8, 0}) >> 24);
+#endif
+}
+
 // Replaces each byte, which is below 16, by that entry of a table that repeats every 16 bytes.
 OCTAVO_INLINE Uints look_up_bytes(Uints table, Uints indexes) {
 #if defined(OCTAVO_AVX512)

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from octavo_kernels import _native, numa
 from octavo_kernels.layer_params import ConvParams, DeltaRuleParams, MambaParams, RouterParams
-from octavo_kernels.low_bit import HalfScales, input_orders
+from octavo_kernels.low_bit import HalfScales, input_orders, scale_multipliers
 from octavo_kernels.memory import lazy_zeros
 from octavo_kernels.ops import (
     CODE_BITS,
     CODE_GROUPS,
     FP8,
+    SUPER_BLOCK,
     Batch,
     CacheShape,
     Coding,
@@ -47,7 +48,9 @@ _CACHE_FORMATS = {  # by the bytes of an element
 _GATES = [_native.Gate[gate.name.lower()] for gate in Gate]
 _DENSE = _native.Routing(0, 0, 0, 0, 0, 0)  # the routing of a layer that has no experts
 _NO_COLUMNS, _NO_BATCH = _native.Columns(*[0] * 6), _native.Batch(*[0] * 9)
-_NOT_LOW_BIT = _native.LowBit(0, 0, False, 0, 0)
+_NOT_LOW_BIT = _native.LowBit(0, 0, False, False, 0, 0)
+# Bits, group, offsets and table of Q4_K, Q5_K, Q6_K and IQ4_XS, which may have super-blocks.
+_K_QUANTS = (4, 32, True, False), (5, 32, True, False), (6, 16, False, False), (4, 32, False, True)
 _ARENA_BYTES = 256 << 20
 _ALIGNMENT = 64  # a cache line
 _PARTIAL_FLOATS = 16 << 20  # for attention that is split over threads; only the used part is backed
@@ -59,6 +62,7 @@ class LowBit:
 
     coding: Coding
     has_offsets: bool
+    has_super_blocks: bool
     table: Tensor | None
     order: Tensor | None
 
@@ -212,8 +216,14 @@ class CpuOps(Ops[Weight, Cache]):
         for expert, matrix in enumerate(matrices):
             scales = None if matrix.scales is None else matrix.scales.contiguous()
             own_bias = None if biases is None else biases[expert].contiguous()
-            self._call("pack", weight, expert, matrix.values.contiguous(), scales, own_bias, 0, 0)
+            parts = matrix.values.contiguous(), scales, own_bias
+            self._call("pack", weight, expert, *parts, None, None, None)
         return weight
+
+    def packed_bytes(self, matrix: Matrix) -> int:
+        if not matrix.coding:
+            return super().packed_bytes(matrix)
+        return len(matrix.values) * (_low_bit_row_bytes(matrix, matrix.values.shape[1]) + 4)
 
     def cache_dtype(self, shape: CacheShape) -> str:
         return _CACHE_FORMATS[shape.dtype.itemsize].name
@@ -399,21 +409,25 @@ class CpuOps(Ops[Weight, Cache]):
         _require(not levels or (len(levels), bits, first.offsets) == (16, 4, None), "a plain table")
         rows = len(matrices) * round_up(outputs, 2 * self._executor.lanes)
         padded, has_offsets = round_up(inputs, _native.PADDING), first.offsets is not None
-        row_bytes = ceil_div(padded, group) * (group * bits // 8 + (4 if has_offsets else 2))
+        if has_super_blocks := first.super_scales is not None:
+            _require((bits, group, has_offsets, bool(levels)) in _K_QUANTS, "a K-quant's coding")
+            _require(not inputs % SUPER_BLOCK, "whole super-blocks")
         table, level_size = _byte_table(levels) if levels else (None, 1.0)
-        low_bit = LowBit(coding, has_offsets, table, input_orders(matrices, padded))
-        memory = self._arena.take(rows * row_bytes), self._floats(rows)
+        low_bit = LowBit(
+            coding, has_offsets, has_super_blocks, table, input_orders(matrices, padded)
+        )
+        memory = self._arena.take(rows * _low_bit_row_bytes(first, padded)), self._floats(rows)
         own_bias = None if bias is None else self._floats(rows)
         weight = Weight(*memory, own_bias, torch.int8, outputs, inputs, gated, False, low_bit)
         biases = None if bias is None else bias.float().expand(len(matrices), outputs)
         for expert, matrix in enumerate(matrices):
-            row_scales, *halves = HalfScales.of(matrix)
+            row_scales, *headers = _low_bit_scales(matrix)
             vectors = (
                 row_scales * level_size,
                 None if biases is None else biases[expert].contiguous(),
             )
             self._call(
-                "low_bit_pack", weight, expert, matrix.values.contiguous(), *vectors, *halves
+                "low_bit_pack", weight, expert, matrix.values.contiguous(), *vectors, *headers
             )
         return weight
 
@@ -440,10 +454,9 @@ def _lower(value: object) -> Any:
         case Columns(rows, start, size, groups, stride):
             first, view = rows.data[0, start:], (size, groups, stride, value.token_stride)
             return _native.Columns(first.data_ptr(), *view, rows.count.data_ptr())
-        case LowBit(coding, has_offsets, table, order):
-            return _native.LowBit(
-                coding.bits, coding.group, has_offsets, *map(_lower, (table, order))
-            )
+        case LowBit(coding, has_offsets, has_super_blocks, table, order):
+            kind = coding.bits, coding.group, has_offsets, has_super_blocks
+            return _native.LowBit(*kind, _lower(table), _lower(order))
         case Weight(data, scales, bias, dtype, outputs, inputs, gated, grouped, low_bit):
             memory = data.data_ptr(), len(data), _lower(scales), _lower(bias)
             form = _GATES[gated], grouped, _lower(low_bit) if low_bit else _NOT_LOW_BIT
@@ -468,7 +481,25 @@ def _lower(value: object) -> Any:
 def _layout_of(matrix: Matrix) -> tuple[object, ...]:
     scales = 0 if matrix.scales is None else matrix.scales.numel()
     offsets = None if matrix.offsets is None else matrix.offsets.shape
-    return matrix.values.shape, matrix.values.dtype, scales, matrix.coding, offsets
+    supers = None if matrix.super_scales is None else matrix.super_scales.shape
+    return matrix.values.shape, matrix.values.dtype, scales, matrix.coding, offsets, supers
+
+
+def _low_bit_row_bytes(matrix: Matrix, inputs: int) -> int:
+    """Returns the size of one output's codes, scales and offsets, for so many inputs."""
+    assert matrix.coding
+    (bits, group, _), parts = matrix.coding, 1 if matrix.offsets is None else 2
+    if matrix.super_scales is None:
+        return ceil_div(inputs, group) * (group * bits // 8 + 2 * parts)
+    return inputs * bits // 8 + parts * (inputs // group + 2 * inputs // SUPER_BLOCK)
+
+
+def _low_bit_scales(matrix: Matrix) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    """Returns each output's scale, the float16 scales and offsets, and any int8 multipliers."""
+    if matrix.super_scales is None:
+        return *HalfScales.of(matrix), None
+    scales, minimums = matrix.super_scales.permute(2, 0, 1).contiguous()
+    return torch.ones(len(scales)), scales, minimums, scale_multipliers(matrix)
 
 
 def _byte_table(levels: tuple[float, ...]) -> tuple[Tensor, float]:

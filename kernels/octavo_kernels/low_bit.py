@@ -36,6 +36,16 @@ class HalfScales(NamedTuple):
         return cls(rows, (scales / rows[:, None]).half().contiguous(), half_offsets)
 
 
+def scale_multipliers(matrix: Matrix) -> Tensor:
+    """Returns what a K-quant's `super_scales` are multiplied by, as int8 [outputs, groups, 2]."""
+    assert matrix.coding and matrix.scales is not None and matrix.super_scales is not None
+    scales, middle = matrix.scales, 2 ** (matrix.coding.bits - 1)
+    minimums = scales * 0 if matrix.offsets is None else matrix.offsets - middle * scales
+    both = torch.stack([scales, minimums], 2).unflatten(1, (matrix.super_scales.shape[1], -1))
+    both /= matrix.super_scales[:, :, None]
+    return both.nan_to_num_(0, 0, 0).round_().clamp_(-128, 127).to(torch.int8).flatten(1, 2)
+
+
 def dequantize(matrix: Matrix, dtype: torch.dtype = torch.float32) -> Tensor:
     """Returns a low-bit matrix's weights, with its inputs in their own order."""
     coding, inputs = matrix.coding, matrix.values.shape[1]

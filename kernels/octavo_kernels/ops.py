@@ -31,6 +31,7 @@ Integers = NDArray[np.integer]
 FP8 = torch.float8_e4m3fn
 GROUP = 128  # consecutive inputs of a linear layer that share a quantisation scale
 CODE_BITS, CODE_GROUPS = (4, 5, 6, 8), (16, 32, 64, GROUP)  # what a low-bit weight may have
+SUPER_BLOCK = 256  # consecutive inputs of a GGUF K-quant, whose groups' scales share a scale
 
 
 class KernelCheckError(RuntimeError):
@@ -174,14 +175,9 @@ class Matrix:
     coding: Coding | None = None
     offsets: Tensor | None = None  # of a low-bit weight with no table, shaped like its scales
     order: Tensor | None = None  # of a low-bit weight: the input that each column multiplies
-
-    @property
-    def packed_bytes(self) -> int:
-        """The memory that it takes once it is packed, without padding."""
-        scales = sum(each.numel() for each in (self.scales, self.offsets) if each is not None)
-        if not self.coding:
-            return self.values.nbytes + 4 * scales
-        return self.values.numel() * self.coding.bits // 8 + 2 * scales + 4 * len(self.values)
+    # Of a K-quant: float16 [outputs, super-blocks, 2]. Each group's scale is an int8 multiple of
+    # the first, and its lowest code's weight of the second. It only lets kernels store less.
+    super_scales: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -360,6 +356,14 @@ class Ops(Protocol[WeightT, CacheT]):
         A gated matrix has the gate projection in its first half and the up projection in its
         second. `bias` is [outputs], or [experts, outputs].
         """
+
+    def packed_bytes(self, matrix: Matrix) -> int:
+        """Returns the memory that `weight` takes for a matrix, without padding."""
+        values = matrix.values
+        scales = sum(each.numel() for each in (matrix.scales, matrix.offsets) if each is not None)
+        if not matrix.coding:
+            return values.nbytes + 4 * scales
+        return values.numel() * matrix.coding.bits // 8 + 2 * scales + 4 * len(values)
 
     def cache_dtype(self, shape: CacheShape) -> str:
         """Names the format in which these ops store such a KV cache."""

@@ -1,5 +1,7 @@
 """Low-bit weights on every CPU kernel: accuracy, batch invariance and edge values."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -13,7 +15,7 @@ from octavo_kernels.ops import CODE_BITS, CODE_GROUPS, Coding, Matrix
 from tests.kernels.test_linear import multiply
 from tests.support.engines import KERNELS, NATIVE
 from tests.support.kernels import blank, filled, ints, written
-from tests.support.low_bit import KINDS, random_matrix, weights_of
+from tests.support.low_bit import KINDS, random_k_quant, random_matrix, weights_of
 
 FORMS = st.tuples(
     st.builds(Coding, st.sampled_from(CODE_BITS), st.sampled_from(CODE_GROUPS), st.none()),
@@ -64,6 +66,28 @@ def test_one_row_of_a_large_weight_has_the_bits_that_it_has_in_a_batch(name, kin
     matrix = random_matrix(outputs, 208, *KINDS[kind])
     alone = multiply(ops, x[1:], matrix, bias, gated)
     assert torch.equal(alone, multiply(ops, x, matrix, bias, gated)[1:]) and alone.std() > 0.1
+
+
+@pytest.mark.parametrize("name", NATIVE)
+@pytest.mark.parametrize(
+    "kind",
+    [
+        (Coding(4, 32), True),
+        (Coding(5, 32), True),
+        (Coding(6, 16), False),
+        (Coding(4, 32, E2M1), False),
+    ],
+)
+def test_super_blocks_hold_the_same_weights_in_less_memory(name, kind):
+    torch.manual_seed(0)
+    ops, x = octavo_kernels.create("cpu", 2, name), exact_in_int8(7, 768)
+    matrix = random_k_quant(1090, 768, *kind)
+    found = multiply(ops, x, matrix)
+    expected = x.double() @ weights_of(matrix).T
+    torch.testing.assert_close(found.double(), expected, atol=2e-5, rtol=0)
+    assert torch.equal(found[-1:], multiply(ops, x[-1:], matrix))  # by the GEMV path
+    plain = replace(matrix, super_scales=None)
+    assert len(ops.weight([matrix]).data) < 0.96 * len(ops.weight([plain]).data)
 
 
 @pytest.mark.parametrize("name", KERNELS)

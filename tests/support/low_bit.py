@@ -29,6 +29,17 @@ def random_matrix(outputs, inputs, coding, has_offsets=False, is_reordered=False
     return Matrix(codes, scales, coding, offsets if has_offsets else None, order)
 
 
+def random_k_quant(outputs, inputs, coding, has_offsets):
+    """Like `random_matrix`, with scales that are multiples of those of their super-blocks."""
+    codes, half = random_matrix(outputs, inputs, coding).values, 2 ** (coding.bits - 1)
+    supers = torch.randn(outputs, inputs // 256, 1, 2) * torch.tensor([1 / half, 1]) / 2000
+    supers = supers.half() * (torch.rand(supers.shape) > 0.1)
+    multipliers = torch.randint(-128, 128, (outputs, inputs // 256, 256 // coding.group, 2))
+    scales, minimums = (supers.float() * multipliers).flatten(1, 2).unbind(2)
+    offsets = minimums + half * scales if has_offsets else None
+    return Matrix(codes, scales, coding, offsets, None, supers[:, :, 0])
+
+
 def weights_of(matrix):
     codes, coding = matrix.values.long(), matrix.coding
     levels = torch.tensor(coding.table)[codes + 8] if coding.table else codes

@@ -80,6 +80,7 @@ class _Type(NamedTuple):
     bits: int
     group: int = 32
     table: tuple[float, ...] | None = None
+    super_scale_at: int | None = None  # in a K-quant's block. A minimum's follows it
 
 
 _TYPES = {
@@ -88,11 +89,11 @@ _TYPES = {
     "Q5_0": _Type(_q5_0, 5),
     "Q5_1": _Type(_q5_1, 5),
     "Q8_0": _Type(_q8_0, 8),
-    "Q4_K": _Type(_q4_k, 4),
-    "Q5_K": _Type(_q5_k, 5),
-    "Q6_K": _Type(_q6_k, 6, 16),
+    "Q4_K": _Type(_q4_k, 4, super_scale_at=0),
+    "Q5_K": _Type(_q5_k, 5, super_scale_at=0),
+    "Q6_K": _Type(_q6_k, 6, 16, super_scale_at=208),
     "IQ4_NL": _Type(_q4_0, 4, 32, _IQ4_LEVELS),
-    "IQ4_XS": _Type(_iq4_xs, 4, 32, _IQ4_LEVELS),
+    "IQ4_XS": _Type(_iq4_xs, 4, 32, _IQ4_LEVELS, super_scale_at=0),
 }
 
 
@@ -109,4 +110,9 @@ def decode(type_name: str, blocks: Tensor, inputs: int) -> LowBitRows:
         if minimums is not None:
             offsets = torch.empty_like(scales) if offsets is None else offsets
             offsets[part] = (minimums + middle * own_scales).flatten(1)
-    return LowBitRows(codes.view(torch.int8), scales, kind.bits, kind.group, offsets, kind.table)
+    decoded = LowBitRows(codes.view(torch.int8), scales, kind.bits, kind.group, offsets, kind.table)
+    if (at := kind.super_scale_at) is None:
+        return decoded
+    scale = _half(blocks, at)
+    minimum = scale * 0 if offsets is None else -_half(blocks, at + 2)
+    return decoded._replace(super_scales=torch.cat([scale, minimum], 2).half())

@@ -177,7 +177,8 @@ def _with_columns(rows: LowBitRows, columns: Tensor | None) -> LowBitRows:
         return rows._replace(order=columns.argsort())
     offsets = None if rows.offsets is None else rows.offsets[:, groups[:, 0]]
     scales = rows.scales[:, groups[:, 0]]
-    return rows._replace(codes=rows.codes[:, columns], scales=scales, offsets=offsets)
+    codes = rows.codes[:, columns]
+    return rows._replace(codes=codes, scales=scales, offsets=offsets, super_scales=None)
 
 
 def _mapped(info: TensorInfo) -> Tensor:

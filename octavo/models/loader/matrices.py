@@ -18,7 +18,7 @@ def from_low_bit_rows(name: str, rows: LowBitRows, dtype: torch.dtype) -> Matrix
 
     If their groups or their width fit none, they are dequantised to `dtype`.
     """
-    codes, scales, bits, group, offsets, table, order = rows
+    codes, scales, bits, group, offsets, table, order, super_scales = rows
     if not all(each.isfinite().all() for each in (scales, offsets) if each is not None):
         raise StartupError(f"a scale of the checkpoint's {name} is NaN or infinite")
     inputs = codes.shape[1]
@@ -27,7 +27,7 @@ def from_low_bit_rows(name: str, rows: LowBitRows, dtype: torch.dtype) -> Matrix
     if bits == 8:  # a format with no other width may hold narrower codes so
         lowest, highest = map(int, codes.aminmax())
         bits = max(-lowest - 1, highest, 0).bit_length() + 1
-    matrix = Matrix(codes, scales, Coding(bits, group, table), offsets, order)
+    matrix = Matrix(codes, scales, Coding(bits, group, table), offsets, order, super_scales)
     size = GROUP if group >= inputs else math.gcd(group, GROUP)
     if size < CODE_GROUPS[0] or inputs % CODE_GROUPS[0]:
         return Matrix(dequantized(matrix, dtype))
@@ -44,8 +44,11 @@ def dequantized(matrix: Matrix, dtype: torch.dtype) -> Tensor:
 
 def take_rows(matrix: Matrix, rows: Tensor) -> Matrix:
     values = matrix.values.view(torch.uint8)[rows].view(matrix.values.dtype)
-    scales, offsets = (None if s is None else s[rows] for s in (matrix.scales, matrix.offsets))
-    return replace(matrix, values=values, scales=scales, offsets=offsets)
+    scales, offsets, supers = (
+        None if each is None else each[rows]
+        for each in (matrix.scales, matrix.offsets, matrix.super_scales)
+    )
+    return replace(matrix, values=values, scales=scales, offsets=offsets, super_scales=supers)
 
 
 def take_inputs(name: str, matrix: Matrix, start: int, stop: int) -> Matrix:
@@ -85,12 +88,14 @@ def join(read: list[list[Matrix]], dtype: torch.dtype) -> list[Matrix]:
     is_uniform &= len({part.values.dtype for part in every}) == 1
     groups = max(1 if part.scales is None else part.scales[0].numel() for part in every)
     has_offsets = any(part.offsets is not None for part in every)
+    has_supers = all(part.super_scales is not None and part.coding == coding for part in every)
     del every
     fused = []
     while read:
         parts = read.pop(0)  # so that each expert's parts are freed once they are joined
         if coding:
-            fused.append(_join_low_bit([_recoded(part, coding) for part in parts], has_offsets))
+            parts = [_recoded(part, coding) for part in parts]
+            fused.append(_join_low_bit(parts, has_offsets, has_supers))
         elif is_uniform:
             columns = [p.scales.view(len(p.values), -1) for p in parts if p.scales is not None]
             scales = torch.cat([column.expand(-1, groups) for column in columns]).squeeze(1)
@@ -106,15 +111,15 @@ def _joined_values(parts: Sequence[Matrix]) -> Tensor:
     return codes.view(parts[0].values.dtype)
 
 
-def _join_low_bit(parts: Sequence[Matrix], has_offsets: bool) -> Matrix:
+def _join_low_bit(parts: Sequence[Matrix], has_offsets: bool, has_supers: bool) -> Matrix:
     scales = [part.scales for part in parts if part.scales is not None]
     offsets = None
     if has_offsets:
         pairs = zip(parts, scales, strict=True)
         offsets = torch.cat([own * 0 if p.offsets is None else p.offsets for p, own in pairs])
-    return replace(
-        parts[0], values=_joined_values(parts), scales=torch.cat(scales), offsets=offsets
-    )
+    supers = [part.super_scales for part in parts if part.super_scales is not None]
+    joined = _joined_values(parts), torch.cat(scales), parts[0].coding, offsets, parts[0].order
+    return Matrix(*joined, torch.cat(supers) if has_supers else None)
 
 
 def _same_order(parts: Sequence[Matrix]) -> bool:
@@ -137,6 +142,8 @@ def _common_coding(parts: Sequence[Matrix]) -> Coding | None:
 def _recoded(matrix: Matrix, coding: Coding) -> Matrix:
     """Returns the same weights in a coding with as many bits or more, and groups no larger."""
     values, inputs = matrix.values, matrix.values.shape[1]
+    if coding == matrix.coding:
+        return matrix
     own = matrix.coding or Coding(8, inputs)
     if own.table and not coding.table:
         values = torch.tensor(own.table, device=values.device).to(torch.int8)[values.int() + 8]

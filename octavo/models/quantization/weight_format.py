@@ -31,6 +31,7 @@ class LowBitRows(NamedTuple):
     offsets: Tensor | None = None  # like `scales`
     table: tuple[float, ...] | None = None  # what codes -8 to 7 stand for, if not themselves
     order: Tensor | None = None  # the input that each column multiplies, if not its own
+    super_scales: Tensor | None = None  # of a GGUF K-quant; see `Matrix`
 
 
 StoredRows = tuple[Tensor, Tensor | None] | LowBitRows

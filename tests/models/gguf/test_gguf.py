@@ -13,6 +13,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+import octavo_kernels
 from octavo.errors import StartupError
 from octavo.models.gguf import blocks, header
 from octavo.models.loader.matrices import dequantized, from_low_bit_rows
@@ -21,8 +22,9 @@ from octavo.models.loader.tokenizer import load_tokenizer
 from tests.models.quantization.test_formats import IDS, logits
 from tests.models.quantization.test_low_bit_formats import check
 from tests.support import mock_hub
-from tests.support.engines import load, relative_error, save_tiny
+from tests.support.engines import NATIVE, load, relative_error, save_tiny
 from tests.support.gguf_files import TYPES, quantized, write_gguf
+from tests.support.kernels import blank, ints, written
 from tests.support.live_server import fetch
 from tests.support.logits import logits_at_each_position
 from tests.support.server import serving
@@ -70,7 +72,11 @@ def test_blocks_decode_to_the_packages_weights(kind):
     matrix = from_low_bit_rows("tensor", rows, torch.float32)
     expected = torch.from_numpy(gguf.quants.dequantize(data, TYPES[kind.name]))
     torch.testing.assert_close(dequantized(matrix, torch.float32), expected, atol=1e-6, rtol=1e-5)
-    assert matrix.packed_bytes - 4 * 5 < 1.15 * data.size
+    for name in NATIVE:  # the kernels hold the file's weights exactly, in about its size
+        ops, ids = octavo_kernels.create("cpu", 1, name), ints(range(5))
+        ops.embed(out := blank(ops, 5, 512), ops.weight([matrix]), ids, ids)
+        torch.testing.assert_close(written(out), expected, atol=1e-6, rtol=1e-5)
+        assert ops.packed_bytes(matrix) - 4 * 5 < 1.03 * data.size
 
 
 def q4_k_m(name):

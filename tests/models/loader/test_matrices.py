@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from octavo.errors import StartupError
 from octavo.models.loader import matrices
 from octavo_kernels.ops import Coding, Matrix
-from tests.support.low_bit import KINDS, random_matrix
+from tests.support.low_bit import KINDS, random_k_quant, random_matrix
 
 INPUTS = 272
 INTEGER_TABLE = Coding(4, 32, tuple(float(n * abs(n)) for n in range(-8, 8)))
@@ -34,6 +34,17 @@ def test_any_parts_join_to_the_same_weights_and_stay_packed_if_a_coding_holds_al
     torch.testing.assert_close(weights(joined), torch.cat(list(map(weights, parts))))
     if not {"float", "FP4", "4 bits, offsets, reordered"} & set(kinds):
         assert joined.values.dtype == torch.int8
+
+
+def test_super_scales_outlast_a_join_only_where_every_part_of_every_expert_keeps_its_own():
+    q4_k, q6_k = (
+        random_k_quant(5, 512, *kind) for kind in [(Coding(4, 32), True), (Coding(6, 16), False)]
+    )
+    q4_1, last_rows = random_matrix(5, 512, Coding(4, 32), True), torch.tensor([4, 3])
+    (joined,) = matrices.join([[q4_k, matrices.take_rows(q4_k, last_rows)]], torch.float32)
+    assert torch.equal(joined.super_scales, q4_k.super_scales[[0, 1, 2, 3, 4, 4, 3]])
+    for experts in [[q4_k, q6_k]], [[q4_k], [q6_k]], [[q4_k], [q4_1]]:
+        assert all(each.super_scales is None for each in matrices.join(experts, torch.float32))
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if "reordered" not in kind])
