@@ -14,9 +14,11 @@
 // order.
 //
 // A unit holds 16 inputs in `bits` vectors. Unpacked it is 8 vectors: number 2 × step + half has,
-// in each lane, four one-byte codes of one output. With 8 bits these are stored as they are.
-// Otherwise stored vector `step` has the low four bits of both halves, and the vectors after the
-// fourth have the rest.
+// in each lane, four one-byte codes of one output. Each width is stored so that it unpacks quickly:
+//   4 bits  stored vector `step` has both halves, in the low and high four bits of its bytes
+//   5 bits  the same, and then a vector that has the top bit of all eight
+//   6 bits  of each four vectors, three are stored, and their top two bits hold the fourth
+//   8 bits  as they are
 #pragma once
 
 #include "weights.h"
@@ -32,24 +34,25 @@ template <int Bits, bool Table>
 struct Codes {
   static constexpr int kSize = Bits * kVectorBytes;            // of a unit
   static constexpr int kZero = Table ? 128 : 1 << (Bits - 1);  // the byte that stands for 0
-  static constexpr int kExtra = Bits - 4;
   static constexpr bool kTable = Table;
 
   // Gives each code of a unit as an unsigned byte: its level plus kZero.
   static OCTAVO_INLINE void unpack(const uint8_t* unit, Uints table, Uints* bytes) {
+    auto stored = [unit](int i) { return load<Uints>(unit + i * kVectorBytes); };
     OCTAVO_UNROLL
     for (int i = 0; i < 8; ++i) {
       if constexpr (Bits == 8) {
-        bytes[i] = load<Uints>(unit + i * kVectorBytes);
+        bytes[i] = stored(i);
+      } else if constexpr (Bits == 6) {
+        auto top = [&](int k) {
+          return stored(i / 4 * 3 + k) >> (6 - 2 * k) & 0x03030303 << 2 * k;
+        };
+        bytes[i] = i % 4 < 3 ? stored(i - i / 4) & 0x3f3f3f3f : top(0) | top(1) | top(2);
       } else {
-        bytes[i] = load<Uints>(unit + i / 2 * kVectorBytes) >> i % 2 * 4 & 0x0f0f0f0f;
+        bytes[i] = stored(i / 2) >> i % 2 * 4 & 0x0f0f0f0f;
         if constexpr (Table) bytes[i] = look_up_bytes(table, bytes[i]);
-        if constexpr (kExtra > 0) {
-          const Uints high = load<Uints>(unit + (4 + i * kExtra / 8) * kVectorBytes);
-          const int at = i * kExtra % 8;
-          constexpr uint32_t mask = 0x10101010u * ((1 << kExtra) - 1);
-          bytes[i] |= (at < 4 ? high << (4 - at) : high >> (at - 4)) & mask;
-        }
+        if constexpr (Bits == 5)
+          bytes[i] |= (i < 4 ? stored(4) << (4 - i) : stored(4) >> (i - 4)) & 0x10101010;
       }
     }
   }
@@ -60,10 +63,12 @@ struct Codes {
     for (int i = 0; i < 8; ++i) {
       if constexpr (Bits == 8) {
         stored[i] = codes[i];
+      } else if constexpr (Bits == 6) {
+        const Uints top = codes[i | 3] >> i % 4 * 2 & 0x03030303;
+        if (i % 4 < 3) stored[i - i / 4] = codes[i] | top << 6;
       } else {
         stored[i / 2] |= (codes[i] & 0x0f0f0f0f) << i % 2 * 4;
-        if constexpr (kExtra > 0)
-          stored[4 + i * kExtra / 8] |= (codes[i] >> 4 & 0x0f0f0f0f) << i * kExtra % 8;
+        if constexpr (Bits == 5) stored[4] |= (codes[i] >> 4 & 0x01010101) << i;
       }
     }
     memcpy(unit, stored, kSize);
