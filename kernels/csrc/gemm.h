@@ -45,7 +45,7 @@ inline float* staged_scales(const Linear& a, int group) {
 }
 
 // Quantises one group of one row's inputs to int16, and returns its scale.
-OCTAVO_INLINE float quantize_group(void* out, const float* x, int count) {
+OCTAVO_INLINE float stage_group(void* out, const float* x, int count) {
   return to_int16(out, x, count, __builtin_sqrtf(sum_of_squares(x, count)), kInputNorm);
 }
 
@@ -56,7 +56,7 @@ inline void stage_row(const Linear& a, int row) {
     const int count = min(kGroup, a.in.stride - group * kGroup);
     uint32_t* const out = staged_at(a, group, row);
     if (a.weight.scales)
-      staged_scales(a, group)[row] = quantize_group(out, x, count);
+      staged_scales(a, group)[row] = stage_group(out, x, count);
     else
       memcpy(out, x, count * sizeof(float));
   }

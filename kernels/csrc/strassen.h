@@ -62,7 +62,7 @@ inline void stage_row_pair(const Linear& a, int row) {
     int16_t values[2][kGroup];
     for (int odd = 0; odd < 2; ++odd) {
       const float* const x = row_of(a.in, min(row + odd, *a.in.count - 1)) + group * kGroup;
-      const float scale = pair_scales(a, group)[row + odd] = quantize_group(values[odd], x, count);
+      const float scale = pair_scales(a, group)[row + odd] = stage_group(values[odd], x, count);
       // A row with NaN or infinity gives NaN by its scale alone. Its values could overflow a
       // factor, and so spoil its partner's result.
       if (!__builtin_isfinite(scale)) memset(values[odd], 0, sizeof values[odd]);
