@@ -391,10 +391,11 @@ class TileAttention {
 };
 
 template <class Lanes>
-void attend(const Attention& a, Task& task) {
+void run_attention_task(const Attention& a, Task& task) {
   const AttentionPlan plan(a);
   const AttentionTask work = plan.find(task.index);
   TileAttention<Lanes> attention(a, work.tile, task.scratch);
+  // The shared tile goes first, then each sequence's own. Each prefetches the one after it.
   Tile tile = work.tile;
   for (int index = 0; work.sequences > 1 && index < work.sequences; ++index) {
     const Tile next_tile = plan.unshared_tile(work, index);
@@ -432,8 +433,8 @@ inline void merge_spans(const Attention& a, Task& task) {
 constexpr Kernel<Attention> kAttention = {
     [](const Attention& a) { return AttentionPlan(a).tasks(); },
     [](const Attention& a, Task& task) {
-      a.cache.format == CacheFormat::float32 ? attend<FloatLanes>(a, task)
-                                             : attend<PairLanes>(a, task);
+      a.cache.format == CacheFormat::float32 ? run_attention_task<FloatLanes>(a, task)
+                                             : run_attention_task<PairLanes>(a, task);
     },
     TileAttention<FloatLanes>::scratch_bytes,
     true,

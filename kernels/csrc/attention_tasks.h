@@ -16,7 +16,8 @@ namespace octavo {
 namespace {
 
 constexpr int kMaxQueries = 96;  // in one task, unless one token has more
-constexpr int kMinSplitSpans = 3, kTasksPerThread = 4, kJoinedTasksPerThread = 6;
+constexpr int kMinSplitSpans = 3, kTasksPerThread = 4;
+constexpr int kJoinedTasksPerThread = 6;  // with fewer, the threads would end too far apart
 
 inline int value_dim(const Cache& cache) { return cache.latent ? cache.latent : cache.head_dim; }
 
@@ -135,7 +136,7 @@ class AttentionPlan {
   // Lets a task take several sequences, as far as enough tasks remain for the threads.
   void join_shared_prefixes() {
     const int sequences = *a_.batch.sequences, tasks_before = per_head_;
-    max_joined_ = sequences * a_.cache.heads / (a_.threads * kJoinedTasksPerThread);
+    max_joined_ = max(1, sequences * a_.cache.heads / (a_.threads * kJoinedTasksPerThread));
     for (int sequence = 0, count; sequence < sequences; sequence += count)
       count = sequences_in_task(sequence), per_head_ -= count - 1;
     if (per_head_ == tasks_before) max_joined_ = 1;  // which saves `find` from comparing blocks

@@ -5,8 +5,9 @@
 // shares the scale and the offset, which are float16. The level of a code is the code less
 // 2^(bits - 1), or else its entry in a table of bytes, less 128.
 //
-// A GGUF K-quant is quantised twice: only a super-block of 256 inputs has a float16 scale and
-// minimum, and each of its groups has an int8 multiplier for both.
+// A GGUF K-quant's scales are quantised too. A super-block of 256 inputs has a float16 scale, and a
+// group's scale is that times an int8 multiplier. Q4_K and Q5_K store each group's minimum, the
+// weight of its lowest code, in the same way: its offset is minimum + 2^(bits - 1) × scale.
 //
 // Layout: outputs are cut into tiles as in weights.h. A tile is a run of sections, and a section is
 // a group or a super-block: a header and then units. The header has kTile scales, then kTile
@@ -81,8 +82,11 @@ template <class C, int Units, bool Offsets, bool SuperBlocks = false>
 struct Kind : C {
   static constexpr int kUnits = Units, kBlock = Units * kUnit, kBlockSize = Units * C::kSize;
   static constexpr bool kOffsets = Offsets, kSuperBlocks = SuperBlocks;
-  static constexpr int kHalves = kScaleBytes * (1 + Offsets), kMultipliers = kHalves / 2;  // bytes
-  static constexpr int kHeader = kHalves + (SuperBlocks ? kSuperBlock / kBlock * kMultipliers : 0);
+  // The header's parts, in bytes: its float16s, and each group's multipliers.
+  static constexpr int kFloatBytes = kScaleBytes * (1 + Offsets),
+                       kMultiplierBytes = kFloatBytes / 2;
+  static constexpr int kHeader =
+      kFloatBytes + (SuperBlocks ? kSuperBlock / kBlock * kMultiplierBytes : 0);
 
   static int blocks_per_section(const LowBit& form) {
     return (SuperBlocks ? kSuperBlock : form.group) / kBlock;
@@ -101,19 +105,19 @@ struct Kind : C {
   static OCTAVO_INLINE Floats scales(const uint8_t* header, int block, int half) {
     const Floats scale = widen_float16(header + half * kScaleBytes / 2);
     if constexpr (!SuperBlocks) return scale;
-    return scale * widen_int8(header + kHalves + block * kMultipliers + half * kLanes);
+    return scale * widen_int8(header + kFloatBytes + block * kMultiplierBytes + half * kLanes);
   }
   static OCTAVO_INLINE Floats offsets(const uint8_t* header, int block, int half) {
     if constexpr (!Offsets) return Floats{};
     const Floats offset = widen_float16(header + kScaleBytes + half * kScaleBytes / 2);
     if constexpr (!SuperBlocks) return offset;
-    const Floats minimum =
-        offset * widen_int8(header + kHalves + block * kMultipliers + kTile + half * kLanes);
+    const Floats minimum = offset * widen_int8(header + kFloatBytes + block * kMultiplierBytes +
+                                               kTile + half * kLanes);
     return fma(scales(header, block, half), splat(C::kZero), minimum);
   }
 };
 
-// Calls body(Kind<…>()) with the matrix's kind.
+// Calls body(Kind<…>()) with the matrix's kind. cpu.py allows super-blocks only for these four.
 template <class Body>
 OCTAVO_INLINE void with_kind(const LowBit& form, Body body) {
   if (form.has_super_blocks) {
@@ -169,7 +173,7 @@ void pack_low_bit_tile(const Pack& a, int index) {
       if (K::kOffsets) store(out + kScaleBytes + 2 * place, a.group_offsets[at]);
       for (int block = 0; K::kSuperBlocks && block < blocks; ++block)
         for (int part = 0; part <= K::kOffsets; ++part)
-          out[K::kHalves + block * K::kMultipliers + part * kTile + place] =
+          out[K::kFloatBytes + block * K::kMultiplierBytes + part * kTile + place] =
               a.multipliers[2 * (at * blocks + block) + part];
     }
     out += K::kHeader;

@@ -1,7 +1,8 @@
 // The GEMM for low-bit weights. It has the arguments and the epilogue of gemm.h.
 //
 // Layout: low_bit.h describes the weight. kLowBitInput first quantises the input to int8, with a
-// scale for each row and block, and stores it as [block][row].
+// scale for each row and block, and stores it as [block][row]. A block is 32 inputs, or 16 if the
+// weight's groups are that small.
 //
 // Order of summation: a block's products are summed exactly, in int32, and the blocks are added
 // left to right in float32. No sum is split across threads or depends on the row count, so the GEMM

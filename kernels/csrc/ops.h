@@ -109,7 +109,7 @@ struct Pack {
   int expert;
   const uint8_t* source;  // row-major
   const float *scales, *bias;
-  const uint16_t *group_scales, *group_offsets;  // of a low-bit matrix, in float16
+  const uint16_t *group_scales, *group_offsets;  // float16, of each group or super-block
   const int8_t* multipliers;  // [output][group][scale, minimum], if it has super-blocks
 };
 

@@ -21,7 +21,7 @@
 namespace octavo {
 namespace {
 
-constexpr float kFloorStep = 4;
+constexpr float kFloorStep = 4;  // what drop_tail divides its floor by in each step
 
 // The tokens that may still be sampled: their weights, zero-padded to whole vectors, and their ids.
 struct Candidates {
@@ -138,7 +138,7 @@ inline int sample_row(const Sample& a, int row, float* scratch) {
   const float max_logit = max_lanes(maxima);
   if (any(is_nan) || max_logit - max_logit != 0) return -1;
 
-  if (a.temperature[row] == 0) {
+  if (!(a.temperature[row] > 1e-30f)) {
     int id = 0;
     while (!any(logits_at(id) == max_logit)) id += kLanes;
     while (logits[id] != max_logit) ++id;

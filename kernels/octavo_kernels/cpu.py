@@ -50,6 +50,7 @@ _DENSE = _native.Routing(0, 0, 0, 0, 0, 0)  # the routing of a layer that has no
 _NO_COLUMNS, _NO_BATCH = _native.Columns(*[0] * 6), _native.Batch(*[0] * 9)
 _NOT_LOW_BIT = _native.LowBit(0, 0, False, False, 0, 0)
 # Bits, group, offsets and table of Q4_K, Q5_K, Q6_K and IQ4_XS, which may have super-blocks.
+# low_bit.h's `with_kind` has a kernel for each.
 _K_QUANTS = (4, 32, True, False), (5, 32, True, False), (6, 16, False, False), (4, 32, False, True)
 _ARENA_BYTES = 256 << 20
 _ALIGNMENT = 64  # a cache line
@@ -409,9 +410,10 @@ class CpuOps(Ops[Weight, Cache]):
         _require(not levels or (len(levels), bits, first.offsets) == (16, 4, None), "a plain table")
         rows = len(matrices) * round_up(outputs, 2 * self._executor.lanes)
         padded, has_offsets = round_up(inputs, _native.PADDING), first.offsets is not None
-        if has_super_blocks := first.super_scales is not None:
+        has_super_blocks = first.super_scales is not None
+        if (supers := first.super_scales) is not None:
             _require((bits, group, has_offsets, bool(levels)) in _K_QUANTS, "a K-quant's coding")
-            _require(not inputs % SUPER_BLOCK, "whole super-blocks")
+            _require(supers.shape == (outputs, inputs / SUPER_BLOCK, 2), "whole super-blocks")
         table, level_size = _byte_table(levels) if levels else (None, 1.0)
         low_bit = LowBit(
             coding, has_offsets, has_super_blocks, table, input_orders(matrices, padded)
@@ -498,7 +500,7 @@ def _low_bit_scales(matrix: Matrix) -> tuple[Tensor, Tensor, Tensor | None, Tens
     """Returns each output's scale, the float16 scales and offsets, and any int8 multipliers."""
     if matrix.super_scales is None:
         return *HalfScales.of(matrix), None
-    scales, minimums = matrix.super_scales.permute(2, 0, 1).contiguous()
+    scales, minimums = matrix.super_scales.half().permute(2, 0, 1).contiguous()
     return torch.ones(len(scales)), scales, minimums, scale_multipliers(matrix)
 
 

@@ -175,8 +175,9 @@ class Matrix:
     coding: Coding | None = None
     offsets: Tensor | None = None  # of a low-bit weight with no table, shaped like its scales
     order: Tensor | None = None  # of a low-bit weight: the input that each column multiplies
-    # Of a K-quant: float16 [outputs, super-blocks, 2]. Each group's scale is an int8 multiple of
-    # the first, and its lowest code's weight of the second. It only lets kernels store less.
+    # Of a K-quant: each super-block's scale and minimum, as float16 [outputs, super-blocks, 2]. A
+    # group's scale is an int8 multiple of the first. Its minimum (the weight of its lowest code) is
+    # one of the second. With them, the CPU's kernels hold `scales` and `offsets` exactly, in bytes.
     super_scales: Tensor | None = None
 
 

@@ -119,10 +119,17 @@ def test_a_long_context_that_is_split_over_threads_gives_the_same_bits(name, dty
     ),
     window=st.sampled_from([0, 0, 0, 300]),
     dtype=st.sampled_from([torch.bfloat16, torch.float32, FP8]),
+    latent=st.sampled_from([0, 0, 16]),
 )
-def test_sequences_that_share_blocks_give_the_same_bits_as_alone(name, sequences, window, dtype):
+def test_sequences_that_share_blocks_give_the_same_bits_as_alone(
+    name, sequences, window, dtype, latent
+):
     torch.manual_seed(0)
-    ops, shape = octavo_kernels.create("cpu", 1, name), CacheShape(1, 2, 24, 16, dtype)
+    ops, shape = (
+        octavo_kernels.create("cpu", 1, name),
+        CacheShape(1, 2, 24, 16, dtype, latent=latent),
+    )
+    width = 8 * latent or 6 * 24  # a latent cache has no values, so two more heads are queries
     (cache,) = ops.cache(shape, 64 * (1 + len(sequences)))
     cache.data.view(torch.uint8).fill_(0xFF)
     prefix = 2 * torch.randn(640, 10 * 24)
@@ -136,7 +143,7 @@ def test_sequences_that_share_blocks_give_the_same_bits_as_alone(name, sequences
         places = torch.cat(each).int(), torch.cat(slots).int()
         table_starts, count = 64 * torch.arange(len(parts)).int(), int(row_starts[-1])
         batch = Batch(ints(len(parts)), row_starts, *places, table_starts, torch.cat(tables), 1024)
-        rows, out = ops.rows(count, 10 * 24, ints(count)), ops.rows(count, 6 * 24, ints(count))
+        rows, out = ops.rows(count, 10 * 24, ints(count)), ops.rows(count, width, ints(count))
         rows.live.copy_(torch.cat(qkv))
         ops.rotary(rows, None, None, 1e-6, cache, batch)
         ops.attention(out, rows, cache, batch, window)

@@ -72,6 +72,12 @@ def test_broken_logits_are_reported_and_masked_ones_never_sampled(name, temperat
     assert draw(name, torch.tensor([-torch.inf, -5, -torch.inf]), 50, temperature).eq(1).all()
 
 
+@pytest.mark.parametrize("name", NATIVE)
+@pytest.mark.parametrize("temperature", [-0.01, 1e-44, torch.nan])
+def test_a_temperature_that_cannot_divide_is_greedy(name, temperature):
+    assert draw(name, torch.tensor([0.0, 9, 1]), 4, temperature, top_p=0.9).eq(1).all()
+
+
 def test_keys_made_for_a_whole_batch_equal_those_made_one_by_one():
     seeds, positions = [0, 1, 2**63, 2**64 - 1, 12345], [0, 2**31, 7, 131071, 1]
     keys = sample_key(np.array(seeds, np.uint64), np.array(positions, np.uint64))

@@ -80,7 +80,7 @@ class _Type(NamedTuple):
     bits: int
     group: int = 32
     table: tuple[float, ...] | None = None
-    super_scale_at: int | None = None  # in a K-quant's block. A minimum's follows it
+    super_scale_at: int | None = None  # the byte of a K-quant's block where its float16 scale is
 
 
 _TYPES = {
@@ -114,5 +114,6 @@ def decode(type_name: str, blocks: Tensor, inputs: int) -> LowBitRows:
     if (at := kind.super_scale_at) is None:
         return decoded
     scale = _half(blocks, at)
+    # Q4_K and Q5_K have a minimum next, which they subtract.
     minimum = scale * 0 if offsets is None else -_half(blocks, at + 2)
     return decoded._replace(super_scales=torch.cat([scale, minimum], 2).half())

@@ -252,7 +252,7 @@ class Checkpoint:
     def _read_shard(self, name: str, outputs: Span, inputs: Span, role: _Role) -> Matrix:
         """Reads some outputs and some inputs of a layer's weight.
 
-        A row is quantised before it is cut, so the weights are the same at any number of ranks.
+        A row is quantised before it is cut, so its codes are the same at any number of ranks.
         """
         matrix = self._read_rows(name, outputs, inputs.total, role)
         if not inputs.partial:

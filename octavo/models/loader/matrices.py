@@ -10,7 +10,7 @@ from torch import Tensor
 from octavo.errors import StartupError
 from octavo.models.quantization.weight_format import LowBitRows
 from octavo_kernels import low_bit, quantization
-from octavo_kernels.ops import CODE_BITS, CODE_GROUPS, GROUP, Coding, Matrix, ceil_div
+from octavo_kernels.ops import CODE_BITS, CODE_GROUPS, GROUP, SUPER_BLOCK, Coding, Matrix, ceil_div
 
 
 def from_low_bit_rows(name: str, rows: LowBitRows, dtype: torch.dtype) -> Matrix:
@@ -73,7 +73,11 @@ def take_inputs(name: str, matrix: Matrix, start: int, stop: int) -> Matrix:
         each[:, kept].contiguous() if each is not None and each.ndim == 2 else each
         for each in (matrix.scales, matrix.offsets)
     )
-    return Matrix(matrix.values[:, start:stop].contiguous(), scales, matrix.coding, offsets)
+    supers = None
+    if matrix.super_scales is not None and not any(cut % SUPER_BLOCK for cut in cuts):
+        supers = matrix.super_scales[:, start // SUPER_BLOCK : stop // SUPER_BLOCK]
+    values = matrix.values[:, start:stop].contiguous()
+    return Matrix(values, scales, matrix.coding, offsets, super_scales=supers)
 
 
 def join(read: list[list[Matrix]], dtype: torch.dtype) -> list[Matrix]:

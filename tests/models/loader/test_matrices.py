@@ -55,6 +55,13 @@ def test_a_ranks_inputs_keep_their_weights(kind, start, stop):
     assert part.coding and torch.equal(weights(part), weights(matrix)[:, start:stop])
 
 
+def test_a_rank_keeps_the_super_scales_of_whole_super_blocks():
+    matrix = random_k_quant(5, 768, Coding(4, 32), True)
+    part = matrices.take_inputs("layer", matrix, 256, 768)
+    assert torch.equal(part.super_scales, matrix.super_scales[:, 1:])
+    assert matrices.take_inputs("layer", matrix, 384, 768).super_scales is None
+
+
 @pytest.mark.parametrize(("kind", "stop"), [("4 bits", 136), ("4 bits, offsets, reordered", 128)])
 def test_a_cut_that_no_coding_allows_names_the_setting(kind, stop):
     with pytest.raises(StartupError, match="tensor_parallel_size"):
