@@ -94,13 +94,21 @@ OCTAVO_INLINE void dot_quads(Ints (&sums)[M][2], const int8_t* x, int stride, co
     }
   }
 #elif defined(OCTAVO_DOTPROD)
+  // One load brings four steps' quads, and each sdot picks its own by lane.
+  static_assert(Steps % 4 == 0);
   OCTAVO_UNROLL
-  for (int step = 0; step < Steps; ++step) {
+  for (int step = 0; step < Steps; step += 4) {
     OCTAVO_UNROLL
     for (int i = 0; i < 2 * M; ++i) {
-      const Uints bytes = w[2 * step + i % 2] ^ (Max > 127 ? 0x80808080 : 0);
+      auto weights = [&](int lane) {
+        return (int8x16_t)(w[2 * (step + lane) + i % 2] ^ (Max > 127 ? 0x80808080 : 0));
+      };
+      const int8x16_t quads = vld1q_s8(x + i / 2 * stride + 4 * step);
       Ints& sum = sums[i / 2][i % 2];
-      sum = vdotq_s32(sum, (int8x16_t)bytes, (int8x16_t)quad(step, i / 2));
+      sum = vdotq_laneq_s32(sum, weights(0), quads, 0);
+      sum = vdotq_laneq_s32(sum, weights(1), quads, 1);
+      sum = vdotq_laneq_s32(sum, weights(2), quads, 2);
+      sum = vdotq_laneq_s32(sum, weights(3), quads, 3);
     }
   }
 #elif defined(OCTAVO_AVX2)
