@@ -10,7 +10,7 @@
 #pragma once
 
 #include "byte_dot.h"
-#include "linear.h"
+#include "gemv.h"
 #include "low_bit.h"
 
 namespace octavo {
@@ -157,11 +157,12 @@ void multiply_low_bit_streams(const Linear& a, Task& task) {
 }
 
 inline int low_bit_blocks(const Linear& a) {
-  return a.routing.experts ? blocks_of(a) : ceil_div(*a.in.count, kLowBitRows);
+  if (a.routing.experts) return max_blocks(a.routing, rows_of(a));
+  return ceil_div(*a.in.count, kLowBitRows);
 }
 
 inline Block low_bit_block(const Linear& a, int index) {
-  if (a.routing.experts) return block_of(a, index);
+  if (a.routing.experts) return find_block(a.routing, rows_of(a), index);
   const int size = ceil_div(*a.in.count, low_bit_blocks(a));
   return {0, index * size, min(size, *a.in.count - index * size)};
 }
