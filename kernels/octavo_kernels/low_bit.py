@@ -41,7 +41,8 @@ def scale_multipliers(matrix: Matrix) -> Tensor:
     assert matrix.coding and matrix.scales is not None and matrix.super_scales is not None
     scales, middle = matrix.scales, 2 ** (matrix.coding.bits - 1)
     minimums = scales * 0 if matrix.offsets is None else matrix.offsets - middle * scales
-    both = torch.stack([scales, minimums], 2).unflatten(1, (matrix.super_scales.shape[1], -1))
+    super_blocks = matrix.super_scales.shape[1]
+    both: Tensor = torch.stack([scales, minimums], 2).unflatten(1, (super_blocks, -1))
     both /= matrix.super_scales[:, :, None]
     return both.nan_to_num_(0, 0, 0).round_().clamp_(-128, 127).to(torch.int8).flatten(1, 2)
 
