@@ -136,18 +136,19 @@ __attribute__((noinline)) void multiply_factors(StrassenScratch& scratch, const 
 
 // Turns a block's products into its sums for the group, and adds those to its totals.
 template <bool Grouped>
-__attribute__((noinline)) void add_products(const PairWork work, int pairs) {
-  for (int pair = 0; pair < pairs; ++pair) {
-    const int row = work.row + 2 * pair;
-    const Floats scales[2] = {splat(work.row_scales[row]), splat(work.row_scales[row + 1])};
+__attribute__((noinline)) void add_products(const PairWork& work, int pairs) {
+  // Copied out, or they would be read again after each store.
+  StrassenScratch& scratch = work.scratch;
+  const float* const row_scales = work.row_scales;
+  for (int pair = 0, row = work.row; pair < pairs; ++pair, row += 2) {
+    const Floats scales[2] = {splat(row_scales[row]), splat(row_scales[row + 1])};
     OCTAVO_UNROLL
     for (int v = 0; v < 2; ++v) {
       Uints m[kProducts];
       OCTAVO_UNROLL
-      for (int i = 0; i < kProducts; ++i) m[i] = work.scratch.products[i][pair][v];
+      for (int i = 0; i < kProducts; ++i) m[i] = scratch.products[i][pair][v];
       auto add = [&](int odd, int tile, Uints sum) __attribute__((always_inline)) {
-        Floats value = to_floats((Ints)sum),
-               &total = work.scratch.totals[tile][2 * (row + odd) + v];
+        Floats value = to_floats((Ints)sum), &total = scratch.totals[tile][2 * (row + odd) + v];
         if constexpr (Grouped) value *= load(work.weight_scales[tile] + v * kLanes);
         total = fma(value, scales[odd], total);
       };
@@ -167,6 +168,7 @@ void multiply_tile_pair(const Linear& a, int first_tile, int first_row, int rows
   const Weight& weight = a.weight;
   const int tiles[2] = {first_tile, min(first_tile + 1, tiles_of(weight) - 1)};
   const int pairs = ceil_div(rows, 2), steps = steps_of<F>(weight), groups = groups_of(a);
+  const int fetch_bytes = ceil_div(group_bytes, ceil_div(pairs, kRows));  // beside each block
   StrassenScratch& scratch = *(StrassenScratch*)task.scratch;
   for (Floats* totals : scratch.totals) memset(totals, 0, 4 * pairs * sizeof(Floats));
   for (int group = 0; group < groups; ++group) {
@@ -182,7 +184,7 @@ void multiply_tile_pair(const Linear& a, int first_tile, int first_row, int rows
     make_right_factors<F>(scratch, weights, work.half_steps);
     for (int pair = 0, block, fetched = 0; pair < pairs; pair += block) {
       block = next_block(pairs - pair);
-      for (; fetched < group_bytes * (pair + block) / pairs; fetched += 64)
+      for (const int end = min(group_bytes, fetched + fetch_bytes); fetched < end; fetched += 64)
         for (const uint8_t* next : next_weights) __builtin_prefetch(next + fetched, 0, 2);
       if (group + 1 == groups)
         for (int tile : tiles)
