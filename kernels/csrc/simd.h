@@ -156,9 +156,10 @@ OCTAVO_INLINE Floats max(Floats a, Floats b) {
 OCTAVO_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 OCTAVO_INLINE void add_pairs(Ints& s, Ints& t, Ints x, Ints a, Ints b) {
   Ints product;
-  asm("vpmaddwd %4, %2, %3; vpmaddwd %5, %2, %2; vpaddd %3, %0, %0; vpaddd %2, %1, %1"
-      : "+x"(s), "+x"(t), "+&x"(x), "=&x"(product)
-      : "x"(a), "x"(b));
+  // Unless it is volatile, Clang moves later loads above it and then has to spill them.
+  asm volatile("vpmaddwd %4, %2, %3; vpmaddwd %5, %2, %2; vpaddd %3, %0, %0; vpaddd %2, %1, %1"
+               : "+x"(s), "+x"(t), "+&x"(x), "=&x"(product)
+               : "x"(a), "x"(b));
 }
 OCTAVO_INLINE bool any(Ints mask) { return _mm256_movemask_ps((__m256)mask); }
 OCTAVO_INLINE Ints round_to_ints(Floats x) { return (Ints)_mm256_cvtps_epi32(x); }
