@@ -94,8 +94,15 @@ OCTAVO_INLINE Ints lane_index() {
   return load<Ints>(index);
 }
 
+// On x86, gcc 12 would convert the two halves of a vector apart and then join them.
 OCTAVO_INLINE Floats widen_bfloat16(const void* from) {
+#if defined(OCTAVO_AVX512)
+  return (Floats)((Uints)_mm512_cvtepu16_epi32(load<__m256i>(from)) << 16);
+#elif defined(OCTAVO_AVX2)
+  return (Floats)((Uints)_mm256_cvtepu16_epi32(load<__m128i>(from)) << 16);
+#else
   return (Floats)(__builtin_convertvector(load<Halves>(from), Uints) << 16);
+#endif
 }
 
 // Each instruction set defines:
