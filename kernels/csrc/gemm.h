@@ -184,12 +184,6 @@ inline void write_tile(const Linear& a, int tile, int first_row, int rows, const
   }
 }
 
-// The size of the first block of rows. If there are several blocks, each has at least kRows / 2.
-OCTAVO_INLINE int first_block(int rows) {
-  if (kWideningRows == kRows || rows < kRows) return next_block(rows);
-  return min(kWideningRows, rows - kRows / 2);
-}
-
 // Computes one tile of outputs for a range of rows.
 template <Format F>
 void multiply_tile(const Linear& a, int tile, int first_row, int rows, Task& task) {
@@ -200,11 +194,13 @@ void multiply_tile(const Linear& a, int tile, int first_row, int rows, Task& tas
   if constexpr (S::kBytes)
     for (int at = 0, end = scale_groups(a.weight) * kTile; at < end; at += kLanes)
       __builtin_prefetch(scales_of(a.weight, tile) + at);
-  // Every group has the same blocks of rows and the same strides, so they are worked out once.
+  // Every group has the same blocks of rows and the same strides, so they are worked out once. The
+  // first block is a small one, since it needs registers to widen the weights too. If there are
+  // several blocks, each has at least kRows / 2 rows.
   uint8_t blocks[kMaxRows];
   int passes = 0;
   for (int left = rows; left; left -= blocks[passes++])
-    blocks[passes] = passes ? next_block(left) : first_block(left);
+    blocks[passes] = passes ? next_block(left) : rows / ceil_div(rows, kRows);
   const size_t all_rows = rows_of(a);
   GroupWork start = {
       tile_of<F>(a.weight, tile),

@@ -27,16 +27,15 @@
 namespace octavo {
 namespace {
 
-// kRows is how many rows of two sums the registers hold beside their operands, and kWideningRows
-// how many beside the tables that widen FP8 as well.
+// kRows is how many rows of two sums the registers hold beside their operands.
 #if defined(OCTAVO_AVX512)
-constexpr int kLanes = 16, kRows = 12, kWideningRows = 12;
+constexpr int kLanes = 16, kRows = 12;
 #elif defined(OCTAVO_AVX2)
-constexpr int kLanes = 8, kRows = 6, kWideningRows = 4;
+constexpr int kLanes = 8, kRows = 6;
 #elif defined(OCTAVO_NEON)
-constexpr int kLanes = 4, kRows = 8, kWideningRows = 8;
+constexpr int kLanes = 4, kRows = 8;
 #else
-constexpr int kLanes = 4, kRows = 4, kWideningRows = 4;
+constexpr int kLanes = 4, kRows = 4;
 #endif
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));

@@ -79,6 +79,18 @@ def test_a_single_row_through_a_wide_matrix_has_the_bits_that_it_has_in_a_batch(
 
 
 @pytest.mark.parametrize("name", NATIVE)
+@pytest.mark.parametrize("dtype", [FP8, torch.bfloat16], ids=str)
+def test_every_number_of_rows_has_the_bits_of_single_rows(name, dtype):
+    """Each number is cut into register blocks in its own way, and no block may be left out."""
+    torch.manual_seed(0)
+    ops = octavo_kernels.create("cpu", 2, name)
+    x, matrix = torch.randn(64, 160), matrix_of(ops, torch.randn(40, 160), dtype)
+    alone = torch.cat([multiply(ops, row, matrix) for row in x.split(1)])
+    for rows in range(2, len(x) + 1):
+        assert torch.equal(multiply(ops, x[:rows], matrix), alone[:rows]), rows
+
+
+@pytest.mark.parametrize("name", NATIVE)
 @pytest.mark.parametrize("dtype", [FP8, torch.int8, BLOCKS], ids=str)
 @given(
     rows=st.integers(36, 75) | st.sampled_from([192, 193, 385]),
