@@ -195,8 +195,8 @@ void multiply_tile(const Linear& a, int tile, int first_row, int rows, Task& tas
     for (int at = 0, end = scale_groups(a.weight) * kTile; at < end; at += kLanes)
       __builtin_prefetch(scales_of(a.weight, tile) + at);
   // Every group has the same blocks of rows and the same strides, so they are worked out once. The
-  // first block is a small one, since it needs registers to widen the weights too. If there are
-  // several blocks, each has at least kRows / 2 rows.
+  // first block's size is rounded down, since it needs registers to widen the weights too. If there
+  // are several blocks, each has at least kRows / 2 rows.
   uint8_t blocks[kMaxRows];
   int passes = 0;
   for (int left = rows; left; left -= blocks[passes++])
