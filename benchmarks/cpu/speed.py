@@ -71,11 +71,13 @@ def entries(arguments: argparse.Namespace) -> list[Entry]:
         found = [Entry("server", arguments.url, partial(servers.measure_url, arguments.url, model))]
     else:
         served = gguf if arguments.serve_gguf else model
-        command = [*servers.OCTAVO, served, "--quantization", arguments.quantization]
-        command.append("--disable-speculation")
-        found = [Entry("octavo", "", partial(servers.measure_command, command, model))]
+        found = []
+        for kind in arguments.quantization:
+            command = [*servers.OCTAVO, served, "--quantization", kind, "--disable-speculation"]
+            name = "octavo" if arguments.serve_gguf else f"octavo, {kind}"
+            found.append(Entry(name, "", partial(servers.measure_command, command, model)))
         if not arguments.no_engine:
-            measure = library(libraries.measure_engine, served, arguments.quantization)
+            measure = library(libraries.measure_engine, served, arguments.quantization[0])
             found.append(Entry(ENGINE, "", measure))
     if "openvino" in arguments.peers:
         for step, properties in OPENVINO_SETTINGS:
@@ -212,20 +214,27 @@ def report(results: dict[str, dict[Entry, list[Result]]]) -> None:
                 f"| {workload} | {entry.name} | **{middle.tokens_per_second:.3g}** ({each}) | "
                 f"{middle.first_token_ms:.0f} | {middle.longest_gap_ms:.0f} | {entry.setting} |"
             )
-        subject, parts = next(iter(speed.values())), []
+        ours = [entry for entry in speed if entry.name not in (*PEERS, ENGINE)]
         if peers := [entry for entry in speed if entry.name in PEERS]:
             fastest = max(peers, key=speed.__getitem__)
-            parts.append(f"{subject / speed[fastest]:.2f}x the fastest peer ({fastest.name})")
+            for entry in ours:
+                lead = f"{speed[entry] / speed[fastest]:.2f}x the fastest peer ({fastest.name})"
+                ratios.append(f"{workload}: {entry.name} has {lead}")
         if ENGINE in best:
-            parts.append(f"{subject / speed[best[ENGINE]]:.0%} of the bare engine")
-        ratios += [f"{workload}: {', '.join(parts)}"] if parts else []
+            share = speed[ours[0]] / speed[best[ENGINE]]
+            ratios.append(f"{workload}: {ours[0].name} has {share:.0%} of the bare engine")
     print("", *ratios, sep="\n")
 
 
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--model", default=Settings().model, help="a hub id or a folder")
-    parser.add_argument("--quantization", default=Settings().quantization, help="octavo's")
+    parser.add_argument(
+        "--quantization",
+        nargs="+",
+        default=[Settings().quantization],
+        help="octavo's; each takes turns, and the bare engine has the first",
+    )
     parser.add_argument("--url", help="measure this running server in octavo's place")
     parser.add_argument("--llama-server", help="the path of llama-server, built for this CPU")
     parser.add_argument("--gguf", help="the model as a GGUF file, for the peers")
