@@ -13,24 +13,25 @@
 namespace octavo {
 namespace {
 
-// How many steps of `dot_quads` can be summed in int16, for weights up to `Max`.
-template <int Max>
-constexpr int kShortSteps = 32767 / (2 * Max * 127);
-
-// How many rows `dot_quads` should be given at once. VNNI and sdot need several to hide their
-// latency, and AVX2 to share the loads of weights that do not fit its registers. It has too few of
-// those to hold both int16 and int32 sums for several rows.
-template <int Max, int Steps>
-#if defined(OCTAVO_VNNI) || defined(OCTAVO_DOTPROD)
-constexpr int kQuadRows = 4;
-#elif defined(OCTAVO_AVX2)
-constexpr int kQuadRows = kShortSteps<Max> > 0 && kShortSteps<Max> < Steps ? 1 : 4;
+// Whether `dot_quads` can sum in int16, which takes x86 without VNNI half the instructions.
+#if (defined(OCTAVO_AVX512) || defined(OCTAVO_AVX2)) && !defined(OCTAVO_VNNI)
+#define OCTAVO_SHORT_SUMS
+constexpr bool kHasShortSums = true;
 #else
-constexpr int kQuadRows = 1;
+constexpr bool kHasShortSums = false;
 #endif
 
-// Whether `dot_quads` takes 128 off weights whose `Max` is 255. Arm's sdot multiplies only signed
-// bytes, and AVX2 would saturate on such large unsigned ones.
+// How many rows `dot_quads` should be given at once. VNNI and sdot need several to hide their
+// latency, and x86 to share the loads of weights that do not fit its registers.
+template <bool Short>
+#if defined(OCTAVO_VNNI) || defined(OCTAVO_DOTPROD) || defined(OCTAVO_AVX2)
+constexpr int kQuadRows = 4;
+#else
+constexpr int kQuadRows = Short ? 4 : 1;
+#endif
+
+// Whether `dot_quads` takes 128 off weights whose `Max` is 255, unless `Short`. Arm's sdot
+// multiplies only signed bytes, and AVX2 would saturate on such large unsigned ones.
 #if defined(OCTAVO_DOTPROD) || defined(OCTAVO_AVX2)
 constexpr bool kQuadsAreSigned = true;
 #else
@@ -41,40 +42,45 @@ constexpr bool kQuadsAreSigned = false;
 // four signed bytes, and then the int32 that its sums start from. Each step multiplies a quad by
 // the four unsigned bytes in each lane of w[2 × step + half], and adds the products to that row's
 // sums[half]. No unsigned byte is above `Max`, and no signed one is -128.
-template <int Max, int Steps, int M>
+//
+// With `Short`, a lane has two int16 sums until the end: one of the first two bytes of each quad,
+// and one of the last two. They start from the two halves of that int32, and may wrap around on the
+// way. The caller must see to it that they end within int16, and that each pair of products fits
+// it.
+template <int Max, int Steps, bool Short, int M>
 OCTAVO_INLINE void dot_quads(Ints (&sums)[M][2], const int8_t* x, int stride, const Uints* w) {
   auto quad = [=](int step, int row) {
     return load<int32_t>(x + row * stride + 4 * step) + Ints{};
   };
-#if (defined(OCTAVO_AVX512) || defined(OCTAVO_AVX2)) && !defined(OCTAVO_VNNI)
+#if defined(OCTAVO_SHORT_SUMS)
   const Ints ones = 0x10001 + Ints{};
-  if constexpr (constexpr int fit = kShortSteps<Max>; fit > 0) {
-    Ints shorts[M][2];
+  if constexpr (Short) {
     OCTAVO_UNROLL
     for (int step = 0; step < Steps; ++step) {
+      const Uints first = w[2 * step], second = w[2 * step + 1];
       OCTAVO_UNROLL
       for (int row = 0; row < M; ++row) {
         Ints s, t, bytes = quad(step, row), product;
-        if (step % fit == 0) {
-          asm volatile("vpmaddubsw %2, %3, %0; vpmaddubsw %2, %4, %1"
-                       : "=&v"(s), "=v"(t)
-                       : "v"(bytes), "v"(w[2 * step]), "v"(w[2 * step + 1]));
+        if (step == 0) {
+          asm volatile(
+              "vpmaddubsw %2, %3, %0; vpmaddubsw %2, %4, %1; vpaddw %5, %0, %0; vpaddw %5, %1, %1"
+              : "=&v"(s), "=&v"(t)
+              : "v"(bytes), "v"(first), "v"(second), "v"(quad(Steps, row)));
         } else {
-          s = shorts[row][0], t = shorts[row][1];
+          s = sums[row][0], t = sums[row][1];
           asm volatile(
               "vpmaddubsw %2, %4, %3; vpmaddubsw %2, %5, %2; vpaddw %3, %0, %0; vpaddw %2, %1, %1"
               : "+v"(s), "+v"(t), "+&v"(bytes), "=&v"(product)
-              : "v"(w[2 * step]), "v"(w[2 * step + 1]));
+              : "v"(first), "v"(second));
         }
-        shorts[row][0] = s, shorts[row][1] = t;
+        sums[row][0] = s, sums[row][1] = t;
       }
-      if ((step + 1) % fit && step + 1 < Steps) continue;
-      OCTAVO_UNROLL
-      for (int i = 0; i < 2 * M; ++i) {
-        Ints pairs = shorts[i / 2][i % 2];
-        asm volatile("vpmaddwd %1, %0, %0" : "+v"(pairs) : "v"(ones));
-        sums[i / 2][i % 2] = pairs + (step < fit ? quad(Steps, i / 2) : sums[i / 2][i % 2]);
-      }
+    }
+    OCTAVO_UNROLL
+    for (int i = 0; i < 2 * M; ++i) {
+      Ints pairs = sums[i / 2][i % 2];
+      asm volatile("vpmaddwd %1, %0, %0" : "+v"(pairs) : "v"(ones));
+      sums[i / 2][i % 2] = pairs;
     }
     return;
   }
@@ -127,11 +133,11 @@ OCTAVO_INLINE void dot_quads(Ints (&sums)[M][2], const int8_t* x, int stride, co
     }
   }
 #else
-  static_assert(M == 1);
-  Ints &s = sums[0][0], &t = sums[0][1];
   OCTAVO_UNROLL
-  for (int step = 0; step < Steps; ++step) {
-    const Ushorts both = (Ushorts)quad(step, 0), a = (Ushorts)w[2 * step],
+  for (int i = 0; i < M * Steps; ++i) {
+    const int step = i / M, row = i % M;
+    Ints &s = sums[row][0], &t = sums[row][1];
+    const Ushorts both = (Ushorts)quad(step, row), a = (Ushorts)w[2 * step],
                   b = (Ushorts)w[2 * step + 1];
     add_pairs(s, t, (Ints)((Shorts)(both << 8) >> 8), (Ints)(a & 255), (Ints)(b & 255));
     add_pairs(s, t, (Ints)((Shorts)both >> 8), (Ints)(a >> 8), (Ints)(b >> 8));

@@ -3,7 +3,8 @@
 //
 // A weight is level(code) × scale + offset, times its output's scale. A group of consecutive inputs
 // shares the scale and the offset, which are float16. The level of a code is the code less
-// 2^(bits - 1), or else its entry in a table of bytes, less 128.
+// 2^(bits - 1), or else its entry in a table of bytes, less 128. A W8A8 matrix has no groups: only
+// its outputs have scales, and its sections are blocks of 32 inputs with no header.
 //
 // A GGUF K-quant's scales are quantised too. A super-block of 256 inputs has a float16 scale, and a
 // group's scale is that times an int8 multiplier. Q4_K and Q5_K store each group's minimum, the
@@ -22,6 +23,7 @@
 //   8 bits  as they are
 #pragma once
 
+#include "byte_dot.h"
 #include "weights.h"
 
 namespace octavo {
@@ -35,6 +37,7 @@ template <int Bits, bool Table>
 struct Codes {
   static constexpr int kSize = Bits * kVectorBytes;            // of a unit
   static constexpr int kZero = Table ? 128 : 1 << (Bits - 1);  // the byte that stands for 0
+  static constexpr int kBits = Bits;
   static constexpr bool kTable = Table;
 
   // Gives each code of a unit as an unsigned byte: its level plus kZero.
@@ -76,20 +79,30 @@ struct Codes {
   }
 };
 
-// One kind of matrix. Its inputs are multiplied in blocks of `Units` units: 32 inputs, or 16 if its
-// groups are that small.
-template <class C, int Units, bool Offsets, bool SuperBlocks = false>
+// What has a scale, apart from each output.
+enum class Scaled { nothing, groups, super_blocks };
+
+// One kind of matrix. Its inputs are multiplied in blocks of `Units` units: 32 inputs, or 16 where
+// `with_kind` says so.
+template <class C, int Units, bool Offsets, Scaled S = Scaled::groups>
 struct Kind : C {
   static constexpr int kUnits = Units, kBlock = Units * kUnit, kBlockSize = Units * C::kSize;
-  static constexpr bool kOffsets = Offsets, kSuperBlocks = SuperBlocks;
+  static constexpr bool kOffsets = Offsets, kGroups = S != Scaled::nothing,
+                        kSuperBlocks = S == Scaled::super_blocks;
   // The header's parts, in bytes: its float16s, and each group's multipliers.
-  static constexpr int kFloatBytes = kScaleBytes * (1 + Offsets),
+  static constexpr int kFloatBytes = kScaleBytes * (kGroups + Offsets),
                        kMultiplierBytes = kFloatBytes / 2;
   static constexpr int kHeader =
-      kFloatBytes + (SuperBlocks ? kSuperBlock / kBlock * kMultiplierBytes : 0);
+      kFloatBytes + (kSuperBlocks ? kSuperBlock / kBlock * kMultiplierBytes : 0);
+  // Whether a block is summed in int16. Where groups of 32 each use a byte's whole range, as in
+  // Q8_0 and IQ4_XS, that would take too many bits from the inputs.
+  static constexpr bool kShortSums =
+      kHasShortSums && !(kGroups && (C::kBits == 8 || (C::kTable && Units > 1)));
+  // Whether inputs of up to 127 could then overflow a sum, and so must be scaled down.
+  static constexpr bool kLimitsInputs = kShortSums && C::kZero * 127 * kBlock / 2 > INT16_MAX;
 
   static int blocks_per_section(const LowBit& form) {
-    return (SuperBlocks ? kSuperBlock : form.group) / kBlock;
+    return kGroups ? (kSuperBlocks ? kSuperBlock : form.group) / kBlock : 1;
   }
   static size_t section_bytes(const LowBit& form) {
     return kHeader + blocks_per_section(form) * kBlockSize;
@@ -103,14 +116,15 @@ struct Kind : C {
 
   // The scales of one half of a tile, in a section's `block`-th block.
   static OCTAVO_INLINE Floats scales(const uint8_t* header, int block, int half) {
+    if constexpr (!kGroups) return splat(1);
     const Floats scale = widen_float16(header + half * kScaleBytes / 2);
-    if constexpr (!SuperBlocks) return scale;
+    if constexpr (!kSuperBlocks) return scale;
     return scale * widen_int8(header + kFloatBytes + block * kMultiplierBytes + half * kLanes);
   }
   static OCTAVO_INLINE Floats offsets(const uint8_t* header, int block, int half) {
     if constexpr (!Offsets) return Floats{};
     const Floats offset = widen_float16(header + kScaleBytes + half * kScaleBytes / 2);
-    if constexpr (!SuperBlocks) return offset;
+    if constexpr (!kSuperBlocks) return offset;
     const Floats minimum = offset * widen_int8(header + kFloatBytes + block * kMultiplierBytes +
                                                kTile + half * kLanes);
     return fma(scales(header, block, half), splat(C::kZero), minimum);
@@ -120,15 +134,18 @@ struct Kind : C {
 // Calls body(Kind<…>()) with the matrix's kind. cpu.py allows super-blocks only for these four.
 template <class Body>
 OCTAVO_INLINE void with_kind(const LowBit& form, Body body) {
+  if (!form.group) return body(Kind<Codes<8, false>, 2, false, Scaled::nothing>());
   if (form.has_super_blocks) {
-    if (form.table) return body(Kind<Codes<4, true>, 2, false, true>());      // IQ4_XS
-    if (form.bits == 4) return body(Kind<Codes<4, false>, 2, true, true>());  // Q4_K
-    if (form.bits == 5) return body(Kind<Codes<5, false>, 2, true, true>());  // Q5_K
-    return body(Kind<Codes<6, false>, 1, false, true>());                     // Q6_K
+    constexpr Scaled supers = Scaled::super_blocks;
+    if (form.table) return body(Kind<Codes<4, true>, 2, false, supers>());      // IQ4_XS
+    if (form.bits == 4) return body(Kind<Codes<4, false>, 2, true, supers>());  // Q4_K
+    if (form.bits == 5) return body(Kind<Codes<5, false>, 2, true, supers>());  // Q5_K
+    return body(Kind<Codes<6, false>, 1, false, supers>());                     // Q6_K
   }
   auto with = [&](auto codes) {
     using C = decltype(codes);
-    const bool is_small = form.group == kUnit;
+    // A table's levels may be large, and an int16 sum of half as many leaves the inputs more bits.
+    const bool is_small = form.group == kUnit || (C::kTable && kHasShortSums);
     if constexpr (!C::kTable)
       if (form.has_offsets) return is_small ? body(Kind<C, 1, true>()) : body(Kind<C, 2, true>());
     is_small ? body(Kind<C, 1, false>()) : body(Kind<C, 2, false>());
@@ -146,6 +163,36 @@ OCTAVO_INLINE Uints table_of(const LowBit& form) {
   for (int at = 0; form.table && at < kVectorBytes; at += 16)
     memcpy((uint8_t*)&table + at, form.table, 16);
   return table;
+}
+
+// Raises the matrix's `max_squares` to the largest that a packed tile has. A block's halves are
+// those of dot_quads' int16 sums.
+template <class K>
+void measure_tile(const Weight& weight, int tile) {
+  const int section = K::blocks_per_section(weight.low_bit) * K::kBlock;
+  const Uints table = table_of(weight.low_bit);
+  const uint8_t* at = K::tile_of(weight, tile);
+  Ints largest = {};
+  for (int first = 0; first < weight.inputs; first += K::kBlock) {
+    if (first % section == 0) at += K::kHeader;
+    Ints squares[2][2] = {};  // [half of the tile][half of the block]
+    for (int input = first; input < min(weight.inputs, first + K::kBlock); input += kUnit) {
+      Uints bytes[8];
+      K::unpack(at, table, bytes), at += K::kSize;
+      OCTAVO_UNROLL
+      for (int i = 0; i < 32; ++i) {
+        const Ints level = (Ints)(bytes[i / 4] >> i % 4 * 8 & 255) - K::kZero;
+        squares[i / 4 % 2][i % 4 / 2] += level * level;
+      }
+    }
+    for (int i = 0; i < 4; ++i) largest = max(largest, squares[i / 2][i % 2]);
+  }
+  const int32_t found = max_lanes(to_floats(largest));
+  int32_t* const known = weight.low_bit.max_squares;
+  int32_t seen = 0;
+  while (seen < found && !__atomic_compare_exchange_n(known, &seen, found, true, __ATOMIC_RELAXED,
+                                                      __ATOMIC_RELAXED)) {
+  }
 }
 
 // The source has signed codes, and its inputs are a multiple of kUnit. The weight's memory is zero.
@@ -169,7 +216,7 @@ void pack_low_bit_tile(const Pack& a, int index) {
     uint8_t* out = K::tile_of(weight, tile) + section * K::section_bytes(form);
     for (int place = 0; place < kTile; ++place) {
       const size_t at = size_t(outputs[place]) * sections + section;
-      store(out + 2 * place, a.group_scales[at]);
+      if (K::kGroups) store(out + 2 * place, a.group_scales[at]);
       if (K::kOffsets) store(out + kScaleBytes + 2 * place, a.group_offsets[at]);
       for (int block = 0; K::kSuperBlocks && block < blocks; ++block)
         for (int part = 0; part <= K::kOffsets; ++part)
@@ -191,6 +238,7 @@ void pack_low_bit_tile(const Pack& a, int index) {
       K::pack(out, codes);
     }
   }
+  if constexpr (K::kLimitsInputs) measure_tile<K>(weight, tile);
 }
 
 // Dequantises one output's row of a matrix whose inputs are in their own order.

@@ -151,7 +151,7 @@ NB_MODULE(_native, module) {
 
   bind_struct<Rows, Floats, int, int, Ints>(module, "Rows");
   bind_struct<Columns, Floats, int, int, int, int, Ints>(module, "Columns");
-  bind_struct<LowBit, int, int, bool, bool, Bytes, Ints>(module, "LowBit");
+  bind_struct<LowBit, int, int, bool, bool, Bytes, Ints, Ints>(module, "LowBit");
   bind_struct<Weight, Format, Bytes, size_t, Floats, Floats, int, int, Gate, bool, LowBit>(
       module, "Weight");
   bind_struct<Routing, int, int, Ints, Floats, Ints, Ints>(module, "Routing");

@@ -40,10 +40,12 @@ struct Columns {
 
 // What a matrix of low-bit codes adds to its Weight. low_bit.h describes its layout.
 struct LowBit {
-  int bits, group;  // 0 bits for any other matrix
+  int bits;   // 0 for any other matrix
+  int group;  // 0 if each output has one scale and no other
   bool has_offsets, has_super_blocks;
   const uint8_t* table;  // each code's level plus 128, or null if the codes are integers
   const int32_t* order;  // [expert][padded inputs] the input that each column multiplies, or null
+  int32_t* max_squares;  // the largest sum of squared levels in half a block; packing finds it
 };
 
 // One matrix of outputs × inputs, or one for each expert, in the layout that weights.h describes.

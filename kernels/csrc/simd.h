@@ -369,6 +369,29 @@ OCTAVO_INLINE float max_lanes(Floats x) {
   return fold_lanes(x, [](Floats a, Floats b) { return max(a, b); });
 }
 
+// Swaps each even lane with the one after it.
+OCTAVO_INLINE Floats swap_pairs(Floats x) {
+#if defined(OCTAVO_AVX512)
+  return _mm512_permute_ps(x, 0xb1);
+#elif defined(OCTAVO_AVX2)
+  return _mm256_permute_ps(x, 0xb1);
+#else
+  return __builtin_shufflevector(x, x, 1, 0, 3, 2);
+#endif
+}
+
+// Takes the lanes in fours, and sums the first two of each four apart from the last two. Each lane
+// gets the sum that it is a part of.
+OCTAVO_INLINE Floats sum_alternate_pairs(Floats x) {
+#if defined(OCTAVO_AVX512)
+  x += _mm512_shuffle_f32x4(x, x, 0x4e);
+  x += _mm512_shuffle_f32x4(x, x, 0xb1);
+#elif defined(OCTAVO_AVX2)
+  x += _mm256_permute2f128_ps(x, x, 1);
+#endif
+  return x + swap_pairs(x);
+}
+
 // 2^x for x < 128, within 2e-7. Exactly 1 at 0, exactly 0 at -infinity, and NaN at NaN.
 OCTAVO_INLINE Floats exp2(Floats x) {
   auto near_zero = [](Floats part) {

@@ -48,7 +48,8 @@ _CACHE_FORMATS = {  # by the bytes of an element
 _GATES = [_native.Gate[gate.name.lower()] for gate in Gate]
 _DENSE = _native.Routing(0, 0, 0, 0, 0, 0)  # the routing of a layer that has no experts
 _NO_COLUMNS, _NO_BATCH = _native.Columns(*[0] * 6), _native.Batch(*[0] * 9)
-_NOT_LOW_BIT = _native.LowBit(0, 0, False, False, 0, 0)
+_NOT_LOW_BIT = _native.LowBit(0, 0, False, False, 0, 0, 0)
+_PER_CHANNEL = Coding(8, 0)  # W8A8 runs as a low-bit weight with no groups
 # Bits, group, offsets and table of Q4_K, Q5_K, Q6_K and IQ4_XS, which may have super-blocks.
 # low_bit.h's `with_kind` has a kernel for each.
 _K_QUANTS = (4, 32, True, False), (5, 32, True, False), (6, 16, False, False), (4, 32, False, True)
@@ -66,6 +67,7 @@ class LowBit:
     has_super_blocks: bool
     table: Tensor | None
     order: Tensor | None
+    max_squares: Tensor  # a tensor, so that new weights can be copied over these
 
 
 @dataclass(frozen=True)
@@ -194,7 +196,7 @@ class CpuOps(Ops[Weight, Cache]):
         self, matrices: Sequence[Matrix], bias: Tensor | None = None, gated: Gate = Gate.NONE
     ) -> Weight:
         _require(len(set(map(_layout_of, matrices))) == 1, "experts are alike")
-        if coding := matrices[0].coding:
+        if coding := _coding_of(matrices[0]):
             return self._low_bit_weight(matrices, coding, bias, gated)
         values, scales = matrices[0].values, matrices[0].scales
         outputs, inputs = values.shape
@@ -404,9 +406,11 @@ class CpuOps(Ops[Weight, Cache]):
         first, (bits, group, levels) = matrices[0], coding
         outputs, inputs = first.values.shape
         shapes = {each.shape for each in (first.scales, first.offsets) if each is not None}
-        _require(bits in CODE_BITS and group in CODE_GROUPS, "the kernels have this coding")
+        is_known = bits in CODE_BITS and group in CODE_GROUPS
+        _require(is_known or not first.coding, "the kernels have this coding")
         _require(first.values.dtype == torch.int8 and not inputs % CODE_GROUPS[0], "whole units")
-        _require(shapes == {(outputs, ceil_div(inputs, group))}, "a scale for each group")
+        shape = (outputs, ceil_div(inputs, group)) if group else (outputs,)
+        _require(shapes == {shape}, "a scale for each group")
         _require(not levels or (len(levels), bits, first.offsets) == (16, 4, None), "a plain table")
         rows = len(matrices) * round_up(outputs, 2 * self._executor.lanes)
         padded, has_offsets = round_up(inputs, _native.PADDING), first.offsets is not None
@@ -415,9 +419,8 @@ class CpuOps(Ops[Weight, Cache]):
             _require((bits, group, has_offsets, bool(levels)) in _K_QUANTS, "a K-quant's coding")
             _require(supers.shape == (outputs, inputs / SUPER_BLOCK, 2), "whole super-blocks")
         table, level_size = _byte_table(levels) if levels else (None, 1.0)
-        low_bit = LowBit(
-            coding, has_offsets, has_super_blocks, table, input_orders(matrices, padded)
-        )
+        order, max_squares = input_orders(matrices, padded), torch.zeros(1, dtype=torch.int32)
+        low_bit = LowBit(coding, has_offsets, has_super_blocks, table, order, max_squares)
         memory = self._arena.take(rows * _low_bit_row_bytes(first, padded)), self._floats(rows)
         own_bias = None if bias is None else self._floats(rows)
         weight = Weight(*memory, own_bias, torch.int8, outputs, inputs, gated, False, low_bit)
@@ -456,9 +459,9 @@ def _lower(value: object) -> Any:
         case Columns(rows, start, size, groups, stride):
             first, view = rows.data[0, start:], (size, groups, stride, value.token_stride)
             return _native.Columns(first.data_ptr(), *view, rows.count.data_ptr())
-        case LowBit(coding, has_offsets, has_super_blocks, table, order):
+        case LowBit(coding, has_offsets, has_super_blocks, table, order, max_squares):
             kind = coding.bits, coding.group, has_offsets, has_super_blocks
-            return _native.LowBit(*kind, _lower(table), _lower(order))
+            return _native.LowBit(*kind, *map(_lower, (table, order, max_squares)))
         case Weight(data, scales, bias, dtype, outputs, inputs, gated, grouped, low_bit):
             memory = data.data_ptr(), len(data), _lower(scales), _lower(bias)
             form = _GATES[gated], grouped, _lower(low_bit) if low_bit else _NOT_LOW_BIT
@@ -484,20 +487,33 @@ def _layout_of(matrix: Matrix) -> tuple[object, ...]:
     scales = 0 if matrix.scales is None else matrix.scales.numel()
     offsets = None if matrix.offsets is None else matrix.offsets.shape
     supers = None if matrix.super_scales is None else matrix.super_scales.shape
-    return matrix.values.shape, matrix.values.dtype, scales, matrix.coding, offsets, supers
+    return matrix.values.shape, matrix.values.dtype, scales, _coding_of(matrix), offsets, supers
+
+
+def _coding_of(matrix: Matrix) -> Coding | None:
+    """Returns a matrix's coding if it runs on the low-bit kernels."""
+    values = matrix.values
+    is_w8a8 = matrix.int8_inputs and values.dtype == torch.int8
+    if is_w8a8 and not matrix.coding and not values.shape[1] % CODE_GROUPS[0]:
+        return _PER_CHANNEL
+    return matrix.coding
 
 
 def _low_bit_row_bytes(matrix: Matrix, inputs: int) -> int:
     """Returns the size of one output's codes, scales and offsets, for so many inputs."""
-    assert matrix.coding
+    if not matrix.coding:
+        return inputs
     (bits, group, _), parts = matrix.coding, 1 if matrix.offsets is None else 2
     if matrix.super_scales is None:
         return ceil_div(inputs, group) * (group * bits // 8 + 2 * parts)
     return inputs * bits // 8 + parts * (inputs // group + 2 * inputs // SUPER_BLOCK)
 
 
-def _low_bit_scales(matrix: Matrix) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+def _low_bit_scales(matrix: Matrix) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
     """Returns each output's scale, the float16 scales and offsets, and any int8 multipliers."""
+    if not matrix.coding:
+        assert matrix.scales is not None
+        return matrix.scales, None, None, None
     if matrix.super_scales is None:
         return *HalfScales.of(matrix), None
     scales, minimums = matrix.super_scales.half().permute(2, 0, 1).contiguous()
@@ -507,10 +523,11 @@ def _low_bit_scales(matrix: Matrix) -> tuple[Tensor, Tensor, Tensor | None, Tens
 def _byte_table(levels: tuple[float, ...]) -> tuple[Tensor, float]:
     """Rounds a table's levels to bytes, 128 meaning zero. Returns those and the size of their step.
 
-    Of the steps that fit, it takes the most accurate. FP4's levels come out exact.
+    Of the steps that fit, it takes the most accurate, and of equals the largest: small levels leave
+    the inputs more bits. FP4's levels come out exact.
     """
     exact = torch.tensor(levels, dtype=torch.float64)
-    steps = exact.abs().max() / torch.arange(64, 127.25, 0.25)[:, None]
+    steps = exact.abs().max() / torch.arange(8, 127.25, 0.25)[:, None]
     rounded = (exact / steps).round()
     best = (rounded * steps - exact).norm(dim=1).argmin()
     return (rounded[best] + 128).to(torch.uint8), float(steps[best])

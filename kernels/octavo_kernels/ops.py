@@ -179,6 +179,9 @@ class Matrix:
     # group's scale is an int8 multiple of the first. Its minimum (the weight of its lowest code) is
     # one of the second. With them, the CPU's kernels hold `scales` and `offsets` exactly, in bytes.
     super_scales: Tensor | None = None
+    # W8A8: whether the CPU's kernels may round this matrix's inputs to int8, as they do those of a
+    # low-bit weight. It has an effect only on int8 values with one scale for each output.
+    int8_inputs: bool = False
 
 
 @dataclass(frozen=True)

@@ -182,7 +182,7 @@ Task = Annotated[
 Device = Annotated[Literal["auto", "cpu", "cuda"], _synonyms(gpu="cuda", **{"cuda:0": "cuda"})]
 KvCacheDtype = Annotated[Literal["auto", "fp8"], _synonyms(fp8_e4m3="fp8")]
 Quantization = Annotated[
-    Literal["fp8", "int8", "int4", "none", "nf4", "fp4", "bnb-int8"],
+    Literal["fp8", "int8", "w8a8", "int4", "none", "nf4", "fp4", "bnb-int8"],
     _synonyms(false="none", no="none", off="none", **_STORED, **_BITSANDBYTES),
 ]
 Dtype = Annotated[

@@ -118,7 +118,10 @@ class ModelConfig:
 
     def weight_type(self, quantization: str) -> str:
         """Returns the type that its weights have in memory, under that setting."""
-        return self.stored.weight_type if self.stored and quantization != "none" else quantization
+        if not self.stored or quantization == "none":
+            return quantization
+        stored = self.stored.weight_type
+        return "w8a8" if (stored, quantization) == ("int8", "w8a8") else stored
 
     def freed_window(self, context: int) -> int:
         """Returns the sliding window whose layers free the blocks that it has passed, or else 0."""

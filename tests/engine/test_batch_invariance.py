@@ -21,7 +21,7 @@ PROMPT = random_ids(1200)
 TARGET = request("target", PROMPT, 40, temperature=0.8, top_p=0.9, seed=5)
 FORMATS = {"fp8": {}, "int8": {"quantization": "int8"}, "16 bits": {"quantization": "none"}}
 FORMATS["float32"] = FORMATS["16 bits"] | {"dtype": "float32"}
-FORMATS["int4"] = {"quantization": "int4"}
+FORMATS |= {name: {"quantization": name} for name in ("int4", "w8a8")}
 FORMATS["fp8 cache"] = {"kv_cache_dtype": "fp8"}
 
 

@@ -48,7 +48,7 @@ def test_every_family_takes_new_weights_beside_empty_adapter_slots(family, tmp_p
 
 @pytest.mark.parametrize(
     "settings",
-    [{"quantization": kind} for kind in ("none", "int8", "int4", "nf4")]
+    [{"quantization": kind} for kind in ("none", "int8", "w8a8", "int4", "nf4")]
     + [{"kernels": "reference"}],
     ids=str,
 )

@@ -71,7 +71,9 @@ def test_float32_logits_match_transformers(saved, kernels):
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
-@pytest.mark.parametrize(("quantization", "most"), [("none", 0.02), ("int8", 0.08), ("fp8", 0.2)])
+@pytest.mark.parametrize(
+    ("quantization", "most"), [("none", 0.02), ("int8", 0.08), ("w8a8", 0.12), ("fp8", 0.2)]
+)
 def test_narrow_weights_stay_near_transformers(saved, kernels, quantization, most):
     folder, expected = saved
     engine = load(folder, kernels=kernels, quantization=quantization)
@@ -112,10 +114,10 @@ def test_rope_theta_is_read_at_the_top_and_inside_rope_parameters(tmp_path):
 @pytest.mark.skipif(not NATIVE, reason="takes an hour on the reference ops")
 @pytest.mark.slow
 def test_the_real_model_stays_near_transformers_on_ordinary_text():
-    names = ["none", "fp8", quality.GPU_ACTIVATIONS]
+    names = ["none", "w8a8", "fp8", quality.GPU_ACTIVATIONS]
     results = quality.measure(MODEL, quality.python_manual(), names, tokens=1000)
     assert results["none"].mean_kl < 0.001
-    assert results["fp8"].mean_kl < 0.02
+    assert results["w8a8"].mean_kl < results["fp8"].mean_kl < 0.02
     assert abs(results["fp8"].perplexity_change) < 0.02
     assert results["fp8"].mean_kl < results[quality.GPU_ACTIVATIONS].mean_kl < 0.03
     assert abs(results[quality.GPU_ACTIVATIONS].perplexity_change) < 0.03

@@ -14,10 +14,17 @@ KINDS = {
     "8 bits": (Coding(8, 64), False, False),
     "FP4": (Coding(4, 16, E2M1), False, False),
 }
+CPU_KINDS = KINDS | {"W8A8": (None, False, False)}
 
 
 def random_matrix(outputs, inputs, coding, has_offsets=False, is_reordered=False):
-    """Its scales are exact in float16, and its weights are about 1 / sqrt(inputs)."""
+    """Its scales are exact in float16, and its weights are about 1 / sqrt(inputs).
+
+    With no coding, it is a W8A8 matrix.
+    """
+    if coding is None:
+        grouped = random_matrix(outputs, inputs, Coding(8, inputs))
+        return Matrix(grouped.values, grouped.scales[:, 0].contiguous(), int8_inputs=True)
     half = 2 ** (coding.bits - 1)
     codes = torch.randint(-half, half, (outputs, inputs), dtype=torch.int8)
     size = 2.0 ** -int(half * inputs**0.5).bit_length()
@@ -42,6 +49,8 @@ def random_k_quant(outputs, inputs, coding, has_offsets):
 
 def weights_of(matrix):
     codes, coding = matrix.values.long(), matrix.coding
+    if coding is None:
+        return codes.double() * matrix.scales[:, None]
     levels = torch.tensor(coding.table)[codes + 8] if coding.table else codes
     group = torch.arange(codes.shape[1]) // coding.group
     stored = levels.double() * matrix.scales[:, group]

@@ -25,6 +25,7 @@ GPU_ACTIVATIONS = "fp8, with FP8 activations"
 SETTINGS: dict[str, dict[str, Any]] = {
     "none": {"quantization": "none"},
     "int8": {"quantization": "int8"},
+    "w8a8": {"quantization": "w8a8"},
     "int4": {"quantization": "int4"},
     "fp8": {},
     "fp8, with an FP8 cache": {"kv_cache_dtype": "fp8"},

@@ -73,8 +73,8 @@ def choose_backend(config: EngineConfig) -> BackendPlan:
         config.quantization not in ("fp8", "none") and is_other_type
     ):
         raise StartupError("the checkpoint is quantised already, or ONNX: leave quantization out")
-    if not plan.native and (config.quantization == "int4" or config.source.is_gguf):
-        needs = "a GGUF file" if config.source.is_gguf else "quantization int4"
+    if not plan.native and (config.quantization in ("int4", "w8a8") or config.source.is_gguf):
+        needs = "a GGUF file" if config.source.is_gguf else f"quantization {config.quantization}"
         raise StartupError(f"{needs} needs the native backend, but {plan.reason}")
     if config.draft_model:
         _check_draft_model(config, plan)

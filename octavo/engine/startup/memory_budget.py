@@ -234,7 +234,7 @@ def _advice(config: EngineConfig, weights_fit: bool) -> str:
         changes.append("set quantization to fp8")
     elif config.backend == "transformers" and config.quantization not in ("nf4", "fp4"):
         changes.append("set quantization to nf4")
-    elif config.backend != "transformers" and config.quantization in ("fp8", "int8"):
+    elif config.backend != "transformers" and config.quantization in ("fp8", "int8", "w8a8"):
         changes.append("use 4 bits (a 4-bit checkpoint, or quantization int4 on a 16-bit one)")
     if config.device == "cuda":
         if config.gpu_fraction < 1:

@@ -70,8 +70,11 @@ def choose_ops(config: EngineConfig, graphs: bool) -> Ops[Any, Any]:
 
 
 def _check_gpu_settings(config: EngineConfig) -> None:
-    if config.quantization == "int8":
-        raise StartupError("quantization int8 is for CPUs: on a GPU take fp8, or give --device cpu")
+    if config.quantization in ("int8", "w8a8"):
+        raise StartupError(
+            f"quantization {config.quantization} is for CPUs: on a GPU take fp8, "
+            "or give --device cpu"
+        )
     if octavo_kernels.requested(config.kernels) == "reference":
         return
     if obstacle := octavo_kernels.why_triton_cannot_run():

@@ -176,6 +176,8 @@ class Checkpoint:
         if each[0].values.dtype == FP8 and each[0].scales is not None:
             self._has_fp8 = True
             self._has_block_scales |= each[0].scales.ndim > 1
+        if self.quantizer and self.quantizer.quantization == "w8a8":
+            each = [replace(matrix, int8_inputs=True) for matrix in each]
         self.weight_bytes += sum(map(self.ops.packed_bytes, each))
         self.weight_bytes += 0 if bias is None else 4 * bias.numel()
         return self._keep(self.ops.weight(each, bias, gate))

@@ -98,6 +98,7 @@ def test_a_pickle_runs_no_code(folder):
         ({"backend": "native"}, "backend is native, but"),
         ({"tensor_parallel_size": 2}, "tensor_parallel_size above 1 needs the native backend"),
         ({"lora_modules": {"a": None}}, "lora_modules needs the native backend"),
+        ({"quantization": "w8a8"}, "quantization w8a8 needs the native backend"),
         ({"max_model_len": 2049}, "positions end at 2048"),
     ],
 )

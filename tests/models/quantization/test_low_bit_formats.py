@@ -12,7 +12,7 @@ from octavo.errors import StartupError
 from octavo.models.loader.source import ModelSource
 from octavo.models.quantization.export import export
 from tests.models.quantization.test_formats import IDS, KEPT, SIZES, logits, rewrite
-from tests.support.engines import KERNELS, edit_config, load, relative_error, save_tiny
+from tests.support.engines import KERNELS, NATIVE, edit_config, load, relative_error, save_tiny
 from tests.support.families import save_family
 from tests.support.logits import logits_at_each_position
 
@@ -152,6 +152,17 @@ def test_a_checkpoint_gives_the_logits_of_its_dequantised_weights(tmp_path, case
     assert runtime.weight_bytes < allowed * size and size < 3.5 * weights
     widened = load(tmp_path, quantization="none", dtype="float32")
     assert relative_error(logits_at_each_position(widened, IDS), expected) < 0.008
+
+
+def test_an_int8_checkpoint_takes_int8_activations_when_asked(tmp_path):
+    expected = by_compressed_tensors(tmp_path, save_tiny(tmp_path, **SIZES), "W8A8")
+    assert check(tmp_path, expected, quantization="w8a8").runtime.quantization == "w8a8"
+    for kernels in NATIVE:
+        asked, plain = (
+            logits_at_each_position(load(tmp_path, kernels=kernels, **settings), IDS)
+            for settings in ({"quantization": "w8a8"}, {})
+        )
+        assert 0 < relative_error(asked, plain) < 0.04
 
 
 def test_nf4_at_load_has_the_weights_that_bitsandbytes_stores(tmp_path):
