@@ -253,6 +253,8 @@ def main() -> None:
         parser.error("give --llama-server, or leave it out of --peers")
     if {"llama-server", "openvino"} & set(arguments.peers) and not arguments.gguf:
         parser.error("give --gguf, or leave llama-server and openvino out of --peers")
+    if arguments.serve_gguf and len(arguments.quantization) > 1:
+        parser.error("a GGUF file has its own quantisation")
     if arguments.url:
         arguments.url = arguments.url.rstrip("/").removesuffix("/v1")
     report(results := run(arguments))

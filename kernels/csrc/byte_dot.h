@@ -5,7 +5,7 @@
 // Layout: a 32-bit lane holds four bytes, a "quad". Each step broadcasts one quad from each of M
 // rows and multiplies it into two vectors of columns.
 //
-// Order of summation: every sum is exact, in int32, so neither M nor the path changes a result.
+// Order of summation: every sum is an exact integer, so neither M nor the path changes a result.
 #pragma once
 
 #include "simd.h"
@@ -13,7 +13,7 @@
 namespace octavo {
 namespace {
 
-// Whether `dot_quads` can sum in int16, which takes x86 without VNNI half the instructions.
+// Whether `dot_quads` can sum in int16. On x86 without VNNI, that halves its instructions.
 #if (defined(OCTAVO_AVX512) || defined(OCTAVO_AVX2)) && !defined(OCTAVO_VNNI)
 #define OCTAVO_SHORT_SUMS
 constexpr bool kHasShortSums = true;

@@ -1,5 +1,5 @@
 // The packed layout of a low-bit weight matrix, and the functions that pack one and read a row of
-// it. Nothing here sums anything.
+// it. The only sums are measure_tile's, which are exact.
 //
 // A weight is level(code) × scale + offset, times its output's scale. A group of consecutive inputs
 // shares the scale and the offset, which are float16. The level of a code is the code less
@@ -79,7 +79,7 @@ struct Codes {
   }
 };
 
-// What has a scale, apart from each output.
+// Which scales a matrix has besides the one of each output.
 enum class Scaled { nothing, groups, super_blocks };
 
 // One kind of matrix. Its inputs are multiplied in blocks of `Units` units: 32 inputs, or 16 where

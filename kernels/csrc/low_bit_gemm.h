@@ -16,7 +16,7 @@ namespace {
 constexpr int kLowBitRows = 128;  // in one task, so that their totals stay in L1
 static_assert(kLowBitRows <= kMaxRows && kBlockRows <= kMaxRows);
 
-constexpr int kLowBitAhead = kLanes < 16 ? 768 : kStreamAhead;  // bytes that the GEMV prefetches
+constexpr int kLowBitAhead = kLanes < 16 ? 768 : kStreamAhead;  // the GEMV's prefetch distance
 
 // Prefetches the k-th share of a block of each of the tiles, `at` bytes into them. The tiles' lines
 // take turns, which on Zen 3 is up to a tenth faster than a burst from one tile after another. A

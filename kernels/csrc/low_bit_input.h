@@ -2,8 +2,9 @@
 //
 // Layout: [block][row] of InputBlock. A block is 32 or 16 inputs, by the weight's Kind.
 //
-// A block's largest magnitude becomes 127, unless that could overflow byte_dot.h's int16 sums. Then
-// it becomes the largest integer that is safe for every output of the matrix.
+// A block's largest magnitude becomes 127, unless that could overflow byte_dot.h's int16 sums. Each
+// of those covers a "half block": inputs 0, 1, 4, 5 and so on, or the others. The largest then
+// becomes a smaller integer, which the norms of the half blocks prove safe for every output.
 //
 // Order of summation: the only sums are over one block, lane by lane and then across the lanes.
 #pragma once
@@ -23,8 +24,8 @@ struct InputBlock {
 };
 static_assert(offsetof(InputBlock<1>, correction) == sizeof InputBlock<1>::values);
 
-// The blocks that each pass covers before the next begins. One block's passes would wait for each
-// other.
+// Each pass runs over this many blocks before the next pass begins, so that their latencies
+// overlap.
 constexpr int kBlocksPerPass = 24;
 constexpr float kMinLargest = 1e-15f;  // its square is still a normal float
 
@@ -41,7 +42,7 @@ OCTAVO_INLINE float squared_limit(const float* x, float norm) {
   for (int i = 0; i < K::kBlock; i += kLanes) {
     const Floats part = load(x + i);
     squares = fma(part, part, squares);
-    // Two weights of up to 255 fit int16 if their inputs add up to 128 at most, after rounding.
+    // vpmaddubsw saturates. With weights up to 255, a rounded pair may add up to 128 at most.
     if constexpr (K::kZero == 128) pairs = max(pairs, abs(part + swap_pairs(part)));
   }
   return max_lanes(max(sum_alternate_pairs(squares) * (127 * 127 / (norm * norm)), pairs * pairs));

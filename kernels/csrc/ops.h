@@ -45,7 +45,7 @@ struct LowBit {
   bool has_offsets, has_super_blocks;
   const uint8_t* table;  // each code's level plus 128, or null if the codes are integers
   const int32_t* order;  // [expert][padded inputs] the input that each column multiplies, or null
-  int32_t* max_squares;  // the largest sum of squared levels in half a block; packing finds it
+  int32_t* max_squares;  // the largest squared norm of a half block; see low_bit_input.h
 };
 
 // One matrix of outputs × inputs, or one for each expert, in the layout that weights.h describes.

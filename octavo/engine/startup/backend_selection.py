@@ -68,8 +68,9 @@ def choose_backend(config: EngineConfig) -> BackendPlan:
     with reading_config():
         plan = _choose(config, raw)
     prequantized = plan.native.stored if plan.native else raw.get("quantization_config")
-    is_other_type = plan.quantization != config.quantization and not _stored_bitsandbytes(raw)
-    if (config.quantization in ("int8", "int4") and not plan.native and prequantized) or (
+    names_bitsandbytes = config.quantization in BITSANDBYTES and _stored_bitsandbytes(raw)
+    is_other_type = plan.quantization != config.quantization and not names_bitsandbytes
+    if (config.quantization in ("int8", "w8a8", "int4") and not plan.native and prequantized) or (
         config.quantization not in ("fp8", "none") and is_other_type
     ):
         raise StartupError("the checkpoint is quantised already, or ONNX: leave quantization out")

@@ -165,6 +165,15 @@ def test_an_int8_checkpoint_takes_int8_activations_when_asked(tmp_path):
         assert 0 < relative_error(asked, plain) < 0.04
 
 
+@pytest.mark.parametrize("case", ["nf4", "W4A16"])
+def test_a_four_bit_checkpoint_refuses_to_be_quantised_again(tmp_path, case):
+    write, arguments, options, _ = CASES[case]
+    write(tmp_path, save_tiny(tmp_path, **SIZES), *arguments, **options)
+    for quantization in "int8", "w8a8":
+        with pytest.raises(StartupError, match="quantised already"):
+            load(tmp_path, quantization=quantization)
+
+
 def test_nf4_at_load_has_the_weights_that_bitsandbytes_stores(tmp_path):
     plain, model = tmp_path / "plain", save_tiny(tmp_path / "stored", **SIZES)
     model.save_pretrained(plain)
