@@ -73,7 +73,7 @@ def test_a_config_is_read_as_meant(text, name, value):
         ("max_model_len: lots", "max_model_len is 'lots'"),
         ("threads: yes", "threads"),
         ("block_size: 8", "multiple of 16"),
-        ("quantization: hqq", "'fp8', 'int8', 'int4'"),
+        ("quantization: hqq", "'fp8', 'int8', 'w8a8', 'int4'"),
         ("hf_overrides: '{'", "hf_overrides"),
         ("override_generation_config: {temprature: 1}", "temprature"),
         ("{min_replicas: 3, max_replicas: 2}", "min_replicas"),
