@@ -1,5 +1,5 @@
 // The packed layout of a low-bit weight matrix, and the functions that pack one and read a row of
-// it. The only sums are measure_tile's, which are exact.
+// it. The only sums are those of update_max_squares, which are exact.
 //
 // A weight is level(code) × scale + offset, times its output's scale. A group of consecutive inputs
 // shares the scale and the offset, which are float16. The level of a code is the code less
@@ -168,7 +168,7 @@ OCTAVO_INLINE Uints table_of(const LowBit& form) {
 // Raises the matrix's `max_squares` to the largest that a packed tile has. A block's halves are
 // those of dot_quads' int16 sums.
 template <class K>
-void measure_tile(const Weight& weight, int tile) {
+void update_max_squares(const Weight& weight, int tile) {
   const int section = K::blocks_per_section(weight.low_bit) * K::kBlock;
   const Uints table = table_of(weight.low_bit);
   const uint8_t* at = K::tile_of(weight, tile);
@@ -238,7 +238,7 @@ void pack_low_bit_tile(const Pack& a, int index) {
       K::pack(out, codes);
     }
   }
-  if constexpr (K::kLimitsInputs) measure_tile<K>(weight, tile);
+  if constexpr (K::kLimitsInputs) update_max_squares<K>(weight, tile);
 }
 
 // Dequantises one output's row of a matrix whose inputs are in their own order.

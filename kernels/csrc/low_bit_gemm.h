@@ -41,8 +41,8 @@ OCTAVO_INLINE const Uints* unpack_block(const uint8_t* block, Uints table, Uints
   return unpacked;
 }
 
-// Computes one tile of outputs for a range of rows. A block's weights are unpacked once, into
-// registers, and every row passes over them.
+// Computes one tile of outputs for a range of rows. A block's weights are unpacked once, and
+// every row passes over them.
 template <class K>
 void multiply_low_bit_tile(const Linear& a, int tile, int first_row, int rows, Task& task) {
   const LowBit& form = a.weight.low_bit;

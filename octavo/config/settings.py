@@ -190,9 +190,9 @@ class Settings(BaseModel):
     device: types.Device = "auto"
     """Where the model runs. `auto` picks a GPU if the cluster has one."""
     quantization: types.Quantization = "fp8"
-    """The format of the weights in memory. `int8` and `w8a8` are for CPUs; the second also rounds
-    activations to int8, and is faster. `none` keeps the weights in `dtype`, and bitsandbytes
-    quantises to the last three. A quantised checkpoint keeps its own."""
+    """The format of the weights in memory. `int8` and `w8a8` are for CPUs, and `w8a8` also rounds
+    activations to int8. `none` keeps the weights in `dtype`, and bitsandbytes quantises to the
+    last three. A quantised checkpoint keeps its own."""
     dtype: types.Dtype = "auto"
     """The type of unquantised weights. `auto` is the checkpoint's 16-bit type. `float32` also
     makes the KV cache float32."""

@@ -12,8 +12,15 @@ from octavo.models.quantization.weight_format import WeightFormat
 
 GIB = 2**30
 # The bytes of a weight under each quantisation. Any other leaves it as `dtype` says.
-QUANTIZED_BYTES = dict.fromkeys(("fp8", "int8", "w8a8", "bnb-int8"), 1.0)
-QUANTIZED_BYTES |= {"int4": 0.6, "nf4": 0.53, "fp4": 0.53}
+QUANTIZED_BYTES = {
+    "fp8": 1,
+    "int8": 1,
+    "w8a8": 1,
+    "bnb-int8": 1,
+    "int4": 0.6,
+    "nf4": 0.53,
+    "fp4": 0.53,
+}
 # Common cards, and the memory that their driver reports, in GiB.
 CARDS = {
     "L4, A10G, RTX 4090": 22,
